@@ -1,0 +1,75 @@
+//! Which queues exist, and which generation each name stands for.
+
+use bytes::Bytes;
+
+use crate::codec;
+use crate::context::Context;
+use crate::error::Result;
+use crate::layout;
+use crate::message::Tally;
+use crate::name::Name;
+use crate::owner::create_top_dirs;
+use crate::store::{Freshness, Op, Version};
+use crate::token::Generation;
+
+/// What a queue's named node holds.
+#[derive(Clone, PartialEq, prost::Message)]
+struct QueueRecord {
+    #[prost(fixed64, tag = "1")]
+    generation: u64,
+}
+
+/// Reads the latest state, so whatever this client reads afterwards is at least as new as the call.
+pub(super) async fn find(ctx: &Context, name: &Name) -> Result<Option<Generation>> {
+    Ok(read(ctx, name).await?.map(|(queue, _)| queue))
+}
+
+async fn read(ctx: &Context, name: &Name) -> Result<Option<(Generation, Version)>> {
+    let path = layout::queue(name);
+    let Some(node) = ctx.store.read(&path, Freshness::Latest).await? else { return Ok(None) };
+    Ok(Some((Generation(codec::decode::<QueueRecord>(&path, &node)?.generation), node.version)))
+}
+
+pub(super) async fn find_or_create(ctx: &Context, name: &Name) -> Result<Generation> {
+    loop {
+        if let Some(queue) = find(ctx, name).await? {
+            return Ok(queue);
+        }
+        let queue = Generation::random(&*ctx.env);
+        let mut ops = vec![
+            Op::Create { path: layout::queue(name), data: codec::encode(&QueueRecord { generation: queue.0 }) },
+            Op::create_dir(queue.dir()),
+            Op::Create { path: queue.wake(), data: Bytes::new() },
+            Op::Create { path: queue.totals(), data: codec::encode(&Tally::default()) },
+        ];
+        ops.extend(queue.subtrees().map(|(dir, _)| Op::create_dir(dir)));
+        create_top_dirs(&*ctx.store).await?;
+        if ctx.store.try_commit(&ops).await? {
+            tracing::info!(queue = ?name, "created the queue");
+            return Ok(queue);
+        }
+    }
+}
+
+/// Frees the name and closes the generation to all writes, in one step. Its nodes are left in the trash.
+pub(super) async fn discard(ctx: &Context, name: &Name, queue: Generation) -> Result<()> {
+    while let Some((_, version)) = read(ctx, name).await?.filter(|&(current, _)| current == queue) {
+        // The generation's own node is what shows that the name has not been given to another since.
+        let ops = [
+            Op::Delete { path: layout::queue(name), version: Some(version) },
+            Op::Delete { path: queue.wake(), version: None },
+            Op::create_dir(queue.trash()),
+        ];
+        if !ctx.store.try_commit(&ops).await? && find(ctx, name).await? == Some(queue) {
+            return Err(codec::unreadable(&queue.wake(), "it is missing"));
+        }
+    }
+    Ok(())
+}
+
+pub(super) async fn names(ctx: &Context) -> Result<Vec<Name>> {
+    let listing = ctx.store.list(&layout::queues(), Freshness::Latest).await?;
+    let mut names: Vec<Name> = listing.iter().filter_map(|child| Name::from_escaped(&child.name)).collect();
+    names.sort();
+    Ok(names)
+}

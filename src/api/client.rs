@@ -1,0 +1,134 @@
+//! Connecting, and what is done with a connection as a whole.
+
+use std::fmt;
+use std::future::IntoFuture;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use tokio::time::Instant;
+
+use super::publisher::Publisher;
+use super::{Queue, Raw, catalog};
+use crate::config::Config;
+use crate::context::Context;
+use crate::engine::Engine;
+use crate::env::System;
+use crate::error::Result;
+use crate::name::Name;
+use crate::store::Freshness;
+use crate::{layout, store};
+
+/// A connection to a store, with one session however many queues and workers use it. Cheap to clone.
+///
+/// It fails over between the URL's hosts and replaces an expired session by itself. Call [`close`](Self::close) before
+/// the program exits. Dropping the last handle does the same, but in the background.
+#[derive(Clone)]
+pub struct Client {
+    pub(crate) engine: Arc<Engine>,
+    pub(super) publisher: Publisher,
+}
+
+/// A connection about to be made: await it. Dropping the future gives up and leaves nothing behind.
+#[must_use = "nothing happens until this is awaited"]
+#[derive(Debug)]
+pub struct Connect {
+    config: Result<Config>,
+    name: Option<Result<Name>>,
+}
+
+/// What [`Client::health`] found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Health {
+    /// How long a read took that the cluster's leader had a part in.
+    pub round_trip: Duration,
+    /// The session timeout that the server granted, which may differ from the one in the URL.
+    pub session_timeout: Duration,
+}
+
+impl Client {
+    /// Connects to the store at `url`, such as `zk://h1:2181,h2:2181/app`, `etcd://h1:2379` or `memory://`.
+    /// Nothing is written until something is published or consumed.
+    ///
+    /// # Errors
+    /// `InvalidUrl` or `Unsupported` at once; `Unavailable` or `WrongServer` within the connect timeout.
+    pub fn connect(url: impl AsRef<str>) -> Connect {
+        Connect { config: Config::parse(url.as_ref()), name: None }
+    }
+
+    pub(crate) fn start(ctx: Context, name: String) -> Self {
+        let engine = Engine::start(ctx, name);
+        Self { publisher: Publisher::start(&engine), engine }
+    }
+
+    /// A handle to the queue `name`, whose payloads are `T` as JSON. The queue itself is made on first use.
+    ///
+    /// # Errors
+    /// `InvalidName` unless the name is 1 to 200 bytes long. Any text will do.
+    pub fn queue<T>(&self, name: &str) -> Result<Queue<T>> {
+        Ok(Queue::new(self.clone(), Name::new("queue name", name)?))
+    }
+
+    /// Like [`queue`](Self::queue), for payloads of plain bytes.
+    pub fn raw_queue(&self, name: &str) -> Result<Queue<Raw>> {
+        self.queue(name)
+    }
+
+    /// The names of all queues, sorted. Dropping the future has no effect.
+    pub async fn queue_names(&self) -> Result<Vec<String>> {
+        let ctx = self.context()?;
+        let names = ctx.patiently(|| catalog::names(ctx)).await?;
+        Ok(names.iter().map(|name| name.as_str().to_owned()).collect())
+    }
+
+    /// Checks that the store answers and has a leader. It writes nothing, and tries once: during an outage it says
+    /// why at once. Dropping the future has no effect.
+    pub async fn health(&self) -> Result<Health> {
+        let (store, sent) = (&self.context()?.store, Instant::now());
+        store.read(&layout::queues(), Freshness::Latest).await?;
+        Ok(Health { round_trip: sent.elapsed(), session_timeout: store.session().borrow().timeout })
+    }
+
+    /// Closes this client and all its clones. Publishes and settles under way are finished, subscriptions and workers
+    /// end, deliveries still out are released, and the client's own nodes are removed. Dropping the future leaves that
+    /// going on in the background.
+    ///
+    /// # Errors
+    /// `Unavailable` if the store cannot be reached. The client is closed all the same, and other clients recover what
+    /// it held as they would after a crash.
+    pub async fn close(&self) -> Result<()> {
+        self.engine.close().await
+    }
+
+    pub(super) fn context(&self) -> Result<&Context> {
+        self.engine.ensure_open().map(|()| &*self.engine.ctx)
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client").field("location", &self.engine.ctx.config.location).finish_non_exhaustive()
+    }
+}
+
+impl Connect {
+    /// Names this client, so that operators can see who is running a message.
+    pub fn name(mut self, name: &str) -> Self {
+        self.name = Some(Name::new("worker name", name));
+        self
+    }
+}
+
+impl IntoFuture for Connect {
+    type Output = Result<Client>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        Box::pin(async move {
+            let config = self.config?;
+            let name = self.name.transpose()?.map(|name| name.as_str().to_owned()).unwrap_or_default();
+            Ok(Client::start(Context::new(store::open(&config).await?, Arc::new(System), config), name))
+        })
+    }
+}

@@ -1,0 +1,75 @@
+//! How values become payloads and back.
+
+use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::Draft;
+
+/// The payload of a raw queue: bytes, exactly as they were published. Cheap to clone.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Raw(pub(super) Bytes);
+
+impl std::ops::Deref for Raw {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl AsRef<[u8]> for Raw {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// What can be published to a `Queue<T>`: a `&T` that serde can write or, for a raw queue, anything that is bytes.
+pub trait IntoPayload<T>: sealed::Encode<T> {}
+
+impl<T, P: sealed::Encode<T>> IntoPayload<T> for P {}
+
+/// What a queue can deliver: any type that serde can read, or [`Raw`].
+pub trait FromPayload: sealed::Decode {}
+
+impl<T: sealed::Decode> FromPayload for T {}
+
+pub(crate) mod sealed {
+    use super::{Bytes, Result};
+
+    pub trait Encode<T> {
+        fn encode(self) -> Result<Bytes>;
+    }
+
+    pub trait Decode: Sized {
+        fn decode(payload: Bytes) -> Result<Self, serde_json::Error>;
+    }
+}
+
+impl<T: Serialize> sealed::Encode<T> for &T {
+    fn encode(self) -> Result<Bytes> {
+        let json = serde_json::to_vec(self).map_err(|cause| {
+            Error::new(ErrorKind::Encode, format_args!("cannot write the payload as JSON: {cause}"))
+        })?;
+        Draft::check_size(json.len()).map(|()| json.into())
+    }
+}
+
+impl<B: AsRef<[u8]>> sealed::Encode<Raw> for B {
+    fn encode(self) -> Result<Bytes> {
+        Draft::check_size(self.as_ref().len()).map(|()| Bytes::copy_from_slice(self.as_ref()))
+    }
+}
+
+impl<T: DeserializeOwned> sealed::Decode for T {
+    fn decode(payload: Bytes) -> Result<Self, serde_json::Error> {
+        serde_json::from_slice(&payload)
+    }
+}
+
+impl sealed::Decode for Raw {
+    fn decode(payload: Bytes) -> Result<Self, serde_json::Error> {
+        Ok(Self(payload))
+    }
+}

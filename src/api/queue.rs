@@ -1,0 +1,111 @@
+//! The handle to one queue.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use super::{Client, catalog};
+use crate::consume::{Selection, SetAside};
+use crate::error::Result;
+use crate::name::Name;
+use crate::token::Generation;
+use crate::upkeep::empty_trash;
+
+/// A handle to a queue whose payloads are `T`. Cheap to clone.
+///
+/// The queue is made by the first publish or the first consumer that waits on it. Looking at a queue that does not
+/// exist finds it empty, and makes nothing.
+pub struct Queue<T> {
+    pub(crate) client: Client,
+    pub(crate) name: Name,
+    /// Which kinds consumers of this handle take. Empty means all.
+    pub(crate) kinds: Vec<Name>,
+    pub(crate) set_aside: SetAside,
+    payload: PhantomData<fn(T) -> T>,
+}
+
+impl<T> Queue<T> {
+    pub(super) fn new(client: Client, name: Name) -> Self {
+        Self { client, name, kinds: Vec::new(), set_aside: SetAside::default(), payload: PhantomData }
+    }
+
+    /// The queue's name.
+    pub fn name(&self) -> &str {
+        self.name.as_str()
+    }
+
+    /// A handle that polls, subscribes to, handles and lists only messages of these kinds. The rest stay ready for
+    /// someone else. With no kinds, it takes all.
+    ///
+    /// # Errors
+    /// `InvalidName` unless each kind is 1 to 200 bytes long.
+    pub fn only_kinds(&self, kinds: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
+        let kinds = kinds.into_iter().map(|kind| Name::new("kind", kind.as_ref())).collect::<Result<_>>()?;
+        Ok(Self { kinds, ..Self::new(self.client.clone(), self.name.clone()) })
+    }
+
+    /// Removes the queue and all its messages, running ones too, and says whether it existed. Its subscriptions and
+    /// workers end with `QueueDestroyed`. A later publish makes a new, empty queue of the same name.
+    ///
+    /// The queue goes in one step, and then its nodes are deleted. If the future is dropped during that, the next
+    /// `destroy` of any queue finishes it.
+    pub async fn destroy(&self) -> Result<bool> {
+        let ctx = self.client.context()?;
+        let found = self.find().await?;
+        if let Some(queue) = found {
+            ctx.patiently(|| catalog::discard(ctx, &self.name, queue)).await.map_err(super::delete::in_doubt)?;
+            tracing::info!(queue = ?self.name, "destroyed the queue");
+        }
+        // Not under one time limit, since the work grows with the queue.
+        while let Err(error) = empty_trash(&*ctx.store).await {
+            let explain =
+                |error: crate::Error| error.during("the queue is gone, but destroy it again to free its room");
+            if !error.is_transient() {
+                return Err(explain(error));
+            }
+            self.find().await.map_err(explain)?;
+        }
+        Ok(found.is_some())
+    }
+
+    pub(super) async fn find(&self) -> Result<Option<Generation>> {
+        let ctx = self.client.context()?;
+        ctx.patiently(|| catalog::find(ctx, &self.name)).await
+    }
+
+    pub(crate) async fn find_or_create(&self) -> Result<Selection> {
+        let ctx = self.client.context()?;
+        Ok(self.selection(ctx.patiently(|| catalog::find_or_create(ctx, &self.name)).await?))
+    }
+
+    pub(super) fn selection(&self, queue: Generation) -> Selection {
+        Selection { name: self.name.clone(), queue, kinds: self.kinds.clone(), set_aside: self.set_aside.clone() }
+    }
+
+    /// The same handle, for code that does not care about the payload's type.
+    pub(crate) fn untyped(&self) -> Queue<()> {
+        self.retyped()
+    }
+
+    fn retyped<U>(&self) -> Queue<U> {
+        let Self { client, name, kinds, set_aside, payload: _ } = self;
+        Queue {
+            client: client.clone(),
+            name: name.clone(),
+            kinds: kinds.clone(),
+            set_aside: set_aside.clone(),
+            payload: PhantomData,
+        }
+    }
+}
+
+impl<T> Clone for Queue<T> {
+    fn clone(&self) -> Self {
+        self.retyped()
+    }
+}
+
+impl<T> fmt::Debug for Queue<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Queue").field("name", &self.name).field("kinds", &self.kinds).finish_non_exhaustive()
+    }
+}

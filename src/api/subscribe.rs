@@ -1,0 +1,158 @@
+//! Consuming without a worker: one message at a time, or as a stream.
+
+use std::fmt;
+use std::future::IntoFuture;
+use std::marker::PhantomData;
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+use std::time::Duration;
+
+use futures::future::BoxFuture;
+use futures::{Stream, StreamExt};
+
+use super::{Client, Delivery, FromPayload, Queue};
+use crate::consume::{Consumer, Ending, Selection, Stay, Until};
+use crate::error::{ErrorKind, Result};
+use crate::upkeep::recover_stamped;
+
+/// A subscription about to begin: add options, then await it. Dropping the future claims nothing.
+#[must_use = "nothing happens until this is awaited"]
+#[derive(Debug)]
+pub struct Subscribe<T> {
+    queue: Queue<T>,
+    ending: Ending,
+}
+
+/// A [`Stream`] of deliveries, which wakes on watches and waits out any outage.
+///
+/// An error is the last item: `QueueDestroyed`, `Closed`, or the store's refusal. While deliveries are settled quickly
+/// it claims some ahead, and it hands those back when they are not. Dropping it releases them.
+#[must_use = "a subscription claims nothing unless it is polled"]
+pub struct Subscription<T> {
+    client: Client,
+    consumer: Consumer,
+    payload: PhantomData<fn() -> T>,
+}
+
+impl<T: FromPayload> Queue<T> {
+    /// Claims the next ready message, or gives `None` if there is none. This is the consumer for programs that run
+    /// now and then: it also recovers the messages of dead owners. If the future is dropped, nothing stays claimed.
+    ///
+    /// A payload that is not a `T` is reported through `tracing`, passed over, and left in the queue.
+    pub async fn poll(&self) -> Result<Option<Delivery<T>>> {
+        let ctx = self.client.context()?;
+        let glance = async {
+            let Some(queue) = self.find().await? else { return Ok(None) };
+            if let Err(error) = recover_stamped(&*ctx.store).await {
+                tracing::warn!(%error, "could not look for dead owners");
+            }
+            match self.take_one(self.selection(queue), Stay::Glance).await {
+                Err(error) if error.kind() == ErrorKind::QueueDestroyed => Ok(None),
+                outcome => outcome,
+            }
+        };
+        ctx.in_time(glance).await?
+    }
+
+    /// Like [`poll`](Self::poll), but waits on a watch for up to `wait` if nothing is ready.
+    pub async fn poll_timeout(&self, wait: Duration) -> Result<Option<Delivery<T>>> {
+        let waited = tokio::time::sleep(wait);
+        if let Some(delivery) = self.poll().await? {
+            return Ok(Some(delivery));
+        }
+        tokio::select! {
+            biased;
+            // An outage must not pass for an empty queue.
+            () = waited => self.client.engine.ctx.store.session().borrow().trouble.clone().map_or(Ok(None), Err),
+            outcome = async { self.take_one(self.find_or_create().await?, Stay::Visit).await } => outcome,
+        }
+    }
+
+    async fn take_one(&self, selection: Selection, stay: Stay) -> Result<Option<Delivery<T>>> {
+        Subscription::start(&self.client, selection, stay, Ending { limit: Some(1), until: None })
+            .next()
+            .await
+            .transpose()
+    }
+
+    /// Subscribes to the queue, making it if need be.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
+    /// # let client = coordq::Client::connect("memory://").await?;
+    /// use coordq::StreamExt;
+    ///
+    /// let numbers = client.queue::<u32>("numbers")?;
+    /// numbers.publish_all(&[1, 2, 3]).await;
+    /// let mut deliveries = numbers.subscribe().until_empty().await?;
+    /// let mut sum = 0;
+    /// while let Some(delivery) = deliveries.next().await {
+    ///     let delivery = delivery?;
+    ///     sum += delivery.payload();
+    ///     delivery.ack().await?;
+    /// }
+    /// assert_eq!(sum, 6);
+    /// # client.close().await }
+    /// ```
+    pub fn subscribe(&self) -> Subscribe<T> {
+        Subscribe { queue: self.clone(), ending: Ending::default() }
+    }
+}
+
+impl<T> Subscribe<T> {
+    /// Ends the stream after `count` deliveries, and never claims more than that.
+    pub fn limit(mut self, count: u64) -> Self {
+        self.ending.limit = Some(count);
+        self
+    }
+
+    /// Ends the stream when no message that it could take is ready or running, here or anywhere else.
+    pub fn until_empty(mut self) -> Self {
+        self.ending.until = Some(Until::Empty);
+        self
+    }
+}
+
+impl<T: 'static> IntoFuture for Subscribe<T> {
+    type Output = Result<Subscription<T>>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
+
+    fn into_future(self) -> Self::IntoFuture {
+        let Self { queue, ending } = self;
+        Box::pin(
+            async move { Ok(Subscription::start(&queue.client, queue.find_or_create().await?, Stay::Seated, ending)) },
+        )
+    }
+}
+
+impl<T> Subscription<T> {
+    fn start(client: &Client, selection: Selection, stay: Stay, ending: Ending) -> Self {
+        let consumer = Consumer::start(&client.engine, vec![selection], stay, ending);
+        Self { client: client.clone(), consumer, payload: PhantomData }
+    }
+
+    /// Stops claiming, and waits until what was claimed ahead is released and the acks under way have committed.
+    /// Deliveries that are still out stay claimed. Dropping the future is like dropping the subscription.
+    pub async fn unsubscribe(self) -> Result<()> {
+        self.client.engine.ctx.in_time(self.consumer.stop().flushed()).await
+    }
+}
+
+impl<T: FromPayload> Stream for Subscription<T> {
+    type Item = Result<Delivery<T>>;
+
+    fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        while let Some(claim) = ready!(self.consumer.poll_next(cx, 1)) {
+            if let Some(item) = claim.map(Delivery::decode).transpose() {
+                return Poll::Ready(Some(item));
+            }
+        }
+        Poll::Ready(None)
+    }
+}
+
+impl<T> fmt::Debug for Subscription<T> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Subscription").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,92 @@
+//! `coordq subscribe`.
+
+use coordq::{Client, Delivery, ErrorKind, StreamExt};
+use futures::future::join_all;
+use futures::stream::FuturesUnordered;
+
+use crate::exit::{Exit, Result};
+use crate::output::{Destination, Output, quiet_if_closed};
+
+/// Messages that are there at once share a write and a sync.
+const BATCH: usize = 1024;
+
+/// Print a line for each message, and ack it once it is written (to a file: once it is on disk)
+#[derive(clap::Args)]
+#[command(after_help = "Payloads are written exactly. If they may hold line breaks, use --json.")]
+pub struct Args {
+    /// The queue, which is made if need be
+    queue: String,
+    /// Allow writing to a pipe, where a message is lost if the reader dies before using it
+    #[arg(long)]
+    auto_ack: bool,
+    /// Take only this kind; can be given more than once
+    #[arg(long)]
+    kind: Vec<String>,
+    /// Stop after this many messages
+    #[arg(long, value_name = "N")]
+    count: Option<u64>,
+    /// Stop when no message is ready or running
+    #[arg(long)]
+    until_empty: bool,
+}
+
+impl Args {
+    pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+        if output.destination == Destination::Pipe && !self.auto_ack {
+            return Err(Exit::usage(
+                "stdout is a pipe, which cannot confirm what its reader has used; \
+                 pass --auto-ack to ack each message once it is written, or use `coordq work`",
+            ));
+        }
+        let mut subscribe = client.raw_queue(&self.queue)?.only_kinds(&self.kind)?.subscribe();
+        if let Some(count) = self.count {
+            subscribe = subscribe.limit(count);
+        }
+        if self.until_empty {
+            subscribe = subscribe.until_empty();
+        }
+        let mut shutdown = std::pin::pin!(coordq::shutdown_signal());
+        let mut batches = subscribe.await?.ready_chunks(BATCH);
+        let mut acks = FuturesUnordered::new();
+        loop {
+            let batch = tokio::select! {
+                biased;
+                () = &mut shutdown => break,
+                Some(outcomes) = acks.next() => {
+                    warn_of_lost_acks(outcomes);
+                    continue;
+                }
+                batch = batches.next() => match batch {
+                    Some(batch) => batch.into_iter().collect::<coordq::Result<Vec<_>>>()?,
+                    None => break,
+                },
+            };
+            batch.iter().for_each(|delivery| output.delivery(delivery, b"\n"));
+            // A write under way is finished, unless its reader has stalled, so that no line comes twice.
+            let mut write = std::pin::pin!(output.commit());
+            let (written, is_stopping) = tokio::select! {
+                biased;
+                written = &mut write => (Some(written), false),
+                () = &mut shutdown => (tokio::time::timeout(std::time::Duration::from_secs(1), write).await.ok(), true),
+            };
+            if let Some(written) = written {
+                written.map_err(quiet_if_closed)?;
+                acks.push(join_all(batch.into_iter().map(Delivery::ack)));
+            }
+            if is_stopping {
+                break;
+            }
+        }
+        drop(batches);
+        let last: Vec<coordq::Result<()>> = acks.concat().await;
+        Ok(last.into_iter().collect::<coordq::Result<()>>()?)
+    }
+}
+
+/// A subscriber outlasts any outage. The stream itself reports what it cannot outlast.
+fn warn_of_lost_acks(outcomes: Vec<coordq::Result<()>>) {
+    let errors: Vec<_> = outcomes.into_iter().filter_map(|outcome| outcome.err()).collect();
+    if let Some(first) = errors.first().filter(|first| first.kind() != ErrorKind::QueueDestroyed) {
+        tracing::warn!("{} messages that were written may come again: {first}", errors.len());
+    }
+}

@@ -1,0 +1,220 @@
+//! What a URL says: which store, where, and with which timeouts.
+
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+
+use crate::error::{Error, ErrorKind, Result};
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Config {
+    pub location: Location,
+    pub session_timeout: Duration,
+    pub orphan_grace: Duration,
+    pub connect_timeout: Duration,
+    pub request_timeout: Duration,
+    /// etcd's `--max-txn-ops`, which a client cannot ask the server for.
+    pub max_txn_ops: usize,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Location {
+    Memory { name: Option<String> },
+    Cluster(Cluster),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Cluster {
+    pub server: Server,
+    /// Each is `host:port`.
+    pub hosts: Vec<String>,
+    pub root: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Server {
+    ZooKeeper,
+    Etcd,
+}
+
+impl Server {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::ZooKeeper => "ZooKeeper",
+            Self::Etcd => "etcd",
+        }
+    }
+
+    pub(crate) fn scheme(self) -> &'static str {
+        match self {
+            Self::ZooKeeper => "zk",
+            Self::Etcd => "etcd",
+        }
+    }
+
+    fn default_port(self) -> u16 {
+        match self {
+            Self::ZooKeeper => 2181,
+            Self::Etcd => 2379,
+        }
+    }
+}
+
+const OPTIONS: &str = "session_timeout, orphan_grace, connect_timeout, request_timeout and, for etcd, max_txn_ops";
+const EXAMPLES: &str = "use zk://host:2181/root, etcd://host:2379/root or memory://";
+/// The root is part of every path, and so of the size of every request.
+pub(crate) const MAX_ROOT_BYTES: usize = 200;
+/// Far past any sensible setting, and small enough to add to an `Instant` or to send as 32-bit milliseconds.
+const LONGEST: Duration = Duration::from_secs(14 * 24 * 3600);
+
+/// Errors quote only the part at fault, and only once the URL is known to hold no password.
+fn invalid(cause: impl std::fmt::Display) -> Error {
+    Error::new(ErrorKind::InvalidUrl, format_args!("invalid URL: {cause}"))
+}
+
+impl Config {
+    pub(crate) fn parse(url: &str) -> Result<Self> {
+        if url.contains('@') {
+            let cause = "the URL holds credentials (an @), and this version of coordq cannot log in";
+            return Err(Error::new(ErrorKind::Unsupported, cause));
+        }
+        let (scheme, rest) =
+            url.trim().split_once("://").ok_or_else(|| invalid(format_args!("it has no scheme; {EXAMPLES}")))?;
+        let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
+        let address = address.trim_end_matches('/');
+        let location = match scheme.to_ascii_lowercase().as_str() {
+            "memory" => Location::Memory { name: (!address.is_empty()).then(|| address.to_owned()) },
+            "zk" | "zookeeper" => Location::Cluster(Cluster::parse(Server::ZooKeeper, address)?),
+            "etcd" => Location::Cluster(Cluster::parse(Server::Etcd, address)?),
+            _ => return Err(invalid(format_args!("unknown scheme {scheme:?}; {EXAMPLES}"))),
+        };
+        let mut config = Self {
+            location,
+            session_timeout: Duration::from_secs(6),
+            orphan_grace: Duration::from_secs(6),
+            connect_timeout: Duration::from_secs(10),
+            request_timeout: Duration::from_secs(30),
+            max_txn_ops: 128,
+        };
+        for (option, value) in url::form_urlencoded::parse(query.as_bytes()) {
+            config.set(&option, &value)?;
+        }
+        Ok(config)
+    }
+
+    fn set(&mut self, option: &str, value: &str) -> Result<()> {
+        let duration = |shortest: Duration| match humantime::parse_duration(value) {
+            Ok(duration) if (shortest..=LONGEST).contains(&duration) => Ok(duration),
+            Ok(_) => Err(invalid(format_args!("{option} must be from {shortest:?} to 14 days, not {value:?}"))),
+            Err(cause) => Err(invalid(format_args!("{option} takes a duration such as 6s, not {value:?}: {cause}"))),
+        };
+        let is_etcd = matches!(self.location, Location::Cluster(Cluster { server: Server::Etcd, .. }));
+        match option {
+            "session_timeout" => self.session_timeout = duration(Duration::from_millis(100))?,
+            "orphan_grace" => self.orphan_grace = duration(Duration::ZERO)?,
+            "connect_timeout" => self.connect_timeout = duration(Duration::from_millis(1))?,
+            "request_timeout" => self.request_timeout = duration(Duration::from_millis(1))?,
+            "max_txn_ops" if is_etcd => {
+                let ops = value.parse().ok().filter(|ops| (128..=65_536).contains(ops));
+                self.max_txn_ops =
+                    ops.ok_or_else(|| invalid(format_args!("max_txn_ops must be from 128 to 65536, not {value:?}")))?;
+            }
+            _ => return Err(invalid(format_args!("unknown option {option:?}; the options are {OPTIONS}"))),
+        }
+        Ok(())
+    }
+}
+
+impl Cluster {
+    fn parse(server: Server, address: &str) -> Result<Self> {
+        let (hosts, root) = address.split_once('/').unwrap_or((address, "coordq"));
+        let hosts = hosts.split(',').map(|host| parse_host(host.trim(), server)).collect::<Result<_>>()?;
+        Ok(Self { server, hosts, root: parse_root(root, server)? })
+    }
+}
+
+fn parse_host(text: &str, server: Server) -> Result<String> {
+    if text.is_empty() {
+        return Err(invalid(format_args!("a host is missing; {EXAMPLES}")));
+    }
+    let (host, port) = match text.rsplit_once(':') {
+        Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok().filter(|&port| port != 0)),
+        _ => (text, Some(server.default_port())),
+    };
+    let port = port.ok_or_else(|| invalid(format_args!("the port in {text:?} is not a number from 1 to 65535")))?;
+    let host = url::Host::parse(host).map_err(|cause| invalid(format_args!("bad host {text:?}: {cause}")))?;
+    Ok(format!("{host}:{port}"))
+}
+
+fn parse_root(text: &str, server: Server) -> Result<String> {
+    let root = percent_decode_str(text).decode_utf8().map_err(|_| invalid("the root path is not UTF-8"))?;
+    let is_plain = |c: char| c.is_alphanumeric() && c < '\u{d7ff}' || "-_.~+=".contains(c);
+    let is_part = |part: &str| !matches!(part, "" | "." | "..") && part.chars().all(is_plain);
+    if root.len() > MAX_ROOT_BYTES {
+        Err(invalid(format_args!("the root path is over {MAX_ROOT_BYTES} bytes")))
+    } else if !root.split('/').all(is_part) {
+        Err(invalid(format_args!("each part of the root path {root:?} must be a name of letters, digits and -_.~+=")))
+    } else if server == Server::ZooKeeper && root.split('/').next() == Some("zookeeper") {
+        Err(invalid("the path /zookeeper belongs to the server; choose another root"))
+    } else {
+        Ok(format!("/{root}"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn cluster(url: &str) -> Cluster {
+        match Config::parse(url).unwrap().location {
+            Location::Cluster(cluster) => cluster,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn spellings_of_one_address_are_equal() {
+        for url in ["ZK://h1", "zookeeper://H1:2181/", "zk://h1/coordq/", " zk://h1:2181/coordq\r\n"] {
+            assert_eq!(cluster(url), cluster("zk://h1:2181/coordq"), "{url:?}");
+        }
+    }
+
+    #[test]
+    fn hosts_root_and_options_are_read() {
+        let url = "etcd://a,b:1,[::1],[::2]:9/apps/q?session_timeout=2s&orphan_grace=0&max_txn_ops=512";
+        assert_eq!(cluster(url).hosts, ["a:2379", "b:1", "[::1]:2379", "[::2]:9"]);
+        assert_eq!(cluster(url).root, "/apps/q");
+        let config = Config::parse(url).unwrap();
+        assert_eq!((config.session_timeout.as_secs(), config.orphan_grace.as_secs(), config.max_txn_ops), (2, 0, 512));
+    }
+
+    #[test]
+    fn errors_name_the_part_at_fault() {
+        for (url, cause) in [
+            ("localhost:2181", "no scheme"),
+            ("redis://h", "\"redis\""),
+            ("zk://", "host is missing"),
+            ("zk://a,,b", "host is missing"),
+            ("zk://h:99999", "\"h:99999\""),
+            ("zk://h h", "bad host"),
+            ("zk://h/a/../b", "root path"),
+            ("zk://h/zookeeper/q", "belongs to the server"),
+            ("zk://h?grace=1s", "orphan_grace"),
+            ("zk://h?max_txn_ops=200", "unknown option"),
+            ("zk://h?session_timeout=6", "such as 6s"),
+            ("zk://h?request_timeout=0s", "from 1ms"),
+            ("memory://?orphan_grace=900years", "14 days"),
+        ] {
+            let error = Config::parse(url).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::InvalidUrl, "{url}");
+            assert!(error.to_string().contains(cause), "{url}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_password_is_never_repeated() {
+        for url in ["etcd://me:hunter2@h", "etcd://me:hunter2/x?y@h", "me:hunter2@h", "zk://h?password=hunter2"] {
+            assert!(!format!("{:?}", Config::parse(url).unwrap_err()).contains("hunter2"), "{url}");
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! A consumer's place in one log: the messages it may claim next, or the watches it waits on for more.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::Context;
+
+use futures::FutureExt;
+use tokio::time::Instant;
+
+use super::share::{Peers, Position, Share};
+use super::source::Source;
+use crate::error::Result;
+use crate::layout::{Bucket, Log};
+use crate::log::{Page, Reader};
+use crate::message::{Label, Slot};
+use crate::store::{Target, Watch};
+
+pub(super) struct Cursor {
+    pub log: Log,
+    pub share: Share,
+    reader: Reader,
+    /// The bucket of the last page, and when that was read.
+    page: Option<(Arc<Bucket>, Instant)>,
+    candidates: VecDeque<Candidate>,
+    stage: Stage,
+    /// On the open bucket, with its number, and on the log's own node, which changes when that bucket is closed.
+    appends: Option<(u64, Watch)>,
+    roll: Option<Watch>,
+}
+
+struct Candidate {
+    name: String,
+    label: Label,
+    order: u64,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Stage {
+    /// There may be more to read.
+    Behind,
+    /// The last page was the open bucket. The watches must be armed before a read shows that nothing is missed.
+    AtTail,
+    /// Nothing is to be done until a watch fires.
+    Parked,
+}
+
+impl Cursor {
+    pub(super) fn new(source: &Source, log: Log) -> Self {
+        Self {
+            log,
+            share: Share::default(),
+            reader: Reader::new(source.queue(), log),
+            page: None,
+            candidates: VecDeque::new(),
+            stage: Stage::Behind,
+            appends: None,
+            roll: None,
+        }
+    }
+
+    pub(super) fn has_candidates(&self) -> bool {
+        !self.candidates.is_empty()
+    }
+
+    pub(super) fn is_parked(&self) -> bool {
+        self.stage == Stage::Parked && !self.has_candidates()
+    }
+
+    pub(super) fn is_at_tail(&self) -> bool {
+        self.stage == Stage::AtTail
+    }
+
+    /// The bucket that the candidates are in, and when they were listed.
+    pub(super) fn listed(&self) -> Option<(u64, Instant)> {
+        self.page.as_ref().filter(|_| self.has_candidates()).map(|(bucket, at)| (bucket.place.bucket, *at))
+    }
+
+    pub(super) fn rewind(&mut self, bucket: u64) {
+        let bucket = self.listed().map_or(bucket, |(listed, _)| listed.min(bucket));
+        self.reader.rewind(bucket);
+        self.share.rewound(bucket);
+        self.candidates.clear();
+        self.stage = Stage::Behind;
+    }
+
+    /// Whether a watch has fired.
+    pub(super) fn poll_watches(&mut self, cx: &mut Context<'_>) -> bool {
+        let has_grown = self.appends.take_if(|(_, watch)| watch.poll_unpin(cx).is_ready()).is_some();
+        let has_rolled = self.roll.take_if(|watch| watch.poll_unpin(cx).is_ready()).is_some();
+        if has_grown || has_rolled {
+            self.stage = Stage::Behind;
+        }
+        has_grown || has_rolled
+    }
+
+    /// Reads one page, once the candidates have run out. Without `waits`, the end of the log is final.
+    pub(super) async fn advance(&mut self, source: &Source, peers: &Peers, waits: bool) -> Result<()> {
+        if self.is_at_tail() && waits {
+            self.arm(source).await?;
+        }
+        let Some(page) = self.reader.next_page(source.store()).await? else {
+            self.stage = Stage::Parked;
+            return Ok(());
+        };
+        let number = page.bucket.place.bucket;
+        self.appends.take_if(|(watched, _)| *watched < number);
+        let is_armed = self.roll.is_some() && self.appends.as_ref().is_some_and(|(watched, _)| *watched == number);
+        self.stage = match page.is_closed {
+            true => Stage::Behind,
+            false if is_armed || !waits => Stage::Parked,
+            false => Stage::AtTail,
+        };
+        self.choose(source, peers, page);
+        Ok(())
+    }
+
+    async fn arm(&mut self, source: &Source) -> Result<()> {
+        let Some((bucket, _)) = &self.page else { return Ok(()) };
+        if self.roll.is_none() {
+            self.roll = Some(source.store().watch(Target::Node(source.queue().log(self.log))).await?);
+        }
+        if self.appends.as_ref().is_none_or(|(watched, _)| *watched != bucket.place.bucket) {
+            let watch = source.store().watch(Target::Additions(bucket.messages.clone())).await?;
+            self.appends = Some((bucket.place.bucket, watch));
+        }
+        Ok(())
+    }
+
+    fn choose(&mut self, source: &Source, peers: &Peers, page: Page) {
+        let number = page.bucket.place.bucket;
+        let (is_final, is_empty, mut wants_any) = (page.is_closed && page.is_whole, page.entries.is_empty(), false);
+        for entry in page.entries {
+            let Some(label) = source.wanted(&entry.name) else { continue };
+            wants_any = true;
+            if !entry.is_locked && self.share.admits((number, entry.order), peers.distance(&label)) {
+                self.candidates.push_back(Candidate { name: entry.name, label, order: entry.order });
+            }
+        }
+        if is_final && is_empty {
+            source.engine.trimmer.note(&page.bucket);
+        } else if is_final && !wants_any {
+            self.reader.ignore(number);
+        }
+        self.page = Some((page.bucket, Instant::now()));
+    }
+
+    /// Takes the first candidates: at most `messages`, and no more than weigh `bytes` unless the first alone does.
+    pub(super) fn take(&mut self, messages: usize, bytes: usize) -> Vec<Slot> {
+        let Some((bucket, _)) = &self.page else { return Vec::new() };
+        let (mut slots, mut weight, mut last): (_, _, Option<Position>) = (Vec::new(), 0, None);
+        for candidate in self.candidates.iter().take(messages) {
+            weight += candidate.label.weight();
+            if weight > bytes && !slots.is_empty() {
+                break;
+            }
+            slots.push(Slot::labelled(bucket, &candidate.name, candidate.label));
+            last = Some((bucket.place.bucket, candidate.order));
+        }
+        self.candidates.drain(..slots.len());
+        last.into_iter().for_each(|position| self.share.claimed(position, Instant::now()));
+        slots
+    }
+}

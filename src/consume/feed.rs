@@ -1,0 +1,308 @@
+//! The task that keeps a consumer's inbox supplied from one queue.
+
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::Duration;
+
+use futures::stream::FuturesOrdered;
+use futures::{FutureExt, StreamExt};
+use tokio::sync::watch;
+use tokio::task::{JoinError, JoinHandle};
+use tokio::time::{Instant, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::Stay;
+use super::claim::{Claim, Haul, claim};
+use super::cursor::Cursor;
+use super::inbox::{Batching, Reservation};
+use super::share::Peers;
+use super::source::Source;
+use crate::context::LOOK_ANYWAY;
+use crate::error::{Error, Result};
+use crate::layout::Place;
+use crate::log::ready_logs;
+use crate::owner::{CLAIM_LANES, SeatGuard};
+use crate::store::{Freshness, Load, Store, Target, Watch};
+use crate::upkeep::{Observer, Roster};
+
+/// Beyond this, a larger claim is no faster.
+const MAX_CLAIM: usize = 256;
+/// The least that an idle consumer leaves a message to the one that it prefers.
+const SHORTEST_IDLE_WAIT: Duration = Duration::from_millis(10);
+/// With other consumers about, a listing older than this is likely to lose the race.
+const LISTING_LIFE: Duration = Duration::from_millis(250);
+
+pub(super) struct Feed {
+    source: Arc<Source>,
+    stay: Stay,
+    seat: Option<SeatGuard>,
+    roster: Option<watch::Receiver<Option<Roster>>>,
+    _observer: Option<Arc<Observer>>,
+    peers: Peers,
+    /// Highest priority first.
+    cursors: Vec<Cursor>,
+    /// On the queue's `wake` node.
+    wake: Option<Watch>,
+    /// When to read everything from the start again.
+    next_restart: Instant,
+    /// When to see whether prefetched claims have waited too long.
+    next_review: Option<Instant>,
+    /// They land in the order in which they were sent, which is the order of their messages.
+    in_flight: FuturesOrdered<JoinHandle<Landing>>,
+    /// Buckets in which a claim went wrong.
+    stale: Vec<Place>,
+    max_claim: usize,
+}
+
+struct Landing {
+    haul: Result<Haul>,
+    place: Place,
+    reservation: Reservation,
+    round_trip: Duration,
+}
+
+impl Feed {
+    pub(super) fn new(source: Arc<Source>, stay: Stay, observer: Option<Arc<Observer>>) -> Self {
+        let kinds = source.kinds.iter().map(|kind| kind.bits() as u32).collect();
+        Self {
+            stay,
+            seat: (stay == Stay::Seated).then(|| source.engine.presence.seat(source.queue(), kinds)),
+            roster: observer.as_ref().map(|observer| observer.roster.clone()),
+            _observer: observer,
+            peers: Peers::default(),
+            cursors: Vec::new(),
+            wake: None,
+            next_restart: Instant::now(),
+            next_review: None,
+            in_flight: FuturesOrdered::new(),
+            stale: Vec::new(),
+            max_claim: max_claim(source.store()),
+            source,
+        }
+    }
+
+    pub(super) async fn run(mut self, stop: CancellationToken) {
+        let outcome = stop.run_until_cancelled(self.supply()).await;
+        self.source.inbox.end(outcome.unwrap_or_else(|| Err(Error::closed())));
+        // Claims still in flight release themselves when they land.
+    }
+
+    /// Waits out any outage.
+    async fn supply(&mut self) -> Result<()> {
+        let mut backoff = None;
+        loop {
+            match self.turn().await {
+                Ok(true) => backoff = None,
+                Ok(false) => return Ok(()),
+                Err(error) if error.is_transient() => {
+                    tracing::debug!(queue = ?self.source.selection.name, %error, "cannot read the queue; trying again");
+                    self.next_restart = Instant::now();
+                    backoff.get_or_insert_with(|| self.source.engine.ctx.env.backoff()).wait().await;
+                }
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Catches up, waits for something to happen, and deals with it. `false` is the end of a glance.
+    async fn turn(&mut self) -> Result<bool> {
+        let has_candidates = self.catch_up(false).await?.is_some();
+        if self.stay == Stay::Glance && !has_candidates && self.source.inbox.end_if_idle() {
+            return Ok(false);
+        }
+        let inbox = self.source.inbox.clone();
+        let batching = Batching { most: self.max_claim, is_pipelined: !self.in_flight.is_empty() };
+        let can_claim = has_candidates && self.in_flight.len() < CLAIM_LANES;
+        let alarm = self.alarm(has_candidates);
+        let (cursors, wake, next_restart) = (&mut self.cursors, &mut self.wake, &mut self.next_restart);
+        let roster = &mut self.roster;
+        tokio::select! {
+            biased;
+            Some(landing) = self.in_flight.next() => self.land(landing).await?,
+            () = poll_fn(|cx| poll_watches(cursors, wake, next_restart, cx)) => {}
+            Some(()) = async { roster.as_mut()?.changed().await.ok() } => self.find_peers(),
+            () = sleep_until(alarm) => self.review().await?,
+            reservation = inbox.reserve(batching), if can_claim => self.launch(reservation).await?,
+            () = inbox.idle(), if self.stay == Stay::Glance && !has_candidates => {}
+        }
+        Ok(true)
+    }
+
+    fn alarm(&self, has_candidates: bool) -> Instant {
+        let idle_wait = Some(self.idle_wait());
+        let rounds = self.cursors.iter().filter(|_| !has_candidates).filter_map(|cursor| cursor.share.due(idle_wait));
+        rounds.chain(self.next_review).fold(self.next_restart, Instant::min)
+    }
+
+    fn idle_wait(&self) -> Duration {
+        SHORTEST_IDLE_WAIT.max(self.source.inbox.round_trip() * 3)
+    }
+
+    /// Reads until a cursor has candidates and none of a higher priority can have any, and returns that one.
+    async fn catch_up(&mut self, is_about_to_claim: bool) -> Result<Option<usize>> {
+        let _ = poll_watches(
+            &mut self.cursors,
+            &mut self.wake,
+            &mut self.next_restart,
+            &mut Context::from_waker(Waker::noop()),
+        );
+        self.go_back(is_about_to_claim).await?;
+        for (index, cursor) in self.cursors.iter_mut().enumerate() {
+            while !cursor.has_candidates() && !cursor.is_parked() {
+                // Watching and reading again can wait for a claim in flight, whose latency they would add to.
+                if cursor.is_at_tail() && !self.in_flight.is_empty() {
+                    return Ok(None);
+                }
+                cursor.advance(&self.source, &self.peers, self.stay != Stay::Glance).await?;
+            }
+            if cursor.has_candidates() {
+                return Ok(Some(index));
+            }
+            cursor.share.ran_dry(Instant::now());
+        }
+        Ok(None)
+    }
+
+    /// Rewinds the cursors for every reason that has come up.
+    async fn go_back(&mut self, is_about_to_claim: bool) -> Result<()> {
+        let (now, idle_wait) = (Instant::now(), self.idle_wait());
+        let is_idle = !self.cursors.iter().any(Cursor::has_candidates);
+        for cursor in self.cursors.iter_mut().filter(|_| is_about_to_claim || is_idle) {
+            let is_due = cursor.share.due(cursor.is_parked().then_some(idle_wait)).is_some_and(|due| due <= now);
+            let overtaken = if is_due { cursor.share.widen(now) } else { None };
+            let outdated = cursor.listed().filter(|&(_, at)| !self.peers.is_alone() && now - at > LISTING_LIFE);
+            let buckets = overtaken.into_iter().chain(outdated.map(|(bucket, _)| bucket));
+            self.stale.extend(buckets.map(|bucket| Place { log: cursor.log, bucket }));
+        }
+        if self.source.take_release() {
+            self.next_restart = now;
+        }
+        if now < self.next_restart && self.stale.is_empty() {
+            return Ok(());
+        }
+        // Until its claim has landed, a listing may show a message as free.
+        self.land_all().await?;
+        for place in self.stale.drain(..) {
+            self.cursors.iter_mut().filter(|cursor| cursor.log == place.log).for_each(|c| c.rewind(place.bucket));
+        }
+        if self.next_restart <= Instant::now() { self.restart().await } else { Ok(()) }
+    }
+
+    /// Reads which logs the queue has, and starts each from its beginning.
+    async fn restart(&mut self) -> Result<()> {
+        if let Some(roster) = &mut self.roster {
+            let _ = roster.wait_for(Option::is_some).await;
+        }
+        if self.seat.is_some() {
+            self.source.stake.standing().await?;
+            self.find_peers();
+        }
+        let (store, queue) = (self.source.store(), self.source.queue());
+        if self.wake.is_none() && self.stay != Stay::Glance {
+            self.wake = Some(store.watch(Target::Node(queue.wake())).await?);
+        }
+        let ([Some(_)], [logs]) = store.view([queue.wake()], [queue.ready()], Freshness::Monotonic).await? else {
+            return Err(self.source.destroyed());
+        };
+        for log in ready_logs(&logs) {
+            if !self.cursors.iter().any(|cursor| cursor.log == log) {
+                self.cursors.push(Cursor::new(&self.source, log));
+            }
+        }
+        self.cursors.sort_by_key(|cursor| std::cmp::Reverse(cursor.log));
+        self.cursors.iter_mut().for_each(|cursor| cursor.rewind(0));
+        self.next_restart = Instant::now() + LOOK_ANYWAY;
+        Ok(())
+    }
+
+    fn find_peers(&mut self) {
+        let roster = self.roster.as_mut().and_then(|roster| roster.borrow_and_update().clone()).unwrap_or_default();
+        let Some((guard, owner)) = self.seat.as_ref().zip(self.source.engine.presence.current()) else { return };
+        let mut peers = Peers::default();
+        for (peer, seat) in roster.iter().filter(|(_, seat)| seat.queue == guard.seat.queue) {
+            match (*peer, seat.number).cmp(&(owner.id, guard.seat.number)) {
+                std::cmp::Ordering::Less => peers.before.push(seat.kinds.clone()),
+                std::cmp::Ordering::Greater => peers.after.push(seat.kinds.clone()),
+                std::cmp::Ordering::Equal => {}
+            }
+        }
+        if std::mem::replace(&mut self.peers, peers) != self.peers {
+            self.next_restart = Instant::now();
+        }
+    }
+
+    async fn launch(&mut self, mut reservation: Reservation) -> Result<()> {
+        let standing = self.source.stake.standing().await?;
+        let Some(index) = self.catch_up(true).await? else { return Ok(()) };
+        let slots = self.cursors[index].take(reservation.messages, reservation.bytes);
+        let Some(place) = slots.first().map(|slot| slot.bucket.place) else { return Ok(()) };
+        reservation.resize(slots.len(), slots.iter().map(|slot| slot.label.weight()).sum());
+        let source = self.source.clone();
+        self.in_flight.push_back(self.source.engine.tasks.spawn(async move {
+            let sent = Instant::now();
+            let haul = claim(source, standing, slots).await;
+            Landing { haul, place, reservation, round_trip: sent.elapsed() }
+        }));
+        Ok(())
+    }
+
+    async fn land_all(&mut self) -> Result<()> {
+        while let Some(landing) = self.in_flight.next().await {
+            self.land(landing).await?;
+        }
+        Ok(())
+    }
+
+    async fn land(&mut self, landing: Result<Landing, JoinError>) -> Result<()> {
+        let Landing { haul, place, reservation, round_trip } = landing.map_err(|_| Error::closed())?;
+        let Haul { claims, is_stale } = haul?;
+        self.stale.extend(is_stale.then_some(place));
+        if claims.first().is_some_and(|claim| !claim.term().holds()) {
+            release_all(claims).await;
+            return Ok(());
+        }
+        self.source.inbox.deliver(reservation, claims, round_trip);
+        self.next_review = self.next_review.or_else(|| self.source.inbox.expiry(&self.source));
+        Ok(())
+    }
+
+    /// Hands back what was prefetched if the consumer has slowed down, so that it does not wait there.
+    async fn review(&mut self) -> Result<()> {
+        self.next_review = self.source.inbox.expiry(&self.source);
+        if self.next_review.is_some_and(|expiry| expiry <= Instant::now()) {
+            // All of it, or later messages would overtake those handed back.
+            self.land_all().await?;
+            release_all(self.source.inbox.take_back(&self.source)).await;
+            self.next_review = None;
+        }
+        Ok(())
+    }
+}
+
+async fn release_all(claims: Vec<Claim>) {
+    for settling in claims.into_iter().map(Claim::release).collect::<Vec<_>>() {
+        settling.finished().await;
+    }
+}
+
+fn poll_watches(
+    cursors: &mut [Cursor],
+    wake: &mut Option<Watch>,
+    restart: &mut Instant,
+    cx: &mut Context<'_>,
+) -> Poll<()> {
+    let is_woken = wake.take_if(|watch| watch.poll_unpin(cx).is_ready()).is_some();
+    if is_woken {
+        *restart = Instant::now();
+    }
+    let has_fired = cursors.iter_mut().fold(is_woken, |has_fired, cursor| cursor.poll_watches(cx) | has_fired);
+    if has_fired { Poll::Ready(()) } else { Poll::Pending }
+}
+
+/// The most locks that the store takes in one transaction, beside the steps that go with them.
+fn max_claim(store: &dyn Store) -> usize {
+    const OVERHEAD: usize = 5;
+    let load = |steps| Load { steps, conditions: steps, bytes: steps * 1024, appended_dirs: 0 };
+    (1..=MAX_CLAIM).rfind(|locks| store.fits(load(locks + OVERHEAD))).unwrap_or(1)
+}

@@ -1,0 +1,309 @@
+//! Where a consumer's feeds put their claims, and learn how many more to make.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::task::{Poll, Waker};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio::time::Instant;
+
+use super::claim::Claim;
+use super::prefetch::Prefetch;
+use super::source::Source;
+use crate::error::Result;
+use crate::sync::Lock;
+
+/// The most memory that claims may take before they are handed out.
+const MAX_BYTES: usize = 16 << 20;
+/// Claiming pauses when settling falls this far behind.
+const MAX_SETTLING: usize = 4096;
+
+pub(super) struct Inbox {
+    state: Mutex<State>,
+    /// Feeds queue here for room, so that the queues of one worker take turns.
+    turn: tokio::sync::Mutex<()>,
+    has_room: Notify,
+    has_calmed: Notify,
+}
+
+struct State {
+    ready: VecDeque<(Instant, Claim)>,
+    /// How many messages the taker is waiting for.
+    wanted: usize,
+    taker: Option<Waker>,
+    /// Messages that feeds are about to claim, or are claiming.
+    reserved: usize,
+    /// The weight of those and of `ready`.
+    bytes: usize,
+    /// All locks held, until their settles have committed.
+    locks: usize,
+    /// Those among them that are out with the taker, not yet settled.
+    out: usize,
+    /// How many more may be handed out.
+    budget: u64,
+    prefetch: Prefetch,
+    /// The smallest reservation that the feed whose turn it is would accept.
+    awaited: Option<Batching>,
+    end: Option<Result<()>>,
+    races: Races,
+}
+
+/// How claiming has gone.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Races {
+    pub claims: u64,
+    pub lost: u64,
+}
+
+/// What a feed could claim at once.
+#[derive(Clone, Copy)]
+pub(super) struct Batching {
+    pub most: usize,
+    /// With a claim on its way, a small one more would only cost the store a write.
+    pub is_pipelined: bool,
+}
+
+/// Room for claims. Whatever is not used goes back when it is dropped.
+pub(super) struct Reservation {
+    inbox: Arc<Inbox>,
+    pub messages: usize,
+    pub bytes: usize,
+}
+
+impl State {
+    fn room(&mut self, batching: Batching) -> usize {
+        let settling = self.locks.saturating_sub(self.out + self.ready.len());
+        if self.end.is_some() || self.bytes >= MAX_BYTES || settling >= MAX_SETTLING {
+            return 0;
+        }
+        let (coming, allowance) = (self.ready.len() + self.reserved, self.prefetch.allowance(Instant::now()));
+        let budget = usize::try_from(self.budget).unwrap_or(usize::MAX);
+        let room = self.wanted.saturating_add(allowance).min(budget).saturating_sub(coming).min(batching.most);
+        let least = match batching.is_pipelined {
+            true => batching.most,
+            false if self.wanted > coming => 1,
+            false => (allowance / 2).clamp(1, batching.most),
+        };
+        if room >= least { room } else { 0 }
+    }
+}
+
+impl Inbox {
+    pub(super) fn new(limit: Option<u64>) -> Self {
+        let state = State {
+            ready: VecDeque::new(),
+            wanted: 0,
+            taker: None,
+            reserved: 0,
+            bytes: 0,
+            locks: 0,
+            out: 0,
+            budget: limit.unwrap_or(u64::MAX),
+            prefetch: Prefetch::new(Instant::now()),
+            awaited: None,
+            end: None,
+            races: Races::default(),
+        };
+        Self {
+            state: Mutex::new(state),
+            turn: tokio::sync::Mutex::new(()),
+            has_room: Notify::new(),
+            has_calmed: Notify::new(),
+        }
+    }
+
+    /// Changes the state, and wakes whoever that concerns. A claim takes the lock when it is dropped, so `change`
+    /// must return those that it removes.
+    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.state.locked();
+        let output = change(&mut state);
+        if state.awaited.is_some_and(|batching| state.room(batching) > 0) {
+            state.awaited = None;
+            self.has_room.notify_one();
+        }
+        if state.locks == state.out {
+            self.has_calmed.notify_waiters();
+        }
+        let has_news = !state.ready.is_empty() || state.end.is_some() || state.wanted == 0;
+        if let Some(taker) = state.taker.take_if(|_| has_news) {
+            drop(state);
+            taker.wake();
+        }
+        output
+    }
+
+    pub(super) fn poll_take(&self, cx: &std::task::Context<'_>, free: usize) -> Poll<Option<Result<Claim>>> {
+        loop {
+            let taken = self.update(|state| {
+                state.taker = None;
+                if state.budget == 0 {
+                    return Poll::Ready(None);
+                }
+                let Some((_, claim)) = state.ready.pop_front() else {
+                    if let Some(end) = &mut state.end {
+                        return Poll::Ready(std::mem::replace(end, Ok(())).err().map(Err));
+                    }
+                    (state.wanted, state.taker) = (free.max(1), Some(cx.waker().clone()));
+                    return Poll::Pending;
+                };
+                state.wanted = free.saturating_sub(1);
+                state.bytes -= claim.weight();
+                (state.out, state.budget) = (state.out + 1, state.budget - 1);
+                Poll::Ready(Some(Ok(claim)))
+            });
+            match taken {
+                Poll::Ready(Some(Ok(claim))) => {
+                    if let Some(claim) = claim.hand_out() {
+                        return Poll::Ready(Some(Ok(claim)));
+                    }
+                }
+                other => return other,
+            }
+        }
+    }
+
+    /// Waits for this feed's turn, and for room. Safe to cancel.
+    pub(super) async fn reserve(self: &Arc<Self>, batching: Batching) -> Reservation {
+        let _turn = self.turn.lock().await;
+        loop {
+            {
+                let mut state = self.state.locked();
+                let messages = state.room(batching);
+                state.awaited = (messages == 0).then_some(batching);
+                if messages > 0 {
+                    let bytes = (MAX_BYTES - state.bytes).min(MAX_BYTES / 4);
+                    (state.reserved, state.bytes) = (state.reserved + messages, state.bytes + bytes);
+                    return Reservation { inbox: self.clone(), messages, bytes };
+                }
+            }
+            self.has_room.notified().await;
+        }
+    }
+
+    /// Takes in the claims that `reservation` was for.
+    pub(super) fn deliver(&self, mut reservation: Reservation, claims: Vec<Claim>, round_trip: Duration) {
+        let refused = self.update(|state| {
+            reservation.resize_in(state, 0, 0);
+            state.prefetch.claimed_in(round_trip);
+            if state.end.is_some() {
+                return claims;
+            }
+            let now = Instant::now();
+            state.bytes += claims.iter().map(Claim::weight).sum::<usize>();
+            state.ready.extend(claims.into_iter().map(|claim| (now, claim)));
+            Vec::new()
+        });
+        drop(refused);
+    }
+
+    /// When the oldest of `source`'s waiting claims is to be handed back.
+    pub(super) fn expiry(&self, source: &Arc<Source>) -> Option<Instant> {
+        let state = self.state.locked();
+        let oldest = state.ready.iter().find(|(_, claim)| claim.is_from(source));
+        oldest.map(|&(arrived, _)| arrived + state.prefetch.shelf_life())
+    }
+
+    /// Removes `source`'s waiting claims. A taker that is still there is woken, and asks again.
+    pub(super) fn take_back(&self, source: &Arc<Source>) -> Vec<Claim> {
+        self.update(|state| {
+            let (taken, kept): (VecDeque<_>, _) = state.ready.drain(..).partition(|(_, claim)| claim.is_from(source));
+            state.bytes -= taken.iter().map(|(_, claim)| claim.weight()).sum::<usize>();
+            (state.ready, state.wanted) = (kept, 0);
+            state.prefetch.reset();
+            taken.into_iter().map(|(_, claim)| claim).collect()
+        })
+    }
+
+    /// Ends the consumer, unless it has ended, and releases the waiting claims.
+    pub(super) fn end(&self, outcome: Result<()>) {
+        drop(self.update(|state| {
+            state.end.get_or_insert(outcome);
+            std::mem::take(&mut state.ready)
+        }));
+    }
+
+    /// Ends the consumer if it holds no lock and is claiming none.
+    pub(super) fn end_if_idle(&self) -> bool {
+        self.update(|state| {
+            let is_idle = state.locks == 0 && state.reserved == 0;
+            if is_idle {
+                state.end.get_or_insert(Ok(()));
+            }
+            is_idle
+        })
+    }
+
+    /// Completes when the consumer holds no lock and is claiming none.
+    pub(super) async fn idle(&self) {
+        self.calmed(|state| state.locks == 0 && state.reserved == 0).await;
+    }
+
+    pub(super) async fn flushed(&self) {
+        self.calmed(|state| state.locks == state.out && state.reserved == 0).await;
+    }
+
+    async fn calmed(&self, is_calm: impl Fn(&State) -> bool) {
+        loop {
+            let calmed = self.has_calmed.notified();
+            if is_calm(&self.state.locked()) {
+                return;
+            }
+            calmed.await;
+        }
+    }
+
+    pub(super) fn locked(&self, locks: usize) {
+        self.update(|state| state.locks += locks);
+    }
+
+    pub(super) fn unlocked(&self) {
+        self.update(|state| state.locks -= 1);
+    }
+
+    /// The taker is done with a claim that it was handed at `since`. One that it could not use does not count.
+    pub(super) fn returned(&self, since: Instant, was_used: bool) {
+        self.update(|state| {
+            state.out -= 1;
+            if was_used {
+                let now = Instant::now();
+                state.prefetch.settled(now - since, now);
+            } else {
+                state.budget = state.budget.saturating_add(1);
+            }
+        });
+    }
+
+    pub(super) fn count_claim(&self, was_lost: bool) {
+        let races = &mut self.state.locked().races;
+        (races.claims, races.lost) = (races.claims + 1, races.lost + u64::from(was_lost));
+    }
+
+    pub(super) fn races(&self) -> Races {
+        self.state.locked().races
+    }
+
+    pub(super) fn round_trip(&self) -> Duration {
+        self.state.locked().prefetch.round_trip()
+    }
+}
+
+impl Reservation {
+    pub(super) fn resize(&mut self, messages: usize, bytes: usize) {
+        self.inbox.clone().update(|state| self.resize_in(state, messages, bytes));
+    }
+
+    fn resize_in(&mut self, state: &mut State, messages: usize, bytes: usize) {
+        state.reserved = state.reserved + messages - self.messages;
+        state.bytes = state.bytes + bytes - self.bytes;
+        (self.messages, self.bytes) = (messages, bytes);
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        if self.messages > 0 {
+            self.resize(0, 0);
+        }
+    }
+}

@@ -1,0 +1,89 @@
+//! How many messages to claim ahead of need. Pure.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+const MAX_MESSAGES: usize = 2048;
+const SHORTEST_WINDOW: Duration = Duration::from_millis(40);
+const LONGEST_WINDOW: Duration = Duration::from_millis(400);
+
+/// Allows as many as were settled quickly in the last few round trips. That is nothing for long jobs, which must not
+/// wait behind a busy consumer, and doubles with each round trip for short ones.
+pub(super) struct Prefetch {
+    round_trip: Duration,
+    window_start: Instant,
+    this_window: usize,
+    last_window: usize,
+}
+
+impl Prefetch {
+    pub(super) fn new(now: Instant) -> Self {
+        Self { round_trip: Duration::ZERO, window_start: now, this_window: 0, last_window: 0 }
+    }
+
+    pub(super) fn claimed_in(&mut self, round_trip: Duration) {
+        self.round_trip = (self.round_trip * 3 + round_trip.min(LONGEST_WINDOW)) / 4;
+    }
+
+    pub(super) fn round_trip(&self) -> Duration {
+        self.round_trip
+    }
+
+    fn window(&self) -> Duration {
+        (self.round_trip * 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW)
+    }
+
+    /// How long a prefetched message may wait before it is handed back.
+    pub(super) fn shelf_life(&self) -> Duration {
+        self.window() * 3
+    }
+
+    pub(super) fn settled(&mut self, took: Duration, now: Instant) {
+        self.advance(now);
+        self.this_window += usize::from(took < self.window() / 2);
+    }
+
+    pub(super) fn allowance(&mut self, now: Instant) -> usize {
+        self.advance(now);
+        self.this_window.max(self.last_window).min(MAX_MESSAGES)
+    }
+
+    pub(super) fn reset(&mut self) {
+        (self.this_window, self.last_window) = (0, 0);
+    }
+
+    fn advance(&mut self, now: Instant) {
+        let age = now.saturating_duration_since(self.window_start);
+        if age >= self.window() {
+            self.last_window = if age < self.window() * 2 { self.this_window } else { 0 };
+            (self.window_start, self.this_window) = (now, 0);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MS: Duration = Duration::from_millis(1);
+
+    #[test]
+    fn long_jobs_earn_nothing() {
+        let start = Instant::now();
+        let mut prefetch = Prefetch::new(start);
+        (0..100).for_each(|_| prefetch.settled(500 * MS, start));
+        assert_eq!(prefetch.allowance(start), 0);
+    }
+
+    #[test]
+    fn quick_jobs_earn_a_capped_allowance_that_lapses() {
+        let start = Instant::now();
+        let mut prefetch = Prefetch::new(start);
+        (0..7).for_each(|_| prefetch.settled(MS, start));
+        assert_eq!(prefetch.allowance(start + 50 * MS), 7);
+        (0..10_000).for_each(|_| prefetch.settled(MS, start + 50 * MS));
+        assert_eq!(prefetch.allowance(start + 50 * MS), MAX_MESSAGES);
+        assert_eq!(prefetch.allowance(start + 200 * MS), 0);
+    }
+}

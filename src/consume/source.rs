@@ -1,0 +1,87 @@
+//! One queue as one consumer sees it.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
+
+use super::inbox::Inbox;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind};
+use crate::message::{KindHash, Label};
+use crate::name::Name;
+use crate::owner::Stake;
+use crate::store::Store;
+use crate::sync::Lock;
+use crate::token::{Generation, Uid};
+
+/// Messages that a consumer has tried and cannot read. They stay in the queue for one that can.
+pub(crate) type SetAside = Arc<Mutex<BTreeSet<Uid>>>;
+
+/// Which messages to take.
+#[derive(Clone)]
+pub(crate) struct Selection {
+    pub name: Name,
+    pub queue: Generation,
+    /// Empty means all.
+    pub kinds: Vec<Name>,
+    pub set_aside: SetAside,
+}
+
+/// Shared by a feed and its claims, each of which keeps the client open.
+pub(super) struct Source {
+    pub engine: Arc<Engine>,
+    pub inbox: Arc<Inbox>,
+    pub selection: Selection,
+    pub kinds: Vec<KindHash>,
+    pub stake: Stake,
+    /// Says at once what the `wake` node's watch would say a moment later, which keeps one consumer's order.
+    has_released: AtomicBool,
+}
+
+impl Source {
+    pub(super) fn new(engine: &Arc<Engine>, selection: Selection, inbox: &Arc<Inbox>) -> Arc<Self> {
+        Arc::new(Self {
+            engine: engine.clone(),
+            inbox: inbox.clone(),
+            kinds: selection.kinds.iter().map(|kind| KindHash::digest(kind.as_str().as_bytes())).collect(),
+            stake: engine.presence.stake(selection.queue),
+            selection,
+            has_released: AtomicBool::new(false),
+        })
+    }
+
+    pub(super) fn queue(&self) -> Generation {
+        self.selection.queue
+    }
+
+    pub(super) fn store(&self) -> &(dyn Store + 'static) {
+        &*self.engine.ctx.store
+    }
+
+    /// The label of a node, if that is a message that this consumer may want.
+    pub(super) fn wanted(&self, name: &str) -> Option<Label> {
+        let Some(label) = Label::parse(name) else {
+            tracing::warn!(queue = ?self.selection.name, ?name, "leaving alone a node that is not a message");
+            return None;
+        };
+        let is_my_kind = self.kinds.is_empty() || label.kind.is_some_and(|kind| self.kinds.contains(&kind));
+        (is_my_kind && !self.selection.set_aside.locked().contains(&label.uid)).then_some(label)
+    }
+
+    pub(super) fn takes_kind(&self, kind: Option<&str>) -> bool {
+        let kinds = &self.selection.kinds;
+        kinds.is_empty() || kinds.iter().any(|taken| Some(taken.as_str()) == kind)
+    }
+
+    pub(super) fn note_release(&self) {
+        self.has_released.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn take_release(&self) -> bool {
+        self.has_released.swap(false, Ordering::SeqCst)
+    }
+
+    pub(super) fn destroyed(&self) -> Error {
+        Error::new(ErrorKind::QueueDestroyed, format_args!("the queue {:?} was destroyed", self.selection.name))
+    }
+}

@@ -1,0 +1,58 @@
+//! What every part of one client works with.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::timeout;
+
+use crate::config::Config;
+use crate::env::Env;
+use crate::error::{Error, Result};
+use crate::store::Store;
+
+/// A watch is only a hint, and servers have lost them. So whoever waits on one also looks this often.
+pub(crate) const LOOK_ANYWAY: Duration = Duration::from_secs(15);
+
+pub(crate) struct Context {
+    pub store: Arc<dyn Store>,
+    pub env: Arc<dyn Env>,
+    pub config: Config,
+    /// How many nodes a bucket takes before it is closed. Tests make it tiny.
+    pub bucket_size: u64,
+}
+
+impl Context {
+    pub(crate) fn new(store: Arc<dyn Store>, env: Arc<dyn Env>, config: Config) -> Self {
+        Self { store, env, config, bucket_size: 1000 }
+    }
+
+    /// Repeats `attempt` for as long as the store is unavailable, up to the request timeout.
+    /// It must be safe to repeat, whatever became of the last one.
+    pub(crate) async fn patiently<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
+    where
+        F: Future<Output = Result<T>>,
+    {
+        let mut backoff = None;
+        let attempts = async {
+            loop {
+                match attempt().await {
+                    Err(error) if error.is_transient() => {
+                        backoff.get_or_insert_with(|| self.env.backoff()).wait().await
+                    }
+                    outcome => return outcome,
+                }
+            }
+        };
+        self.in_time(attempts).await?
+    }
+
+    pub(crate) async fn in_time<T>(&self, request: impl Future<Output = T>) -> Result<T> {
+        timeout(self.config.request_timeout, request).await.map_err(|_| self.timed_out())
+    }
+
+    pub(crate) fn timed_out(&self) -> Error {
+        let waited = humantime::format_duration(self.config.request_timeout);
+        let cause = self.store.session().borrow().trouble.as_ref().map(|cause| format!(" ({cause})"));
+        Error::unavailable(format_args!("no answer from the store within {waited}{}", cause.unwrap_or_default()))
+    }
+}

@@ -1,0 +1,130 @@
+//! The background work of one client, and the order in which it shuts down.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::timeout;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::TaskTracker;
+
+use crate::context::Context;
+use crate::error::{Error, Result};
+use crate::owner::Presence;
+use crate::sync::Lock;
+use crate::upkeep::{Locks, Observer, Trimmer, dissolve};
+
+/// Closing rides out a failover, but not an outage: what it leaves behind is recovered like a crash.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Closes the client when the last handle to it is dropped.
+pub(crate) struct Engine {
+    pub ctx: Arc<Context>,
+    pub presence: Arc<Presence>,
+    pub trimmer: Arc<Trimmer>,
+    /// Cancelled when closing begins.
+    pub closing: CancellationToken,
+    /// Tasks that end by themselves once closing begins, and may write until they do.
+    pub tasks: TaskTracker,
+    observer: Mutex<Weak<Observer>>,
+    closed: watch::Receiver<Option<Result<()>>>,
+    _close_on_drop: DropGuard,
+}
+
+impl Engine {
+    pub(crate) fn start(ctx: Context, name: String) -> Arc<Self> {
+        let ctx = Arc::new(ctx);
+        let (closed_sender, closed) = watch::channel(None);
+        let supervisor = Supervisor {
+            presence: Presence::new(ctx.clone(), name),
+            trimmer: Arc::new(Trimmer::new(ctx.clone())),
+            ctx,
+            closing: CancellationToken::new(),
+            tasks: TaskTracker::new(),
+        };
+        let engine = Self {
+            ctx: supervisor.ctx.clone(),
+            presence: supervisor.presence.clone(),
+            trimmer: supervisor.trimmer.clone(),
+            closing: supervisor.closing.clone(),
+            tasks: supervisor.tasks.clone(),
+            observer: Mutex::default(),
+            closed,
+            _close_on_drop: supervisor.closing.clone().drop_guard(),
+        };
+        tokio::spawn(async move { closed_sender.send_replace(Some(supervisor.run().await)) });
+        Arc::new(engine)
+    }
+
+    pub(crate) fn ensure_open(&self) -> Result<()> {
+        if self.closing.is_cancelled() { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    pub(crate) fn observer(&self) -> Arc<Observer> {
+        let mut shared = self.observer.locked();
+        let observer =
+            shared.upgrade().unwrap_or_else(|| Arc::new(Observer::start(self.ctx.clone(), self.closing.clone())));
+        *shared = Arc::downgrade(&observer);
+        observer
+    }
+
+    pub(crate) async fn close(&self) -> Result<()> {
+        self.closing.cancel();
+        let mut closed = self.closed.clone();
+        closed.wait_for(Option::is_some).await.ok().and_then(|outcome| outcome.clone()).unwrap_or(Ok(()))
+    }
+}
+
+struct Supervisor {
+    ctx: Arc<Context>,
+    presence: Arc<Presence>,
+    trimmer: Arc<Trimmer>,
+    closing: CancellationToken,
+    tasks: TaskTracker,
+}
+
+impl Supervisor {
+    async fn run(self) -> Result<()> {
+        let abort = CancellationToken::new();
+        let outcome = tokio::select! {
+            biased;
+            outcome = self.serve(&abort) => outcome,
+            error = self.give_up() => Err(error),
+        };
+        self.presence.leave();
+        abort.cancel();
+        self.ctx.store.close().await;
+        outcome.map_err(|error| error.during("closed without cleaning up, which other clients will do"))
+    }
+
+    async fn serve(&self, abort: &CancellationToken) -> Result<()> {
+        let finish_tasks = async {
+            self.closing.cancelled().await;
+            self.tasks.close();
+            self.tasks.wait().await;
+            self.presence.leave();
+        };
+        tokio::join!(biased; finish_tasks, self.presence.run(abort), self.trimmer.run(&self.closing));
+        let Some((owner, may_hold_locks)) = self.presence.drain().await else { return Ok(()) };
+        let locks = if may_hold_locks { Locks::GivenUp } else { Locks::None };
+        let remove = self.ctx.patiently(|| dissolve(&*self.ctx.store, owner, None, locks));
+        tokio::join!(biased; remove, self.trimmer.run_once()).0.map(drop)
+    }
+
+    /// Completes when closing has taken too long.
+    async fn give_up(&self) -> Error {
+        self.closing.cancelled().await;
+        let mut session = self.ctx.store.session();
+        let outage = async {
+            loop {
+                let Ok(Some(cause)) = session.wait_for(|s| s.trouble.is_some()).await.map(|s| s.trouble.clone()) else {
+                    return Error::closed();
+                };
+                if timeout(CLOSING_PATIENCE, session.wait_for(|session| session.trouble.is_none())).await.is_err() {
+                    return cause;
+                }
+            }
+        };
+        self.ctx.in_time(outage).await.unwrap_or_else(|timed_out| timed_out)
+    }
+}

@@ -1,0 +1,54 @@
+//! The wall clock and randomness. Nothing else reads either, so a test can supply its own and replay a run.
+
+use std::time::{Duration, SystemTime};
+
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+
+pub(crate) trait Env: Send + Sync {
+    fn now(&self) -> SystemTime;
+    fn random(&self) -> u64;
+
+    fn now_ms(&self) -> u64 {
+        self.now().duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+    }
+
+    /// Pauses between tries at a request that failed.
+    fn backoff(&self) -> Backoff {
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(5))
+            .with_max_delay(Backoff::LONGEST)
+            .without_max_times()
+            .with_jitter()
+            .with_jitter_seed(self.random());
+        Backoff(delays.build())
+    }
+}
+
+pub(crate) struct System;
+
+impl Env for System {
+    fn now(&self) -> SystemTime {
+        SystemTime::now()
+    }
+
+    fn random(&self) -> u64 {
+        getrandom::u64().expect("the operating system gives random numbers")
+    }
+}
+
+pub(crate) struct Backoff(ExponentialBackoff);
+
+impl Backoff {
+    /// Short, because an owner that waits here is using up its orphan grace.
+    const LONGEST: Duration = Duration::from_millis(250);
+
+    pub(crate) async fn wait(&mut self) {
+        tokio::time::sleep(self.0.next().unwrap_or(Self::LONGEST)).await;
+    }
+}
+
+pub(crate) fn time_from_ms(ms: u64) -> SystemTime {
+    /// The end of the year 9999. Stored data may hold any number, and later times cannot be printed.
+    const LATEST_MS: u64 = 253_402_300_799_999;
+    SystemTime::UNIX_EPOCH + Duration::from_millis(ms.min(LATEST_MS))
+}

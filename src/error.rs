@@ -1,0 +1,85 @@
+//! The one error type of the library.
+
+use std::fmt::Display;
+use std::sync::Arc;
+
+/// A `Result` whose error is a coordq [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong: a [`kind`](Error::kind) to match on, and a message that names the cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{message}")]
+pub struct Error {
+    kind: ErrorKind,
+    message: Arc<str>,
+}
+
+/// The kinds of [`Error`]. A write that fails with any kind but [`OutcomeUnknown`](Self::OutcomeUnknown) did not
+/// happen, and will not happen later.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// The URL is malformed, or has an option that is unknown or out of range.
+    InvalidUrl,
+    /// A queue name, title or other name is empty or longer than 200 bytes.
+    InvalidName,
+    /// An id, a number or a combination of options makes no sense.
+    InvalidArgument,
+    /// The payload is over [`MAX_PAYLOAD_BYTES`](crate::MAX_PAYLOAD_BYTES), or a write is too large for the store.
+    TooLarge,
+    /// The value could not be written as JSON.
+    Encode,
+    /// This build cannot do what the URL asks for.
+    Unsupported,
+    /// The store could not be reached, or did not answer in time.
+    Unavailable,
+    /// The URL names ZooKeeper and the server is etcd, or the other way round.
+    WrongServer,
+    /// The store refused the request: no permission, or no room.
+    Refused,
+    /// The write may or may not have happened, and the library could not find out in time.
+    OutcomeUnknown,
+    /// The claim was taken away, so the message may be running elsewhere.
+    ClaimLost,
+    /// The message is running, so it cannot be changed.
+    Running,
+    /// The queue was destroyed while in use.
+    QueueDestroyed,
+    /// Something under the root is damaged, foreign, or in a newer format.
+    Unreadable,
+    /// The client was closed.
+    Closed,
+}
+
+impl Error {
+    pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
+        Self { kind, message: message.to_string().into() }
+    }
+
+    pub(crate) fn unavailable(cause: impl Display) -> Self {
+        Self::new(ErrorKind::Unavailable, cause)
+    }
+
+    pub(crate) fn invalid(cause: impl Display) -> Self {
+        Self::new(ErrorKind::InvalidArgument, cause)
+    }
+
+    pub(crate) fn closed() -> Self {
+        Self::new(ErrorKind::Closed, "the client is closed")
+    }
+
+    /// Puts the operation that failed before the cause.
+    pub(crate) fn during(self, operation: impl Display) -> Self {
+        Self::new(self.kind, format_args!("{operation}: {}", self.message))
+    }
+
+    /// Whether the same request may succeed if it is simply made again.
+    pub(crate) fn is_transient(&self) -> bool {
+        self.kind == ErrorKind::Unavailable
+    }
+
+    /// What kind of error this is.
+    pub fn kind(&self) -> ErrorKind {
+        self.kind
+    }
+}

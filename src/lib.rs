@@ -1,0 +1,82 @@
+//! A work queue for people who already run ZooKeeper or etcd.
+//!
+//! Messages are sequential nodes, claimed with a lock each. A client shows that it is alive with one ephemeral node,
+//! and keeps its claims through a lost session if it is back within the *orphan grace*. Consumers wake on watches.
+//!
+//! ```
+//! use coordq::{Client, Job};
+//!
+//! #[derive(serde::Serialize, serde::Deserialize)]
+//! struct Email {
+//!     to: String,
+//! }
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
+//! // Or "zk://localhost:2181", or "etcd://localhost:2379".
+//! let client = Client::connect("memory://").await?;
+//! let emails = client.queue::<Email>("emails")?;
+//! emails.publish(&Email { to: "ops@example.com".into() }).await?;
+//!
+//! let log = client
+//!     .worker()
+//!     .handle(&emails, |job: Job<Email>| async move {
+//!         println!("sending to {}", job.payload().to);
+//!         Ok(())
+//!     })
+//!     .run_until_empty()
+//!     .await?;
+//! assert_eq!(log.processed, 1);
+//! client.close().await
+//! # }
+//! ```
+//!
+//! Start at [`Client`]. A [`Queue`] publishes, polls, subscribes and inspects, and a [`Worker`] runs handlers.
+//! Delivery is at least once, so a handler should be safe to run again. Everything needs a Tokio runtime, and what an
+//! operator cares about is reported through [`tracing`].
+//!
+//! # Features
+//! - `zookeeper` (default): `zk://` URLs.
+//! - `etcd`: `etcd://` URLs. Building it needs `protoc`.
+//! - `cli` (default): the `coordq` command.
+
+// From the top down: each module uses only those after it.
+mod worker;
+
+mod api;
+
+mod consume;
+
+mod engine;
+
+mod upkeep;
+
+mod owner;
+
+mod message;
+
+mod log;
+
+mod codec;
+mod context;
+mod layout;
+
+mod store;
+
+mod config;
+mod env;
+mod error;
+mod name;
+mod sync;
+mod token;
+
+/// For `.next()` on a [`Subscription`].
+#[doc(no_inline)]
+pub use futures::StreamExt;
+
+pub use crate::api::{
+    Client, Connect, Delivery, FromPayload, Health, IntoPayload, Job, List, MessageInfo, Publish, PublishAll, Queue,
+    Raw, Receipt, State, Stats, Subscribe, Subscription,
+};
+pub use crate::error::{Error, ErrorKind, Result};
+pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId};
+pub use crate::worker::{Failure, WorkLog, Worker, shutdown_signal};

@@ -1,0 +1,126 @@
+//! Reading a log from a position, one bucket at a time.
+
+use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::sync::Arc;
+
+use super::tail::open_bucket;
+use crate::error::Result;
+use crate::layout::{Bucket, Log, Place, parse_bucket};
+use crate::name::Priority;
+use crate::store::{Child, Freshness, Store};
+use crate::token::Generation;
+
+/// The ready logs in a listing of a queue's `ready` directory, highest priority first.
+pub(crate) fn ready_logs(listing: &[Child]) -> Vec<Log> {
+    let priorities: BTreeSet<Priority> = listing.iter().filter_map(|child| Priority::parse(&child.name)).collect();
+    priorities.into_iter().rev().map(Log::Ready).collect()
+}
+
+pub(crate) struct Reader {
+    queue: Generation,
+    /// The bucket to read next, or the first after it that exists.
+    place: Place,
+    /// The order of the last entry read from that bucket.
+    after: Option<u64>,
+    /// Buckets from `place` on that were there at the last listing.
+    known: VecDeque<u64>,
+    ignored: BTreeSet<u64>,
+}
+
+/// What one snapshot showed of a bucket, leaving out what earlier pages held.
+pub(crate) struct Page {
+    pub bucket: Arc<Bucket>,
+    pub entries: Vec<Entry>,
+    /// Whether `entries` is all that the bucket holds.
+    pub is_whole: bool,
+    /// Nothing more will be appended, so the reader has moved on.
+    pub is_closed: bool,
+}
+
+pub(crate) struct Entry {
+    pub name: String,
+    pub order: u64,
+    pub is_locked: bool,
+}
+
+impl Reader {
+    pub(crate) fn new(queue: Generation, log: Log) -> Self {
+        Self { queue, place: Place { log, bucket: 0 }, after: None, known: VecDeque::new(), ignored: BTreeSet::new() }
+    }
+
+    /// Goes back to the start of `bucket`, unless that still lies ahead.
+    pub(crate) fn rewind(&mut self, bucket: u64) {
+        if bucket < self.place.bucket {
+            self.place.bucket = bucket;
+            self.known.clear();
+        }
+        if bucket == self.place.bucket {
+            self.after = None;
+        }
+    }
+
+    /// Leaves a closed bucket out of every later pass.
+    pub(crate) fn ignore(&mut self, bucket: u64) {
+        self.ignored.insert(bucket);
+    }
+
+    /// `None` means that the log does not exist. Safe to cancel.
+    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<Page>> {
+        let log = self.queue.log(self.place.log);
+        if self.known.is_empty() {
+            let listing = store.list(&log, Freshness::Monotonic).await?;
+            let buckets: BTreeSet<u64> = listing.iter().filter_map(|child| parse_bucket(&child.name)).collect();
+            self.ignored.retain(|bucket| buckets.contains(bucket));
+            self.known = buckets.range(self.place.bucket..).filter(|n| !self.ignored.contains(n)).copied().collect();
+        }
+        let Some(&number) = self.known.front() else { return Ok(None) };
+        let bucket = self.queue.bucket(Place { bucket: number, ..self.place });
+        // One snapshot: a listing made before the bucket closed could miss its last messages.
+        let dirs = [bucket.messages.clone(), bucket.locks.clone()];
+        let ([Some(head)], [messages, locks]) = store.view([log.clone()], dirs, Freshness::Monotonic).await? else {
+            return Ok(None);
+        };
+        let is_closed = open_bucket(&log, &head)? > number;
+
+        let after = self.after.filter(|_| number == self.place.bucket);
+        let (held, last) = (messages.len(), messages.last().map(|child| child.order));
+        let locked: HashSet<&str> = locks.iter().map(|lock| lock.name.as_str()).collect();
+        let entries: Vec<Entry> = messages
+            .into_iter()
+            .filter(|child| after.is_none_or(|after| child.order > after))
+            .map(|Child { name, order }| Entry { is_locked: locked.contains(name.as_str()), name, order })
+            .collect();
+        (self.place.bucket, self.after) = if is_closed { (number + 1, None) } else { (number, after.max(last)) };
+        if is_closed {
+            self.known.pop_front();
+        }
+        Ok(Some(Page { bucket: Arc::new(bucket), is_whole: entries.len() == held, entries, is_closed }))
+    }
+}
+
+/// One pass over all the ready logs of a queue, in the order of delivery.
+pub(crate) struct Scan {
+    readers: VecDeque<Reader>,
+}
+
+impl Scan {
+    /// `None` means that the queue was destroyed.
+    pub(crate) async fn start(store: &(dyn Store + 'static), queue: Generation) -> Result<Option<Self>> {
+        let ([wake], [logs]) = store.view([queue.wake()], [queue.ready()], Freshness::Latest).await?;
+        Ok(wake.map(|_| Self { readers: ready_logs(&logs).into_iter().map(|log| Reader::new(queue, log)).collect() }))
+    }
+
+    /// Safe to cancel, and to call again after an error.
+    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<Page>> {
+        while let Some(reader) = self.readers.front_mut() {
+            let page = reader.next_page(store).await?;
+            if page.as_ref().is_none_or(|page| !page.is_closed) {
+                self.readers.pop_front();
+            }
+            if page.is_some() {
+                return Ok(page);
+            }
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,22 @@
+//! A client as a writer: its record and ephemeral node, and the lanes through which all its changes go.
+
+mod batch;
+mod conflict;
+mod grace;
+mod lane;
+mod lanes;
+pub(crate) mod ledger;
+mod presence;
+mod record;
+mod registration;
+mod term;
+mod ticket;
+mod writer;
+
+pub(crate) use self::grace::GraceTimer;
+pub(crate) use self::lanes::{CLAIM_LANES, Owner};
+pub(crate) use self::presence::{Presence, SeatGuard, Stake, Standing};
+pub(crate) use self::record::{OwnerRecord, Seat, read_records};
+pub(crate) use self::registration::create_top_dirs;
+pub(crate) use self::term::Term;
+pub(crate) use self::ticket::{Outcome, Rejection, Ticket};

@@ -1,0 +1,336 @@
+//! Keeps a client registered as an owner: from its first write, through lost sessions, and anew after being fenced.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::lanes::{LANES, Owner};
+use super::record::{OwnerRecord, Seat};
+use super::registration::{reassert, register};
+use super::term::Term;
+use crate::context::{Context, LOOK_ANYWAY};
+use crate::error::{Error, Result};
+use crate::store::{Freshness, Target};
+use crate::token::{Generation, OwnerId};
+
+/// Handlers are stopped this long before anyone else may start them.
+const STOP_MARGIN: Duration = Duration::from_millis(250);
+
+pub(crate) struct Presence {
+    ctx: Arc<Context>,
+    name: String,
+    state: watch::Sender<State>,
+}
+
+#[derive(Default)]
+struct State {
+    is_wanted: bool,
+    is_leaving: bool,
+    /// How many [`Stake`]s each queue has.
+    stakes: BTreeMap<Generation, usize>,
+    seats: BTreeMap<u64, Seat>,
+    seats_ever: u64,
+    owner: Option<Arc<Owner>>,
+    /// The queues that the stored record is sure to list.
+    recorded: BTreeSet<Generation>,
+    /// The session that holds the ephemeral node.
+    epoch: Option<u64>,
+    term: Option<Arc<Term>>,
+    /// Why registering was refused.
+    refusal: Option<Error>,
+}
+
+/// An owner that may claim.
+#[derive(Clone)]
+pub(crate) struct Standing {
+    pub owner: Arc<Owner>,
+    pub term: Arc<Term>,
+}
+
+/// Keeps a queue in the owner's record, so that recovery looks there. Held by whatever has or may take a lock in it.
+pub(crate) struct Stake {
+    presence: Arc<Presence>,
+    queue: Generation,
+}
+
+/// Keeps a [`Seat`] in the owner's record.
+pub(crate) struct SeatGuard {
+    presence: Arc<Presence>,
+    pub seat: Seat,
+}
+
+impl Presence {
+    pub(crate) fn new(ctx: Arc<Context>, name: String) -> Arc<Self> {
+        Arc::new(Self { ctx, name, state: watch::Sender::default() })
+    }
+
+    /// The owner, if one is registered just now.
+    pub(crate) fn current(&self) -> Option<Arc<Owner>> {
+        self.state.borrow().owner.clone().filter(|owner| !owner.is_fenced())
+    }
+
+    /// The owner, registered first if need be.
+    pub(crate) async fn owner(&self) -> Result<Arc<Owner>> {
+        self.until(|state| state.owner.clone().filter(|owner| !owner.is_fenced())).await
+    }
+
+    pub(crate) fn stake(self: &Arc<Self>, queue: Generation) -> Stake {
+        self.state.send_modify(|state| *state.stakes.entry(queue).or_default() += 1);
+        Stake { presence: self.clone(), queue }
+    }
+
+    pub(crate) fn seat(self: &Arc<Self>, queue: Generation, kinds: Vec<u32>) -> SeatGuard {
+        let mut seat = Seat { queue: queue.0, number: 0, kinds };
+        self.state.send_modify(|state| {
+            state.seats_ever += 1;
+            seat.number = state.seats_ever;
+            state.seats.insert(seat.number, seat.clone());
+        });
+        SeatGuard { presence: self.clone(), seat }
+    }
+
+    async fn until<T>(&self, ready: impl Fn(&State) -> Option<T>) -> Result<T> {
+        if let Some(found) = ready(&self.state.borrow()) {
+            return Ok(found);
+        }
+        let mut changes = self.state.subscribe();
+        self.state.send_modify(|state| state.refusal = None);
+        loop {
+            let mut outcome = None;
+            self.state.send_if_modified(|state| {
+                let refusal = state.refusal.clone().or_else(|| state.is_leaving.then(Error::closed));
+                outcome = ready(state).map(Ok).or(refusal.map(Err));
+                outcome.is_none() && !std::mem::replace(&mut state.is_wanted, true)
+            });
+            match outcome {
+                Some(outcome) => return outcome,
+                None => drop(changes.changed().await),
+            }
+        }
+    }
+
+    /// Runs until [`leave`](Self::leave). `abort` drops the lanes wherever they are.
+    pub(crate) async fn run(&self, abort: &CancellationToken) {
+        let owners = async {
+            while self.wait_for(|state| state.is_wanted).await {
+                match self.register(abort).await {
+                    Ok((owner, record)) => self.serve(&owner, record).await,
+                    Err(error) => {
+                        self.state.send_modify(|state| (state.refusal, state.is_wanted) = (Some(error), false))
+                    }
+                }
+            }
+        };
+        tokio::select! {
+            biased;
+            () = owners => {}
+            () = self.keep_term() => {}
+        }
+    }
+
+    /// Ends the term and makes [`run`](Self::run) return.
+    pub(crate) fn leave(&self) {
+        self.state.send_modify(|state| {
+            state.is_leaving = true;
+            state.end_term();
+        });
+    }
+
+    /// Waits for the lanes to finish. Returns the owner to remove, and whether it may still hold locks.
+    pub(crate) async fn drain(&self) -> Option<(OwnerId, bool)> {
+        let owner = self.state.borrow().owner.clone()?;
+        Some((owner.id, owner.drain().await))
+    }
+
+    /// `false` if the client is leaving.
+    async fn wait_for(&self, condition: impl Fn(&State) -> bool) -> bool {
+        let mut changes = self.state.subscribe();
+        changes.wait_for(|state| state.is_leaving || condition(state)).await.is_ok_and(|state| !state.is_leaving)
+    }
+
+    /// The record to store now. Queues that it leaves out stop counting as recorded before it is written.
+    fn next_record(&self) -> OwnerRecord {
+        let mut record = OwnerRecord {
+            name: self.name.clone(),
+            host: gethostname::gethostname().to_string_lossy().into_owned(),
+            pid: std::process::id(),
+            grace_ms: self.ctx.config.orphan_grace.as_millis() as u32,
+            lane_count: LANES as u32,
+            ..OwnerRecord::default()
+        };
+        self.state.send_modify(|state| {
+            state.recorded.retain(|queue| state.stakes.contains_key(queue));
+            record.queues = state.stakes.keys().map(|queue| queue.0).collect();
+            record.seats = state.seats.values().cloned().collect();
+        });
+        record
+    }
+
+    fn stored(&self, owner: &Arc<Owner>, record: &OwnerRecord, epoch: u64) {
+        self.state.send_modify(|state| {
+            state.owner = Some(owner.clone());
+            state.recorded = record.queues.iter().copied().map(Generation).collect();
+            state.epoch = Some(epoch);
+        });
+    }
+
+    fn epoch(&self) -> u64 {
+        self.ctx.store.session().borrow().epoch
+    }
+
+    async fn register(&self, abort: &CancellationToken) -> Result<(Arc<Owner>, OwnerRecord)> {
+        let mut backoff = self.ctx.env.backoff();
+        loop {
+            let (epoch, id, record) = (self.epoch(), OwnerId::random(&*self.ctx.env), self.next_record());
+            while self.epoch() == epoch {
+                match register(&*self.ctx.store, id, &record).await {
+                    Ok(versions) => {
+                        tracing::debug!(owner = %id, "registered");
+                        let owner = Arc::new(Owner::start(&self.ctx, id, &versions, abort));
+                        self.stored(&owner, &record, epoch);
+                        return Ok((owner, record));
+                    }
+                    Err(error) if error.is_transient() => backoff.wait().await,
+                    Err(error) => return Err(error),
+                }
+            }
+        }
+    }
+
+    /// Keeps the record and the ephemeral node up to date until the owner is fenced or the client leaves.
+    async fn serve(&self, owner: &Arc<Owner>, mut record: OwnerRecord) {
+        while !owner.is_fenced() {
+            let is_outdated = |state: &State| {
+                !state.seats.values().eq(&record.seats) || state.stakes.keys().any(|q| !state.recorded.contains(q))
+            };
+            let (held_in, mut session) = (self.state.borrow().epoch, self.ctx.store.session());
+            tokio::select! {
+                biased;
+                is_staying = self.wait_for(is_outdated) => if !is_staying { return },
+                () = owner.fenced.cancelled() => break,
+                _ = session.wait_for(|session| Some(session.epoch) != held_in) => {}
+                () = self.vanished(owner.id, record.revision) => {}
+            }
+            let mut backoff = self.ctx.env.backoff();
+            while !owner.is_fenced() {
+                let (epoch, next) = (self.epoch(), self.next_record());
+                match reassert(&*self.ctx.store, owner.id, &next).await {
+                    Ok(Some(revision)) => {
+                        if Some(epoch) != held_in {
+                            tracing::info!(owner = %owner.id, "back within the orphan grace; the claims stand");
+                        }
+                        record = OwnerRecord { revision, ..next };
+                        self.stored(owner, &record, epoch);
+                        break;
+                    }
+                    Ok(None) => owner.fenced.cancel(),
+                    Err(_) => backoff.wait().await,
+                }
+            }
+        }
+        tracing::warn!(owner = %owner.id, "this client was given up for dead and has lost its claims; starting afresh");
+        self.state.send_modify(|state| {
+            state.end_term();
+            state.recorded.clear();
+            (state.owner, state.epoch, state.is_wanted) = (None, None, !state.seats.is_empty());
+        });
+    }
+
+    /// Completes when the ephemeral node is gone. etcd can revoke a lease and go on renewing it.
+    async fn vanished(&self, id: OwnerId, revision: u64) {
+        let (store, path) = (&self.ctx.store, id.alive(revision));
+        // A client that lives for one command is gone before this costs it anything.
+        let pause = self.ctx.config.session_timeout / 8;
+        loop {
+            sleep(pause).await;
+            let Ok(watch) = store.watch(Target::Node(path.clone())).await else { continue };
+            match store.read(&path, Freshness::Monotonic).await {
+                Ok(None) => return,
+                Ok(Some(_)) => drop(tokio::time::timeout(LOOK_ANYWAY, watch).await),
+                Err(_) => {}
+            }
+        }
+    }
+
+    /// Extends the term with each proof that the ephemeral node's session lives, and ends it on time without one.
+    async fn keep_term(&self) {
+        let (mut session, mut changes) = (self.ctx.store.session(), self.state.subscribe());
+        loop {
+            let (epoch, alive_until) = {
+                let session = session.borrow_and_update();
+                (session.epoch, session.alive_until)
+            };
+            let margin = STOP_MARGIN.min(self.ctx.config.session_timeout / 4);
+            let safe_until = alive_until.map(|until| until + self.ctx.config.orphan_grace - margin);
+            self.state.send_if_modified(|state| state.renew_term(safe_until.filter(|_| state.epoch == Some(epoch))));
+            let ends = changes.borrow_and_update().term.as_ref().map(|term| term.until());
+            tokio::select! {
+                biased;
+                () = sleep_until(ends.unwrap_or_else(Instant::now)), if ends.is_some() => {}
+                Ok(()) = session.changed() => {}
+                _ = changes.changed() => {}
+            }
+        }
+    }
+}
+
+impl State {
+    /// Returns whether a term began or ended.
+    fn renew_term(&mut self, proved: Option<Instant>) -> bool {
+        let has_lapsed = self.term.as_ref().is_some_and(|term| !term.holds());
+        if has_lapsed {
+            if !self.stakes.is_empty() {
+                tracing::warn!("out of touch with the store for too long; stopping the handlers");
+            }
+            self.end_term();
+        }
+        match (&self.term, proved) {
+            (Some(term), Some(until)) => term.set_until(until),
+            (None, Some(until)) if until > Instant::now() && !self.is_leaving => {
+                self.term = Some(Arc::new(Term::new(until)));
+                return true;
+            }
+            _ => {}
+        }
+        has_lapsed
+    }
+
+    fn end_term(&mut self) {
+        if let Some(term) = self.term.take() {
+            term.end();
+        }
+    }
+}
+
+impl Stake {
+    /// Waits until the owner's record lists the queue, and its session is known to be alive.
+    pub(crate) async fn standing(&self) -> Result<Standing> {
+        let ready = |state: &State| {
+            let owner =
+                state.owner.as_ref().filter(|owner| !owner.is_fenced() && state.recorded.contains(&self.queue))?;
+            Some(Standing { owner: owner.clone(), term: state.term.clone().filter(|term| term.holds())? })
+        };
+        self.presence.until(ready).await
+    }
+}
+
+impl Drop for Stake {
+    fn drop(&mut self) {
+        // The record keeps the queue until it is rewritten anyway, so that polling in a loop costs no writes.
+        self.presence.state.send_if_modified(|state| {
+            state.stakes.entry(self.queue).and_modify(|count| *count -= 1);
+            state.stakes.retain(|_, count| *count > 0);
+            false
+        });
+    }
+}
+
+impl Drop for SeatGuard {
+    fn drop(&mut self) {
+        self.presence.state.send_modify(|state| drop(state.seats.remove(&self.seat.number)));
+    }
+}

@@ -1,0 +1,70 @@
+//! The transactions by which an owner comes to exist, and shows that it still does.
+
+use super::ledger::Ledger;
+use super::record::OwnerRecord;
+use crate::codec;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout;
+use crate::store::{CommitError, Freshness, Op, Path, Store, Version};
+use crate::token::OwnerId;
+
+/// Creates the root and the directories in it, unless they exist.
+pub(crate) async fn create_top_dirs(store: &(dyn Store + 'static)) -> Result<()> {
+    store.create_root().await?;
+    let dirs = layout::top_dirs();
+    let nodes = store.read_all(&dirs, Freshness::Monotonic).await?;
+    let creates: Vec<Op> =
+        dirs.into_iter().zip(nodes).filter(|(_, node)| node.is_none()).map(|(dir, _)| Op::create_dir(dir)).collect();
+    if !creates.is_empty() {
+        // A conflict means that someone else got there first.
+        store.try_commit(&creates).await?;
+    }
+    Ok(())
+}
+
+/// Creates the record, the ephemeral node and the lanes, and returns the lanes' versions.
+///
+/// Within one session it can be repeated with the same id and record: a late copy then finds the nodes there, or
+/// the session over.
+pub(super) async fn register(store: &(dyn Store + 'static), id: OwnerId, record: &OwnerRecord) -> Result<Vec<Version>> {
+    let lanes: Vec<Path> = record.lanes(id).collect();
+    let mut ops = vec![Op::Create { path: id.record(), data: codec::encode(record) }];
+    ops.push(Op::Ephemeral { path: id.alive(record.revision) });
+    ops.extend(lanes.iter().map(|path| Op::Create { path: path.clone(), data: Ledger::default().encode(0) }));
+    match store.commit(&ops).await {
+        Ok(committed) => Ok(vec![committed.created; lanes.len()]),
+        Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => Err(error),
+        Err(CommitError::Conflict) => {
+            let nodes = store.read_all(&lanes, Freshness::Latest).await?;
+            if let Some(versions) = nodes.into_iter().map(|node| Some(node?.version)).collect() {
+                return Ok(versions);
+            }
+            create_top_dirs(store).await?;
+            Err(Error::new(ErrorKind::Unavailable, "the root was not set up"))
+        }
+    }
+}
+
+/// Rewrites the record and replaces the ephemeral node, which ends every observer's wait. Returns the new revision,
+/// or `None` if the owner has been fenced.
+pub(super) async fn reassert(store: &(dyn Store + 'static), id: OwnerId, record: &OwnerRecord) -> Result<Option<u64>> {
+    let path = id.record();
+    let ([Some(node)], [stamps]) = store.view([path.clone()], [path.clone()], Freshness::Latest).await? else {
+        return Ok(None);
+    };
+    let Some(old) = codec::or_report(codec::decode::<OwnerRecord>(&path, &node)).filter(|old| !old.is_fenced) else {
+        return Ok(None);
+    };
+    let revision = old.revision.wrapping_add(1);
+    let data = codec::encode(&OwnerRecord { revision, ..record.clone() });
+    let mut ops = vec![Op::Update { path: path.clone(), data, version: Some(node.version) }];
+    ops.push(Op::Ephemeral { path: id.alive(revision) });
+    // The last session's node may still be there.
+    let old_alive = store.read(&id.alive(old.revision), Freshness::Monotonic).await?.map(|_| id.alive(old.revision));
+    let stale = stamps.iter().map(|stamp| path.join(&stamp.name)).chain(old_alive);
+    ops.extend(stale.map(|path| Op::DeleteOwned { path }));
+    match store.try_commit(&ops).await? {
+        true => Ok(Some(revision)),
+        false => Err(Error::unavailable("the owner's record changed while it was being rewritten")),
+    }
+}

@@ -1,0 +1,137 @@
+//! A change on its way through a lane, as its sender and as the lane hold it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+
+use tokio::sync::oneshot;
+
+use crate::error::{Error, ErrorKind};
+use crate::message::Change;
+use crate::store::{Node, Path};
+
+pub(crate) type Outcome = Result<Applied, Rejection>;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Applied {
+    pub commit: u64,
+    /// Where the change's append went, if it had one.
+    pub bucket: u64,
+}
+
+/// Why a change was not applied. Only `Failed` with [`ErrorKind::OutcomeUnknown`] leaves that open.
+#[derive(Clone, Debug)]
+pub(crate) enum Rejection {
+    /// Its condition on `path` does not hold.
+    Conflict {
+        path: Path,
+        found: Option<Node>,
+    },
+    QueueGone,
+    /// The owner's lanes are gone or closed.
+    Fenced,
+    Failed(Error),
+}
+
+impl Rejection {
+    pub(crate) fn unknown(cause: impl std::fmt::Display) -> Self {
+        Self::Failed(Error::new(ErrorKind::OutcomeUnknown, format_args!("it may or may not have happened: {cause}")))
+    }
+}
+
+const WAITING: u8 = 0;
+const SENT: u8 = 1;
+const WITHDRAWN: u8 = 2;
+
+/// The sender's end. Dropping it withdraws the change if that is not on the wire.
+pub(crate) struct Ticket {
+    outcome: oneshot::Receiver<Outcome>,
+    progress: Arc<AtomicU8>,
+}
+
+impl Ticket {
+    /// Safe to cancel. Must not be called again once it has returned.
+    pub(crate) async fn outcome(&mut self) -> Outcome {
+        (&mut self.outcome).await.unwrap_or_else(|_| Err(self.withdraw(Error::closed())))
+    }
+
+    /// The outcome, if the lane has given it.
+    pub(crate) fn try_outcome(&mut self) -> Option<Outcome> {
+        self.outcome.try_recv().ok()
+    }
+
+    /// Stops waiting. The change fails with `cause` if it can still be held back.
+    pub(crate) fn give_up(&mut self, cause: Error) -> Outcome {
+        self.try_outcome().unwrap_or_else(|| Err(self.withdraw(cause)))
+    }
+
+    fn withdraw(&self, cause: Error) -> Rejection {
+        match self.progress.swap(WITHDRAWN, SeqCst) {
+            SENT => Rejection::unknown(cause),
+            _ => Rejection::Failed(cause),
+        }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        self.progress.store(WITHDRAWN, SeqCst);
+    }
+}
+
+/// The lane's end.
+pub(super) struct Member {
+    pub change: Change,
+    reply: Reply,
+    /// How many conflicts it has been part of for which no cause was found.
+    pub strikes: u8,
+}
+
+enum Reply {
+    Ticket(oneshot::Sender<Outcome>, Arc<AtomicU8>),
+    /// A settle is never withdrawn, or a healthy owner would sit on a forgotten lock.
+    Always(Box<dyn FnOnce(Outcome) + Send + Sync>),
+}
+
+impl Member {
+    pub(super) fn with_ticket(change: Change) -> (Self, Ticket) {
+        let (sender, outcome) = oneshot::channel();
+        let progress = Arc::new(AtomicU8::new(WAITING));
+        (Self { change, reply: Reply::Ticket(sender, progress.clone()), strikes: 0 }, Ticket { outcome, progress })
+    }
+
+    pub(super) fn insistent(change: Change, then: impl FnOnce(Outcome) + Send + Sync + 'static) -> Self {
+        Self { change, reply: Reply::Always(Box::new(then)), strikes: 0 }
+    }
+
+    pub(super) fn is_insistent(&self) -> bool {
+        matches!(self.reply, Reply::Always(_))
+    }
+
+    pub(super) fn is_withdrawn(&self) -> bool {
+        matches!(&self.reply, Reply::Ticket(_, progress) if progress.load(SeqCst) == WITHDRAWN)
+    }
+
+    /// From here on the sender cannot hold it back. `false` if it already has.
+    pub(super) fn mark_sent(&self) -> bool {
+        self.step(WAITING, SENT)
+    }
+
+    /// The try that it was sent in is known never to commit.
+    pub(super) fn mark_waiting(&self) {
+        self.step(SENT, WAITING);
+    }
+
+    fn step(&self, from: u8, to: u8) -> bool {
+        match &self.reply {
+            Reply::Ticket(_, progress) => progress.compare_exchange(from, to, SeqCst, SeqCst).is_ok(),
+            Reply::Always(_) => true,
+        }
+    }
+
+    pub(super) fn finish(self, outcome: Outcome) {
+        match self.reply {
+            Reply::Ticket(sender, _) => drop(sender.send(outcome)),
+            Reply::Always(then) => then(outcome),
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! How the tree maps to keys.
+//!
+//! The node `/a/b` is the key `ROOT/a/:b`. The colon keeps a directory's children in a range of their own, apart
+//! from their descendants, so a listing walks nothing else.
+
+use crate::store::Path;
+
+pub(super) struct Keys {
+    root: String,
+}
+
+impl Keys {
+    pub(super) fn new(root: &str) -> Self {
+        Self { root: root.to_owned() }
+    }
+
+    pub(super) fn node(&self, path: &str) -> String {
+        let (parent, name) = path.rsplit_once('/').unwrap_or_default();
+        [&self.root, parent, "/:", name].concat()
+    }
+
+    /// The prefix of a directory's children.
+    pub(super) fn children(&self, dir: &Path) -> String {
+        [&self.root, dir.as_str(), "/:"].concat()
+    }
+
+    /// The prefix of the keys that count a directory's appends.
+    pub(super) fn tally(&self, dir: &Path) -> String {
+        [&self.root, dir.as_str(), "/#"].concat()
+    }
+}

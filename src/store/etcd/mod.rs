@@ -1,0 +1,141 @@
+//! The store on etcd. A tree is laid over its flat keys, and a lease is the session.
+
+mod keys;
+mod read;
+mod session;
+mod write;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use etcd_client::{WatchFilterType, WatchOptions};
+use futures::FutureExt;
+use tokio::sync::watch;
+
+use self::keys::Keys;
+use self::session::Member;
+use super::keeper::Keeper;
+use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use crate::config::{Cluster, Config};
+use crate::error::{Error, ErrorKind, Result};
+
+/// The server takes 1.5 MiB; the rest is a margin for its own framing.
+const MAX_REQUEST_BYTES: usize = 1400 * 1024;
+
+pub(super) struct Etcd {
+    keeper: Keeper<Arc<Member>>,
+    keys: Keys,
+    max_txn_ops: usize,
+    /// The highest revision in any reply. A member that is behind it may not answer a read by itself.
+    seen: AtomicI64,
+}
+
+impl Etcd {
+    pub(super) fn start(cluster: &Cluster, config: &Config) -> Self {
+        let (keeper, reporter) = Keeper::new(config.request_timeout);
+        let keys = Keys::new(&cluster.root);
+        tokio::spawn(session::keep(cluster.hosts.clone(), keys.node(""), config.session_timeout, reporter));
+        Self { keeper, keys, max_txn_ops: config.max_txn_ops, seen: AtomicI64::new(0) }
+    }
+
+    /// Notes the revision of a reply, and returns it.
+    fn observe(&self, header: Option<&etcd_client::ResponseHeader>) -> i64 {
+        let revision = header.map_or(0, etcd_client::ResponseHeader::revision);
+        self.seen.fetch_max(revision, Ordering::SeqCst);
+        revision
+    }
+}
+
+#[async_trait]
+impl Store for Etcd {
+    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
+        self.keeper.call(|member| async move { self.write(&member, ops).await }).await?
+    }
+
+    fn fits(&self, load: Load) -> bool {
+        load.bytes <= MAX_REQUEST_BYTES && write::fits(load, self.max_txn_ops)
+    }
+
+    async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {
+        self.keeper.call(|member| async move { self.read(&member, nodes, dirs, freshness).await }).await?
+    }
+
+    /// Each watch starts from now. One from an earlier revision would wait for the server's catch-up loop, and could
+    /// have been compacted away.
+    async fn watch(&self, target: Target) -> Result<Watch> {
+        let (key, options) = match &target {
+            Target::Node(path) => (self.keys.node(path.as_str()), WatchOptions::new()),
+            Target::Children(dir) => (self.keys.children(dir), WatchOptions::new().with_prefix()),
+            Target::Additions(dir) => {
+                (self.keys.children(dir), WatchOptions::new().with_prefix().with_filters([WatchFilterType::NoDelete]))
+            }
+        };
+        let arm = |member: Arc<Member>| async move {
+            let mut stream = member.watch.clone().watch(key, Some(options)).await.map_err(|e| member.failed(e))?;
+            match stream.message().await.map_err(|error| member.failed(error))? {
+                Some(reply) if reply.created() && !reply.canceled() => {
+                    self.observe(reply.header());
+                    // An event, a cancellation and a broken stream all mean: look again.
+                    Ok(async move { drop(stream.message().await) }.boxed())
+                }
+                reply => {
+                    let reason = reply.as_ref().map_or("the stream ended", |reply| reply.cancel_reason());
+                    Err(Error::unavailable(format_args!("etcd did not start a watch: {reason}")))
+                }
+            }
+        };
+        self.keeper.watch(arm).await
+    }
+
+    /// Keys carry no time, so the node names a lease that nobody renews. A change of leader only prolongs it.
+    async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
+        let store: &dyn Store = self;
+        if let Some(node) = <dyn Store>::read(store, path, Freshness::Latest).await? {
+            let lease = node.data.as_ref().try_into().map_or(0, i64::from_be_bytes);
+            let ask = |member: Arc<Member>| async move {
+                member.lease.clone().time_to_live(lease, None).await.map_err(|error| member.failed(error))
+            };
+            return Ok(self.keeper.call(ask).await??.granted_ttl() <= 0);
+        }
+        let grant = |member: Arc<Member>| async move { member.grant(age).await };
+        let lease = self.keeper.call(grant).await??.id();
+        let create = Op::Create { path: path.clone(), data: lease.to_be_bytes().to_vec().into() };
+        Ok(store.try_commit(&[create]).await? && age.is_zero())
+    }
+
+    /// The root is only a prefix of the keys.
+    async fn create_root(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn session(&self) -> watch::Receiver<Session> {
+        self.keeper.session()
+    }
+
+    async fn close(&self) {
+        self.keeper.close().await;
+    }
+}
+
+/// etcd uses one status code for errors with different meanings, so they are told apart by their text.
+fn says_any(error: &etcd_client::Error, phrases: &[&str]) -> bool {
+    matches!(error, etcd_client::Error::GRpcStatus(status) if phrases.iter().any(|p| status.message().contains(p)))
+}
+
+/// Errors that the server raises before it proposes a write, and that a second try would meet again.
+const REFUSALS: &[&str] =
+    &["permission denied", "user name is empty", "too many operations", "request is too large", "duplicate key"];
+
+fn translate(error: &etcd_client::Error) -> Error {
+    let text = match error {
+        etcd_client::Error::GRpcStatus(status) => status.message().trim_start_matches("etcdserver: ").to_owned(),
+        other => other.to_string(),
+    };
+    if says_any(error, REFUSALS) || says_any(error, &["space exceeded"]) {
+        Error::new(ErrorKind::Refused, format_args!("etcd refused the request: {text}"))
+    } else {
+        Error::unavailable(format_args!("etcd: {text}"))
+    }
+}

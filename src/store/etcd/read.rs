@@ -1,0 +1,78 @@
+//! Snapshots as etcd transactions that only read, and so bypass the raft log.
+
+use std::sync::atomic::Ordering;
+
+use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse, TxnResponse};
+use futures::future::try_join_all;
+
+use super::Etcd;
+use super::session::Member;
+use super::write::POSITION_BITS;
+use crate::error::Result;
+use crate::store::{Child, Freshness, Node, Path, Snapshot, Version, appended_number, in_order};
+
+impl Etcd {
+    pub(super) async fn read(
+        &self,
+        member: &Member,
+        nodes: &[Path],
+        dirs: &[Path],
+        freshness: Freshness,
+    ) -> Result<Snapshot> {
+        let get = |index: usize, options: GetOptions| match nodes.get(index) {
+            Some(node) => TxnOp::get(self.keys.node(node.as_str()), Some(options)),
+            None => {
+                let prefix = self.keys.children(&dirs[index - nodes.len()]);
+                TxnOp::get(prefix, Some(options.with_prefix().with_keys_only()))
+            }
+        };
+        let total = nodes.len() + dirs.len();
+        let piece = |start: usize, options: GetOptions| {
+            let gets = (start..total.min(start + self.max_txn_ops)).map(|index| get(index, options.clone()));
+            self.send(member, gets.collect())
+        };
+        let local = GetOptions::new().with_serializable();
+
+        let seen = self.seen.load(Ordering::SeqCst);
+        let mut first =
+            piece(0, if freshness == Freshness::Latest { GetOptions::new() } else { local.clone() }).await?;
+        if self.observe(first.header()) < seen {
+            first = piece(0, GetOptions::new()).await?;
+        }
+        // Nesting would hold more, but goes through raft. So the other pieces are read at the first one's revision.
+        let pinned = local.with_revision(self.observe(first.header()));
+        let rest = (0..total).step_by(self.max_txn_ops).skip(1).map(|start| piece(start, pinned.clone()));
+        let rest = try_join_all(rest).await?;
+
+        let mut found = std::iter::once(&first).chain(&rest).flat_map(TxnResponse::op_responses).map(keys_of);
+        let nodes = found.by_ref().take(nodes.len()).map(|mut keys| keys.pop().map(node)).collect();
+        let listing = |(keys, dir): (Vec<KeyValue>, &Path)| {
+            let prefix = self.keys.children(dir).len();
+            in_order(keys.iter().map(|key| child(key, prefix)))
+        };
+        Ok(Snapshot { nodes, dirs: found.zip(dirs).map(listing).collect() })
+    }
+
+    async fn send(&self, member: &Member, gets: Vec<TxnOp>) -> Result<TxnResponse> {
+        member.kv.clone().txn(Txn::new().and_then(gets)).await.map_err(|error| member.failed(error))
+    }
+}
+
+pub(super) fn keys_of(response: TxnOpResponse) -> Vec<KeyValue> {
+    match response {
+        TxnOpResponse::Get(mut found) => found.take_kvs(),
+        _ => Vec::new(),
+    }
+}
+
+fn node(key: KeyValue) -> Node {
+    // A key's own `version` restarts when it is created again; the revision never does.
+    let revision = key.mod_revision();
+    Node { data: key.into_key_value().1.into(), version: Version(revision), commit: revision as u64 }
+}
+
+fn child(key: &KeyValue, prefix: usize) -> Child {
+    let name = String::from_utf8_lossy(&key.key()[prefix..]).into_owned();
+    let position = appended_number(&name) % (1 << POSITION_BITS);
+    Child { order: (key.create_revision() as u64) << POSITION_BITS | position, name }
+}

@@ -1,0 +1,174 @@
+//! Transactions as etcd's compares and writes.
+
+use std::collections::HashSet;
+
+use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse};
+
+use super::read::keys_of;
+use super::session::Member;
+use super::{Etcd, REFUSALS, says_any};
+use crate::error::Error;
+use crate::store::{CommitError, Committed, Load, Op, Path, Version};
+
+/// An appended node's order is its revision, then its position among the appends of its transaction.
+pub(super) const POSITION_BITS: u32 = 14;
+
+/// Whether compares and writes fit a server that takes `limit` of either in one transaction.
+pub(super) fn fits(load: Load, limit: usize) -> bool {
+    let writes = load.steps + load.appended_dirs * (POSITION_BITS as usize + 1);
+    let width = nesting_width(load.conditions, limit);
+    load.conditions <= limit
+        && load.steps < 1 << POSITION_BITS
+        && writes <= limit.max((width - 1) * limit.saturating_sub(width))
+}
+
+/// A nested transaction may hold the limit less the size of its parent, so half of the limit holds the most.
+fn nesting_width(compares: usize, limit: usize) -> usize {
+    compares.max(limit / 2)
+}
+
+impl Etcd {
+    pub(super) async fn write(&self, member: &Member, ops: &[Op]) -> Result<Committed, CommitError> {
+        let mut plan = Plan { etcd: self, compares: Vec::new(), writes: Vec::new(), appends: Vec::new() };
+        plan.require_dirs(ops);
+        for op in ops {
+            plan.add(op, member).map_err(CommitError::NotApplied)?;
+        }
+        let appended: Vec<&Path> = plan.appends.iter().map(|&(dir, _)| dir).collect();
+        let reply = member.kv.clone().txn(plan.finish()).await.map_err(|error| {
+            let is_unsent = says_any(&error, REFUSALS) || says_any(&error, &["too many requests", "lease not found"]);
+            // Anything else, even "space exceeded", can be reported for a write that is applied.
+            if is_unsent {
+                CommitError::NotApplied(member.failed(error))
+            } else {
+                CommitError::Unknown(member.failed(error))
+            }
+        })?;
+        let revision = self.observe(reply.header());
+        if !reply.succeeded() {
+            return Err(CommitError::Conflict);
+        }
+        let mut committed = Committed::new(revision as u64, Version(revision));
+        committed.updated =
+            ops.iter().filter(|op| matches!(op, Op::Update { .. })).map(|_| Version(revision)).collect();
+        if !appended.is_empty() {
+            let mut tallies = Vec::new();
+            collect_reads(reply.op_responses(), &mut tallies);
+            for (dir, tally) in appended.into_iter().zip(tallies) {
+                committed.note_appended(dir, tally.iter().map(tally_value).sum());
+            }
+        }
+        Ok(committed)
+    }
+}
+
+struct Plan<'a> {
+    etcd: &'a Etcd,
+    compares: Vec<Compare>,
+    writes: Vec<TxnOp>,
+    appends: Vec<(&'a Path, u32)>,
+}
+
+impl<'a> Plan<'a> {
+    fn require_dirs(&mut self, ops: &'a [Op]) {
+        let mut needed: Vec<&str> = ops.iter().filter_map(Op::needed_dir).collect();
+        needed.dedup();
+        let mut needed: HashSet<&str> = needed.into_iter().collect();
+        for op in ops.iter().filter(|op| matches!(op, Op::Create { .. })) {
+            needed.remove(op.path().as_str());
+        }
+        self.compares.extend(needed.into_iter().map(|dir| present(self.etcd.keys.node(dir), None)));
+    }
+
+    fn add(&mut self, op: &'a Op, member: &Member) -> Result<(), Error> {
+        let keys = &self.etcd.keys;
+        let key = || keys.node(op.path().as_str());
+        let (compare, write) = match op {
+            Op::Create { data, .. } => (Some(absent(key())), Some(TxnOp::put(key(), data.to_vec(), None))),
+            Op::Append { dir, label, data } => {
+                let key = format!("{}{label}.{}", keys.children(dir), self.next_position(dir));
+                (None, Some(TxnOp::put(key, data.to_vec(), None)))
+            }
+            Op::Ephemeral { .. } => {
+                let leased = PutOptions::new().with_lease(member.session_lease()?);
+                (Some(absent(key())), Some(TxnOp::put(key(), "", Some(leased))))
+            }
+            Op::Update { data, version, .. } => {
+                (Some(present(key(), *version)), Some(TxnOp::put(key(), data.to_vec(), None)))
+            }
+            Op::Delete { version, .. } => (Some(present(key(), *version)), Some(TxnOp::delete(key(), None))),
+            Op::DeleteOwned { .. } => (None, Some(TxnOp::delete(key(), None))),
+            Op::DeleteDir { path, version } => {
+                self.compares.push(absent(keys.children(path)).with_prefix());
+                self.writes.push(TxnOp::delete(keys.tally(path), Some(DeleteOptions::new().with_prefix())));
+                (Some(present(key(), *version)), Some(TxnOp::delete(key(), None)))
+            }
+            Op::Check { version, .. } => (Some(present(key(), *version)), None),
+            Op::Absent { .. } => (Some(absent(key())), None),
+        };
+        self.compares.extend(compare);
+        self.writes.extend(write);
+        Ok(())
+    }
+
+    fn next_position(&mut self, dir: &'a Path) -> u32 {
+        let known = self.appends.iter().position(|(known, _)| *known == dir).unwrap_or_else(|| {
+            self.appends.push((dir, 0));
+            self.appends.len() - 1
+        });
+        self.appends[known].1 += 1;
+        self.appends[known].1 - 1
+    }
+
+    fn finish(mut self) -> Txn {
+        // etcd cannot add to a number, but it counts the writes to each key. So there is a key per power of two, and
+        // appending n nodes writes those of the bits of n. Publishers share the count and never compete for it.
+        for (dir, count) in self.appends {
+            let tally = self.etcd.keys.tally(dir);
+            let bits = (0..POSITION_BITS as u8).filter(|bit| count >> bit & 1 == 1);
+            self.writes.extend(bits.map(|bit| TxnOp::put(format!("{tally}{}", char::from(b'a' + bit)), "", None)));
+            self.writes.push(TxnOp::get(tally, Some(GetOptions::new().with_prefix())));
+        }
+        if self.writes.is_empty() {
+            // With compares alone, a member would answer from its own state, which may be stale.
+            self.writes.push(TxnOp::get(self.etcd.keys.node(""), None));
+        }
+        let limit = self.etcd.max_txn_ops;
+        if self.writes.len() > limit {
+            let group = limit.saturating_sub(nesting_width(self.compares.len(), limit)).max(1);
+            let mut writes = std::mem::take(&mut self.writes).into_iter();
+            // Older servers count only puts at the top level against their quota, so one write stays there.
+            self.writes.extend(writes.next());
+            while writes.len() > 0 {
+                self.writes.push(TxnOp::txn(Txn::new().and_then(writes.by_ref().take(group).collect::<Vec<_>>())));
+            }
+        }
+        Txn::new().when(self.compares).and_then(self.writes)
+    }
+}
+
+fn absent(key: String) -> Compare {
+    Compare::create_revision(key, CompareOp::Equal, 0)
+}
+
+fn present(key: String, version: Option<Version>) -> Compare {
+    match version {
+        Some(Version(revision)) => Compare::mod_revision(key, CompareOp::Equal, revision),
+        None => Compare::create_revision(key, CompareOp::Greater, 0),
+    }
+}
+
+fn collect_reads(responses: Vec<TxnOpResponse>, reads: &mut Vec<Vec<KeyValue>>) {
+    for response in responses {
+        match response {
+            TxnOpResponse::Txn(nested) => collect_reads(nested.op_responses(), reads),
+            TxnOpResponse::Get(_) => reads.push(keys_of(response)),
+            TxnOpResponse::Put(_) | TxnOpResponse::Delete(_) => {}
+        }
+    }
+}
+
+fn tally_value(key: &KeyValue) -> u64 {
+    let bit = key.key().last().map_or(0, |letter| u32::from(letter.wrapping_sub(b'a')) % POSITION_BITS);
+    (key.version() as u64) << bit
+}

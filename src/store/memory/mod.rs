@@ -1,0 +1,146 @@
+//! The store inside the process. It keeps the servers' strictest rules, so that what works here works on both.
+
+mod server;
+mod tree;
+
+use std::collections::HashSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+pub(crate) use self::server::MemoryServer;
+use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use crate::config::Config;
+use crate::error::{Error, ErrorKind, Result};
+use crate::sync::Lock;
+
+/// No more than either server takes.
+const MAX_STEPS: usize = 1200;
+const MAX_CONDITIONS: usize = 112;
+const MAX_BYTES: usize = 900 * 1024;
+/// A session that is not cut off cannot expire, so it needs no timer to renew it.
+const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
+
+/// One connection to a [`MemoryServer`].
+pub(crate) struct Memory {
+    server: Arc<Mutex<MemoryServer>>,
+    /// The server's number for the session, until that ends.
+    session_id: Mutex<Option<u64>>,
+    session: watch::Sender<Session>,
+}
+
+impl Memory {
+    pub(crate) fn connect(server: Arc<Mutex<MemoryServer>>, config: &Config) -> Self {
+        let session = Session { timeout: config.session_timeout, ..Session::default() };
+        let memory = Self { server, session_id: Mutex::new(None), session: watch::Sender::new(session) };
+        memory.reconnect();
+        memory
+    }
+
+    /// Connects, with a new session if the last one has ended.
+    pub(crate) fn reconnect(&self) {
+        let mut session_id = self.session_id.locked();
+        self.session.send_modify(|session| {
+            session.connected();
+            if session_id.is_none() {
+                *session_id = Some(self.server.locked().open_session());
+                session.begin(session.timeout);
+            }
+            session.alive_until = Some(Instant::now() + FOREVER);
+        });
+    }
+
+    /// Fails every call from now on. The session stays until [`expire`](Self::expire).
+    pub(crate) fn disconnect(&self, cause: Error) {
+        self.session.send_modify(|session| {
+            session.alive_until = Some(Instant::now() + session.timeout);
+            if cause.kind() == ErrorKind::Closed {
+                (session.trouble, session.link) = (Some(cause), session.link + 1);
+            } else {
+                session.disconnected(cause);
+            }
+        });
+    }
+
+    pub(crate) fn expire(&self) {
+        if let Some(session) = self.session_id.locked().take() {
+            self.server.locked().end_session(session);
+        }
+    }
+
+    /// Stands in for the round trip: other tasks get to run, as they would while a server works.
+    async fn reach(&self) -> Result<u64> {
+        tokio::task::yield_now().await;
+        let trouble = self.session.borrow().trouble.clone();
+        trouble
+            .map_or_else(|| self.session_id.locked().ok_or_else(|| Error::unavailable("the session has expired")), Err)
+    }
+}
+
+#[async_trait]
+impl Store for Memory {
+    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
+        let session = self.reach().await.map_err(CommitError::NotApplied)?;
+        let mut paths = HashSet::with_capacity(ops.len());
+        let is_valid = ops.iter().all(|op| matches!(op, Op::Append { .. }) || paths.insert(op.path()));
+        if !is_valid || !self.fits(Load::of(ops)) {
+            let cause = "the memory store refused a transaction that is too large or names a node twice";
+            return Err(CommitError::NotApplied(Error::new(ErrorKind::Refused, cause)));
+        }
+        self.server.locked().commit(ops, session).ok_or(CommitError::Conflict)
+    }
+
+    fn fits(&self, load: Load) -> bool {
+        load.steps <= MAX_STEPS && load.conditions <= MAX_CONDITIONS && load.bytes <= MAX_BYTES
+    }
+
+    async fn snapshot(&self, nodes: &[Path], dirs: &[Path], _: Freshness) -> Result<Snapshot> {
+        self.reach().await?;
+        let tree = &self.server.locked().tree;
+        Ok(Snapshot {
+            nodes: nodes.iter().map(|path| tree.read(path)).collect(),
+            dirs: dirs.iter().map(|dir| tree.list(dir)).collect(),
+        })
+    }
+
+    async fn watch(&self, target: Target) -> Result<Watch> {
+        let link = self.session.borrow().link;
+        self.reach().await?;
+        let event = self.server.locked().watch(target);
+        let broken = Box::pin(Session::link_changed(self.session(), link));
+        Ok(Box::pin(async {
+            futures::future::select(event, broken).await;
+        }))
+    }
+
+    async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
+        let session = self.reach().await?;
+        let mut server = self.server.locked();
+        let now = server.clock_ms();
+        server.commit(&[Op::Create { path: path.clone(), data: now.to_be_bytes().to_vec().into() }], session);
+        let made = server.tree.read(path).map(|node| node.data.as_ref().try_into().map_or(0, u64::from_be_bytes));
+        Ok(made.is_some_and(|made| Duration::from_millis(now.saturating_sub(made)) >= age))
+    }
+
+    async fn create_root(&self) -> Result<()> {
+        self.reach().await.map(drop)
+    }
+
+    fn session(&self) -> watch::Receiver<Session> {
+        self.session.subscribe()
+    }
+
+    async fn close(&self) {
+        self.disconnect(Error::closed());
+        self.expire();
+    }
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.expire();
+    }
+}

@@ -1,0 +1,74 @@
+//! What the connections to one memory store share: the tree and the watches on it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::tree::{Event, Tree};
+use crate::store::{Committed, Op, Path, Target};
+use crate::sync::Lock;
+
+/// A named store lasts as long as the process, as a server outlasts its clients.
+static NAMED: Mutex<BTreeMap<String, Arc<Mutex<MemoryServer>>>> = Mutex::new(BTreeMap::new());
+
+pub(crate) struct MemoryServer {
+    pub(super) tree: Tree,
+    watches: BTreeMap<Path, Vec<(Target, oneshot::Sender<()>)>>,
+    sessions: u64,
+    started: Instant,
+}
+
+impl MemoryServer {
+    /// The store of that name, or a new one if there is no name.
+    pub(crate) fn named(name: Option<&str>) -> Arc<Mutex<Self>> {
+        let new = || {
+            let server = Self { tree: Tree::default(), watches: BTreeMap::new(), sessions: 0, started: Instant::now() };
+            Arc::new(Mutex::new(server))
+        };
+        name.map_or_else(new, |name| NAMED.locked().entry(name.to_owned()).or_insert_with(new).clone())
+    }
+
+    pub(super) fn clock_ms(&self) -> u64 {
+        self.started.elapsed().as_millis() as u64
+    }
+
+    pub(super) fn open_session(&mut self) -> u64 {
+        self.sessions += 1;
+        self.sessions
+    }
+
+    pub(super) fn end_session(&mut self, session: u64) {
+        let deletes: Vec<Op> = self.tree.ephemerals(session).into_iter().map(|path| Op::DeleteOwned { path }).collect();
+        self.commit(&deletes, session);
+    }
+
+    pub(super) fn commit(&mut self, ops: &[Op], session: u64) -> Option<Committed> {
+        let watches = &mut self.watches;
+        let mut fire = |path: &str, wanted: &dyn Fn(&Target) -> bool| {
+            let Some(waiting) = watches.get_mut(path) else { return };
+            // Dropping a sender is what completes its watch.
+            waiting.retain(|(target, _)| !wanted(target));
+            if waiting.is_empty() {
+                watches.remove(path);
+            }
+        };
+        self.tree.commit(ops, session, |path, event| {
+            fire(path.as_str(), &|target| event == Event::Deleted || matches!(target, Target::Node(_)));
+            if event != Event::Updated {
+                // Like ZooKeeper, this cannot leave out the deletions.
+                fire(path.split().0, &|target| !matches!(target, Target::Node(_)));
+            }
+        })
+    }
+
+    pub(super) fn watch(&mut self, target: Target) -> oneshot::Receiver<()> {
+        let (Target::Node(path) | Target::Children(path) | Target::Additions(path)) = &target;
+        let waiting = self.watches.entry(path.clone()).or_default();
+        waiting.retain(|(_, sender)| !sender.is_closed());
+        let (sender, receiver) = oneshot::channel();
+        waiting.push((target, sender));
+        receiver
+    }
+}

@@ -1,0 +1,150 @@
+//! The memory store's data, with ZooKeeper's rules: versions are 32 bits and restart when a node is created again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+
+use crate::store::{Child, Committed, Node, Op, Path, Version, appended_number, in_order};
+
+/// Counters start just below 2^31, so that every use of the memory store takes them across it.
+const FIRST_VERSION: i32 = i32::MAX - 2;
+const FIRST_COMMIT: u64 = i32::MAX as u64 - 20;
+
+pub(super) struct Tree {
+    /// The children of each directory that has any, by name.
+    dirs: BTreeMap<Path, BTreeMap<Box<str>, Entry>>,
+    commits: u64,
+}
+
+struct Entry {
+    data: Bytes,
+    version: i32,
+    commit: u64,
+    appended: u64,
+    /// The session that the node ends with.
+    session: Option<u64>,
+}
+
+/// What a commit did to a node, for the watches.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Event {
+    Created,
+    Updated,
+    Deleted,
+}
+
+impl Default for Tree {
+    fn default() -> Self {
+        Self { dirs: BTreeMap::new(), commits: FIRST_COMMIT }
+    }
+}
+
+impl Tree {
+    pub(super) fn read(&self, path: &Path) -> Option<Node> {
+        let entry = self.entry(path.as_str())?;
+        Some(Node { data: entry.data.clone(), version: Version(entry.version.into()), commit: entry.commit })
+    }
+
+    pub(super) fn list(&self, dir: &Path) -> Vec<Child> {
+        let names = self.dirs.get(dir).into_iter().flat_map(BTreeMap::keys);
+        in_order(names.map(|name| Child { order: appended_number(name), name: name.to_string() }))
+    }
+
+    pub(super) fn ephemerals(&self, session: u64) -> Vec<Path> {
+        let owned = |(dir, children): (&Path, &BTreeMap<Box<str>, Entry>)| {
+            let names = children.iter().filter(|(_, entry)| entry.session == Some(session));
+            names.map(|(name, _)| dir.join(name)).collect::<Vec<_>>()
+        };
+        self.dirs.iter().flat_map(owned).collect()
+    }
+
+    /// `None` is a conflict.
+    pub(super) fn commit(
+        &mut self,
+        ops: &[Op],
+        session: u64,
+        mut notify: impl FnMut(&Path, Event),
+    ) -> Option<Committed> {
+        let mut created = BTreeSet::new();
+        for op in ops {
+            let has_dir = op.needed_dir().is_none_or(|dir| created.contains(dir) || self.entry(dir).is_some());
+            if !has_dir || !self.allows(op) {
+                return None;
+            }
+            if let Op::Create { path, .. } = op {
+                created.insert(path.as_str());
+            }
+        }
+        self.commits += 1;
+        let mut committed = Committed::new(self.commits, Version(FIRST_VERSION.into()));
+        for op in ops {
+            self.apply(op, session, &mut committed, &mut notify);
+        }
+        Some(committed)
+    }
+
+    fn allows(&self, op: &Op) -> bool {
+        let entry = self.entry(op.path().as_str());
+        let is_at = |version: &Option<Version>| {
+            entry.is_some_and(|entry| version.is_none_or(|version| version == Version(entry.version.into())))
+        };
+        let is_leaf = || !self.dirs.contains_key(op.path());
+        match op {
+            Op::Append { .. } => true,
+            Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => entry.is_none(),
+            Op::Update { version, .. } | Op::Check { version, .. } => is_at(version),
+            Op::Delete { version, .. } | Op::DeleteDir { version, .. } => is_at(version) && is_leaf(),
+            Op::DeleteOwned { .. } => entry.is_some() && is_leaf(),
+        }
+    }
+
+    fn apply(&mut self, op: &Op, session: u64, committed: &mut Committed, notify: &mut impl FnMut(&Path, Event)) {
+        let commit = self.commits;
+        let mut create = |tree: &mut Self, path: &Path, data: &Bytes, session| {
+            let entry = Entry { data: data.clone(), version: FIRST_VERSION, commit, appended: 0, session };
+            let (parent, name) = path.split();
+            match tree.dirs.get_mut(parent) {
+                Some(children) => drop(children.insert(name.into(), entry)),
+                None => drop(tree.dirs.insert(path.parent(), BTreeMap::from([(name.into(), entry)]))),
+            }
+            notify(path, Event::Created);
+        };
+        match op {
+            Op::Create { path, data } => create(self, path, data, None),
+            Op::Ephemeral { path } => create(self, path, &Bytes::new(), Some(session)),
+            Op::Append { dir, label, data } => {
+                let Some(parent) = self.entry_mut(dir) else { return };
+                let number = parent.appended;
+                parent.appended += 1;
+                committed.note_appended(dir, number + 1);
+                create(self, &dir.join(&format!("{label}.{number}")), data, None);
+            }
+            Op::Update { path, data, .. } => {
+                let Some(entry) = self.entry_mut(path) else { return };
+                (entry.data, entry.version, entry.commit) = (data.clone(), entry.version.wrapping_add(1), commit);
+                committed.updated.push(Version(entry.version.into()));
+                notify(path, Event::Updated);
+            }
+            Op::Delete { path, .. } | Op::DeleteOwned { path } | Op::DeleteDir { path, .. } => {
+                let (parent, name) = path.split();
+                let Some(children) = self.dirs.get_mut(parent) else { return };
+                children.remove(name);
+                if children.is_empty() {
+                    self.dirs.remove(parent);
+                }
+                notify(path, Event::Deleted);
+            }
+            Op::Check { .. } | Op::Absent { .. } => {}
+        }
+    }
+
+    fn entry(&self, path: &str) -> Option<&Entry> {
+        let (parent, name) = path.rsplit_once('/')?;
+        self.dirs.get(parent)?.get(name)
+    }
+
+    fn entry_mut(&mut self, path: &Path) -> Option<&mut Entry> {
+        let (parent, name) = path.split();
+        self.dirs.get_mut(parent)?.get_mut(name)
+    }
+}

@@ -1,0 +1,152 @@
+//! What ZooKeeper and etcd have in common: a tree of small nodes with transactions, snapshots, watches and sessions.
+
+#[cfg(feature = "etcd")]
+mod etcd;
+#[cfg(any(feature = "zookeeper", feature = "etcd"))]
+mod keeper;
+pub(crate) mod memory;
+mod open;
+mod path;
+mod probe;
+mod session;
+mod txn;
+#[cfg(feature = "zookeeper")]
+mod zookeeper;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use tokio::sync::watch;
+
+pub(crate) use self::open::open;
+pub(crate) use self::path::Path;
+pub(crate) use self::session::Session;
+pub(crate) use self::txn::{CommitError, Committed, Load, Op};
+use crate::error::Result;
+
+/// A connection to one store, confined to one root. Every call ends within the request timeout, and none is retried.
+#[async_trait]
+pub(crate) trait Store: Send + Sync {
+    /// Applies all of `ops` or none. A path may appear once, and a directory comes before what is created in it.
+    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError>;
+
+    /// Whether a transaction of this size is within the store's limits.
+    fn fits(&self, load: Load) -> bool;
+
+    /// Reads `nodes` and lists `dirs`, all as of one instant. The caller keeps the reply small.
+    async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot>;
+
+    /// Returns once the watch is armed, so a read made afterwards misses nothing.
+    async fn watch(&self, target: Target) -> Result<Watch>;
+
+    /// Creates the node `path` if it is missing, and says whether it has stood for `age` by the store's own clock.
+    /// Says no if the parent is missing.
+    async fn stamp(&self, path: &Path, age: Duration) -> Result<bool>;
+
+    /// Creates the root, with its ancestors, unless it exists.
+    async fn create_root(&self) -> Result<()>;
+
+    /// The current session. The store reconnects, and replaces an expired session, by itself.
+    fn session(&self) -> watch::Receiver<Session>;
+
+    /// Ends the session, which removes its ephemeral nodes.
+    async fn close(&self);
+}
+
+impl dyn Store {
+    pub(crate) async fn read(&self, path: &Path, freshness: Freshness) -> Result<Option<Node>> {
+        Ok(self.snapshot(std::slice::from_ref(path), &[], freshness).await?.nodes.pop().flatten())
+    }
+
+    pub(crate) async fn read_all(&self, paths: &[Path], freshness: Freshness) -> Result<Vec<Option<Node>>> {
+        if paths.is_empty() {
+            return Ok(Vec::new());
+        }
+        Ok(self.snapshot(paths, &[], freshness).await?.nodes)
+    }
+
+    pub(crate) async fn list(&self, dir: &Path, freshness: Freshness) -> Result<Vec<Child>> {
+        Ok(self.snapshot(&[], std::slice::from_ref(dir), freshness).await?.dirs.pop().unwrap_or_default())
+    }
+
+    /// A snapshot of a fixed number of nodes and directories, in a shape that a pattern can take apart.
+    pub(crate) async fn view<const N: usize, const D: usize>(
+        &self,
+        nodes: [Path; N],
+        dirs: [Path; D],
+        freshness: Freshness,
+    ) -> Result<([Option<Node>; N], [Vec<Child>; D])> {
+        let snapshot = self.snapshot(&nodes, &dirs, freshness).await?;
+        let (mut nodes, mut dirs) = (snapshot.nodes.into_iter(), snapshot.dirs.into_iter());
+        Ok((std::array::from_fn(|_| nodes.next().flatten()), std::array::from_fn(|_| dirs.next().unwrap_or_default())))
+    }
+
+    /// Commits a transaction that is safe to plan again whatever became of it. `false` is a conflict.
+    pub(crate) async fn try_commit(&self, ops: &[Op]) -> Result<bool> {
+        match self.commit(ops).await {
+            Ok(_) => Ok(true),
+            Err(CommitError::Conflict) => Ok(false),
+            Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => Err(error),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Freshness {
+    /// Perhaps behind the leader, but never older than anything that this connection has read or written.
+    Monotonic,
+    /// Includes whatever was committed before the call.
+    Latest,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Snapshot {
+    pub nodes: Vec<Option<Node>>,
+    /// Appended nodes are in commit order. A missing directory is empty.
+    pub dirs: Vec<Vec<Child>>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Node {
+    pub data: Bytes,
+    pub version: Version,
+    /// The number of the commit that wrote it last. These only ever rise.
+    pub commit: u64,
+}
+
+/// Changes with each write to a node. It may start over when the node is created again, and it has no order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Version(i64);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Child {
+    pub name: String,
+    /// For appended nodes: the same in every listing, and higher for each one appended later.
+    pub order: u64,
+}
+
+/// The number after the last dot, with which a store ends the name of an appended node.
+fn appended_number(name: &str) -> u64 {
+    name.rsplit_once('.').and_then(|(_, number)| number.parse().ok()).unwrap_or(0)
+}
+
+fn in_order(children: impl IntoIterator<Item = Child>) -> Vec<Child> {
+    let mut children: Vec<Child> = children.into_iter().collect();
+    children.sort_unstable_by(|a, b| (a.order, &a.name).cmp(&(b.order, &b.name)));
+    children
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Target {
+    /// The node is created, updated or deleted.
+    Node(Path),
+    /// A child of the directory is created or deleted.
+    Children(Path),
+    /// A child of the directory is created.
+    Additions(Path),
+}
+
+/// Completes when its target may have changed, which includes any break in the connection. It is only a hint to look.
+pub(crate) type Watch = BoxFuture<'static, ()>;

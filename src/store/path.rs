@@ -1,0 +1,48 @@
+//! Paths below the root.
+
+use std::fmt;
+use std::sync::Arc;
+
+/// The place of a node, such as `/owners/abc`. The root itself is the empty path.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub(crate) struct Path(Arc<str>);
+
+impl Path {
+    pub(crate) fn root() -> Self {
+        Self("".into())
+    }
+
+    pub(crate) fn join(&self, name: &str) -> Self {
+        Self([&self.0, "/", name].concat().into())
+    }
+
+    /// The parent's path and the last name.
+    pub(crate) fn split(&self) -> (&str, &str) {
+        self.0.rsplit_once('/').unwrap_or_default()
+    }
+
+    pub(crate) fn parent(&self) -> Self {
+        Self(self.split().0.into())
+    }
+
+    pub(crate) fn is_root(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn as_str(&self) -> &str {
+        &self.0
+    }
+}
+
+impl std::borrow::Borrow<str> for Path {
+    fn borrow(&self) -> &str {
+        &self.0
+    }
+}
+
+/// Quoted and escaped, because a name read from the store may hold anything.
+impl fmt::Debug for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(&self.0, f)
+    }
+}

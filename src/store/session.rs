@@ -1,0 +1,50 @@
+//! What a store knows of its session.
+
+use std::time::Duration;
+
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use crate::error::Error;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Session {
+    /// Rises with each new session, from 1. The ephemeral nodes of earlier ones are gone or going.
+    pub epoch: u64,
+    /// Rises each time the connection breaks or is made.
+    pub link: u64,
+    /// The timeout that the server granted.
+    pub timeout: Duration,
+    /// The server will not expire this session before then. `None` until it has been proved alive.
+    pub alive_until: Option<Instant>,
+    /// Why the store cannot be used just now.
+    pub trouble: Option<Error>,
+}
+
+impl Session {
+    /// Completes when the connection is no longer the one numbered `link`.
+    pub(crate) async fn link_changed(mut session: watch::Receiver<Self>, link: u64) {
+        let _ = session.wait_for(|session| session.link != link).await;
+    }
+
+    pub(super) fn begin(&mut self, timeout: Duration) {
+        self.epoch += 1;
+        self.timeout = timeout;
+        self.alive_until = None;
+    }
+
+    pub(super) fn connected(&mut self) {
+        if self.trouble.take().is_some() && self.epoch > 0 {
+            tracing::info!("connected to the store again");
+        }
+        self.link += 1;
+    }
+
+    pub(super) fn disconnected(&mut self, cause: Error) {
+        if self.trouble.is_none() && self.epoch > 0 {
+            tracing::warn!(%cause, "lost the connection to the store; trying again");
+        }
+        self.trouble = Some(cause);
+        self.link += 1;
+    }
+}

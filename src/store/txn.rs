@@ -1,0 +1,199 @@
+//! The operations of a transaction, its size, and how it can end.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Path, Version};
+use crate::config::MAX_ROOT_BYTES;
+use crate::error::Error;
+
+/// One step of a transaction. Where a version is `None`, any will do, but the node must exist.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Op {
+    /// Needs the parent, and no node at `path`.
+    Create {
+        path: Path,
+        data: Bytes,
+    },
+    /// Creates `dir/label.N`, where the store picks the number. A label must never be used twice in one directory,
+    /// and nothing but appends may be created there.
+    Append {
+        dir: Path,
+        label: Arc<str>,
+        data: Bytes,
+    },
+    /// Creates an empty node that ends with the current session.
+    Ephemeral {
+        path: Path,
+    },
+    Update {
+        path: Path,
+        data: Bytes,
+        version: Option<Version>,
+    },
+    Delete {
+        path: Path,
+        version: Option<Version>,
+    },
+    /// Deletes a node that another step of the transaction already guards, which saves etcd a compare.
+    /// If the node is missing after all, a store may or may not call that a conflict.
+    DeleteOwned {
+        path: Path,
+    },
+    /// Needs the directory to be empty before the transaction.
+    DeleteDir {
+        path: Path,
+        version: Option<Version>,
+    },
+    Check {
+        path: Path,
+        version: Option<Version>,
+    },
+    /// Needs what `Create` needs, and leaves nothing.
+    Absent {
+        path: Path,
+    },
+}
+
+impl Op {
+    pub(crate) fn create_dir(path: Path) -> Self {
+        Self::Create { path, data: Bytes::new() }
+    }
+
+    pub(crate) fn exists(path: Path) -> Self {
+        Self::Check { path, version: None }
+    }
+
+    /// Wakes whoever watches the node.
+    pub(crate) fn touch(path: Path) -> Self {
+        Self::Update { path, data: Bytes::new(), version: None }
+    }
+
+    /// The node that this step names; for an append, its directory.
+    pub(crate) fn path(&self) -> &Path {
+        match self {
+            Self::Append { dir, .. } => dir,
+            Self::Create { path, .. }
+            | Self::Ephemeral { path }
+            | Self::Update { path, .. }
+            | Self::Delete { path, .. }
+            | Self::DeleteOwned { path }
+            | Self::DeleteDir { path, .. }
+            | Self::Check { path, .. }
+            | Self::Absent { path } => path,
+        }
+    }
+
+    /// The directory that must exist for this step, unless that is the root.
+    pub(crate) fn needed_dir(&self) -> Option<&str> {
+        match self {
+            Self::Append { dir, .. } => Some(dir.as_str()),
+            Self::Create { path, .. } | Self::Ephemeral { path } | Self::Absent { path } => {
+                Some(path.split().0).filter(|parent| !parent.is_empty())
+            }
+            _ => None,
+        }
+    }
+
+    /// This step's share of a transaction, without the check of its directory, which steps share.
+    pub(crate) fn load(&self) -> Load {
+        let (steps, conditions, data) = match self {
+            Self::Append { label, data, .. } => (1, 0, label.len() + data.len()),
+            Self::Create { data, .. } | Self::Update { data, .. } => (1, 1, data.len()),
+            Self::Ephemeral { .. } | Self::Delete { .. } | Self::Check { .. } => (1, 1, 0),
+            Self::DeleteOwned { .. } => (1, 0, 0),
+            Self::DeleteDir { .. } => (2, 2, 0),
+            Self::Absent { .. } => (2, 1, 0),
+        };
+        let bytes = data + (steps + conditions) * (Load::FRAMING + self.path().as_str().len());
+        Load { steps, conditions, bytes, appended_dirs: 0 }
+    }
+}
+
+/// An upper bound on the size of a transaction, in the measures that stores limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Load {
+    pub steps: usize,
+    pub conditions: usize,
+    pub bytes: usize,
+    pub appended_dirs: usize,
+}
+
+impl Load {
+    /// What goes with a path on the wire: the root, a header and, on ZooKeeper, an ACL.
+    const FRAMING: usize = MAX_ROOT_BYTES + 64;
+
+    /// The check that one directory exists.
+    pub(crate) const DIR: Self = Self { steps: 0, conditions: 1, bytes: 2 * Self::FRAMING, appended_dirs: 0 };
+    /// Keeping count of the appends to one directory.
+    pub(crate) const COUNT: Self = Self { steps: 0, conditions: 0, bytes: 16 * Self::FRAMING, appended_dirs: 1 };
+
+    pub(crate) fn of(ops: &[Op]) -> Self {
+        let dirs: HashSet<&str> = ops.iter().filter_map(Op::needed_dir).collect();
+        let appended: HashSet<&Path> = ops.iter().filter(|op| matches!(op, Op::Append { .. })).map(Op::path).collect();
+        ops.iter().fold(Self::DIR * dirs.len() + Self::COUNT * appended.len(), |load, op| load + op.load())
+    }
+}
+
+impl std::ops::Add for Load {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            steps: self.steps + other.steps,
+            conditions: self.conditions + other.conditions,
+            bytes: self.bytes + other.bytes,
+            appended_dirs: self.appended_dirs + other.appended_dirs,
+        }
+    }
+}
+
+impl std::ops::Mul<usize> for Load {
+    type Output = Self;
+
+    fn mul(self, times: usize) -> Self {
+        Self {
+            steps: self.steps * times,
+            conditions: self.conditions * times,
+            bytes: self.bytes * times,
+            appended_dirs: self.appended_dirs * times,
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Committed {
+    /// Higher than that of any earlier commit. Only a transaction with an `Update` learns it; for others it may be 0.
+    pub number: u64,
+    /// The version of every node that was created.
+    pub created: Version,
+    /// The new version of each node that was updated, in order.
+    pub updated: Vec<Version>,
+    /// For each directory that was appended to, how many nodes it has ever had.
+    pub appended: Vec<(Path, u64)>,
+}
+
+impl Committed {
+    pub(super) fn note_appended(&mut self, dir: &Path, ever: u64) {
+        match self.appended.iter_mut().rfind(|(known, _)| known == dir) {
+            Some((_, count)) => *count = ever,
+            None => self.appended.push((dir.clone(), ever)),
+        }
+    }
+
+    pub(super) fn new(number: u64, created: Version) -> Self {
+        Self { number, created, updated: Vec::new(), appended: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum CommitError {
+    /// A condition did not hold. Nothing changed.
+    Conflict,
+    /// Nothing changed, and nothing will.
+    NotApplied(Error),
+    /// It may have been applied, and may still be applied later.
+    Unknown(Error),
+}

@@ -1,0 +1,134 @@
+//! The store on ZooKeeper. A transaction is a multi, and a snapshot is a multi-read.
+
+mod multi;
+mod session;
+
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures::FutureExt;
+use tokio::sync::watch;
+use zookeeper_client as zk;
+
+use super::keeper::Keeper;
+use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use crate::config::{Cluster, Config};
+use crate::error::{Error, ErrorKind, Result};
+
+/// The server drops the connection, with no error code, on a request of 1 MiB. Its own log record of a multi is a
+/// little larger than the request and has the same limit, so this leaves a margin.
+const MAX_REQUEST_BYTES: usize = 960 * 1024;
+const PERSISTENT: zk::CreateOptions = zk::CreateMode::Persistent.with_acls(zk::Acls::anyone_all());
+
+pub(super) struct ZooKeeper {
+    /// Lends a client that is confined to the root.
+    keeper: Keeper<zk::Client>,
+    root: String,
+}
+
+impl ZooKeeper {
+    pub(super) fn start(cluster: &Cluster, config: &Config) -> Self {
+        let (keeper, reporter) = Keeper::new(config.request_timeout);
+        let address = cluster.hosts.join(",") + &cluster.root;
+        tokio::spawn(session::keep(address, config.session_timeout, reporter));
+        Self { keeper, root: cluster.root.clone() }
+    }
+}
+
+#[async_trait]
+impl Store for ZooKeeper {
+    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
+        self.keeper.call(|client| async move { multi::write(&client, ops).await }).await?
+    }
+
+    fn fits(&self, load: Load) -> bool {
+        load.bytes <= MAX_REQUEST_BYTES
+    }
+
+    async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {
+        let read = |client: zk::Client| async move {
+            if freshness == Freshness::Latest {
+                client.sync("/").await?;
+            }
+            multi::read(&client, nodes, dirs).await
+        };
+        self.keeper.call(read).await?.map_err(translate)
+    }
+
+    async fn watch(&self, target: Target) -> Result<Watch> {
+        let arm = |client: zk::Client| async move {
+            let watcher = arm(&client, &target).await.map_err(translate)?;
+            Ok(watcher.changed().map(drop).boxed())
+        };
+        self.keeper.watch(arm).await
+    }
+
+    async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
+        let stamp = |client: zk::Client| async move {
+            match client.create(path.as_str(), &[], &PERSISTENT).await {
+                Ok(_) => Ok(age.is_zero()),
+                // Writing to the node is the only way to read the leader's clock.
+                Err(zk::Error::NodeExists) => {
+                    let stat = client.set_data(path.as_str(), &[], None).await?;
+                    Ok(i128::from(stat.mtime - stat.ctime) >= age.as_millis() as i128)
+                }
+                Err(error) => Err(error),
+            }
+        };
+        match self.keeper.call(stamp).await? {
+            Err(zk::Error::NoNode) => Ok(false),
+            outcome => outcome.map_err(translate),
+        }
+    }
+
+    async fn create_root(&self) -> Result<()> {
+        let create = |client: zk::Client| async move {
+            if client.check_stat("/").await?.is_some() {
+                return Ok(());
+            }
+            let (Ok(unconfined) | Err(unconfined)) = client.chroot("/");
+            unconfined.mkdir(&self.root, &PERSISTENT).await
+        };
+        self.keeper.call(create).await?.map_err(translate)
+    }
+
+    fn session(&self) -> watch::Receiver<Session> {
+        self.keeper.session()
+    }
+
+    async fn close(&self) {
+        self.keeper.close().await;
+    }
+}
+
+/// Watches are one-shot, because the client does not restore persistent ones after a reconnect.
+async fn arm(client: &zk::Client, target: &Target) -> Result<zk::OneshotWatcher, zk::Error> {
+    let dir = match target {
+        Target::Node(path) => return Ok(client.check_and_watch_stat(wire(path)).await?.1),
+        Target::Children(dir) | Target::Additions(dir) => wire(dir),
+    };
+    loop {
+        match client.list_and_watch_children(dir).await {
+            Err(zk::Error::NoNode) => {}
+            listed => return Ok(listed?.1),
+        }
+        // A missing directory has no children to watch, but must be created before it gets any.
+        if let (None, watcher) = client.check_and_watch_stat(dir).await? {
+            return Ok(watcher);
+        }
+    }
+}
+
+fn wire(path: &Path) -> &str {
+    if path.is_root() { "/" } else { path.as_str() }
+}
+
+fn translate(error: zk::Error) -> Error {
+    use zk::Error::{AuthFailed, BadArguments, InvalidAcl, NoAuth, QuotaExceeded, Unimplemented};
+    match error {
+        NoAuth | AuthFailed | InvalidAcl | QuotaExceeded | Unimplemented | BadArguments(_) => {
+            Error::new(ErrorKind::Refused, format_args!("ZooKeeper refused the request: {error}"))
+        }
+        _ => Error::unavailable(format_args!("ZooKeeper: {error}")),
+    }
+}

@@ -1,0 +1,99 @@
+//! Transactions and snapshots as ZooKeeper's multi requests.
+
+use zookeeper_client as zk;
+
+use super::{PERSISTENT, translate, wire};
+use crate::store::{Child, CommitError, Committed, Node, Op, Path, Snapshot, Version, appended_number, in_order};
+
+const SEQUENTIAL: zk::CreateOptions = zk::CreateMode::PersistentSequential.with_acls(zk::Acls::anyone_all());
+const EPHEMERAL: zk::CreateOptions = zk::CreateMode::Ephemeral.with_acls(zk::Acls::anyone_all());
+
+pub(super) async fn write(client: &zk::Client, ops: &[Op]) -> Result<Committed, CommitError> {
+    let mut multi = client.new_multi_writer();
+    for op in ops {
+        add(&mut multi, op).map_err(|error| CommitError::NotApplied(translate(error)))?;
+    }
+    let mut results = multi.commit().await.map_err(classify)?.into_iter();
+    let mut committed = Committed::new(0, Version(0));
+    for op in ops {
+        match (op, results.nth(requests(op) - 1)) {
+            (Op::Update { .. }, Some(zk::MultiWriteResult::SetData { stat })) => {
+                // A create's stat is not valid inside a multi before 3.8.2, so the zxid comes from here.
+                committed.number = stat.mzxid as u64;
+                committed.updated.push(Version(stat.version.into()));
+            }
+            (Op::Append { dir, .. }, Some(zk::MultiWriteResult::Create { path, .. })) => {
+                committed.note_appended(dir, appended_number(&path) + 1);
+            }
+            _ => {}
+        }
+    }
+    Ok(committed)
+}
+
+/// How many requests of the multi stand for `op`.
+fn requests(op: &Op) -> usize {
+    match op {
+        Op::Absent { .. } => 2,
+        // Versions wrap round, and a check for -1 matches anything. A second write steps over it.
+        Op::Update { version: Some(Version(-2)), .. } => 2,
+        _ => 1,
+    }
+}
+
+fn add(multi: &mut zk::MultiWriter<'_>, op: &Op) -> Result<(), zk::Error> {
+    let expected = |version: &Option<Version>| version.map(|Version(version)| version as i32);
+    let path = op.path().as_str();
+    match op {
+        Op::Create { data, .. } => multi.add_create(path, data, &PERSISTENT),
+        Op::Append { label, data, .. } => multi.add_create(&[path, "/", label, "."].concat(), data, &SEQUENTIAL),
+        Op::Ephemeral { .. } => multi.add_create(path, &[], &EPHEMERAL),
+        Op::Update { data, version, .. } => {
+            multi.add_set_data(path, data, expected(version))?;
+            (1..requests(op)).try_for_each(|_| multi.add_set_data(path, data, None))
+        }
+        Op::Delete { version, .. } | Op::DeleteDir { version, .. } => multi.add_delete(path, expected(version)),
+        Op::DeleteOwned { .. } => multi.add_delete(path, None),
+        Op::Check { version, .. } => multi.add_check_version(path, expected(version).unwrap_or(-1)),
+        Op::Absent { .. } => {
+            multi.add_create(path, &[], &PERSISTENT)?;
+            multi.add_delete(path, None)
+        }
+    }
+}
+
+fn classify(error: zk::MultiWriteError) -> CommitError {
+    use zk::Error::{BadVersion, NoNode, NodeExists, NotEmpty};
+    use zk::MultiWriteError::{OperationFailed, RequestFailed};
+    match error {
+        OperationFailed { source: NoNode | NodeExists | BadVersion | NotEmpty, .. } => CommitError::Conflict,
+        OperationFailed { source, .. } => CommitError::NotApplied(translate(source)),
+        RequestFailed { source } => CommitError::Unknown(translate(source)),
+    }
+}
+
+pub(super) async fn read(client: &zk::Client, nodes: &[Path], dirs: &[Path]) -> Result<Snapshot, zk::Error> {
+    let mut multi = client.new_multi_reader();
+    nodes.iter().try_for_each(|path| multi.add_get_data(wire(path)))?;
+    dirs.iter().try_for_each(|path| multi.add_get_children(wire(path)))?;
+    let mut snapshot = Snapshot::default();
+    for result in multi.commit().await? {
+        match result {
+            zk::MultiReadResult::Data { data, stat } => {
+                let (version, commit) = (Version(stat.version.into()), stat.mzxid as u64);
+                snapshot.nodes.push(Some(Node { data: data.into(), version, commit }));
+            }
+            zk::MultiReadResult::Children { children } => {
+                let children = children.into_iter().map(|name| Child { order: appended_number(&name), name });
+                snapshot.dirs.push(in_order(children));
+            }
+            zk::MultiReadResult::Error { err: zk::Error::NoNode } if snapshot.nodes.len() < nodes.len() => {
+                snapshot.nodes.push(None);
+            }
+            zk::MultiReadResult::Error { err: zk::Error::NoNode } => snapshot.dirs.push(Vec::new()),
+            zk::MultiReadResult::Error { err } => return Err(err),
+            other => return Err(zk::Error::UnexpectedError(format!("unexpected reply to a read: {other:?}"))),
+        }
+    }
+    Ok(snapshot)
+}

@@ -1,0 +1,57 @@
+//! Deletes buckets that are closed and empty.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use crate::context::Context;
+use crate::layout::{Bucket, Place};
+use crate::log;
+use crate::sync::Lock;
+use crate::token::Generation;
+
+/// Long enough that a bucket being drained is looked at once or twice, not once per message.
+const PAUSE: Duration = Duration::from_millis(250);
+
+pub(crate) struct Trimmer {
+    ctx: Arc<Context>,
+    noted: Mutex<BTreeSet<(Generation, Place)>>,
+    has_work: Notify,
+}
+
+impl Trimmer {
+    pub(crate) fn new(ctx: Arc<Context>) -> Self {
+        Self { ctx, noted: Mutex::default(), has_work: Notify::new() }
+    }
+
+    /// Something left this bucket, or it was seen empty. If this client dies first, the next reader notes it again.
+    pub(crate) fn note(&self, bucket: &Bucket) {
+        if self.noted.locked().insert((bucket.queue, bucket.place)) {
+            self.has_work.notify_one();
+        }
+    }
+
+    /// Returns between passes, once `stop` is cancelled.
+    pub(crate) async fn run(&self, stop: &CancellationToken) {
+        let next_pass = || async {
+            self.has_work.notified().await;
+            tokio::time::sleep(PAUSE).await;
+        };
+        while stop.run_until_cancelled(next_pass()).await.is_some() {
+            self.run_once().await;
+        }
+    }
+
+    pub(crate) async fn run_once(&self) {
+        let noted = std::mem::take(&mut *self.noted.locked());
+        for (queue, place) in noted {
+            let bucket = queue.bucket(place);
+            if log::trim(&*self.ctx.store, &bucket).await.is_err_and(|error| error.is_transient()) {
+                self.note(&bucket);
+            }
+        }
+    }
+}

@@ -1,0 +1,11 @@
+//! Duties that any client takes on, so that no special process is needed. Each is safe for many to do at once.
+
+mod buckets;
+mod orphans;
+mod purge;
+mod recovery;
+
+pub(crate) use self::buckets::Trimmer;
+pub(crate) use self::orphans::{Observer, Roster, recover_stamped};
+pub(crate) use self::purge::empty_trash;
+pub(crate) use self::recovery::{Locks, dissolve};

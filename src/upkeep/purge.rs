@@ -1,0 +1,58 @@
+//! Removes the nodes of destroyed queues. Nothing new can land in one, so this needs no care about order or races.
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+
+use crate::codec;
+use crate::error::Result;
+use crate::layout;
+use crate::store::{Freshness, Op, Path, Store};
+use crate::token::Generation;
+
+const DELETES_AT_ONCE: usize = 500;
+/// Someone else may be purging too, and then each conflict is their progress.
+const MAX_FRUITLESS_PASSES: usize = 8;
+
+/// Purges every destroyed queue, which finishes the work of a `destroy` that was cut off.
+pub(crate) async fn empty_trash(store: &(dyn Store + 'static)) -> Result<()> {
+    for child in store.list(&layout::trash(), Freshness::Latest).await? {
+        let Some(queue) = Generation::parse(&child.name) else { continue };
+        for (dir, levels) in queue.subtrees() {
+            remove_tree(store, dir, levels).await?;
+        }
+        remove_tree(store, queue.dir(), 0).await?;
+        store.try_commit(&[Op::Delete { path: queue.trash(), version: None }]).await?;
+    }
+    Ok(())
+}
+
+/// `levels` is how many levels of directories there are below `dir`.
+fn remove_tree<'a>(store: &'a (dyn Store + 'static), dir: Path, levels: usize) -> BoxFuture<'a, Result<()>> {
+    async move {
+        let (mut fruitless, mut fewest) = (0, usize::MAX);
+        while fruitless < MAX_FRUITLESS_PASSES {
+            let ([node], [children]) = store.view([dir.clone()], [dir.clone()], Freshness::Monotonic).await?;
+            if node.is_none() {
+                return Ok(());
+            }
+            fruitless = if children.len() < fewest { 0 } else { fruitless + 1 };
+            fewest = fewest.min(children.len());
+            let paths: Vec<Path> = children.iter().map(|child| dir.join(&child.name)).collect();
+            if levels > 0 {
+                for path in paths {
+                    remove_tree(store, path, levels - 1).await?;
+                }
+            } else {
+                for paths in paths.chunks(DELETES_AT_ONCE) {
+                    let deletes: Vec<Op> = paths.iter().map(|path| Op::DeleteOwned { path: path.clone() }).collect();
+                    store.try_commit(&deletes).await?;
+                }
+            }
+            if store.try_commit(&[Op::DeleteDir { path: dir.clone(), version: None }]).await? {
+                return Ok(());
+            }
+        }
+        Err(codec::unreadable(&dir, "it holds nodes that coordq did not make and cannot remove"))
+    }
+    .boxed()
+}

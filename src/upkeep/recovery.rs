@@ -1,0 +1,213 @@
+//! Removes an owner: fences it, releases its locks, and deletes its record last.
+//!
+//! Every transaction rewrites the record, on condition that it is as it was before anything else was read. So a
+//! recovery that has stalled cannot delete a later claimant's lock, and anyone may finish what another began.
+
+use std::sync::Arc;
+
+use crate::codec;
+use crate::error::Result;
+use crate::layout::Place;
+use crate::message::{Lock, Slot, Stored, transition};
+use crate::owner::OwnerRecord;
+use crate::owner::ledger::{Ledger, MAX_QUEUES};
+use crate::store::{CommitError, Freshness, Node, Op, Path, Store, Version};
+use crate::token::{Generation, OwnerId};
+
+/// Each lock may bring a condition, and etcd takes 128.
+const LOCKS_AT_ONCE: usize = 96;
+const BUCKETS_AT_ONCE: usize = 16;
+/// Conflicts come from others' progress, unless a node was changed by hand.
+const MAX_CONFLICTS_IN_A_ROW: usize = 32;
+
+/// What the owner may have left locked.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Locks {
+    None,
+    /// It closed while some deliveries were still out.
+    GivenUp,
+    /// It died, which counts against each message.
+    Crashed,
+}
+
+/// With `seen`, does nothing unless the record is still at that version. Returns how many locks were released, or
+/// `None` if the owner came back or someone else took over.
+pub(crate) async fn dissolve(
+    store: &(dyn Store + 'static),
+    owner: OwnerId,
+    seen: Option<Version>,
+    locks: Locks,
+) -> Result<Option<usize>> {
+    let path = owner.record();
+    let Some(node) = store.read(&path, Freshness::Monotonic).await? else { return Ok(None) };
+    if seen.is_some_and(|seen| seen != node.version) {
+        return Ok(None);
+    }
+    let mut record: OwnerRecord = codec::decode(&path, &node)?;
+    if locks == Locks::None {
+        record.queues.clear();
+    }
+    let mut recovery = Recovery { store, owner, record, version: node.version, locks, conflicts: 0, released: 0 };
+    match recovery.run().await {
+        Ok(()) => Ok(Some(recovery.released)),
+        Err(Stop::Overtaken) => Ok(None),
+        Err(Stop::Failed(error)) => Err(error),
+    }
+}
+
+struct Recovery<'a> {
+    store: &'a (dyn Store + 'static),
+    owner: OwnerId,
+    record: OwnerRecord,
+    version: Version,
+    locks: Locks,
+    conflicts: usize,
+    released: usize,
+}
+
+enum Stop {
+    Overtaken,
+    Failed(crate::Error),
+}
+
+impl From<crate::Error> for Stop {
+    fn from(error: crate::Error) -> Self {
+        Self::Failed(error)
+    }
+}
+
+impl Recovery<'_> {
+    async fn run(&mut self) -> Result<(), Stop> {
+        let mut queues = self.record.queues.clone();
+        loop {
+            let Remains { mut ops, is_all, has_stamps } = self.remains().await?;
+            // An owner that holds no locks usually goes in this one transaction.
+            if is_all && !has_stamps && queues.is_empty() {
+                ops.push(Op::DeleteDir { path: self.owner.record(), version: Some(self.version) });
+                if self.attempt(&ops).await?.is_some() {
+                    return Ok(());
+                }
+            } else if self.fenced_commit(ops).await? && is_all {
+                for queue in queues.drain(..) {
+                    self.release_queue(Generation(queue)).await?;
+                }
+            }
+        }
+    }
+
+    /// The steps that delete the owner's lanes, or as many as fit, with its stamps and its ephemeral node.
+    async fn remains(&self) -> Result<Remains> {
+        let record = self.owner.record();
+        let mut paths: Vec<Path> = self.record.lanes(self.owner).collect();
+        paths.push(self.owner.alive(self.record.revision));
+        let mut snapshot = self.store.snapshot(&paths, std::slice::from_ref(&record), Freshness::Monotonic).await?;
+        let mut found = paths.into_iter().zip(snapshot.nodes);
+        let alive = found.next_back().and_then(|(path, node)| node.map(|_| path));
+        let stamps: Vec<Path> = snapshot.dirs.drain(..).flatten().map(|stamp| record.join(&stamp.name)).collect();
+
+        let (mut ledger, mut is_all, has_stamps) = (Ledger::default(), true, !stamps.is_empty());
+        let mut ops: Vec<Op> = stamps.into_iter().chain(alive).map(|path| Op::DeleteOwned { path }).collect();
+        for (path, node) in found.filter_map(|(path, node)| Some((path, node?))) {
+            let mut merged = codec::or_report(Ledger::decode(&path, &node)).map(|(_, lane)| lane).unwrap_or_default();
+            merged.merge(&ledger);
+            if ledger.len() > 0 && merged.len() > MAX_QUEUES {
+                is_all = false;
+                break;
+            }
+            ledger = merged;
+            ops.push(Op::Delete { path, version: Some(node.version) });
+        }
+        ops.extend(ledger.fold(self.store).await?);
+        Ok(Remains { ops, is_all, has_stamps })
+    }
+
+    async fn release_queue(&mut self, queue: Generation) -> Result<(), Stop> {
+        let dirs = self.store.list(&queue.locks(), Freshness::Monotonic).await?;
+        let buckets: Vec<_> =
+            dirs.iter().filter_map(|dir| Some(Arc::new(queue.bucket(Place::parse(&dir.name)?)))).collect();
+        for buckets in buckets.chunks(BUCKETS_AT_ONCE) {
+            let dirs: Vec<Path> = buckets.iter().map(|bucket| bucket.locks.clone()).collect();
+            let listings = self.store.snapshot(&[], &dirs, Freshness::Monotonic).await?.dirs;
+            for (bucket, listing) in buckets.iter().zip(listings) {
+                let slots: Vec<Slot> = listing.iter().filter_map(|lock| Slot::new(bucket, &lock.name)).collect();
+                let locks: Vec<Path> = slots.iter().map(Slot::lock).collect();
+                let nodes = self.store.read_all(&locks, Freshness::Monotonic).await?;
+                let is_held = |path, node: Option<Node>| {
+                    node.and_then(|node| codec::or_report(codec::decode::<Lock>(path, &node)))
+                        .is_some_and(|lock| lock.owner == self.owner.0)
+                };
+                let held: Vec<Slot> = slots
+                    .into_iter()
+                    .zip(locks.iter().zip(nodes))
+                    .filter_map(|(slot, (path, node))| is_held(path, node).then_some(slot))
+                    .collect();
+                for slots in held.chunks(LOCKS_AT_ONCE) {
+                    while !self.release(queue, slots).await? {}
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// `false` is a conflict.
+    async fn release(&mut self, queue: Generation, slots: &[Slot]) -> Result<bool, Stop> {
+        let paths: Vec<Path> = slots.iter().map(|slot| slot.path.clone()).chain([queue.wake()]).collect();
+        let mut nodes = self.store.read_all(&paths, Freshness::Monotonic).await?;
+        if nodes.pop().flatten().is_none() {
+            return Ok(true);
+        }
+        let (mut ops, mut ledger) = (vec![Op::touch(queue.wake())], Ledger::default());
+        for (slot, node) in slots.iter().zip(nodes) {
+            let message =
+                node.filter(|_| self.locks == Locks::Crashed).and_then(|node| Stored::decode(slot.clone(), &node).ok());
+            let change = message.map_or_else(|| transition::release(slot), |message| transition::crash(&message));
+            ledger.add(queue, change.tally);
+            ops.extend(change.ops);
+        }
+        ops.extend(ledger.fold(self.store).await?);
+        let is_done = self.fenced_commit(ops).await?;
+        self.released += if is_done { slots.len() } else { 0 };
+        Ok(is_done)
+    }
+
+    /// Commits `ops` along with the record, marked as fenced. `false` is a conflict.
+    async fn fenced_commit(&mut self, mut ops: Vec<Op>) -> Result<bool, Stop> {
+        let revision = self.record.revision.wrapping_add(1);
+        let record = OwnerRecord { revision, is_fenced: true, seats: Vec::new(), ..self.record.clone() };
+        let (path, data) = (self.owner.record(), codec::encode(&record));
+        ops.insert(0, Op::Update { path, data, version: Some(self.version) });
+        let Some(updated) = self.attempt(&ops).await? else { return Ok(false) };
+        (self.record, self.version) = (record, updated[0]);
+        Ok(true)
+    }
+
+    /// `None` is a conflict over something other than the record.
+    async fn attempt(&mut self, ops: &[Op]) -> Result<Option<Vec<Version>>, Stop> {
+        match self.store.commit(ops).await {
+            Ok(committed) => {
+                self.conflicts = 0;
+                Ok(Some(committed.updated))
+            }
+            Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => Err(error.into()),
+            Err(CommitError::Conflict) => {
+                self.conflicts += 1;
+                let path = self.owner.record();
+                match self.store.read(&path, Freshness::Monotonic).await? {
+                    Some(node) if node.version != self.version => Err(Stop::Overtaken),
+                    None => Err(Stop::Overtaken),
+                    Some(_) if self.conflicts < MAX_CONFLICTS_IN_A_ROW => Ok(None),
+                    Some(_) => {
+                        Err(crate::Error::unavailable(format_args!("removing {path:?} keeps conflicting")).into())
+                    }
+                }
+            }
+        }
+    }
+}
+
+struct Remains {
+    ops: Vec<Op>,
+    /// Whether no lane is left after `ops`.
+    is_all: bool,
+    has_stamps: bool,
+}
