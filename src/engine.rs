@@ -105,10 +105,13 @@ impl Supervisor {
             self.presence.leave();
         };
         tokio::join!(biased; finish_tasks, self.presence.run(abort), self.trimmer.run(&self.closing));
-        let Some((owner, may_hold_locks)) = self.presence.drain().await else { return Ok(()) };
-        let locks = if may_hold_locks { Locks::GivenUp } else { Locks::None };
-        let remove = self.ctx.patiently(|| dissolve(&*self.ctx.store, owner, None, locks));
-        tokio::join!(biased; remove, self.trimmer.run_once()).0.map(drop)
+        let owner = self.presence.drain().await;
+        let remove = async {
+            let Some((owner, may_hold_locks)) = owner else { return Ok(()) };
+            let locks = if may_hold_locks { Locks::GivenUp } else { Locks::None };
+            self.ctx.patiently(|| dissolve(&*self.ctx.store, owner, None, locks)).await.map(drop)
+        };
+        tokio::join!(biased; remove, self.trimmer.run_once()).0
     }
 
     /// Completes when closing has taken too long.

@@ -69,6 +69,10 @@ mod name;
 mod sync;
 mod token;
 
+#[cfg(test)]
+#[path = "../tests/suite/mod.rs"]
+mod suite;
+
 /// For `.next()` on a [`Subscription`].
 #[doc(no_inline)]
 pub use futures::StreamExt;

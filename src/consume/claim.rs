@@ -11,9 +11,12 @@ use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Change, Slot, Stored, transition};
 use crate::name::Name;
-use crate::owner::{Outcome, Rejection, Standing, Term};
+use crate::owner::{Applied, Outcome, Rejection, Standing, Term};
 use crate::store::{Freshness, Node, Path};
 use crate::sync::Lock as _;
+
+/// Reading within the claim saves a round trip, but on etcd it holds up all other writes meanwhile.
+const READ_WITH_CLAIM_BYTES: usize = 64 * 1024;
 
 /// A message that this client has locked and read.
 pub(crate) struct Claim {
@@ -46,9 +49,13 @@ pub(super) struct Haul {
 
 /// Locks `slots`, and then reads them, which proves that they are still there.
 pub(super) async fn claim(source: Arc<Source>, standing: Standing, slots: Vec<Slot>) -> Result<Haul> {
-    let change = transition::claim(source.queue(), &slots, standing.owner.id);
-    let token = match standing.owner.claim(change).outcome().await {
-        Ok(applied) => applied.commit,
+    let paths: Vec<Path> = slots.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
+    let mut change = transition::claim(source.queue(), &slots, standing.owner.id);
+    if slots.iter().map(|slot| slot.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES {
+        change.then_read.clone_from(&paths);
+    }
+    let Applied { commit: token, read, .. } = match standing.owner.claim(change).outcome().await {
+        Ok(applied) => applied,
         Err(Rejection::QueueGone) => return Err(source.destroyed()),
         // Only a fenced owner is left in doubt, and recovery releases whatever it locked.
         Err(Rejection::Failed(error)) if error.kind() != ErrorKind::OutcomeUnknown => return Err(error),
@@ -57,7 +64,6 @@ pub(super) async fn claim(source: Arc<Source>, standing: Standing, slots: Vec<Sl
             return Ok(Haul { claims: Vec::new(), is_stale: true });
         }
     };
-    let paths: Vec<Path> = slots.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
     source.inbox.locked(slots.len());
     let lock = |slot: &Slot| Lock {
         source: source.clone(),
@@ -66,8 +72,12 @@ pub(super) async fn claim(source: Arc<Source>, standing: Standing, slots: Vec<Sl
         handed_out: None,
     };
     let locks: Vec<Lock> = slots.iter().map(lock).collect();
-    let read = || source.store().read_all(&paths, Freshness::Monotonic);
-    let mut nodes = source.engine.ctx.patiently(read).await?.into_iter();
+    let mut nodes = match read.filter(|nodes| nodes.len() == paths.len()) {
+        Some(nodes) => nodes.into_iter(),
+        None => {
+            source.engine.ctx.patiently(|| source.store().read_all(&paths, Freshness::Monotonic)).await?.into_iter()
+        }
+    };
 
     let mut haul = Haul { claims: Vec::with_capacity(slots.len()), is_stale: false };
     for (slot, mut lock) in slots.into_iter().zip(locks) {

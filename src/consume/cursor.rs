@@ -23,6 +23,8 @@ pub(super) struct Cursor {
     page: Option<(Arc<Bucket>, Instant)>,
     candidates: VecDeque<Candidate>,
     stage: Stage,
+    /// From this bucket on, closed ones are dealt out whole. The one in hand is finished the way it was begun.
+    whole_from: Option<u64>,
     /// On the open bucket, with its number, and on the log's own node, which changes when that bucket is closed.
     appends: Option<(u64, Watch)>,
     roll: Option<Watch>,
@@ -53,6 +55,7 @@ impl Cursor {
             page: None,
             candidates: VecDeque::new(),
             stage: Stage::Behind,
+            whole_from: None,
             appends: None,
             roll: None,
         }
@@ -98,6 +101,12 @@ impl Cursor {
         if self.is_at_tail() && waits {
             self.arm(source).await?;
         }
+        let next = self.page.as_ref().map_or(0, |(bucket, _)| bucket.place.bucket + 1);
+        self.whole_from = source.inbox.is_brisk().then(|| self.whole_from.unwrap_or(next));
+        let (share, whole_from) = (&mut self.share, self.whole_from);
+        let is_anothers =
+            |bucket| whole_distance(whole_from, peers, bucket).is_some_and(|d| !share.admits((bucket, 0), d));
+        self.reader.skip_while(source.store(), is_anothers).await?;
         let Some(page) = self.reader.next_page(source.store()).await? else {
             self.stage = Stage::Parked;
             return Ok(());
@@ -128,31 +137,38 @@ impl Cursor {
 
     fn choose(&mut self, source: &Source, peers: &Peers, page: Page) {
         let number = page.bucket.place.bucket;
-        let (is_final, is_empty, mut wants_any) = (page.is_closed && page.is_whole, page.entries.is_empty(), false);
+        source.note_if_spent(&page);
+let (is_final, mut wants_any) = (page.is_closed && page.is_whole && !page.entries.is_empty(), false);
+        // Locks in another's bucket show that it is at work there, and a race with it would go on to the end.
+        let is_begun = page.entries.iter().any(|entry| entry.is_locked);
+        let whole = whole_distance(self.whole_from, peers, number).filter(|_| page.is_closed);
+        let whole = whole.map(|distance| if distance > 0 && is_begun { distance + peers.count() } else { distance });
         for entry in page.entries {
             let Some(label) = source.wanted(&entry.name) else { continue };
             wants_any = true;
-            if !entry.is_locked && self.share.admits((number, entry.order), peers.distance(&label)) {
+            if !entry.is_locked
+                && self.share.admits((number, entry.order), whole.unwrap_or_else(|| peers.distance(&label)))
+            {
                 self.candidates.push_back(Candidate { name: entry.name, label, order: entry.order });
             }
         }
-        if is_final && is_empty {
-            source.engine.trimmer.note(&page.bucket);
-        } else if is_final && !wants_any {
+        if is_final && !wants_any {
             self.reader.ignore(number);
         }
         self.page = Some((page.bucket, Instant::now()));
     }
 
-    /// Takes the first candidates: at most `messages`, and no more than weigh `bytes` unless the first alone does.
-    pub(super) fn take(&mut self, messages: usize, bytes: usize) -> Vec<Slot> {
+    /// Takes the first candidates: at most `messages` in `runs` runs, weighing `bytes` unless the first weighs more.
+    pub(super) fn take(&mut self, messages: usize, mut runs: usize, bytes: usize) -> Vec<Slot> {
         let Some((bucket, _)) = &self.page else { return Vec::new() };
         let (mut slots, mut weight, mut last): (_, _, Option<Position>) = (Vec::new(), 0, None);
         for candidate in self.candidates.iter().take(messages) {
             weight += candidate.label.weight();
-            if weight > bytes && !slots.is_empty() {
+            let starts_run = slots.last().is_none_or(|previous: &Slot| !candidate.label.follows(&previous.label));
+            if !slots.is_empty() && (weight > bytes || starts_run && runs == 0) {
                 break;
             }
+            runs -= usize::from(starts_run);
             slots.push(Slot::labelled(bucket, &candidate.name, candidate.label));
             last = Some((bucket.place.bucket, candidate.order));
         }
@@ -160,4 +176,8 @@ impl Cursor {
         last.into_iter().for_each(|position| self.share.claimed(position, Instant::now()));
         slots
     }
+}
+
+fn whole_distance(whole_from: Option<u64>, peers: &Peers, bucket: u64) -> Option<usize> {
+    whole_from.filter(|&from| from <= bucket).and_then(|_| peers.distance_to_bucket(bucket))
 }

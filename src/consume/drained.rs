@@ -51,6 +51,7 @@ async fn find_work(until: Until, sources: &[Arc<Source>]) -> Result<Option<(&Sou
     for source in sources {
         let mut scan = Scan::start(source.store(), source.queue()).await?.ok_or_else(|| source.destroyed())?;
         while let Some(page) = scan.next_page(source.store()).await? {
+            source.note_if_spent(&page);
             let mut entries = page.entries.iter().filter(|entry| until == Until::Empty || !entry.is_locked);
             if entries.any(|entry| source.wanted(&entry.name).is_some()) {
                 return Ok(Some((source, page.bucket.messages.clone())));

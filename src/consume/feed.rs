@@ -27,7 +27,7 @@ use crate::store::{Freshness, Load, Store, Target, Watch};
 use crate::upkeep::{Observer, Roster};
 
 /// Beyond this, a larger claim is no faster.
-const MAX_CLAIM: usize = 256;
+const MAX_CLAIM: usize = 512;
 /// The least that an idle consumer leaves a message to the one that it prefers.
 const SHORTEST_IDLE_WAIT: Duration = Duration::from_millis(10);
 /// With other consumers about, a listing older than this is likely to lose the race.
@@ -52,7 +52,7 @@ pub(super) struct Feed {
     in_flight: FuturesOrdered<JoinHandle<Landing>>,
     /// Buckets in which a claim went wrong.
     stale: Vec<Place>,
-    max_claim: usize,
+    max_runs: usize,
 }
 
 struct Landing {
@@ -77,7 +77,7 @@ impl Feed {
             next_review: None,
             in_flight: FuturesOrdered::new(),
             stale: Vec::new(),
-            max_claim: max_claim(source.store()),
+            max_runs: max_runs(source.store()),
             source,
         }
     }
@@ -112,7 +112,7 @@ impl Feed {
             return Ok(false);
         }
         let inbox = self.source.inbox.clone();
-        let batching = Batching { most: self.max_claim, is_pipelined: !self.in_flight.is_empty() };
+        let batching = Batching { most: MAX_CLAIM, is_pipelined: !self.in_flight.is_empty() };
         let can_claim = has_candidates && self.in_flight.len() < CLAIM_LANES;
         let alarm = self.alarm(has_candidates);
         let (cursors, wake, next_restart) = (&mut self.cursors, &mut self.wake, &mut self.next_restart);
@@ -219,7 +219,7 @@ impl Feed {
     fn find_peers(&mut self) {
         let roster = self.roster.as_mut().and_then(|roster| roster.borrow_and_update().clone()).unwrap_or_default();
         let Some((guard, owner)) = self.seat.as_ref().zip(self.source.engine.presence.current()) else { return };
-        let mut peers = Peers::default();
+        let mut peers = Peers { own: guard.seat.kinds.clone(), ..Peers::default() };
         for (peer, seat) in roster.iter().filter(|(_, seat)| seat.queue == guard.seat.queue) {
             match (*peer, seat.number).cmp(&(owner.id, guard.seat.number)) {
                 std::cmp::Ordering::Less => peers.before.push(seat.kinds.clone()),
@@ -235,7 +235,7 @@ impl Feed {
     async fn launch(&mut self, mut reservation: Reservation) -> Result<()> {
         let standing = self.source.stake.standing().await?;
         let Some(index) = self.catch_up(true).await? else { return Ok(()) };
-        let slots = self.cursors[index].take(reservation.messages, reservation.bytes);
+        let slots = self.cursors[index].take(reservation.messages, self.max_runs, reservation.bytes);
         let Some(place) = slots.first().map(|slot| slot.bucket.place) else { return Ok(()) };
         reservation.resize(slots.len(), slots.iter().map(|slot| slot.label.weight()).sum());
         let source = self.source.clone();
@@ -300,9 +300,9 @@ fn poll_watches(
     if has_fired { Poll::Ready(()) } else { Poll::Pending }
 }
 
-/// The most locks that the store takes in one transaction, beside the steps that go with them.
-fn max_claim(store: &dyn Store) -> usize {
-    const OVERHEAD: usize = 5;
-    let load = |steps| Load { steps, conditions: steps, bytes: steps * 1024, appended_dirs: 0 };
-    (1..=MAX_CLAIM).rfind(|locks| store.fits(load(locks + OVERHEAD))).unwrap_or(1)
+/// How many runs of locks the store takes in the largest claim, beside the steps that go with them.
+fn max_runs(store: &dyn Store) -> usize {
+    const OVERHEAD: usize = 8;
+    let load = |runs| Load { steps: MAX_CLAIM + OVERHEAD, conditions: runs + OVERHEAD, ..Load::default() };
+    (1..=MAX_CLAIM).rfind(|&runs| store.fits(load(runs))).unwrap_or(1)
 }

@@ -283,6 +283,10 @@ impl Inbox {
         self.state.locked().races
     }
 
+    pub(super) fn is_brisk(&self) -> bool {
+        self.state.locked().prefetch.is_brisk()
+    }
+
     pub(super) fn round_trip(&self) -> Duration {
         self.state.locked().prefetch.round_trip()
     }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const MAX_MESSAGES: usize = 2048;
+const BRISK: usize = 16;
 const SHORTEST_WINDOW: Duration = Duration::from_millis(40);
 const LONGEST_WINDOW: Duration = Duration::from_millis(400);
 
@@ -15,11 +16,12 @@ pub(super) struct Prefetch {
     window_start: Instant,
     this_window: usize,
     last_window: usize,
+    is_brisk: bool,
 }
 
 impl Prefetch {
     pub(super) fn new(now: Instant) -> Self {
-        Self { round_trip: Duration::ZERO, window_start: now, this_window: 0, last_window: 0 }
+        Self { round_trip: Duration::ZERO, window_start: now, this_window: 0, last_window: 0, is_brisk: false }
     }
 
     pub(super) fn claimed_in(&mut self, round_trip: Duration) {
@@ -41,7 +43,9 @@ impl Prefetch {
 
     pub(super) fn settled(&mut self, took: Duration, now: Instant) {
         self.advance(now);
-        self.this_window += usize::from(took < self.window() / 2);
+        let is_quick = took < self.window() / 2;
+        self.this_window += usize::from(is_quick);
+        self.is_brisk = self.this_window >= BRISK || self.is_brisk && is_quick;
     }
 
     pub(super) fn allowance(&mut self, now: Instant) -> usize {
@@ -49,8 +53,13 @@ impl Prefetch {
         self.this_window.max(self.last_window).min(MAX_MESSAGES)
     }
 
+    /// Whether a whole bucket would be dealt with soon. Unlike the allowance, this outlasts a stall of the store.
+    pub(super) fn is_brisk(&self) -> bool {
+        self.is_brisk
+    }
+
     pub(super) fn reset(&mut self) {
-        (self.this_window, self.last_window) = (0, 0);
+        (self.this_window, self.last_window, self.is_brisk) = (0, 0, false);
     }
 
     fn advance(&mut self, now: Instant) {

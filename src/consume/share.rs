@@ -2,6 +2,7 @@
 //!
 //! Each message puts the consumers in an order of its own, which they all work out alike from its name. The first in
 //! that order takes it at once. The others leave it for a while, and the further back they are, the longer.
+//! Consumers that are fast deal out closed buckets in the same way, so that each is listed once and claimed in bulk.
 
 use std::time::Duration;
 
@@ -15,8 +16,9 @@ const BUSY_WAIT: Duration = Duration::from_secs(1);
 /// The consumers of one queue, as one of them sees them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Peers {
-    /// The kinds that each takes, where none means all: for those ranked before this consumer, and after it.
+    /// The kinds that each takes, where none means all: those ranked before this consumer, itself, and the rest.
     pub before: Vec<Vec<u32>>,
+    pub own: Vec<u32>,
     pub after: Vec<Vec<u32>>,
 }
 
@@ -25,21 +27,33 @@ impl Peers {
         self.before.is_empty() && self.after.is_empty()
     }
 
+    pub(super) fn count(&self) -> usize {
+        self.before.len() + 1 + self.after.len()
+    }
+
     /// How many consumers come before this one for that message.
     pub(super) fn distance(&self, label: &Label) -> usize {
         let takes = |kinds: &&Vec<u32>| {
             kinds.is_empty() || label.kind.is_some_and(|kind| kinds.contains(&(kind.bits() as u32)))
         };
         let rank = self.before.iter().filter(takes).count();
-        let count = rank + 1 + self.after.iter().filter(takes).count();
-        // Messages published together are numbered in a row, so the first choice deals them out evenly.
-        let number = label.uid.bits() as u64;
-        let behind_first = (rank + count - (number % count as u64) as usize) % count;
-        if behind_first == 0 {
-            return 0;
-        }
-        // The second choice varies too, so that a stuck consumer's messages do not all fall to one other.
-        1 + ((behind_first as u64 + number / count as u64) % (count as u64 - 1)) as usize
+        distance(rank, rank + 1 + self.after.iter().filter(takes).count(), label.uid.bits() as u64)
+    }
+
+    /// The same for a whole bucket, if there are others and all take the same messages.
+    pub(super) fn distance_to_bucket(&self, bucket: u64) -> Option<usize> {
+        let are_alike = !self.is_alone() && self.before.iter().chain(&self.after).all(|kinds| *kinds == self.own);
+        are_alike.then(|| distance(self.before.len(), self.count(), bucket))
+    }
+}
+
+/// Things that are numbered in a row are dealt out evenly. The second choice varies too, so that a stuck consumer's
+/// share does not all fall to one other.
+fn distance(rank: usize, count: usize, number: u64) -> usize {
+    let (rank, count) = (rank as u64, count as u64);
+    match (rank + count - number % count) % count {
+        0 => 0,
+        behind_first => 1 + ((behind_first + number / count) % (count - 1)) as usize,
     }
 }
 
@@ -121,7 +135,7 @@ mod tests {
     use crate::token::Uid;
 
     fn peers(rank: usize, count: usize) -> Peers {
-        Peers { before: vec![Vec::new(); rank], after: vec![Vec::new(); count - rank - 1] }
+        Peers { before: vec![Vec::new(); rank], own: Vec::new(), after: vec![Vec::new(); count - rank - 1] }
     }
 
     fn label(number: u64) -> Label {
@@ -141,7 +155,7 @@ mod tests {
     #[test]
     fn messages_are_dealt_evenly_among_those_who_take_their_kind() {
         assert_eq!((0..800).filter(|&number| peers(3, 8).distance(&label(number)) == 0).count(), 100);
-        let others_take_another_kind = Peers { before: vec![vec![1]], after: vec![vec![2, 3]] };
+        let others_take_another_kind = Peers { before: vec![vec![1]], own: vec![7], after: vec![vec![2, 3]] };
         let of_kind_seven = |number| Label { kind: Some(KindHash::new(7_u32)), ..label(number) };
         assert!((0..10).all(|number| others_take_another_kind.distance(&of_kind_seven(number)) == 0));
     }

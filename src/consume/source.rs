@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use super::inbox::Inbox;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind};
+use crate::log::Page;
 use crate::message::{KindHash, Label};
 use crate::name::Name;
 use crate::owner::Stake;
@@ -71,6 +72,13 @@ impl Source {
     pub(super) fn takes_kind(&self, kind: Option<&str>) -> bool {
         let kinds = &self.selection.kinds;
         kinds.is_empty() || kinds.iter().any(|taken| Some(taken.as_str()) == kind)
+    }
+
+    /// Closed buckets that were emptied by a client that then died are trimmed by whoever comes by.
+    pub(super) fn note_if_spent(&self, page: &Page) {
+        if page.is_closed && page.is_whole && page.entries.is_empty() {
+            self.engine.trimmer.note(&page.bucket);
+        }
     }
 
     pub(super) fn note_release(&self) {

@@ -64,15 +64,34 @@ impl Reader {
         self.ignored.insert(bucket);
     }
 
-    /// `None` means that the log does not exist. Safe to cancel.
-    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<Page>> {
-        let log = self.queue.log(self.place.log);
+    /// Passes over the closed buckets next in line that `is_skipped` picks, without listing them.
+    pub(crate) async fn skip_while(
+        &mut self,
+        store: &(dyn Store + 'static),
+        mut is_skipped: impl FnMut(u64) -> bool,
+    ) -> Result<()> {
+        self.find_buckets(store).await?;
+        while self.known.len() > 1 && is_skipped(self.known[0]) {
+            self.known.pop_front();
+            (self.place.bucket, self.after) = (self.known[0], None);
+        }
+        Ok(())
+    }
+
+    async fn find_buckets(&mut self, store: &(dyn Store + 'static)) -> Result<()> {
         if self.known.is_empty() {
-            let listing = store.list(&log, Freshness::Monotonic).await?;
+            let listing = store.list(&self.queue.log(self.place.log), Freshness::Monotonic).await?;
             let buckets: BTreeSet<u64> = listing.iter().filter_map(|child| parse_bucket(&child.name)).collect();
             self.ignored.retain(|bucket| buckets.contains(bucket));
             self.known = buckets.range(self.place.bucket..).filter(|n| !self.ignored.contains(n)).copied().collect();
         }
+        Ok(())
+    }
+
+    /// `None` means that the log does not exist. Safe to cancel.
+    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<Page>> {
+        self.find_buckets(store).await?;
+        let log = self.queue.log(self.place.log);
         let Some(&number) = self.known.front() else { return Ok(None) };
         let bucket = self.queue.bucket(Place { bucket: number, ..self.place });
         // One snapshot: a listing made before the bucket closed could miss its last messages.

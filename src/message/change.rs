@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Tally;
 use crate::layout::Log;
-use crate::store::Op;
+use crate::store::{Op, Path};
 use crate::token::Generation;
 
 /// Conditions and writes on one queue that commit together, and only while that queue exists.
@@ -15,6 +15,8 @@ pub(crate) struct Change {
     pub queue: Generation,
     pub ops: Vec<Op>,
     pub append: Option<Append>,
+    /// Nodes to read once it has committed.
+    pub then_read: Vec<Path>,
     pub tally: Tally,
     /// Whether it puts work behind the consumers' cursors, so that they must go back.
     pub wakes: bool,
@@ -34,6 +36,14 @@ pub(crate) struct Append {
 
 impl Change {
     pub(crate) fn new(queue: Generation) -> Self {
-        Self { queue, ops: Vec::new(), append: None, tally: Tally::default(), wakes: false, makes_dirs: false }
+        Self {
+            queue,
+            ops: Vec::new(),
+            append: None,
+            then_read: Vec::new(),
+            tally: Tally::default(),
+            wakes: false,
+            makes_dirs: false,
+        }
     }
 }

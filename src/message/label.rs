@@ -31,6 +31,11 @@ impl Label {
         Some(label)
     }
 
+    /// Whether no other message's name can lie between `previous` and this one.
+    pub(crate) fn follows(&self, previous: &Self) -> bool {
+        self.uid.bits() == previous.uid.bits() + 1
+    }
+
     /// About how much memory the message takes once it is read.
     pub(crate) fn weight(&self) -> usize {
         (2 + usize::from(self.body_kib.unwrap_or(0))) * 1024

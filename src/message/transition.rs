@@ -43,13 +43,16 @@ pub(crate) fn publish(queue: Generation, draft: &Draft, uid: Uid, now_ms: u64) -
     change
 }
 
-/// Locks all of `slots` or none. The listing may be stale, and checking every message would halve what etcd takes
-/// at once. So this checks the first, the likeliest to be gone, and the caller proves the rest by reading them after.
+/// Locks all of `slots` or none. The listing may be stale, and etcd takes few conditions at once.
+/// So this checks the first, the likeliest to be gone, and the caller proves the rest by reading them after.
 pub(crate) fn claim(queue: Generation, slots: &[Slot], owner: OwnerId) -> Change {
     let lock = codec::encode(&Lock { owner: owner.0 });
     let mut change = Change::new(queue);
     change.ops.extend(slots.first().map(|first| Op::exists(first.path.clone())));
-    change.ops.extend(slots.iter().map(|slot| Op::Create { path: slot.lock(), data: lock.clone() }));
+    let runs = slots.chunk_by(|a, b| b.label.follows(&a.label));
+    change
+        .ops
+        .extend(runs.map(|run| Op::CreateRun { paths: run.iter().map(Slot::lock).collect(), data: lock.clone() }));
     change.tally.locks = slots.len() as i64;
     change
 }

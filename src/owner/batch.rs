@@ -69,7 +69,7 @@ impl<'a> Batch<'a> {
         let is_blocked = self.plan.members.len() >= MAX_MEMBERS
             || !self.plan.ledger.has_room_for(change.queue)
             || joined.is_some_and(|tail| tail.filled >= self.bucket_size)
-            || change.ops.iter().any(|op| self.paths.contains(op.path()));
+            || change.ops.iter().flat_map(Op::paths).any(|path| self.paths.contains(path));
         if is_blocked {
             return Some(member);
         }
@@ -86,7 +86,8 @@ impl<'a> Batch<'a> {
             data: append.data.clone(),
         });
 
-        let mut load = self.load + append.as_ref().map(Op::load).unwrap_or_default();
+        let mut load =
+            self.load + Load::of_reads(&change.then_read) + append.as_ref().map(Op::load).unwrap_or_default();
         if let Some((ops, _)) = &opening {
             load = load + Load::of(ops) + Load::DIR + Load::COUNT;
         }
@@ -136,7 +137,7 @@ impl<'a> Batch<'a> {
             if let (true, Op::Create { data, .. }) = (pointer == Some(index), &mut op) {
                 *data = Pointer::place(data, bucket);
             }
-            self.paths.insert(op.path().clone());
+            self.paths.extend(op.paths().iter().cloned());
             self.ops.push(op);
         }
         *self.wakes.entry(change.queue).or_default() |= change.wakes;

@@ -32,7 +32,7 @@ impl Findings {
         for member in members {
             paths.insert(member.change.queue.wake());
             for op in member.change.ops.iter().filter(|op| is_checked(op, member)) {
-                paths.insert(op.path().clone());
+                paths.extend(op.paths().iter().cloned());
                 paths.extend(op.needed_dir().map(|_| op.path().parent()));
             }
         }
@@ -49,6 +49,7 @@ impl Findings {
         let found = self.node(op.path());
         match op {
             Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => found.is_none(),
+            Op::CreateRun { paths, .. } => paths.iter().all(|path| self.node(path).is_none()),
             Op::Append { .. } | Op::DeleteOwned { .. } => found.is_some(),
             Op::Update { version, .. }
             | Op::Delete { version, .. }
@@ -67,6 +68,8 @@ impl Findings {
         let (mut missing_dirs, mut gone) = (Vec::new(), Vec::new());
         for op in member.change.ops.iter().filter(|op| is_checked(op, member)) {
             match op {
+                // What stands in a run's way need not be one of its own nodes.
+                Op::CreateRun { .. } if member.strikes >= STRIKES_TO_GO_ALONE => return conflict(op.path()),
                 _ if self.holds(op) => {}
                 Op::DeleteOwned { path } => gone.push(path.clone()),
                 _ => return conflict(op.path()),

@@ -114,7 +114,9 @@ impl Lane {
         if plan.members.is_empty() {
             return Ok(());
         }
-        match self.writer.send(ops, plan.ledger.clone()).await {
+        let then_read: Vec<Path> =
+            plan.members.iter().flat_map(|(member, _)| &member.change.then_read).cloned().collect();
+        match self.writer.send(ops, &then_read, plan.ledger.clone()).await {
             Verdict::Committed { number, details } => self.committed(plan, number, details).await,
             Verdict::Conflict => {
                 let sent = self.put_back(plan.members);
@@ -172,9 +174,13 @@ impl Lane {
         count
     }
 
-    async fn committed(&mut self, mut plan: Plan, commit: u64, details: Option<Committed>) -> Result<()> {
+    async fn committed(&mut self, mut plan: Plan, commit: u64, mut details: Option<Committed>) -> Result<()> {
         self.locks.fetch_add(plan.members.iter().map(|(member, _)| member.change.tally.locks).sum(), Ordering::SeqCst);
-        plan.members.into_iter().for_each(|(member, bucket)| member.finish(Ok(Applied { commit, bucket })));
+        let mut nodes = details.as_mut().and_then(|details| details.read.take()).map(Vec::into_iter);
+        for (member, bucket) in plan.members {
+            let read = nodes.as_mut().map(|nodes| nodes.take(member.change.then_read.len()).collect());
+            member.finish(Ok(Applied { commit, bucket, read }));
+        }
         let Some(details) = details else {
             self.tails.retain(|key, _| !plan.tails.contains_key(key));
             return Ok(());
@@ -218,7 +224,7 @@ impl Lane {
     /// Empties the ledger into the queues' totals.
     async fn fold(&mut self) -> Result<()> {
         let ops = self.writer.ledger.fold(&*self.ctx.store).await?;
-        match self.writer.send(ops, Ledger::default()).await {
+        match self.writer.send(ops, &[], Ledger::default()).await {
             Verdict::Committed { .. } => {}
             Verdict::Conflict => self.diagnose(0, Vec::new()).await?,
             Verdict::NotApplied(error) => return Err(error),

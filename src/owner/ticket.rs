@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
 
-use tokio::sync::oneshot;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::error::{Error, ErrorKind};
 use crate::message::Change;
@@ -11,11 +11,13 @@ use crate::store::{Node, Path};
 
 pub(crate) type Outcome = Result<Applied, Rejection>;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) struct Applied {
     pub commit: u64,
     /// Where the change's append went, if it had one.
     pub bucket: u64,
+    /// What it asked to be read, unless that was lost on the way.
+    pub read: Option<Vec<Option<Node>>>,
 }
 
 /// Why a change was not applied. Only `Failed` with [`ErrorKind::OutcomeUnknown`] leaves that open.
@@ -54,9 +56,13 @@ impl Ticket {
         (&mut self.outcome).await.unwrap_or_else(|_| Err(self.withdraw(Error::closed())))
     }
 
-    /// The outcome, if the lane has given it.
+    /// The outcome, if the lane has given it or has stopped.
     pub(crate) fn try_outcome(&mut self) -> Option<Outcome> {
-        self.outcome.try_recv().ok()
+        match self.outcome.try_recv() {
+            Ok(outcome) => Some(outcome),
+            Err(TryRecvError::Empty) => None,
+            Err(TryRecvError::Closed) => Some(Err(self.withdraw(Error::closed()))),
+        }
     }
 
     /// Stops waiting. The change fails with `cause` if it can still be held back.

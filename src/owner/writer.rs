@@ -35,10 +35,11 @@ impl Writer {
     }
 
     /// Commits `ops` after a first step that moves the lane and stores `ledger` in it.
-    pub(super) async fn send(&mut self, mut ops: Vec<Op>, ledger: Ledger) -> Verdict {
+    pub(super) async fn send(&mut self, mut ops: Vec<Op>, then_read: &[Path], ledger: Ledger) -> Verdict {
         self.turn += 1;
         ops.insert(0, self.step(&ledger));
-        let verdict = match self.ctx.store.commit(&ops).await {
+        let sent = tokio::time::Instant::now();
+        let verdict = match self.ctx.store.transact(&ops, then_read).await {
             Ok(mut committed) => {
                 self.version = committed.updated.remove(0);
                 Verdict::Committed { number: committed.number, details: Some(committed) }
@@ -47,6 +48,7 @@ impl Writer {
             Err(CommitError::NotApplied(error)) => Verdict::NotApplied(error),
             Err(CommitError::Unknown(cause)) => self.resolve(cause).await,
         };
+        tracing::trace!(lane = ?self.path, steps = ops.len(), took = ?sent.elapsed(), "a transaction has ended");
         if matches!(verdict, Verdict::Committed { .. }) {
             self.ledger = ledger;
         }

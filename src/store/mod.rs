@@ -30,7 +30,8 @@ use crate::error::Result;
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
     /// Applies all of `ops` or none. A path may appear once, and a directory comes before what is created in it.
-    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError>;
+    /// `then_read` is read as of the commit or later, without waiting for a second round trip.
+    async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError>;
 
     /// Whether a transaction of this size is within the store's limits.
     fn fits(&self, load: Load) -> bool;
@@ -56,6 +57,10 @@ pub(crate) trait Store: Send + Sync {
 }
 
 impl dyn Store {
+    pub(crate) async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
+        self.transact(ops, &[]).await
+    }
+
     pub(crate) async fn read(&self, path: &Path, freshness: Freshness) -> Result<Option<Node>> {
         Ok(self.snapshot(std::slice::from_ref(path), &[], freshness).await?.nodes.pop().flatten())
     }

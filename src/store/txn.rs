@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Path, Version};
+use super::{Node, Path, Version};
 use crate::config::MAX_ROOT_BYTES;
 use crate::error::Error;
 
@@ -15,6 +15,12 @@ pub(crate) enum Op {
     /// Needs the parent, and no node at `path`.
     Create {
         path: Path,
+        data: Bytes,
+    },
+    /// Creates siblings, given in the order of their names. It may also conflict if any other node's name lies between
+    /// the first and the last, which lets etcd check them all with one compare.
+    CreateRun {
+        paths: Arc<[Path]>,
         data: Bytes,
     },
     /// Creates `dir/label.N`, where the store picks the number. A label must never be used twice in one directory,
@@ -71,10 +77,11 @@ impl Op {
         Self::Update { path, data: Bytes::new(), version: None }
     }
 
-    /// The node that this step names; for an append, its directory.
+    /// The node that this step names; for an append, its directory, and for a run, its first.
     pub(crate) fn path(&self) -> &Path {
         match self {
             Self::Append { dir, .. } => dir,
+            Self::CreateRun { paths, .. } => &paths[0],
             Self::Create { path, .. }
             | Self::Ephemeral { path }
             | Self::Update { path, .. }
@@ -86,12 +93,20 @@ impl Op {
         }
     }
 
+    /// All the nodes that this step names.
+    pub(crate) fn paths(&self) -> &[Path] {
+        match self {
+            Self::CreateRun { paths, .. } => paths,
+            _ => std::slice::from_ref(self.path()),
+        }
+    }
+
     /// The directory that must exist for this step, unless that is the root.
     pub(crate) fn needed_dir(&self) -> Option<&str> {
         match self {
             Self::Append { dir, .. } => Some(dir.as_str()),
-            Self::Create { path, .. } | Self::Ephemeral { path } | Self::Absent { path } => {
-                Some(path.split().0).filter(|parent| !parent.is_empty())
+            Self::Create { .. } | Self::CreateRun { .. } | Self::Ephemeral { .. } | Self::Absent { .. } => {
+                Some(self.path().split().0).filter(|parent| !parent.is_empty())
             }
             _ => None,
         }
@@ -102,6 +117,7 @@ impl Op {
         let (steps, conditions, data) = match self {
             Self::Append { label, data, .. } => (1, 0, label.len() + data.len()),
             Self::Create { data, .. } | Self::Update { data, .. } => (1, 1, data.len()),
+            Self::CreateRun { paths, data } => (paths.len(), 1, paths.len() * data.len()),
             Self::Ephemeral { .. } | Self::Delete { .. } | Self::Check { .. } => (1, 1, 0),
             Self::DeleteOwned { .. } => (1, 0, 0),
             Self::DeleteDir { .. } => (2, 2, 0),
@@ -129,6 +145,10 @@ impl Load {
     pub(crate) const DIR: Self = Self { steps: 0, conditions: 1, bytes: 2 * Self::FRAMING, appended_dirs: 0 };
     /// Keeping count of the appends to one directory.
     pub(crate) const COUNT: Self = Self { steps: 0, conditions: 0, bytes: 16 * Self::FRAMING, appended_dirs: 1 };
+
+    pub(crate) fn of_reads(paths: &[Path]) -> Self {
+        paths.iter().fold(Self::default(), |load, path| load + Op::DeleteOwned { path: path.clone() }.load())
+    }
 
     pub(crate) fn of(ops: &[Op]) -> Self {
         let dirs: HashSet<&str> = ops.iter().filter_map(Op::needed_dir).collect();
@@ -173,6 +193,8 @@ pub(crate) struct Committed {
     pub updated: Vec<Version>,
     /// For each directory that was appended to, how many nodes it has ever had.
     pub appended: Vec<(Path, u64)>,
+    /// What was to be read afterwards, unless that failed.
+    pub read: Option<Vec<Option<Node>>>,
 }
 
 impl Committed {
@@ -184,7 +206,7 @@ impl Committed {
     }
 
     pub(super) fn new(number: u64, created: Version) -> Self {
-        Self { number, created, updated: Vec::new(), appended: Vec::new() }
+        Self { number, created, updated: Vec::new(), appended: Vec::new(), read: None }
     }
 }
 

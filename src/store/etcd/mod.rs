@@ -50,8 +50,8 @@ impl Etcd {
 
 #[async_trait]
 impl Store for Etcd {
-    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
-        self.keeper.call(|member| async move { self.write(&member, ops).await }).await?
+    async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
+        self.keeper.call(|member| async move { self.write(&member, ops, then_read).await }).await?
     }
 
     fn fits(&self, load: Load) -> bool {

@@ -65,7 +65,7 @@ pub(super) fn keys_of(response: TxnOpResponse) -> Vec<KeyValue> {
     }
 }
 
-fn node(key: KeyValue) -> Node {
+pub(super) fn node(key: KeyValue) -> Node {
     // A key's own `version` restarts when it is created again; the revision never does.
     let revision = key.mod_revision();
     Node { data: key.into_key_value().1.into(), version: Version(revision), commit: revision as u64 }

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse};
 
-use super::read::keys_of;
+use super::read::{keys_of, node};
 use super::session::Member;
 use super::{Etcd, REFUSALS, says_any};
 use crate::error::Error;
@@ -28,12 +28,18 @@ fn nesting_width(compares: usize, limit: usize) -> usize {
 }
 
 impl Etcd {
-    pub(super) async fn write(&self, member: &Member, ops: &[Op]) -> Result<Committed, CommitError> {
+    pub(super) async fn write(
+        &self,
+        member: &Member,
+        ops: &[Op],
+        then_read: &[Path],
+    ) -> Result<Committed, CommitError> {
         let mut plan = Plan { etcd: self, compares: Vec::new(), writes: Vec::new(), appends: Vec::new() };
         plan.require_dirs(ops);
         for op in ops {
             plan.add(op, member).map_err(CommitError::NotApplied)?;
         }
+        plan.writes.extend(then_read.iter().map(|path| TxnOp::get(self.keys.node(path.as_str()), None)));
         let appended: Vec<&Path> = plan.appends.iter().map(|&(dir, _)| dir).collect();
         let reply = member.kv.clone().txn(plan.finish()).await.map_err(|error| {
             let is_unsent = says_any(&error, REFUSALS) || says_any(&error, &["too many requests", "lease not found"]);
@@ -51,12 +57,14 @@ impl Etcd {
         let mut committed = Committed::new(revision as u64, Version(revision));
         committed.updated =
             ops.iter().filter(|op| matches!(op, Op::Update { .. })).map(|_| Version(revision)).collect();
-        if !appended.is_empty() {
-            let mut tallies = Vec::new();
-            collect_reads(reply.op_responses(), &mut tallies);
-            for (dir, tally) in appended.into_iter().zip(tallies) {
-                committed.note_appended(dir, tally.iter().map(tally_value).sum());
-            }
+        let mut reads = Vec::new();
+        if !appended.is_empty() || !then_read.is_empty() {
+            collect_reads(reply.op_responses(), &mut reads);
+        }
+        let mut reads = reads.into_iter();
+        committed.read = Some(reads.by_ref().take(then_read.len()).map(|mut keys| keys.pop().map(node)).collect());
+        for (dir, tally) in appended.into_iter().zip(reads) {
+            committed.note_appended(dir, tally.iter().map(tally_value).sum());
         }
         Ok(committed)
     }
@@ -85,6 +93,12 @@ impl<'a> Plan<'a> {
         let key = || keys.node(op.path().as_str());
         let (compare, write) = match op {
             Op::Create { data, .. } => (Some(absent(key())), Some(TxnOp::put(key(), data.to_vec(), None))),
+            Op::CreateRun { paths, data } => {
+                let puts = paths.iter().map(|path| TxnOp::put(keys.node(path.as_str()), data.to_vec(), None));
+                self.writes.extend(puts);
+                let past_last = keys.node(paths[paths.len() - 1].as_str()) + "\0";
+                (Some(absent(key()).with_range(past_last)), None)
+            }
             Op::Append { dir, label, data } => {
                 let key = format!("{}{label}.{}", keys.children(dir), self.next_position(dir));
                 (None, Some(TxnOp::put(key, data.to_vec(), None)))

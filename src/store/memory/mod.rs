@@ -82,15 +82,18 @@ impl Memory {
 
 #[async_trait]
 impl Store for Memory {
-    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
+    async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
         let session = self.reach().await.map_err(CommitError::NotApplied)?;
         let mut paths = HashSet::with_capacity(ops.len());
-        let is_valid = ops.iter().all(|op| matches!(op, Op::Append { .. }) || paths.insert(op.path()));
-        if !is_valid || !self.fits(Load::of(ops)) {
+        let is_valid =
+            ops.iter().all(|op| matches!(op, Op::Append { .. }) || op.paths().iter().all(|path| paths.insert(path)));
+        if !is_valid || !self.fits(Load::of(ops) + Load::of_reads(then_read)) {
             let cause = "the memory store refused a transaction that is too large or names a node twice";
             return Err(CommitError::NotApplied(Error::new(ErrorKind::Refused, cause)));
         }
-        self.server.locked().commit(ops, session).ok_or(CommitError::Conflict)
+        let mut server = self.server.locked();
+        let committed = server.commit(ops, session).ok_or(CommitError::Conflict)?;
+        Ok(Committed { read: Some(then_read.iter().map(|path| server.tree.read(path)).collect()), ..committed })
     }
 
     fn fits(&self, load: Load) -> bool {

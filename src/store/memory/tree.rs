@@ -1,6 +1,7 @@
-//! The memory store's data, with ZooKeeper's rules: versions are 32 bits and restart when a node is created again.
+//! The memory store's data, with the stricter rule of either server: versions are 32 bits and restart when a node is created again.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Bound;
 
 use bytes::Bytes;
 
@@ -91,6 +92,11 @@ impl Tree {
         let is_leaf = || !self.dirs.contains_key(op.path());
         match op {
             Op::Append { .. } => true,
+            Op::CreateRun { paths, .. } => {
+                let ((dir, first), (_, last)) = (paths[0].split(), paths[paths.len() - 1].split());
+                let span = (Bound::Included(first), Bound::Included(last));
+                self.dirs.get(dir).is_none_or(|children| children.range::<str, _>(span).next().is_none())
+            }
             Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => entry.is_none(),
             Op::Update { version, .. } | Op::Check { version, .. } => is_at(version),
             Op::Delete { version, .. } | Op::DeleteDir { version, .. } => is_at(version) && is_leaf(),
@@ -111,6 +117,7 @@ impl Tree {
         };
         match op {
             Op::Create { path, data } => create(self, path, data, None),
+            Op::CreateRun { paths, data } => paths.iter().for_each(|path| create(self, path, data, None)),
             Op::Ephemeral { path } => create(self, path, &Bytes::new(), Some(session)),
             Op::Append { dir, label, data } => {
                 let Some(parent) = self.entry_mut(dir) else { return };

@@ -37,8 +37,14 @@ impl ZooKeeper {
 
 #[async_trait]
 impl Store for ZooKeeper {
-    async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
-        self.keeper.call(|client| async move { multi::write(&client, ops).await }).await?
+    async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
+        let transact = |client: zk::Client| async move {
+            // A session's requests are served in order, so the read can go before the write is answered.
+            let (committed, read) =
+                tokio::join!(biased; multi::write(&client, ops), multi::read(&client, then_read, &[]));
+            Ok(Committed { read: read.ok().map(|snapshot| snapshot.nodes), ..committed? })
+        };
+        self.keeper.call(transact).await?
     }
 
     fn fits(&self, load: Load) -> bool {

@@ -34,6 +34,7 @@ pub(super) async fn write(client: &zk::Client, ops: &[Op]) -> Result<Committed, 
 /// How many requests of the multi stand for `op`.
 fn requests(op: &Op) -> usize {
     match op {
+        Op::CreateRun { paths, .. } => paths.len(),
         Op::Absent { .. } => 2,
         // Versions wrap round, and a check for -1 matches anything. A second write steps over it.
         Op::Update { version: Some(Version(-2)), .. } => 2,
@@ -46,6 +47,9 @@ fn add(multi: &mut zk::MultiWriter<'_>, op: &Op) -> Result<(), zk::Error> {
     let path = op.path().as_str();
     match op {
         Op::Create { data, .. } => multi.add_create(path, data, &PERSISTENT),
+        Op::CreateRun { paths, data } => {
+            paths.iter().try_for_each(|path| multi.add_create(path.as_str(), data, &PERSISTENT))
+        }
         Op::Append { label, data, .. } => multi.add_create(&[path, "/", label, "."].concat(), data, &SEQUENTIAL),
         Op::Ephemeral { .. } => multi.add_create(path, &[], &EPHEMERAL),
         Op::Update { data, version, .. } => {

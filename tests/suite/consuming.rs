@@ -1,0 +1,317 @@
+//! Polling and subscribing.
+
+use std::collections::BTreeSet;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures::FutureExt;
+use futures::future::join_all;
+use tokio::time::{Instant, sleep, timeout};
+
+use super::common::{PATIENCE, eventually, soon};
+use super::site::{Site, close, counts, drain, next, number, publish_numbers, seconds, text};
+use crate::context::LOOK_ANYWAY;
+use crate::store::Op;
+use crate::{ErrorKind, StreamExt};
+
+on_every_store!(
+    polls_come_in_order_across_buckets,
+    a_subscriber_keeps_order_while_messages_arrive,
+    polling_nothing_writes_nothing,
+    a_waiting_poll_wakes_on_a_publish,
+    a_released_message_keeps_its_place_and_gets_a_higher_token,
+    racing_pollers_get_each_message_once,
+    higher_priorities_go_first_even_when_they_come_later,
+    kinds_are_left_for_those_who_take_them,
+    a_slow_subscriber_hands_back_what_it_prefetched_and_keeps_order,
+    unsubscribing_releases_all_but_the_deliveries_that_are_out,
+    a_limit_claims_no_more_than_it_delivers,
+    a_dropped_poll_leaves_nothing_claimed,
+    an_idle_subscriber_writes_nothing,
+    unreadable_messages_are_passed_over_and_left_intact,
+    an_ack_survives_nodes_removed_by_hand,
+    closing_ends_subscriptions_and_releases_deliveries,
+    dropping_the_last_handle_closes_the_client,
+);
+
+async fn polls_come_in_order_across_buckets(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..50).await;
+    for expected in 0..50 {
+        let delivery = queue.poll().await.unwrap().unwrap();
+        assert_eq!(number(delivery.payload()), expected);
+        if expected == 0 {
+            assert_eq!(site.locks().await.len(), 1);
+        }
+        delivery.ack().await.unwrap();
+    }
+    assert!(queue.poll().await.unwrap().is_none());
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn a_subscriber_keeps_order_while_messages_arrive(site: Site) {
+    let (publishers, consumer) = ([site.queue().await, site.queue().await], site.queue().await);
+    let mut subscription = consumer.subscribe().await.unwrap();
+    let publish = async {
+        for (turn, first) in (0..420).step_by(7).enumerate() {
+            publish_numbers(&publishers[turn % 2], first..first + 7).await;
+        }
+    };
+    let consume = async {
+        for expected in 0..420 {
+            let delivery = next(&mut subscription).await;
+            assert_eq!(number(delivery.payload()), expected);
+            drop(delivery.ack());
+        }
+    };
+    tokio::join!(publish, consume);
+}
+
+async fn polling_nothing_writes_nothing(site: Site) {
+    let rig = site.rig("").await;
+    assert!(rig.queue().poll().await.unwrap().is_none());
+    assert_eq!(site.tree().await, []);
+    let other = site.queue().await;
+    publish_numbers(&other, 0..1).await;
+    drain(&other).await;
+    assert!(rig.queue().poll().await.unwrap().is_none());
+    rig.client.close().await.unwrap();
+    assert_eq!(rig.faults.writes.load(SeqCst), 0);
+}
+
+async fn a_waiting_poll_wakes_on_a_publish(site: Site) {
+    let (queue, publisher, start) = (site.queue().await, site.queue().await, Instant::now());
+    assert!(queue.poll_timeout(Duration::from_millis(200)).await.unwrap().is_none());
+    assert!(start.elapsed() >= Duration::from_millis(200));
+    // The first message makes the log; the second is only an append to it.
+    for payload in ["first", "second"] {
+        let publish = sleep(Duration::from_millis(300)).then(|()| publisher.publish(payload).into_future());
+        // Too short for the slow timer to stand in for the watch.
+        let (delivery, _) = tokio::join!(queue.poll_timeout(LOOK_ANYWAY - seconds(1)), publish);
+        let delivery = delivery.unwrap().unwrap();
+        assert_eq!(text(delivery.payload()), payload);
+        delivery.ack().await.unwrap();
+    }
+    publisher.publish("ready").await.unwrap();
+    assert!(queue.poll_timeout(Duration::ZERO).await.unwrap().is_some());
+    assert!(queue.poll_timeout(Duration::MAX).await.unwrap().is_some());
+}
+
+async fn a_released_message_keeps_its_place_and_gets_a_higher_token(site: Site) {
+    let (queue, other) = (site.queue().await, site.queue().await);
+    publish_numbers(&queue, 0..40).await;
+    let mut token = 0;
+    for queue in [&queue, &other].repeat(15) {
+        let delivery = queue.poll().await.unwrap().unwrap();
+        assert!(number(delivery.payload()) == 0 && delivery.token() > token && delivery.crashes() == 0);
+        token = delivery.token();
+        delivery.release().await.unwrap();
+    }
+
+    // A subscriber that has moved on by some buckets comes back for it.
+    let held = other.poll().await.unwrap().unwrap();
+    let mut subscription = queue.subscribe().await.unwrap();
+    for _ in 1..40 {
+        next(&mut subscription).await.ack().await.unwrap();
+    }
+    drop(held);
+    let again = timeout(LOOK_ANYWAY - seconds(5), next(&mut subscription)).await.unwrap();
+    assert_eq!(number(again.payload()), 0);
+}
+
+async fn racing_pollers_get_each_message_once(site: Site) {
+    let queues = join_all((0..5).map(|_| site.queue())).await;
+    publish_numbers(&queues[0], 0..100).await;
+    let poll_all = async |queue: &crate::Queue<crate::Raw>| {
+        let mut taken = Vec::new();
+        while let Some(delivery) = queue.poll().await.unwrap() {
+            taken.push(number(delivery.payload()));
+            delivery.ack().await.unwrap();
+        }
+        close(queue).await;
+        taken
+    };
+    let mut taken = join_all(queues.iter().map(poll_all)).await.concat();
+    taken.sort_unstable();
+    assert_eq!(taken, Vec::from_iter(0..100));
+    assert_eq!(site.locks().await, []);
+    assert_eq!(counts(&site.queue().await).await, (0, 0, 100));
+}
+
+async fn higher_priorities_go_first_even_when_they_come_later(site: Site) {
+    let queue = site.queue().await;
+    for (payload, priority) in [("low", 0), ("normal", 4), ("high", 9), ("normal too", 4)] {
+        queue.publish(payload).priority(priority).await.unwrap();
+    }
+    let mut subscription = queue.subscribe().await.unwrap();
+    let mut held = vec![next(&mut subscription).await];
+    queue.publish("new level").priority(7).await.unwrap();
+    queue.publish("high again").priority(9).await.unwrap();
+    // Long enough for the watches to have fired.
+    sleep(seconds(1)).await;
+    for _ in 0..5 {
+        held.push(next(&mut subscription).await);
+    }
+    let order: Vec<_> = held.iter().map(|delivery| (text(delivery.payload()), delivery.priority())).collect();
+    let expected = [("high", 9), ("high again", 9), ("new level", 7), ("normal", 4), ("normal too", 4), ("low", 0)];
+    assert_eq!(order, expected.map(|(payload, priority)| (payload.to_owned(), priority)));
+}
+
+async fn kinds_are_left_for_those_who_take_them(site: Site) {
+    let queue = site.queue().await;
+    queue.publish_all(["new"; 40]).kind("new").await;
+    queue.publish("plain").await.unwrap();
+    queue.publish("old").kind("old").await.unwrap();
+    let rig = site.rig("").await;
+    assert!(rig.queue().only_kinds(["other"]).unwrap().poll().await.unwrap().is_none());
+    assert_eq!(rig.faults.writes.load(SeqCst), 0);
+    assert_eq!(drain(&queue.only_kinds(["old", "other"]).unwrap()).await, ["old"]);
+    assert_eq!(drain(&queue.only_kinds(["new"]).unwrap()).await.len(), 40);
+    assert_eq!(drain(&queue).await, ["plain"]);
+}
+
+/// Settles quickly until the subscription has claimed ahead, and returns how many that took.
+async fn until_prefetching(
+    queue: &crate::Queue<crate::Raw>,
+    subscription: &mut crate::Subscription<crate::Raw>,
+) -> usize {
+    for taken in 0.. {
+        let delivery = next(subscription).await;
+        assert_eq!(number(delivery.payload()), taken);
+        delivery.ack().await.unwrap();
+        if taken % 10 == 9 && counts(queue).await.1 > 1 {
+            return taken + 1;
+        }
+    }
+    unreachable!()
+}
+
+async fn a_slow_subscriber_hands_back_what_it_prefetched_and_keeps_order(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..1000).await;
+    let mut subscription = queue.subscribe().await.unwrap();
+    let taken = until_prefetching(&queue, &mut subscription).await;
+    let slow = next(&mut subscription).await;
+    eventually("only the one in hand is claimed", async || counts(&queue).await.1 == 1).await;
+    slow.ack().await.unwrap();
+    for expected in taken + 1..1000 {
+        let delivery = next(&mut subscription).await;
+        assert_eq!(number(delivery.payload()), expected);
+        drop(delivery.ack());
+    }
+}
+
+async fn unsubscribing_releases_all_but_the_deliveries_that_are_out(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..1000).await;
+    let mut subscription = queue.subscribe().await.unwrap();
+    let taken = until_prefetching(&queue, &mut subscription).await as u64;
+    assert_eq!(queue.stats().await.unwrap().consumers, 1);
+    let held = next(&mut subscription).await;
+    subscription.unsubscribe().await.unwrap();
+    assert_eq!(counts(&queue).await, (999 - taken, 1, taken));
+    held.ack().await.unwrap();
+    eventually("its seat is given up", async || queue.stats().await.unwrap().consumers == 0).await;
+}
+
+async fn a_limit_claims_no_more_than_it_delivers(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..100).await;
+    let (mut subscription, mut acks) = (queue.subscribe().limit(30).await.unwrap(), Vec::new());
+    while let Some(delivery) = soon(subscription.next()).await {
+        acks.push(delivery.unwrap().ack());
+    }
+    assert!(join_all(acks).await.iter().all(Result::is_ok));
+    assert_eq!(counts(&queue).await, (70, 0, 30));
+}
+
+async fn a_dropped_poll_leaves_nothing_claimed(site: Site) {
+    let rig = site.rig("").await;
+    publish_numbers(&rig.queue(), 0..1).await;
+    let gate = tokio_util::sync::CancellationToken::new();
+    rig.faults
+        .trap(|ops| ops.iter().any(|op| matches!(op, Op::CreateRun { .. })), super::faulty::Fault::Stall(gate.clone()));
+    let queue = rig.queue();
+    assert!(rig.faults.sprung.run_until_cancelled(queue.poll()).await.is_none());
+    let writes = rig.faults.writes.load(SeqCst);
+    gate.cancel();
+    eventually("the claim lands and is given back", async || rig.faults.writes.load(SeqCst) > writes).await;
+    assert!(site.queue().await.poll_timeout(PATIENCE).await.unwrap().is_some());
+}
+
+async fn an_idle_subscriber_writes_nothing(site: Site) {
+    let rig = site.rig("").await;
+    publish_numbers(&rig.queue(), 0..40).await;
+    let mut subscription = rig.queue().subscribe().await.unwrap();
+    for _ in 0..40 {
+        next(&mut subscription).await.ack().await.unwrap();
+    }
+    eventually("the empty buckets go", async || site.nodes("locks", 4).await.len() == 1).await;
+    let (writes, reads) = (rig.faults.writes.load(SeqCst), rig.faults.reads.load(SeqCst));
+    assert!(timeout(LOOK_ANYWAY + seconds(2), subscription.next()).await.is_err());
+    assert_eq!(rig.faults.writes.load(SeqCst), writes);
+    assert!(rig.faults.reads.load(SeqCst) - reads < 40, "it polls");
+}
+
+async fn unreadable_messages_are_passed_over_and_left_intact(site: Site) {
+    let raw = site.queue().await;
+    raw.publish_all(["1", "not a number", "2", "3", "4"]).await;
+    let messages = site.nodes("ready", 6).await;
+    let overwrite = |index: usize, data| Op::Update {
+        path: messages[index].clone(),
+        data: Bytes::from_static(data),
+        version: None,
+    };
+    let foreign = Op::Append { dir: messages[0].parent(), label: "foreign".into(), data: Bytes::new() };
+    site.store.commit(&[overwrite(2, b"\x02newer format"), overwrite(3, b"\x01\xff\xff"), foreign]).await.unwrap();
+
+    let typed = raw.client.queue::<u32>("q").unwrap();
+    let mut numbers = BTreeSet::new();
+    while let Some(delivery) = typed.poll().await.unwrap() {
+        numbers.insert(*delivery.payload());
+        delivery.ack().await.unwrap();
+    }
+    assert_eq!(numbers, BTreeSet::from([1, 4]));
+    assert!(soon(typed.subscribe().until_empty().await.unwrap().next()).await.is_none());
+    assert_eq!(drain(&raw).await, ["not a number"]);
+    assert_eq!((site.nodes("ready", 6).await.len(), site.locks().await.len()), (3, 0));
+}
+
+async fn an_ack_survives_nodes_removed_by_hand(site: Site) {
+    let queue = site.queue().await;
+    queue.publish("a").title("a").await.unwrap();
+    queue.publish("b").await.unwrap();
+    let deliveries = [queue.poll().await.unwrap().unwrap(), queue.poll().await.unwrap().unwrap()];
+    site.store.commit(&[Op::DeleteOwned { path: site.nodes("titles", 5).await.remove(0) }]).await.unwrap();
+    assert!(join_all(deliveries.map(crate::Delivery::ack)).await.iter().all(Result::is_ok));
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn closing_ends_subscriptions_and_releases_deliveries(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..2).await;
+    let mut subscription = queue.subscribe().await.unwrap();
+    let held = next(&mut subscription).await;
+    close(&queue).await;
+    assert_eq!(subscription.next().await.unwrap().unwrap_err().kind(), ErrorKind::Closed);
+    assert!(subscription.next().await.is_none());
+    soon(held.lost()).await;
+    assert_eq!(held.ack().await.unwrap_err().kind(), ErrorKind::Closed);
+    let other = site.queue().await;
+    assert_eq!(counts(&other).await, (2, 0, 0));
+    assert_eq!(other.poll().await.unwrap().unwrap().crashes(), 0);
+}
+
+async fn dropping_the_last_handle_closes_the_client(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..1).await;
+    let delivery = queue.poll().await.unwrap().unwrap();
+    drop(queue);
+    sleep(Duration::from_millis(200)).await;
+    delivery.ack().await.unwrap();
+    eventually("its owner goes", async || site.children(&crate::layout::owners()).await.is_empty()).await;
+    site.assert_tidy().await;
+}

@@ -1,0 +1,157 @@
+//! A store that passes everything on to a real one, except where a test says otherwise.
+
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use async_trait::async_trait;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use crate::error::{Error, Result};
+use crate::store::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use crate::sync::Lock;
+
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// The write is applied, and the client does not hear of it.
+    LoseReply,
+    /// The same, and the client waits for it until the token is cancelled.
+    LoseReplyUntil(CancellationToken),
+    /// The client hears nothing, and the write lands just before its next one.
+    LandNext,
+    /// The client hears nothing, and the write lands when the test says.
+    LandLate,
+    /// The write waits until the token is cancelled.
+    Stall(CancellationToken),
+    DieBefore,
+    DieAfter,
+}
+
+type Trigger = Box<dyn FnMut(&[Op]) -> bool + Send>;
+
+pub struct Faulty {
+    pub inner: Arc<dyn Store>,
+    trap: Mutex<Option<(Trigger, Fault)>>,
+    /// Cancelled when the trap springs.
+    pub sprung: CancellationToken,
+    next: Mutex<Option<Vec<Op>>>,
+    late: Mutex<Option<Vec<Op>>>,
+    is_dead: AtomicBool,
+    pub writes: AtomicUsize,
+    pub reads: AtomicUsize,
+    /// The most that any one reply held, in bytes of names and data.
+    pub largest_reply: AtomicUsize,
+}
+
+impl Faulty {
+    pub fn new(inner: Arc<dyn Store>) -> Self {
+        Self {
+            inner,
+            trap: Mutex::default(),
+            sprung: CancellationToken::new(),
+            next: Mutex::default(),
+            late: Mutex::default(),
+            is_dead: AtomicBool::new(false),
+            writes: AtomicUsize::new(0),
+            reads: AtomicUsize::new(0),
+            largest_reply: AtomicUsize::new(0),
+        }
+    }
+
+    /// Applies `fault` to the first write that `trigger` picks.
+    pub fn trap(&self, trigger: impl FnMut(&[Op]) -> bool + Send + 'static, fault: Fault) {
+        *self.trap.locked() = Some((Box::new(trigger), fault));
+    }
+
+    /// Counts from 0.
+    pub fn trap_nth(&self, mut nth: usize, fault: Fault) {
+        self.trap(move |_| nth.checked_sub(1).map(|left| nth = left).is_none(), fault);
+    }
+
+    pub async fn land_late_write(&self) {
+        let ops = self.late.locked().take();
+        if let Some(ops) = ops {
+            let _ = self.inner.commit(&ops).await;
+        }
+    }
+
+    /// As `kill -9` does, but without the wait for the session to time out.
+    pub async fn kill(&self) {
+        self.is_dead.store(true, SeqCst);
+        self.inner.close().await;
+    }
+
+    fn alive(&self) -> Result<&dyn Store> {
+        if self.is_dead.load(SeqCst) { Err(Error::unavailable("killed")) } else { Ok(&*self.inner) }
+    }
+}
+
+#[async_trait]
+impl Store for Faulty {
+    async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
+        let store = self.alive().map_err(CommitError::NotApplied)?;
+        self.writes.fetch_add(1, SeqCst);
+        let delayed = self.next.locked().take();
+        if let Some(delayed) = delayed {
+            let _ = store.transact(&delayed, &[]).await;
+        }
+        let Some((_, fault)) = self.trap.locked().take_if(|(trigger, _)| trigger(ops)) else {
+            return store.transact(ops, then_read).await;
+        };
+        if matches!(fault, Fault::LoseReply | Fault::LoseReplyUntil(_) | Fault::DieAfter) {
+            let _ = store.transact(ops, &[]).await;
+        }
+        match fault {
+            Fault::LoseReply => {}
+            Fault::LoseReplyUntil(gate) => {
+                self.sprung.cancel();
+                gate.cancelled().await;
+            }
+            Fault::LandNext => *self.next.locked() = Some(ops.to_vec()),
+            Fault::LandLate => *self.late.locked() = Some(ops.to_vec()),
+            Fault::DieBefore | Fault::DieAfter => self.kill().await,
+            Fault::Stall(gate) => {
+                self.sprung.cancel();
+                gate.cancelled().await;
+                return store.transact(ops, then_read).await;
+            }
+        }
+        self.sprung.cancel();
+        Err(CommitError::Unknown(Error::unavailable("the reply was lost")))
+    }
+
+    fn fits(&self, load: Load) -> bool {
+        self.inner.fits(load)
+    }
+
+    async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {
+        let snapshot = self.alive()?.snapshot(nodes, dirs, freshness).await?;
+        let data = snapshot.nodes.iter().flatten().map(|node| node.data.len());
+        let names = snapshot.dirs.iter().flatten().map(|child| child.name.len());
+        self.reads.fetch_add(1, SeqCst);
+        self.largest_reply.fetch_max(data.chain(names).sum(), SeqCst);
+        Ok(snapshot)
+    }
+
+    async fn watch(&self, target: Target) -> Result<Watch> {
+        self.alive()?.watch(target).await
+    }
+
+    async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
+        self.writes.fetch_add(1, SeqCst);
+        self.alive()?.stamp(path, age).await
+    }
+
+    async fn create_root(&self) -> Result<()> {
+        self.alive()?.create_root().await
+    }
+
+    fn session(&self) -> watch::Receiver<Session> {
+        self.inner.session()
+    }
+
+    async fn close(&self) {
+        self.inner.close().await;
+    }
+}

@@ -1,0 +1,133 @@
+//! Counting, listing, deleting and destroying.
+
+use super::common::{eventually, soon};
+use super::faulty::Fault;
+use super::site::{Site, close, counts, drain, next, number, publish_numbers, text};
+use crate::store::Op;
+use crate::{ErrorKind, MessageId, State, Stats, StreamExt, layout};
+
+on_every_store!(
+    looking_at_a_missing_queue_makes_nothing,
+    counts_add_up_across_clients_open_and_closed,
+    a_listing_shows_each_message_in_the_order_of_delivery,
+    deleting_frees_the_title_and_is_refused_while_running,
+    destroying_ends_subscribers_and_leaves_nothing,
+    nothing_from_before_a_destroy_reaches_the_new_queue,
+    an_interrupted_destroy_is_finished_by_the_next,
+);
+
+async fn looking_at_a_missing_queue_makes_nothing(site: Site) {
+    let queue = site.queue().await;
+    let id: MessageId = "r4-0-00000000000000000000".parse().unwrap();
+    assert_eq!(queue.stats().await.unwrap(), Stats::default());
+    assert!(queue.list().await.unwrap().is_empty() && queue.client.queue_names().await.unwrap().is_empty());
+    assert!(!queue.exists().await.unwrap() && !queue.delete(id).await.unwrap() && !queue.destroy().await.unwrap());
+    assert_eq!(queue.client.health().await.unwrap().session_timeout.as_secs(), 30);
+    close(&queue).await;
+    assert_eq!(site.tree().await, []);
+}
+
+async fn counts_add_up_across_clients_open_and_closed(site: Site) {
+    let (publisher, consumer, observer) = (site.queue().await, site.queue().await, site.queue().await);
+    publish_numbers(&publisher, 0..10).await;
+    consumer.poll().await.unwrap().unwrap().ack().await.unwrap();
+    let held = consumer.poll().await.unwrap().unwrap();
+    assert_eq!(counts(&observer).await, (8, 1, 1));
+    close(&publisher).await;
+    let stats = observer.stats().await.unwrap();
+    assert_eq!((stats.ready, stats.running, stats.bytes, stats.oldest_ready.is_some()), (8, 1, 9, true));
+    held.ack().await.unwrap();
+    drain(&consumer).await;
+    close(&consumer).await;
+    assert_eq!(observer.stats().await.unwrap(), Stats { completed: 10, ..Stats::default() });
+}
+
+async fn a_listing_shows_each_message_in_the_order_of_delivery(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..200).await;
+    let large = "x".repeat(5000);
+    let urgent = queue.publish(&large).priority(8).title("t").kind("k").await.unwrap().id();
+    let _running = queue.poll().await.unwrap().unwrap();
+
+    let all = queue.list().await.unwrap();
+    let first = &all[0];
+    assert_eq!((first.id, first.state, first.priority, text(&first.payload)), (urgent, State::Running, 8, large));
+    assert_eq!(
+        [&first.title, &first.kind, &first.worker].map(Option::as_deref),
+        [Some("t"), Some("k"), Some("tester")]
+    );
+    assert!(first.host.is_some() && first.published_at.elapsed().unwrap().as_secs() < 600);
+    assert!(all[1..].iter().map(|info| (number(&info.payload), info.state)).eq((0..200).map(|n| (n, State::Ready))));
+    assert_eq!(queue.list().state(State::Ready).await.unwrap().len(), 200);
+    assert_eq!(queue.list().state(State::Running).await.unwrap().len(), 1);
+    assert_eq!(queue.only_kinds(["k"]).unwrap().list().await.unwrap().len(), 1);
+}
+
+async fn deleting_frees_the_title_and_is_refused_while_running(site: Site) {
+    let (queue, operator) = (site.queue().await, site.queue().await);
+    let id = queue.publish(vec![0; 5000]).title("t").await.unwrap().id();
+    let running = queue.poll().await.unwrap().unwrap();
+    assert_eq!(operator.delete(id).await.unwrap_err().kind(), ErrorKind::Running);
+    assert_eq!(operator.delete_by_title("t").await.unwrap_err().kind(), ErrorKind::Running);
+    running.release().await.unwrap();
+    assert_eq!(operator.delete_by_title("t").await.unwrap(), Some(id));
+    assert_eq!((operator.delete(id).await.unwrap(), operator.delete_by_title("t").await.unwrap()), (false, None));
+
+    // A subscriber that has listed them finds out, and takes only the one that is left.
+    let receipts = queue.publish_all((0..40).map(|n| n.to_string())).await;
+    let mut subscription = queue.subscribe().await.unwrap();
+    let first = next(&mut subscription).await;
+    for receipt in &receipts[1..39] {
+        assert!(operator.delete(receipt.as_ref().unwrap().id()).await.unwrap());
+    }
+    first.ack().await.unwrap();
+    let last = next(&mut subscription).await;
+    assert_eq!(number(last.payload()), 39);
+    last.ack().await.unwrap();
+    assert_eq!(counts(&queue).await, (0, 0, 2));
+    close(&queue).await;
+    close(&operator).await;
+    site.assert_tidy().await;
+}
+
+async fn destroying_ends_subscribers_and_leaves_nothing(site: Site) {
+    let (queue, operator) = (site.queue().await, site.queue().await);
+    publish_numbers(&queue, 0..50).await;
+    queue.publish(vec![0; 5000]).title("t").priority(1).await.unwrap();
+    let mut busy = queue.subscribe().await.unwrap();
+    let held = next(&mut busy).await;
+    let mut idle = queue.only_kinds(["none"]).unwrap().subscribe().await.unwrap();
+    eventually("both have a seat", async || operator.stats().await.unwrap().consumers == 2).await;
+
+    assert!(operator.destroy().await.unwrap());
+    for subscription in [&mut busy, &mut idle] {
+        let error = soon(subscription.next()).await.unwrap().unwrap_err();
+        assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::QueueDestroyed, "the queue \"q\" was destroyed"));
+        assert!(subscription.next().await.is_none());
+    }
+    assert_eq!(held.ack().await.unwrap_err().kind(), ErrorKind::QueueDestroyed);
+    close(&queue).await;
+    assert_eq!(site.tree().await.len(), layout::top_dirs().len());
+}
+
+async fn nothing_from_before_a_destroy_reaches_the_new_queue(site: Site) {
+    let (queue, operator) = (site.queue().await, site.queue().await);
+    queue.publish("old").title("t").await.unwrap();
+    let held = queue.poll().await.unwrap().unwrap();
+    operator.destroy().await.unwrap();
+    publish_numbers(&queue, 0..40).await;
+    assert!(!queue.publish("40").title("t").await.unwrap().is_duplicate());
+    assert_eq!(held.ack().await.unwrap_err().kind(), ErrorKind::QueueDestroyed);
+    assert_eq!(counts(&queue).await, (41, 0, 0));
+    assert!(drain(&queue).await.into_iter().eq((0..=40).map(|n| n.to_string())));
+}
+
+async fn an_interrupted_destroy_is_finished_by_the_next(site: Site) {
+    let (queue, rig) = (site.queue().await, site.rig("request_timeout=2s").await);
+    publish_numbers(&queue, 0..50).await;
+    close(&queue).await;
+    rig.faults.trap(|ops| matches!(ops[0], Op::DeleteOwned { .. }), Fault::DieAfter);
+    assert!(rig.queue().destroy().await.unwrap_err().to_string().contains("destroy it again"));
+    assert!(!site.queue().await.destroy().await.unwrap());
+    assert_eq!(site.tree().await.len(), layout::top_dirs().len());
+}

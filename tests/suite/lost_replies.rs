@@ -1,0 +1,124 @@
+//! A fault at each write in turn.
+
+use std::collections::BTreeSet;
+
+use super::common::{eventually, soon};
+use super::faulty::Fault;
+use super::site::{Site, close, counts, drain, next, publish_numbers, text};
+use crate::store::Op;
+use crate::{ErrorKind, Queue, Raw, Result, layout};
+
+on_every_store!(
+    a_lost_reply_to_any_write_changes_nothing,
+    a_write_that_lands_just_after_its_timeout_changes_nothing,
+    a_write_that_lands_long_after_its_timeout_changes_nothing,
+    dying_at_any_write_loses_nothing,
+    a_publish_in_doubt_is_not_resent_by_the_next_owner,
+);
+
+/// Makes every kind of write that a client makes, and notes each message once its publish is confirmed.
+async fn exercise(queue: &Queue<Raw>, stored: &mut BTreeSet<String>, handled: &mut Vec<String>) -> Result<()> {
+    assert!(!queue.publish("titled").title("t").await?.is_duplicate());
+    stored.insert("titled".into());
+    let numbers: Vec<String> = (0..4).map(|n| n.to_string()).collect();
+    for (number, outcome) in numbers.iter().zip(queue.publish_all(&numbers).await) {
+        stored.insert(outcome.map(|_| number.clone())?);
+    }
+    let doomed = queue.publish("doomed").priority(0).await?.id();
+    assert!(queue.delete(doomed).await?);
+    let mut token = 0;
+    for round in 0..6 {
+        let delivery = queue.poll().await?.expect("the client does not wait on its own lock");
+        assert!(std::mem::replace(&mut token, delivery.token()) < delivery.token());
+        if round == 0 {
+            delivery.release().await?;
+        } else {
+            handled.push(text(delivery.payload()));
+            delivery.ack().await?;
+        }
+    }
+    Ok(())
+}
+
+async fn at_each_write(site: Site, fault: Fault) {
+    for write in 0.. {
+        let mut site = site.another().await;
+        site.bucket_size = 3;
+        let (rig, mut handled) = (site.rig("").await, Vec::new());
+        rig.faults.trap_nth(write, fault.clone());
+        soon(exercise(&rig.queue(), &mut BTreeSet::new(), &mut handled)).await.unwrap();
+        assert_eq!(handled, ["titled", "0", "1", "2", "3"], "write {write}");
+        rig.faults.land_late_write().await;
+        rig.client.close().await.unwrap();
+
+        let after = site.queue().await;
+        assert!(after.poll().await.unwrap().is_none(), "write {write}");
+        assert_eq!(counts(&after).await, (0, 0, 5), "write {write}");
+        close(&after).await;
+        site.assert_tidy().await;
+        if !rig.faults.sprung.is_cancelled() {
+            return assert!(write > 20);
+        }
+    }
+}
+
+async fn a_lost_reply_to_any_write_changes_nothing(site: Site) {
+    at_each_write(site, Fault::LoseReply).await;
+}
+
+async fn a_write_that_lands_just_after_its_timeout_changes_nothing(site: Site) {
+    at_each_write(site, Fault::LandNext).await;
+}
+
+async fn a_write_that_lands_long_after_its_timeout_changes_nothing(site: Site) {
+    at_each_write(site, Fault::LandLate).await;
+}
+
+async fn dying_at_any_write_loses_nothing(site: Site) {
+    for (write, fault) in (0..).flat_map(|write| [(write, Fault::DieBefore), (write, Fault::DieAfter)]) {
+        let mut site = site.another().await;
+        site.bucket_size = 3;
+        let (rig, mut stored, mut handled) = (site.rig("orphan_grace=0s").await, BTreeSet::new(), Vec::new());
+        rig.faults.trap_nth(write, fault);
+        let queue = rig.queue();
+        tokio::select! {
+            biased;
+            () = rig.faults.sprung.cancelled() => {}
+            Ok(()) = exercise(&queue, &mut stored, &mut handled) => return assert!(write > 20),
+        }
+        eventually("its session ends", async || site.alive().await == 0).await;
+
+        let survivor = site.queue().await;
+        let (listed, before) = (survivor.list().await.unwrap().len() as u64, counts(&survivor).await);
+        assert_eq!(before.0 + before.1, listed, "write {write}");
+        let recovered = drain(&survivor).await;
+        assert_eq!(recovered.iter().collect::<BTreeSet<_>>().len() as u64, listed, "write {write}");
+        assert!(stored.iter().all(|message| handled.contains(message) || recovered.contains(message)), "write {write}");
+        assert_eq!(counts(&survivor).await, (0, 0, before.2 + listed), "write {write}");
+        close(&survivor).await;
+        site.assert_tidy().await;
+    }
+}
+
+async fn a_publish_in_doubt_is_not_resent_by_the_next_owner(site: Site) {
+    let (rig, other) = (std::sync::Arc::new(site.rig("session_timeout=2s&orphan_grace=0s").await), site.queue().await);
+    let mut subscription = other.subscribe().await.unwrap();
+    publish_numbers(&rig.queue(), 0..1).await;
+    next(&mut subscription).await.ack().await.unwrap();
+
+    // The write lands, and the client is given up for dead before it can ask whether it did.
+    let gate = tokio_util::sync::CancellationToken::new();
+    rig.faults.trap(|ops| ops.iter().any(|op| matches!(op, Op::Append { .. })), Fault::LoseReplyUntil(gate.clone()));
+    let outage = async {
+        rig.faults.sprung.cancelled().await;
+        rig.cut();
+        eventually("it is recovered", async || site.children(&layout::owners()).await.len() == 1).await;
+        rig.heal();
+        gate.cancel();
+    };
+    let (outcome, ()) = tokio::join!(rig.queue().publish("in doubt").into_future(), outage);
+    assert_eq!(outcome.unwrap_err().kind(), ErrorKind::OutcomeUnknown);
+    rig.queue().publish("next").await.unwrap();
+    subscription.unsubscribe().await.unwrap();
+    assert_eq!(drain(&other).await, ["in doubt", "next"]);
+}

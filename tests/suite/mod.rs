@@ -1,0 +1,53 @@
+//! One suite for all three stores. It is compiled into the library, so that it can inject faults below the public API.
+
+/// Makes each `async fn(Site)` into a test on each store. On memory the clock is paused, so waits take no time.
+macro_rules! on_every_store {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            use $crate::suite::site::{Kind, Site};
+
+            #[tokio::test(start_paused = true)]
+            async fn memory() {
+                super::$test(Site::new(Kind::Memory).await).await;
+            }
+
+            on_servers!($test);
+        }
+    )*};
+}
+
+macro_rules! on_servers {
+    ($test:ident) => {
+        #[cfg(feature = "zookeeper")]
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        #[ignore = "needs ZooKeeper: run scripts/test"]
+        async fn zookeeper() {
+            super::$test(Site::new(Kind::ZooKeeper).await).await;
+        }
+
+        #[cfg(feature = "etcd")]
+        #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+        #[ignore = "needs etcd: run scripts/test"]
+        async fn etcd() {
+            super::$test(Site::new(Kind::Etcd).await).await;
+        }
+    };
+}
+
+#[path = "../common/mod.rs"]
+mod common;
+mod faulty;
+mod proxy;
+mod site;
+
+mod consuming;
+mod formats;
+mod inspecting;
+mod large;
+mod lost_replies;
+#[cfg(all(feature = "zookeeper", feature = "etcd"))]
+mod network;
+mod publishing;
+mod sessions;
+mod store;
+mod workers;

@@ -1,0 +1,244 @@
+//! A root of its own on one of the stores, and clients of it that a test can break.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio_util::task::AbortOnDropHandle;
+
+use super::common::{fresh_root, hosts, soon};
+use super::faulty::Faulty;
+use super::proxy::{Mode, Proxy};
+use crate::config::Config;
+use crate::context::Context;
+use crate::env::System;
+use crate::store::memory::{Memory, MemoryServer};
+use crate::store::{self, Freshness, Path, Store};
+use crate::sync::Lock;
+use crate::{Client, Delivery, Error, Queue, Raw, StreamExt, Subscription};
+
+/// Small, so that every test crosses bucket boundaries.
+pub const BUCKET_SIZE: u64 = 16;
+/// For clients that are not meant to lose their session, even on a machine that is very busy.
+const STURDY: &str = "session_timeout=30s";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Memory,
+    #[cfg_attr(not(feature = "zookeeper"), allow(dead_code))]
+    ZooKeeper,
+    #[cfg_attr(not(feature = "etcd"), allow(dead_code))]
+    Etcd,
+}
+
+pub struct Site {
+    pub kind: Kind,
+    root: String,
+    pub bucket_size: u64,
+    /// A connection of the test's own.
+    pub store: Arc<dyn Store>,
+}
+
+/// A client with the means to break it.
+pub struct Rig {
+    pub client: Client,
+    pub faults: Arc<Faulty>,
+    link: Link,
+}
+
+enum Link {
+    /// With the timer that expires the session while it is cut off.
+    Memory(Arc<Memory>, Mutex<Option<AbortOnDropHandle<()>>>),
+    Proxies(Vec<Proxy>),
+}
+
+impl Kind {
+    pub fn scheme(self) -> &'static str {
+        match self {
+            Self::Memory => "memory",
+            Self::ZooKeeper => "zk",
+            Self::Etcd => "etcd",
+        }
+    }
+
+    fn url(self, via: Option<&[Proxy]>, root: &str, options: &str) -> String {
+        let hosts = match via {
+            _ if self == Self::Memory => Vec::new(),
+            Some(proxies) => proxies.iter().map(|proxy| proxy.address.clone()).collect(),
+            None => hosts(self.scheme()),
+        };
+        format!("{}://{}/{root}?{STURDY}&{options}", self.scheme(), hosts.join(","))
+    }
+}
+
+impl Site {
+    pub async fn new(kind: Kind) -> Self {
+        let root = fresh_root();
+        let store = store::open(&Config::parse(&kind.url(None, &root, "")).unwrap()).await.unwrap();
+        Self { kind, root, bucket_size: BUCKET_SIZE, store }
+    }
+
+    /// The same store with another root.
+    pub async fn another(&self) -> Self {
+        Self::new(self.kind).await
+    }
+
+    pub async fn client(&self) -> Client {
+        let config = Config::parse(&self.kind.url(None, &self.root, "")).unwrap();
+        self.start(store::open(&config).await.unwrap(), config)
+    }
+
+    /// The queue `q` through a new client.
+    pub async fn queue(&self) -> Queue<Raw> {
+        self.client().await.raw_queue("q").unwrap()
+    }
+
+    /// `options` are those of a URL.
+    pub async fn rig(&self, options: &str) -> Rig {
+        let mut proxies = Vec::new();
+        for host in if self.kind == Kind::Memory { Vec::new() } else { hosts(self.kind.scheme()) } {
+            proxies.push(Proxy::to(host).await);
+        }
+        let config = Config::parse(&self.kind.url(Some(&proxies), &self.root, options)).unwrap();
+        let (store, link): (Arc<dyn Store>, _) = if self.kind == Kind::Memory {
+            let memory = Arc::new(Memory::connect(MemoryServer::named(Some(&format!("/{}", self.root))), &config));
+            (memory.clone(), Link::Memory(memory, Mutex::default()))
+        } else {
+            (store::open(&config).await.unwrap(), Link::Proxies(proxies))
+        };
+        let faults = Arc::new(Faulty::new(store));
+        Rig { client: self.start(faults.clone(), config), faults, link }
+    }
+
+    fn start(&self, store: Arc<dyn Store>, config: Config) -> Client {
+        let ctx = Context { bucket_size: self.bucket_size, ..Context::new(store, Arc::new(System), config) };
+        Client::start(ctx, "tester".into())
+    }
+
+    pub async fn children(&self, dir: &Path) -> Vec<Path> {
+        let listing = self.store.list(dir, Freshness::Latest).await.unwrap();
+        listing.iter().map(|child| dir.join(&child.name)).collect()
+    }
+
+    /// Every path under the root.
+    pub async fn tree(&self) -> Vec<Path> {
+        let (mut paths, mut visited) = (self.children(&Path::root()).await, 0);
+        while let Some(dir) = paths.get(visited).cloned() {
+            paths.extend(self.children(&dir).await);
+            visited += 1;
+        }
+        paths
+    }
+
+    /// The paths that are `depth` names long and pass through a directory called `dir`.
+    pub async fn nodes(&self, dir: &str, depth: usize) -> Vec<Path> {
+        let is_wanted =
+            |path: &Path| path.as_str().contains(&format!("/{dir}/")) && path.as_str().matches('/').count() == depth;
+        self.tree().await.into_iter().filter(is_wanted).collect()
+    }
+
+    pub async fn locks(&self) -> Vec<Path> {
+        self.nodes("locks", 5).await
+    }
+
+    pub async fn alive(&self) -> usize {
+        self.children(&crate::layout::alive()).await.len()
+    }
+
+    /// All that may be left when every message is gone and every client closed: the bare queues, each log with its
+    /// open bucket.
+    pub async fn assert_tidy(&self) {
+        let tree = self.tree().await;
+        let mut logs = std::collections::HashSet::new();
+        for path in &tree {
+            let is_fine = match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
+                [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "ready" | "bodies" | "titles", _] => true,
+                ["q", queue, "locks", bucket] => logs.insert((queue, bucket.split('-').next().unwrap())),
+                ["q", queue, "ready", log, _] => logs.insert((queue, log)),
+                _ => false,
+            };
+            assert!(is_fine, "{path:?} was left behind, in {tree:#?}");
+        }
+    }
+}
+
+impl Rig {
+    pub fn queue(&self) -> Queue<Raw> {
+        self.client.raw_queue("q").unwrap()
+    }
+
+    /// Cuts the client off from the store, whose timer for its session runs on.
+    pub fn cut(&self) {
+        match &self.link {
+            Link::Proxies(proxies) => proxies.iter().for_each(|proxy| proxy.set(Mode::Cut)),
+            Link::Memory(memory, timer) => {
+                memory.disconnect(Error::unavailable("cut off"));
+                let (memory, timeout) = (memory.clone(), memory.session().borrow().timeout);
+                let expire = tokio::spawn(async move {
+                    tokio::time::sleep(timeout).await;
+                    memory.expire();
+                });
+                *timer.locked() = Some(AbortOnDropHandle::new(expire));
+            }
+        }
+    }
+
+    pub fn heal(&self) {
+        match &self.link {
+            Link::Proxies(proxies) => proxies.iter().for_each(|proxy| proxy.set(Mode::Open)),
+            Link::Memory(memory, timer) => {
+                *timer.locked() = None;
+                memory.reconnect();
+            }
+        }
+    }
+
+    #[cfg(all(feature = "zookeeper", feature = "etcd"))]
+    pub fn proxies(&self) -> &[Proxy] {
+        match &self.link {
+            Link::Proxies(proxies) => proxies,
+            Link::Memory(..) => &[],
+        }
+    }
+}
+
+pub async fn publish_numbers(queue: &Queue<Raw>, numbers: std::ops::Range<usize>) {
+    for outcome in queue.publish_all(numbers.map(|number| number.to_string())).await {
+        outcome.unwrap();
+    }
+}
+
+pub fn text(payload: &[u8]) -> String {
+    String::from_utf8(payload.to_vec()).unwrap()
+}
+
+pub fn number(payload: &[u8]) -> usize {
+    text(payload).parse().unwrap()
+}
+
+pub async fn next(subscription: &mut Subscription<Raw>) -> Delivery<Raw> {
+    soon(subscription.next()).await.unwrap().unwrap()
+}
+
+/// Acks all that is in the queue, and gives the payloads in the order of delivery.
+pub async fn drain(queue: &Queue<Raw>) -> Vec<String> {
+    let (mut subscription, mut payloads) = (queue.subscribe().until_empty().await.unwrap(), Vec::new());
+    while let Some(delivery) = soon(subscription.next()).await.transpose().unwrap() {
+        payloads.push(text(delivery.payload()));
+        drop(delivery.ack());
+    }
+    payloads
+}
+
+/// Ready, running and completed.
+pub async fn counts<T>(queue: &Queue<T>) -> (u64, u64, u64) {
+    let stats = queue.stats().await.unwrap();
+    (stats.ready, stats.running, stats.completed)
+}
+
+pub async fn close<T>(queue: &Queue<T>) {
+    queue.client.close().await.unwrap();
+}
+
+pub const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
