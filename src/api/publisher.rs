@@ -104,6 +104,10 @@ impl Task {
                 incoming.close();
             }
             self.calls.extend(std::iter::from_fn(|| incoming.try_recv().ok()));
+            if self.window.len() > 1 {
+                // The lane's next transaction goes on the wire first, and this task's work overlaps the store's.
+                tokio::task::yield_now().await;
+            }
             self.fill_window().await;
             self.answer_decided().await;
             if self.window.is_empty() && self.sending < self.calls.len() {

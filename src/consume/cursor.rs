@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::task::Context;
+use std::task::{Context, Poll};
 
 use futures::FutureExt;
 use tokio::time::Instant;
@@ -87,13 +87,23 @@ impl Cursor {
     }
 
     /// Whether a watch has fired.
-    pub(super) fn poll_watches(&mut self, cx: &mut Context<'_>) -> bool {
-        let has_grown = self.appends.take_if(|(_, watch)| watch.poll_unpin(cx).is_ready()).is_some();
+    pub(super) fn poll_watches(&mut self, source: &Source, peers: &Peers, cx: &mut Context<'_>) -> bool {
+        let was_parked = self.is_parked();
         let has_rolled = self.roll.take_if(|watch| watch.poll_unpin(cx).is_ready()).is_some();
-        if has_grown || has_rolled {
+        let added = self.appends.as_mut().map_or(Poll::Pending, |(_, watch)| watch.poll_unpin(cx));
+        let has_fired = has_rolled || added.is_ready();
+        if has_fired && self.stage == Stage::Parked {
             self.stage = Stage::Behind;
         }
-        has_grown || has_rolled
+        if let Poll::Ready(added) = added {
+            self.appends = None;
+            // Claiming what the watch names, before listing, takes a round trip off the latency.
+            if let Some((bucket, _)) = self.page.as_ref().filter(|_| was_parked && !added.is_empty()) {
+                self.choose(source, peers, self.reader.preview(bucket, added));
+                self.stage = Stage::AtTail;
+            }
+        }
+        has_fired
     }
 
     /// Reads one page, once the candidates have run out. Without `waits`, the end of the log is final.
@@ -138,7 +148,7 @@ impl Cursor {
     fn choose(&mut self, source: &Source, peers: &Peers, page: Page) {
         let number = page.bucket.place.bucket;
         source.note_if_spent(&page);
-let (is_final, mut wants_any) = (page.is_closed && page.is_whole && !page.entries.is_empty(), false);
+        let (is_final, mut wants_any) = (page.is_closed && page.is_whole && !page.entries.is_empty(), false);
         // Locks in another's bucket show that it is at work there, and a race with it would go on to the end.
         let is_begun = page.entries.iter().any(|entry| entry.is_locked);
         let whole = whole_distance(self.whole_from, peers, number).filter(|_| page.is_closed);

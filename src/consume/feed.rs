@@ -108,25 +108,47 @@ impl Feed {
     /// Catches up, waits for something to happen, and deals with it. `false` is the end of a glance.
     async fn turn(&mut self) -> Result<bool> {
         let has_candidates = self.catch_up(false).await?.is_some();
-        if self.stay == Stay::Glance && !has_candidates && self.source.inbox.end_if_idle() {
+        let may_end = self.stay == Stay::Glance && !has_candidates;
+        if may_end && self.source.inbox.end_if_idle() {
             return Ok(false);
         }
         let inbox = self.source.inbox.clone();
         let batching = Batching { most: MAX_CLAIM, is_pipelined: !self.in_flight.is_empty() };
         let can_claim = has_candidates && self.in_flight.len() < CLAIM_LANES;
         let alarm = self.alarm(has_candidates);
-        let (cursors, wake, next_restart) = (&mut self.cursors, &mut self.wake, &mut self.next_restart);
-        let roster = &mut self.roster;
+        let mut roster = self.roster.clone();
         tokio::select! {
             biased;
-            Some(landing) = self.in_flight.next() => self.land(landing).await?,
-            () = poll_fn(|cx| poll_watches(cursors, wake, next_restart, cx)) => {}
+            landing = poll_fn(|cx| self.poll_news(cx)) => {
+                if let Some(landing) = landing {
+                    self.land(landing).await?;
+                }
+            }
             Some(()) = async { roster.as_mut()?.changed().await.ok() } => self.find_peers(),
             () = sleep_until(alarm) => self.review().await?,
             reservation = inbox.reserve(batching), if can_claim => self.launch(reservation).await?,
-            () = inbox.idle(), if self.stay == Stay::Glance && !has_candidates => {}
+            () = inbox.idle(), if may_end => {}
         }
         Ok(true)
+    }
+
+    /// Ready when a claim lands, with that, or when a watch fires.
+    fn poll_news(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Landing, JoinError>>> {
+        match self.in_flight.poll_next_unpin(cx) {
+            Poll::Ready(Some(landing)) => Poll::Ready(Some(landing)),
+            _ => self.poll_watches(cx).map(|()| None),
+        }
+    }
+
+    fn poll_watches(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let mut has_fired = self.wake.take_if(|watch| watch.poll_unpin(cx).is_ready()).is_some();
+        if has_fired {
+            self.next_restart = Instant::now();
+        }
+        for cursor in &mut self.cursors {
+            has_fired |= cursor.poll_watches(&self.source, &self.peers, cx);
+        }
+        if has_fired { Poll::Ready(()) } else { Poll::Pending }
     }
 
     fn alarm(&self, has_candidates: bool) -> Instant {
@@ -141,12 +163,7 @@ impl Feed {
 
     /// Reads until a cursor has candidates and none of a higher priority can have any, and returns that one.
     async fn catch_up(&mut self, is_about_to_claim: bool) -> Result<Option<usize>> {
-        let _ = poll_watches(
-            &mut self.cursors,
-            &mut self.wake,
-            &mut self.next_restart,
-            &mut Context::from_waker(Waker::noop()),
-        );
+        let _ = self.poll_watches(&mut Context::from_waker(Waker::noop()));
         self.go_back(is_about_to_claim).await?;
         for (index, cursor) in self.cursors.iter_mut().enumerate() {
             while !cursor.has_candidates() && !cursor.is_parked() {
@@ -284,20 +301,6 @@ async fn release_all(claims: Vec<Claim>) {
     for settling in claims.into_iter().map(Claim::release).collect::<Vec<_>>() {
         settling.finished().await;
     }
-}
-
-fn poll_watches(
-    cursors: &mut [Cursor],
-    wake: &mut Option<Watch>,
-    restart: &mut Instant,
-    cx: &mut Context<'_>,
-) -> Poll<()> {
-    let is_woken = wake.take_if(|watch| watch.poll_unpin(cx).is_ready()).is_some();
-    if is_woken {
-        *restart = Instant::now();
-    }
-    let has_fired = cursors.iter_mut().fold(is_woken, |has_fired, cursor| cursor.poll_watches(cx) | has_fired);
-    if has_fired { Poll::Ready(()) } else { Poll::Pending }
 }
 
 /// How many runs of locks the store takes in the largest claim, beside the steps that go with them.

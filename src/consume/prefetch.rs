@@ -5,14 +5,17 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 const MAX_MESSAGES: usize = 2048;
+const GROWTH: usize = 4;
 const BRISK: usize = 16;
 const SHORTEST_WINDOW: Duration = Duration::from_millis(40);
 const LONGEST_WINDOW: Duration = Duration::from_millis(400);
 
 /// Allows as many as were settled quickly in the last few round trips. That is nothing for long jobs, which must not
-/// wait behind a busy consumer, and doubles with each round trip for short ones.
+/// wait behind a busy consumer, and multiplies with each round trip for short ones.
 pub(super) struct Prefetch {
     round_trip: Duration,
+    /// How long a message takes from being handed out to being settled, of late.
+    handling: Duration,
     window_start: Instant,
     this_window: usize,
     last_window: usize,
@@ -21,7 +24,14 @@ pub(super) struct Prefetch {
 
 impl Prefetch {
     pub(super) fn new(now: Instant) -> Self {
-        Self { round_trip: Duration::ZERO, window_start: now, this_window: 0, last_window: 0, is_brisk: false }
+        Self {
+            round_trip: Duration::ZERO,
+            handling: Duration::ZERO,
+            window_start: now,
+            this_window: 0,
+            last_window: 0,
+            is_brisk: false,
+        }
     }
 
     pub(super) fn claimed_in(&mut self, round_trip: Duration) {
@@ -38,11 +48,12 @@ impl Prefetch {
 
     /// How long a prefetched message may wait before it is handed back.
     pub(super) fn shelf_life(&self) -> Duration {
-        self.window() * 3
+        self.window() * (GROWTH as u32 + 1)
     }
 
     pub(super) fn settled(&mut self, took: Duration, now: Instant) {
         self.advance(now);
+        self.handling = (self.handling * 3 + took.min(LONGEST_WINDOW)) / 4;
         let is_quick = took < self.window() / 2;
         self.this_window += usize::from(is_quick);
         self.is_brisk = self.this_window >= BRISK || self.is_brisk && is_quick;
@@ -50,7 +61,10 @@ impl Prefetch {
 
     pub(super) fn allowance(&mut self, now: Instant) -> usize {
         self.advance(now);
-        self.this_window.max(self.last_window).min(MAX_MESSAGES)
+        let settled = self.this_window.max(self.last_window);
+        // Handlers so quick that claiming is what holds them back would have done far more.
+        let possible = (self.window().as_nanos() / self.handling.as_nanos().max(1)) as usize;
+        (settled * GROWTH).min(possible).max(settled).min(MAX_MESSAGES)
     }
 
     /// Whether a whole bucket would be dealt with soon. Unlike the allowance, this outlasts a stall of the store.
@@ -89,7 +103,7 @@ mod tests {
     fn quick_jobs_earn_a_capped_allowance_that_lapses() {
         let start = Instant::now();
         let mut prefetch = Prefetch::new(start);
-        (0..7).for_each(|_| prefetch.settled(MS, start));
+        (0..7).for_each(|_| prefetch.settled(10 * MS, start));
         assert_eq!(prefetch.allowance(start + 50 * MS), 7);
         (0..10_000).for_each(|_| prefetch.settled(MS, start + 50 * MS));
         assert_eq!(prefetch.allowance(start + 50 * MS), MAX_MESSAGES);

@@ -59,6 +59,14 @@ impl Reader {
         }
     }
 
+    /// A page of what a watch saw appended to the bucket being read. The reader stays where it is: a watch can miss
+    /// things, and only a listing moves it on.
+    pub(crate) fn preview(&self, bucket: &Arc<Bucket>, added: Vec<Child>) -> Page {
+        let unread = added.into_iter().filter(|child| self.after.is_none_or(|after| child.order > after));
+        let entries = unread.map(|Child { name, order }| Entry { name, order, is_locked: false }).collect();
+        Page { bucket: bucket.clone(), entries, is_whole: false, is_closed: false }
+    }
+
     /// Leaves a closed bucket out of every later pass.
     pub(crate) fn ignore(&mut self, bucket: u64) {
         self.ignored.insert(bucket);

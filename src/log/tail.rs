@@ -23,7 +23,7 @@ pub(super) fn open_bucket(log: &Path, node: &Node) -> Result<u64> {
 pub(crate) struct Tail {
     pub bucket: Bucket,
     log: Path,
-    version: Version,
+    pub version: Version,
     /// How many nodes were ever appended to the bucket, at the least.
     pub filled: u64,
     /// Whether someone else has been seen appending to the bucket.
@@ -73,10 +73,6 @@ impl Tail {
             Op::create_dir(bucket.locks.clone()),
         ];
         (ops, Self { bucket, filled: 0, is_shared: false, ..self.clone() })
-    }
-
-    pub(crate) fn rolled_to(&mut self, version: Version) {
-        self.version = version;
     }
 
     /// Takes in the store's count of all appends, after a commit of ours that was to bring it to `self.filled`.

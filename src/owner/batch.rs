@@ -12,8 +12,8 @@ use crate::token::Generation;
 
 /// Larger transactions are no faster, and hold up the store's other users for longer.
 const MAX_MEMBERS: usize = 1024;
-/// The lane's own step, with a full ledger.
-const LANE: Load = Load { steps: 2, conditions: 1, bytes: 8 * 1024, appended_dirs: 0 };
+/// The lane's own step, with a full ledger, and the check of the transaction before.
+const LANE: Load = Load { steps: 3, conditions: 2, bytes: 8 * 1024, appended_dirs: 0 };
 
 pub(super) type LogKey = (Generation, Log);
 

@@ -3,16 +3,86 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::batch::LogKey;
+use super::lane::Lane;
 use super::ticket::{Member, Rejection};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Freshness, Node, Op, Path, Store};
+use crate::token::Generation;
 
 /// After this many conflicts with no cause found, a member goes alone, and even what it owns is checked.
 pub(super) const STRIKES_TO_GO_ALONE: u8 = 2;
+/// How many waiting members are examined after a conflict, so that a run of duplicates is shed at once.
+const EXAMINED: usize = 1024;
+const STRIKES_TO_FAIL: u8 = 12;
+const DIRS_AT_ONCE: usize = 64;
 
-pub(super) struct Findings(BTreeMap<Path, Option<Node>>);
+impl Lane {
+    /// Deals with the causes of a conflict in a transaction of the first `sent` members, which appended to `logs`.
+    pub(super) async fn diagnose(&mut self, writer: usize, sent: usize, logs: Vec<LogKey>) -> Result<()> {
+        let guards: Vec<(LogKey, Op)> =
+            logs.into_iter().filter_map(|key| Some((key, self.tails.get(&key)?.guard()))).collect();
+        let extra: Vec<Path> =
+            guards.iter().map(|(_, op)| op.path()).chain([&self.writers[writer].path]).cloned().collect();
+        let is_last_resort = self.waiting.front().is_some_and(|member| member.strikes >= STRIKES_TO_GO_ALONE);
+        let examined = if is_last_resort { sent } else { EXAMINED.min(self.waiting.len()) };
+        let findings = Findings::read(&*self.ctx.store, self.waiting.iter().take(examined), extra).await?;
+        if !self.writers[writer].owns(findings.node(&self.writers[writer].path)) {
+            self.fenced.cancel();
+            return Ok(());
+        }
 
-pub(super) enum Finding {
+        let mut is_explained = false;
+        for (key, _) in guards.iter().filter(|(_, guard)| !findings.holds(guard)) {
+            self.tails.remove(key);
+            is_explained = true;
+        }
+        let (mut kept, mut dirs) = (Vec::new(), BTreeSet::new());
+        for (position, mut member) in self.waiting.drain(..examined).enumerate() {
+            let finding = findings.judge(&mut member);
+            is_explained |= position < sent && !matches!(finding, Finding::Sound);
+            match finding {
+                Finding::Rejected(rejection) => member.finish(Err(rejection)),
+                Finding::NeedsDirs(missing) => {
+                    dirs.extend(missing.into_iter().map(|dir| (member.change.queue, dir)));
+                    kept.push(member);
+                }
+                Finding::Sound | Finding::Mended => kept.push(member),
+            }
+        }
+        kept.into_iter().rev().for_each(|member| self.waiting.push_front(member));
+        let has_made_dirs = self.make_dirs(dirs.into_iter().collect()).await?;
+        if !is_explained || !has_made_dirs {
+            self.strike(sent);
+        }
+        Ok(())
+    }
+
+    /// `false` if not even one could be made.
+    async fn make_dirs(&self, dirs: Vec<(Generation, Path)>) -> Result<bool> {
+        let mut has_progressed = dirs.is_empty();
+        for dirs in dirs.chunk_by(|a, b| a.0 == b.0).flat_map(|dirs| dirs.chunks(DIRS_AT_ONCE)) {
+            let creates = dirs.iter().map(|(_, dir)| Op::create_dir(dir.clone()));
+            let ops: Vec<Op> = creates.chain([Op::exists(dirs[0].0.wake())]).collect();
+            has_progressed |= self.ctx.store.try_commit(&ops).await?;
+        }
+        Ok(has_progressed)
+    }
+
+    /// A cause can vanish before it is read. One that is never found must not hold up the lane for ever.
+    fn strike(&mut self, sent: usize) {
+        self.waiting.iter_mut().take(sent).for_each(|member| member.strikes += 1);
+        if let Some(member) = self.take_first_if(|member| member.strikes >= STRIKES_TO_FAIL) {
+            let cause = "the store keeps refusing this change; were the queue's nodes changed by hand?";
+            tracing::error!(queue = %member.change.queue, "{cause}");
+            member.finish(Err(Rejection::Failed(Error::new(ErrorKind::Unreadable, cause))));
+        }
+    }
+}
+
+struct Findings(BTreeMap<Path, Option<Node>>);
+
+enum Finding {
     Sound,
     /// It could commit once the directories are made.
     NeedsDirs(Vec<Path>),
@@ -23,7 +93,7 @@ pub(super) enum Finding {
 
 impl Findings {
     /// Reads `extra`, and whatever `members` depend on.
-    pub(super) async fn read(
+    async fn read(
         store: &(dyn Store + 'static),
         members: impl Iterator<Item = &Member>,
         extra: impl IntoIterator<Item = Path>,
@@ -41,11 +111,11 @@ impl Findings {
         Ok(Self(paths.into_iter().zip(nodes).collect()))
     }
 
-    pub(super) fn node(&self, path: &Path) -> Option<&Node> {
+    fn node(&self, path: &Path) -> Option<&Node> {
         self.0.get(path)?.as_ref()
     }
 
-    pub(super) fn holds(&self, op: &Op) -> bool {
+    fn holds(&self, op: &Op) -> bool {
         let found = self.node(op.path());
         match op {
             Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => found.is_none(),
@@ -58,7 +128,7 @@ impl Findings {
         }
     }
 
-    pub(super) fn judge(&self, member: &mut Member) -> Finding {
+    fn judge(&self, member: &mut Member) -> Finding {
         if self.node(&member.change.queue.wake()).is_none() {
             return Finding::Rejected(Rejection::QueueGone);
         }

@@ -1,51 +1,54 @@
-//! Group commit. A lane has one transaction in flight, and whatever waits when it ends goes in the next.
+//! Group commit. A lane has one transaction in flight on each of its nodes, and whatever waits when that ends goes
+//! in the next. There is no timer: a lone change goes at once, and load makes the batches.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
+use futures::StreamExt;
+use futures::future::BoxFuture;
+use futures::stream::FuturesOrdered;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
 use super::batch::{Batch, LogKey, Plan};
-use super::conflict::{Finding, Findings, STRIKES_TO_GO_ALONE};
+use super::conflict::STRIKES_TO_GO_ALONE;
 use super::ledger::Ledger;
 use super::ticket::{Applied, Member, Rejection};
-use super::writer::{Verdict, Writer};
+use super::writer::{Reply, Verdict, Writer};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Tail;
 use crate::message::Change;
-use crate::store::{Committed, Op, Path};
-use crate::token::Generation;
+use crate::store::{Committed, Op};
 
-/// How many waiting members are examined after a conflict, so that a run of duplicates is shed at once.
-const EXAMINED: usize = 1024;
-const STRIKES_TO_FAIL: u8 = 12;
 /// Tails are only a cache, which must not grow with the number of queues ever used.
 const MAX_TAILS: usize = 4096;
-const DIRS_AT_ONCE: usize = 64;
+
+type Tails = BTreeMap<LogKey, Tail>;
+type Replies = FuturesOrdered<BoxFuture<'static, Reply>>;
 
 pub(super) struct Lane {
-    ctx: Arc<Context>,
-    writer: Writer,
+    pub(super) ctx: Arc<Context>,
+    /// One for each of its nodes.
+    pub(super) writers: Vec<Writer>,
     incoming: mpsc::UnboundedReceiver<Member>,
-    waiting: VecDeque<Member>,
-    tails: BTreeMap<LogKey, Tail>,
+    pub(super) waiting: VecDeque<Member>,
+    pub(super) tails: Tails,
     locks: Arc<AtomicI64>,
-    fenced: CancellationToken,
+    pub(super) fenced: CancellationToken,
 }
 
 impl Lane {
     /// The lane cancels `fenced` when it finds its node gone, and stops when anyone else does.
     pub(super) fn new(
         ctx: Arc<Context>,
-        writer: Writer,
+        writers: Vec<Writer>,
         locks: Arc<AtomicI64>,
         fenced: CancellationToken,
     ) -> (mpsc::UnboundedSender<Member>, Self) {
         let (sender, incoming) = mpsc::unbounded_channel();
-        (sender, Self { ctx, writer, incoming, waiting: VecDeque::new(), tails: BTreeMap::new(), locks, fenced })
+        (sender, Self { ctx, writers, incoming, waiting: VecDeque::new(), tails: BTreeMap::new(), locks, fenced })
     }
 
     pub(super) async fn run(mut self, draining: CancellationToken) {
@@ -96,58 +99,72 @@ impl Lane {
         }
     }
 
-    fn take_first_if(&mut self, condition: impl FnOnce(&Member) -> bool) -> Option<Member> {
+    pub(super) fn take_first_if(&mut self, condition: impl FnOnce(&Member) -> bool) -> Option<Member> {
         self.waiting.front().is_some_and(condition).then(|| self.waiting.pop_front())?
     }
 
-    /// Commits the first waiting member and as many after it as fit, or removes one obstacle to that.
+    /// Commits waiting members for as long as all goes well, or removes one obstacle to that.
     async fn step(&mut self) -> Result<()> {
         let Some(first) = self.waiting.front() else { return Ok(()) };
-        let queue = first.change.queue;
-        if !self.writer.ledger.has_room_for(queue) {
-            return self.fold().await;
+        if let Some(full) = self.writers.iter().position(|writer| !writer.ledger.has_room_for(first.change.queue)) {
+            return self.fold(full).await;
         }
         if let Some(key) = log_of(&first.change).filter(|key| !self.tails.contains_key(key)) {
             return self.open_tail(key).await;
         }
-        let (ops, plan) = self.assemble();
-        if plan.members.is_empty() {
-            return Ok(());
-        }
-        let then_read: Vec<Path> =
-            plan.members.iter().flat_map(|(member, _)| &member.change.then_read).cloned().collect();
-        match self.writer.send(ops, &then_read, plan.ledger.clone()).await {
-            Verdict::Committed { number, details } => self.committed(plan, number, details).await,
-            Verdict::Conflict => {
-                let sent = self.put_back(plan.members);
-                self.diagnose(sent, plan.tails.into_keys().collect()).await
-            }
-            Verdict::NotApplied(error) => {
-                let sent = self.put_back(plan.members);
-                if error.kind() == ErrorKind::Refused && !self.waiting.iter().take(sent).any(Member::is_insistent) {
-                    self.waiting.drain(..sent).for_each(|member| member.finish(Err(Rejection::Failed(error.clone()))));
-                    return Ok(());
+        let mut replies = FuturesOrdered::new();
+        let mut next = self.depart(0, None, &mut replies);
+        while let Some((writer, plan)) = next {
+            let follower = self.follow(writer, &plan, &mut replies);
+            let Some(reply) = replies.next().await else { break };
+            next = match follower {
+                // First the follower: giving up on the one ahead would move that lane, and so let the follower in.
+                Some((writer, plan)) if reply.is_err() => {
+                    let Some(reply) = replies.next().await else { break };
+                    match self.writers[writer].conclude(reply, plan.ledger.clone()).await {
+                        Verdict::Conflict | Verdict::NotApplied(_) => _ = self.put_back(plan.members),
+                        verdict => self.act_on(verdict, writer, plan, true).await?,
+                    }
+                    None
                 }
-                Err(error)
-            }
-            Verdict::FencedInDoubt => {
-                self.fenced.cancel();
-                let rejection = Rejection::unknown("the reply was lost, and this client was then given up for dead");
-                plan.members.into_iter().for_each(|(member, _)| member.finish(Err(rejection.clone())));
-                Ok(())
-            }
+                follower => follower,
+            };
+            let verdict = self.writers[writer].conclude(reply, plan.ledger.clone()).await;
+            self.act_on(verdict, writer, plan, next.is_some()).await?;
+            self.waiting.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()));
         }
+        Ok(())
     }
 
-    fn assemble(&mut self) -> (Vec<Op>, Plan) {
-        let mut batch = Batch::new(&*self.ctx.store, self.ctx.bucket_size, self.writer.ledger.clone());
+    /// Sends a second transaction that can only commit after `ahead`, if the load calls for it and the store allows.
+    /// ZooKeeper prepares one while it applies another. With other publishers about, it is kept busy anyway.
+    fn follow(&mut self, writer: usize, ahead: &Plan, replies: &mut Replies) -> Option<(usize, Plan)> {
+        let is_loaded = self.waiting.len() as u64 >= self.ctx.bucket_size / 4;
+        let is_alone = ahead.tails.keys().all(|key| self.tails.get(key).is_some_and(|tail| !tail.is_shared));
+        if self.writers.len() < 2 || !is_loaded || !is_alone {
+            return None;
+        }
+        let mut tails = ahead.tails.clone();
+        for key in &ahead.rolled {
+            let tail = tails.get_mut(key)?;
+            tail.version = self.ctx.store.next_version(tail.version)?;
+        }
+        let after = self.writers[writer].sent_has_committed()?;
+        self.depart(1 - writer, Some((after, &tails)), replies)
+    }
+
+    /// Sends as many waiting members as fit. A follower comes with its condition, and the tails as they will then be.
+    fn depart(&mut self, writer: usize, follows: Option<(Op, &Tails)>, replies: &mut Replies) -> Option<(usize, Plan)> {
+        let ledger = &self.writers[writer].ledger;
+        let mut batch = Batch::new(&*self.ctx.store, self.ctx.bucket_size, ledger.clone());
         while let Some(next) = self.waiting.front() {
             let goes_alone = next.strikes >= STRIKES_TO_GO_ALONE;
-            let tail = log_of(&next.change).map(|key| self.tails.get(&key));
+            let tail = log_of(&next.change)
+                .map(|key| follows.as_ref().and_then(|(_, tails)| tails.get(&key)).or(self.tails.get(&key)));
             if matches!(tail, Some(None)) || (goes_alone && !batch.is_empty()) {
                 break;
             }
-            let is_first = batch.is_empty() && self.writer.ledger.has_room_for(next.change.queue);
+            let is_first = batch.is_empty() && ledger.has_room_for(next.change.queue);
             match self.waiting.pop_front().and_then(|member| batch.add(member, tail.flatten())) {
                 Some(member) if is_first => {
                     let error = Error::new(ErrorKind::TooLarge, "the change is too large for one transaction");
@@ -161,7 +178,37 @@ impl Lane {
                 None => {}
             }
         }
-        batch.finish()
+        if batch.is_empty() {
+            return None;
+        }
+        let (mut ops, plan) = batch.finish();
+        ops.splice(..0, follows.map(|(after, _)| after));
+        let then_read = plan.members.iter().flat_map(|(member, _)| &member.change.then_read).cloned().collect();
+        replies.push_back(self.writers[writer].send(ops, then_read, &plan.ledger));
+        Some((writer, plan))
+    }
+
+    async fn act_on(&mut self, verdict: Verdict, writer: usize, plan: Plan, is_followed: bool) -> Result<()> {
+        match verdict {
+            Verdict::Committed { number, details } => self.committed(plan, number, details, is_followed).await,
+            Verdict::Conflict => {
+                let sent = self.put_back(plan.members);
+                self.diagnose(writer, sent, plan.tails.into_keys().collect()).await?;
+            }
+            Verdict::NotApplied(error) => {
+                let sent = self.put_back(plan.members);
+                if error.kind() != ErrorKind::Refused || self.waiting.iter().take(sent).any(Member::is_insistent) {
+                    return Err(error);
+                }
+                self.waiting.drain(..sent).for_each(|member| member.finish(Err(Rejection::Failed(error.clone()))));
+            }
+            Verdict::FencedInDoubt => {
+                self.fenced.cancel();
+                let rejection = Rejection::unknown("the reply was lost, and this client was then given up for dead");
+                plan.members.into_iter().for_each(|(member, _)| member.finish(Err(rejection.clone())));
+            }
+        }
+        Ok(())
     }
 
     /// Returns how many there were.
@@ -174,7 +221,7 @@ impl Lane {
         count
     }
 
-    async fn committed(&mut self, mut plan: Plan, commit: u64, mut details: Option<Committed>) -> Result<()> {
+    async fn committed(&mut self, mut plan: Plan, commit: u64, mut details: Option<Committed>, is_followed: bool) {
         self.locks.fetch_add(plan.members.iter().map(|(member, _)| member.change.tally.locks).sum(), Ordering::SeqCst);
         let mut nodes = details.as_mut().and_then(|details| details.read.take()).map(Vec::into_iter);
         for (member, bucket) in plan.members {
@@ -183,10 +230,10 @@ impl Lane {
         }
         let Some(details) = details else {
             self.tails.retain(|key, _| !plan.tails.contains_key(key));
-            return Ok(());
+            return;
         };
         for (key, &version) in plan.rolled.iter().zip(&details.updated) {
-            plan.tails.entry(*key).and_modify(|tail| tail.rolled_to(version));
+            plan.tails.entry(*key).and_modify(|tail| tail.version = version);
         }
         for (key, mut tail) in plan.tails {
             let filled = details.appended.iter().find(|(dir, _)| *dir == tail.bucket.messages);
@@ -194,7 +241,7 @@ impl Lane {
             // Closing a full bucket along with the next appends saves a write. But there may be none, and if others
             // append here too, all but one of those large transactions would be lost.
             let is_busy = !self.waiting.is_empty() || !self.incoming.is_empty();
-            if tail.filled >= self.ctx.bucket_size && (tail.is_shared || !is_busy) {
+            if tail.filled >= self.ctx.bucket_size && !is_followed && (tail.is_shared || !is_busy) {
                 self.tails.remove(&key);
                 let mut ops = tail.roll().0.to_vec();
                 ops.push(Op::exists(key.0.wake()));
@@ -204,7 +251,6 @@ impl Lane {
                 self.tails.insert(key, tail);
             }
         }
-        Ok(())
     }
 
     async fn open_tail(&mut self, key: LogKey) -> Result<()> {
@@ -222,75 +268,16 @@ impl Lane {
     }
 
     /// Empties the ledger into the queues' totals.
-    async fn fold(&mut self) -> Result<()> {
-        let ops = self.writer.ledger.fold(&*self.ctx.store).await?;
-        match self.writer.send(ops, &[], Ledger::default()).await {
+    async fn fold(&mut self, writer: usize) -> Result<()> {
+        let ops = self.writers[writer].ledger.fold(&*self.ctx.store).await?;
+        let reply = self.writers[writer].send(ops, Vec::new(), &Ledger::default()).await;
+        match self.writers[writer].conclude(reply, Ledger::default()).await {
             Verdict::Committed { .. } => {}
-            Verdict::Conflict => self.diagnose(0, Vec::new()).await?,
+            Verdict::Conflict => self.diagnose(writer, 0, Vec::new()).await?,
             Verdict::NotApplied(error) => return Err(error),
             Verdict::FencedInDoubt => self.fenced.cancel(),
         }
         Ok(())
-    }
-
-    /// Deals with the causes of a conflict in a transaction of the first `sent` members, which appended to `logs`.
-    async fn diagnose(&mut self, sent: usize, logs: Vec<LogKey>) -> Result<()> {
-        let guards: Vec<(LogKey, Op)> =
-            logs.into_iter().filter_map(|key| Some((key, self.tails.get(&key)?.guard()))).collect();
-        let extra: Vec<Path> = guards.iter().map(|(_, op)| op.path()).chain([&self.writer.path]).cloned().collect();
-        let is_last_resort = self.waiting.front().is_some_and(|member| member.strikes >= STRIKES_TO_GO_ALONE);
-        let examined = if is_last_resort { sent } else { EXAMINED.min(self.waiting.len()) };
-        let findings = Findings::read(&*self.ctx.store, self.waiting.iter().take(examined), extra).await?;
-        if !self.writer.owns(findings.node(&self.writer.path)) {
-            self.fenced.cancel();
-            return Ok(());
-        }
-
-        let mut is_explained = false;
-        for (key, _) in guards.iter().filter(|(_, guard)| !findings.holds(guard)) {
-            self.tails.remove(key);
-            is_explained = true;
-        }
-        let (mut kept, mut dirs) = (Vec::new(), BTreeSet::new());
-        for (position, mut member) in self.waiting.drain(..examined).enumerate() {
-            let finding = findings.judge(&mut member);
-            is_explained |= position < sent && !matches!(finding, Finding::Sound);
-            match finding {
-                Finding::Rejected(rejection) => member.finish(Err(rejection)),
-                Finding::NeedsDirs(missing) => {
-                    dirs.extend(missing.into_iter().map(|dir| (member.change.queue, dir)));
-                    kept.push(member);
-                }
-                Finding::Sound | Finding::Mended => kept.push(member),
-            }
-        }
-        kept.into_iter().rev().for_each(|member| self.waiting.push_front(member));
-        let has_made_dirs = self.make_dirs(dirs.into_iter().collect()).await?;
-        if !is_explained || !has_made_dirs {
-            self.strike(sent);
-        }
-        Ok(())
-    }
-
-    /// `false` if not even one could be made.
-    async fn make_dirs(&self, dirs: Vec<(Generation, Path)>) -> Result<bool> {
-        let mut has_progressed = dirs.is_empty();
-        for dirs in dirs.chunk_by(|a, b| a.0 == b.0).flat_map(|dirs| dirs.chunks(DIRS_AT_ONCE)) {
-            let creates = dirs.iter().map(|(_, dir)| Op::create_dir(dir.clone()));
-            let ops: Vec<Op> = creates.chain([Op::exists(dirs[0].0.wake())]).collect();
-            has_progressed |= self.ctx.store.try_commit(&ops).await?;
-        }
-        Ok(has_progressed)
-    }
-
-    /// A cause can vanish before it is read. One that is never found must not hold up the lane for ever.
-    fn strike(&mut self, sent: usize) {
-        self.waiting.iter_mut().take(sent).for_each(|member| member.strikes += 1);
-        if let Some(member) = self.take_first_if(|member| member.strikes >= STRIKES_TO_FAIL) {
-            let cause = "the store keeps refusing this change; were the queue's nodes changed by hand?";
-            tracing::error!(queue = %member.change.queue, "{cause}");
-            member.finish(Err(Rejection::Failed(Error::new(ErrorKind::Unreadable, cause))));
-        }
     }
 }
 

@@ -20,7 +20,8 @@ const SETTLE_LANE: usize = 1;
 const FIRST_CLAIM_LANE: usize = 2;
 /// etcd takes few locks in one transaction, so claims keep several in flight.
 pub(crate) const CLAIM_LANES: usize = 3;
-pub(super) const LANES: usize = FIRST_CLAIM_LANE + CLAIM_LANES;
+/// The publishing lane has a second node, for a second transaction in flight.
+pub(super) const LANE_NODES: usize = FIRST_CLAIM_LANE + CLAIM_LANES + 1;
 
 /// A registered owner's way in to its lanes.
 pub(crate) struct Owner {
@@ -40,13 +41,15 @@ impl Owner {
     pub(super) fn start(ctx: &Arc<Context>, id: OwnerId, versions: &[Version], abort: &CancellationToken) -> Self {
         let (fenced, draining, tasks) = (CancellationToken::new(), CancellationToken::new(), TaskTracker::new());
         let locks = Arc::new(AtomicI64::new(0));
-        let start = |(number, &version)| {
-            let writer = Writer::new(ctx.clone(), id.lane(number), version);
-            let (sender, lane) = Lane::new(ctx.clone(), writer, locks.clone(), fenced.clone());
+        let mut writers =
+            (0..).zip(versions).map(|(number, &version)| Writer::new(ctx.clone(), id.lane(number), version));
+        let start = |lane| {
+            let writers = writers.by_ref().take(if lane == PUBLISH_LANE { 2 } else { 1 }).collect();
+            let (sender, lane) = Lane::new(ctx.clone(), writers, locks.clone(), fenced.clone());
             tasks.spawn(abort.clone().run_until_cancelled_owned(lane.run(draining.clone())));
             sender
         };
-        let lanes = (0..).zip(versions).map(start).collect();
+        let lanes = (0..FIRST_CLAIM_LANE + CLAIM_LANES).map(start).collect();
         tasks.close();
         Self { id, lanes, claims: AtomicUsize::new(0), locks, fenced, draining, tasks }
     }

@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
-use super::lanes::{LANES, Owner};
+use super::lanes::{LANE_NODES, Owner};
 use super::record::{OwnerRecord, Seat};
 use super::registration::{reassert, register};
 use super::term::Term;
@@ -159,7 +159,7 @@ impl Presence {
             host: gethostname::gethostname().to_string_lossy().into_owned(),
             pid: std::process::id(),
             grace_ms: self.ctx.config.orphan_grace.as_millis() as u32,
-            lane_count: LANES as u32,
+            lane_count: LANE_NODES as u32,
             ..OwnerRecord::default()
         };
         self.state.send_modify(|state| {

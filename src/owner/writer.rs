@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use futures::future::BoxFuture;
+use tokio::time::Instant;
+
 use super::ledger::Ledger;
 use crate::context::Context;
 use crate::error::{Error, Result};
@@ -15,6 +18,8 @@ pub(super) struct Writer {
     /// As of the last commit.
     pub ledger: Ledger,
 }
+
+pub(super) type Reply = Result<Committed, CommitError>;
 
 pub(super) enum Verdict {
     /// `details` are lost if the reply was.
@@ -34,12 +39,27 @@ impl Writer {
         Self { ctx, path, version, turn: 0, ledger: Ledger::default() }
     }
 
-    /// Commits `ops` after a first step that moves the lane and stores `ledger` in it.
-    pub(super) async fn send(&mut self, mut ops: Vec<Op>, then_read: &[Path], ledger: Ledger) -> Verdict {
+    /// Prepares a commit of `ops`, after a first step that moves the lane and stores `ledger` in it. Its reply must be
+    /// given to [`conclude`](Self::conclude) before anything else is sent.
+    pub(super) fn send(
+        &mut self,
+        mut ops: Vec<Op>,
+        then_read: Vec<Path>,
+        ledger: &Ledger,
+    ) -> BoxFuture<'static, Reply> {
         self.turn += 1;
-        ops.insert(0, self.step(&ledger));
-        let sent = tokio::time::Instant::now();
-        let verdict = match self.ctx.store.transact(&ops, then_read).await {
+        ops.insert(0, self.step(ledger));
+        let (store, lane, sent) = (self.ctx.store.clone(), self.path.clone(), Instant::now());
+        Box::pin(async move {
+            let reply = store.transact(&ops, &then_read).await;
+            tracing::trace!(?lane, steps = ops.len(), took = ?sent.elapsed(), "a transaction has ended");
+            reply
+        })
+    }
+
+    /// Waits out any outage if the reply was lost.
+    pub(super) async fn conclude(&mut self, reply: Reply, ledger: Ledger) -> Verdict {
+        let verdict = match reply {
             Ok(mut committed) => {
                 self.version = committed.updated.remove(0);
                 Verdict::Committed { number: committed.number, details: Some(committed) }
@@ -48,11 +68,15 @@ impl Writer {
             Err(CommitError::NotApplied(error)) => Verdict::NotApplied(error),
             Err(CommitError::Unknown(cause)) => self.resolve(cause).await,
         };
-        tracing::trace!(lane = ?self.path, steps = ops.len(), took = ?sent.elapsed(), "a transaction has ended");
         if matches!(verdict, Verdict::Committed { .. }) {
             self.ledger = ledger;
         }
         verdict
+    }
+
+    /// A condition that holds once what was sent last has committed, for as long as that is not concluded otherwise.
+    pub(super) fn sent_has_committed(&self) -> Option<Op> {
+        Some(Op::Check { path: self.path.clone(), version: Some(self.ctx.store.next_version(self.version)?) })
     }
 
     fn step(&self, ledger: &Ledger) -> Op {

@@ -76,16 +76,13 @@ impl<C: Clone> Keeper<C> {
         }
     }
 
-    /// Arms a watch, and makes it fire as well when the connection breaks.
+    /// Arms a watch.
     pub(super) async fn watch<F>(&self, arm: impl FnOnce(C) -> F) -> Result<Watch>
     where
         F: Future<Output = Result<Watch>>,
     {
-        let broken = Box::pin(Session::link_changed(self.session(), self.session.borrow().link));
-        let event = self.call(arm).await??;
-        Ok(Box::pin(async {
-            futures::future::select(event, broken).await;
-        }))
+        let link = self.session.borrow().link;
+        Ok(Session::or_link_changed(self.session(), link, self.call(arm).await??))
     }
 
     pub(super) async fn close(&self) {

@@ -36,6 +36,9 @@ pub(crate) trait Store: Send + Sync {
     /// Whether a transaction of this size is within the store's limits.
     fn fits(&self, load: Load) -> bool;
 
+    /// The version that an update will give a node at `version`, if that can be told beforehand.
+    fn next_version(&self, version: Version) -> Option<Version>;
+
     /// Reads `nodes` and lists `dirs`, all as of one instant. The caller keeps the reply small.
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot>;
 
@@ -154,4 +157,6 @@ pub(crate) enum Target {
 }
 
 /// Completes when its target may have changed, which includes any break in the connection. It is only a hint to look.
-pub(crate) type Watch = BoxFuture<'static, ()>;
+///
+/// For [`Target::Additions`], a store may tell the first children that were created, in order.
+pub(crate) type Watch = BoxFuture<'static, Vec<Child>>;

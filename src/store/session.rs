@@ -5,6 +5,7 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
+use super::Watch;
 use crate::error::Error;
 
 #[derive(Clone, Debug, Default)]
@@ -23,8 +24,19 @@ pub(crate) struct Session {
 
 impl Session {
     /// Completes when the connection is no longer the one numbered `link`.
-    pub(crate) async fn link_changed(mut session: watch::Receiver<Self>, link: u64) {
+    pub(super) async fn link_changed(mut session: watch::Receiver<Self>, link: u64) {
         let _ = session.wait_for(|session| session.link != link).await;
+    }
+
+    /// Makes a watch fire as well when the connection that it was armed on breaks.
+    pub(super) fn or_link_changed(session: watch::Receiver<Self>, link: u64, event: Watch) -> Watch {
+        Box::pin(async move {
+            tokio::select! {
+                biased;
+                added = event => added,
+                () = Self::link_changed(session, link) => Vec::new(),
+            }
+        })
     }
 
     pub(super) fn begin(&mut self, timeout: Duration) {

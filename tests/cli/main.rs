@@ -1,1 +1,32 @@
+//! The real `coordq` program, against real servers.
+#![cfg(unix)]
 
+/// Makes each `async fn(Shell)` into a test on each server.
+macro_rules! on_servers {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[cfg(feature = "zookeeper")]
+            #[tokio::test]
+            #[ignore = "needs ZooKeeper: run scripts/test"]
+            async fn zookeeper() {
+                super::$test($crate::shell::Shell::on("zk")).await;
+            }
+
+            #[cfg(feature = "etcd")]
+            #[tokio::test]
+            #[ignore = "needs etcd: run scripts/test"]
+            async fn etcd() {
+                super::$test($crate::shell::Shell::on("etcd")).await;
+            }
+        }
+    )*};
+}
+
+#[path = "../common/mod.rs"]
+mod common;
+mod shell;
+
+mod large;
+mod messages;
+mod usage;
+mod working;

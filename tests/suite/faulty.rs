@@ -9,7 +9,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
-use crate::store::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use crate::store::{
+    CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch,
+};
 use crate::sync::Lock;
 
 #[derive(Clone, Debug)]
@@ -123,6 +125,10 @@ impl Store for Faulty {
 
     fn fits(&self, load: Load) -> bool {
         self.inner.fits(load)
+    }
+
+    fn next_version(&self, version: Version) -> Option<Version> {
+        self.inner.next_version(version)
     }
 
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {

@@ -12,6 +12,7 @@ on_every_store!(
     a_lost_reply_to_any_write_changes_nothing,
     a_write_that_lands_just_after_its_timeout_changes_nothing,
     a_write_that_lands_long_after_its_timeout_changes_nothing,
+    a_fault_in_a_stream_of_publishes_keeps_their_order,
     dying_at_any_write_loses_nothing,
     a_publish_in_doubt_is_not_resent_by_the_next_owner,
 );
@@ -72,6 +73,25 @@ async fn a_write_that_lands_just_after_its_timeout_changes_nothing(site: Site) {
 
 async fn a_write_that_lands_long_after_its_timeout_changes_nothing(site: Site) {
     at_each_write(site, Fault::LandLate).await;
+}
+
+async fn a_fault_in_a_stream_of_publishes_keeps_their_order(site: Site) {
+    for (write, fault) in
+        (0..4).flat_map(|write| [Fault::LoseReply, Fault::LandNext, Fault::LandLate].map(|f| (write, f)))
+    {
+        let rig = site.rig("").await;
+        publish_numbers(&rig.queue(), 0..1).await;
+        rig.faults.trap_nth(write, fault.clone());
+        publish_numbers(&rig.queue(), 1..100).await;
+        rig.faults.land_late_write().await;
+        assert!(rig.faults.sprung.is_cancelled());
+        assert!(
+            drain(&rig.queue()).await.into_iter().eq((0..100).map(|n| n.to_string())),
+            "{fault:?} at write {write}"
+        );
+        rig.client.close().await.unwrap();
+    }
+    assert_eq!(counts(&site.queue().await).await, (0, 0, 1200));
 }
 
 async fn dying_at_any_write_loses_nothing(site: Site) {

@@ -10,14 +10,17 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::Duration;
 
 use async_trait::async_trait;
-use etcd_client::{WatchFilterType, WatchOptions};
+use etcd_client::{WatchFilterType, WatchOptions, WatchResponse};
 use futures::FutureExt;
 use tokio::sync::watch;
 
 use self::keys::Keys;
 use self::session::Member;
 use super::keeper::Keeper;
-use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use super::{
+    Child, CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch,
+    in_order,
+};
 use crate::config::{Cluster, Config};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -58,6 +61,10 @@ impl Store for Etcd {
         load.bytes <= MAX_REQUEST_BYTES && write::fits(load, self.max_txn_ops)
     }
 
+    fn next_version(&self, _: Version) -> Option<Version> {
+        None
+    }
+
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {
         self.keeper.call(|member| async move { self.read(&member, nodes, dirs, freshness).await }).await?
     }
@@ -72,13 +79,14 @@ impl Store for Etcd {
                 (self.keys.children(dir), WatchOptions::new().with_prefix().with_filters([WatchFilterType::NoDelete]))
             }
         };
+        let prefix = matches!(target, Target::Additions(_)).then_some(key.len());
         let arm = |member: Arc<Member>| async move {
             let mut stream = member.watch.clone().watch(key, Some(options)).await.map_err(|e| member.failed(e))?;
             match stream.message().await.map_err(|error| member.failed(error))? {
                 Some(reply) if reply.created() && !reply.canceled() => {
                     self.observe(reply.header());
                     // An event, a cancellation and a broken stream all mean: look again.
-                    Ok(async move { drop(stream.message().await) }.boxed())
+                    Ok(async move { added(stream.message().await.ok().flatten(), prefix) }.boxed())
                 }
                 reply => {
                     let reason = reply.as_ref().map_or("the stream ended", |reply| reply.cancel_reason());
@@ -117,6 +125,13 @@ impl Store for Etcd {
     async fn close(&self) {
         self.keeper.close().await;
     }
+}
+
+/// The keys that a watch's reply shows being created, if it watches the children under `prefix`.
+fn added(reply: Option<WatchResponse>, prefix: Option<usize>) -> Vec<Child> {
+    let Some((reply, prefix)) = reply.zip(prefix) else { return Vec::new() };
+    let created = reply.events().iter().filter_map(|event| event.kv()).filter(|key| key.version() == 1);
+    in_order(created.map(|key| read::child(key, prefix)))
 }
 
 /// etcd uses one status code for errors with different meanings, so they are told apart by their text.

@@ -71,7 +71,7 @@ pub(super) fn node(key: KeyValue) -> Node {
     Node { data: key.into_key_value().1.into(), version: Version(revision), commit: revision as u64 }
 }
 
-fn child(key: &KeyValue, prefix: usize) -> Child {
+pub(super) fn child(key: &KeyValue, prefix: usize) -> Child {
     let name = String::from_utf8_lossy(&key.key()[prefix..]).into_owned();
     let position = appended_number(&name) % (1 << POSITION_BITS);
     Child { order: (key.create_revision() as u64) << POSITION_BITS | position, name }

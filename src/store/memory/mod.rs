@@ -8,11 +8,12 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use futures::FutureExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
 pub(crate) use self::server::MemoryServer;
-use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch};
 use crate::config::Config;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::Lock;
@@ -100,6 +101,10 @@ impl Store for Memory {
         load.steps <= MAX_STEPS && load.conditions <= MAX_CONDITIONS && load.bytes <= MAX_BYTES
     }
 
+    fn next_version(&self, version: Version) -> Option<Version> {
+        Some(Version((version.0 as i32).wrapping_add(1).into()))
+    }
+
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], _: Freshness) -> Result<Snapshot> {
         self.reach().await?;
         let tree = &self.server.locked().tree;
@@ -113,10 +118,7 @@ impl Store for Memory {
         let link = self.session.borrow().link;
         self.reach().await?;
         let event = self.server.locked().watch(target);
-        let broken = Box::pin(Session::link_changed(self.session(), link));
-        Ok(Box::pin(async {
-            futures::future::select(event, broken).await;
-        }))
+        Ok(Session::or_link_changed(self.session(), link, Box::pin(event.map(|_| Vec::new()))))
     }
 
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {

@@ -11,7 +11,7 @@ use tokio::sync::watch;
 use zookeeper_client as zk;
 
 use super::keeper::Keeper;
-use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Watch};
+use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch};
 use crate::config::{Cluster, Config};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -51,6 +51,10 @@ impl Store for ZooKeeper {
         load.bytes <= MAX_REQUEST_BYTES
     }
 
+    fn next_version(&self, version: Version) -> Option<Version> {
+        multi::next_version(version)
+    }
+
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {
         let read = |client: zk::Client| async move {
             if freshness == Freshness::Latest {
@@ -64,7 +68,7 @@ impl Store for ZooKeeper {
     async fn watch(&self, target: Target) -> Result<Watch> {
         let arm = |client: zk::Client| async move {
             let watcher = arm(&client, &target).await.map_err(translate)?;
-            Ok(watcher.changed().map(drop).boxed())
+            Ok(watcher.changed().map(|_| Vec::new()).boxed())
         };
         self.keeper.watch(arm).await
     }

@@ -8,6 +8,13 @@ use crate::store::{Child, CommitError, Committed, Node, Op, Path, Snapshot, Vers
 const SEQUENTIAL: zk::CreateOptions = zk::CreateMode::PersistentSequential.with_acls(zk::Acls::anyone_all());
 const EPHEMERAL: zk::CreateOptions = zk::CreateMode::Ephemeral.with_acls(zk::Acls::anyone_all());
 
+/// Versions wrap round, and a check for -1 matches anything. So an update from here writes twice, to step over it.
+const BEFORE_WILDCARD: Version = Version(-2);
+
+pub(super) fn next_version(version: Version) -> Option<Version> {
+    (version != BEFORE_WILDCARD).then(|| Version((version.0 as i32).wrapping_add(1).into()))
+}
+
 pub(super) async fn write(client: &zk::Client, ops: &[Op]) -> Result<Committed, CommitError> {
     let mut multi = client.new_multi_writer();
     for op in ops {
@@ -36,8 +43,7 @@ fn requests(op: &Op) -> usize {
     match op {
         Op::CreateRun { paths, .. } => paths.len(),
         Op::Absent { .. } => 2,
-        // Versions wrap round, and a check for -1 matches anything. A second write steps over it.
-        Op::Update { version: Some(Version(-2)), .. } => 2,
+        Op::Update { version: Some(BEFORE_WILDCARD), .. } => 2,
         _ => 1,
     }
 }
@@ -100,4 +106,16 @@ pub(super) async fn read(client: &zk::Client, nodes: &[Path], dirs: &[Path]) -> 
         }
     }
     Ok(snapshot)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_version_wraps_and_never_rests_on_the_wildcard() {
+        let update = |version| Op::Update { path: Path::root(), data: "".into(), version: Some(Version(version)) };
+        assert_eq!(next_version(Version(i32::MAX.into())), Some(Version(i32::MIN.into())));
+        assert_eq!((requests(&update(-3)), requests(&update(-2)), next_version(Version(-2))), (1, 2, None));
+    }
 }

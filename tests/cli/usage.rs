@@ -1,0 +1,44 @@
+//! What needs no server.
+
+use crate::shell::Shell;
+
+#[tokio::test]
+async fn wrong_usage_exits_with_2_and_names_the_cause() {
+    let shell = Shell::with_url("");
+    for (line, cause) in [
+        ("coordq stats", "COORDQ_URL"),
+        ("coordq --url MEMORY:// publish q x", "memory://"),
+        ("coordq stats --url redis://127.0.0.1", "unknown scheme"),
+        ("coordq stats --url 'zk://127.0.0.1?grace=1s'", "orphan_grace"),
+        ("coordq publish q x --priority 10", "0..=9"),
+        ("coordq publish q --lines --title t", "cannot be used with"),
+        ("coordq poll q --wait 5", "unit"),
+        ("coordq work q", "<CMD>"),
+        ("coordq delete q 42", "not a message id"),
+    ] {
+        shell.fails(line, 2, cause).await;
+    }
+}
+
+#[tokio::test]
+async fn a_password_is_never_shown() {
+    let shell = Shell::with_url("etcd://me:hunter2@127.0.0.1:1");
+    for line in ["coordq --help", "coordq stats --help", "coordq stats"] {
+        let ran = shell.run(line).await;
+        assert!(ran.stdout.len() + ran.stderr.len() > 0 && !format!("{ran:?}").contains("hunter2"), "{ran:?}");
+    }
+}
+
+#[cfg(not(feature = "etcd"))]
+#[tokio::test]
+async fn a_build_without_etcd_says_how_to_get_it() {
+    Shell::with_url("etcd://127.0.0.1:1").fails("coordq stats", 1, "--features etcd").await;
+}
+
+#[tokio::test]
+async fn bench_runs_on_memory() {
+    let report = Shell::with_url("memory://").json("coordq bench --json --messages 3000 --consumers 3").await.remove(0);
+    for field in ["publish_per_s", "drain_per_s", "latency_p50_ms", "latency_p99_ms"] {
+        assert!(report[field].as_f64().unwrap() > 0.0, "{report}");
+    }
+}

@@ -1,0 +1,96 @@
+//! Running commands on messages, and signals.
+
+use rustix::process::Signal;
+
+use crate::shell::Shell;
+
+on_servers!(
+    the_command_gets_the_payload_and_its_message,
+    a_failed_command_runs_again,
+    a_command_that_cannot_start_stops_the_worker,
+    a_signal_lets_the_command_finish,
+    the_command_and_its_children_end_with_the_worker,
+    a_frozen_worker_cannot_settle_what_another_took_over,
+);
+
+/// Starts a child, records that child's id, and never ends.
+const HANGS: &str = "sh -c 'sleep 100 & echo $! > child; wait'";
+
+async fn the_command_gets_the_payload_and_its_message(shell: Shell) {
+    let id = shell.ok("coordq publish q '$(touch x); é'").await;
+    let shown = shell.ok(r#"coordq work q --until-empty -- sh -c 'cat; echo " $COORDQ_ID $COORDQ_ATTEMPT $((COORDQ_TOKEN > 0))"'"#).await;
+    assert_eq!(shown, format!("$(touch x); é {} 1 1\n", id.trim()));
+
+    shell.write("large", vec![b'x'; 512 * 1024]);
+    shell.ok("coordq publish q < large && seq 4 | coordq publish q --lines").await;
+    shell.ok("coordq work q --count 3 --concurrency 2 -- true").await;
+    assert_eq!(shell.counts().await, [2, 0, 4]);
+    shell.ok("coordq work q --until-idle -- true").await;
+    assert_eq!(shell.counts().await, [0, 0, 6]);
+}
+
+async fn a_failed_command_runs_again(shell: Shell) {
+    shell.ok("coordq publish q x").await;
+    shell.fails("coordq poll q -- false", 1, "exit status: 1").await;
+    let second_time = "sh -c 'echo run >> runs; test $(wc -l < runs) = 2'";
+    shell.fails(&format!("coordq work q --until-empty -- {second_time}"), 0, "a handler failed").await;
+    assert_eq!((shell.lines("runs").len(), shell.counts().await), (2, [0, 0, 1]));
+}
+
+async fn a_command_that_cannot_start_stops_the_worker(shell: Shell) {
+    shell.ok("seq 3 | coordq publish q --lines").await;
+    shell.fails("coordq work q -- ./missing", 1, "cannot run \"./missing\"").await;
+    shell.fails("coordq poll q -- ./missing", 1, "cannot run \"./missing\"").await;
+    assert_eq!(shell.counts().await, [3, 0, 0]);
+}
+
+async fn a_signal_lets_the_command_finish(shell: Shell) {
+    shell.ok("seq 3 | coordq publish q --lines").await;
+    let worker = shell.start("coordq work q -- sh -c 'echo run >> runs; until test -e go; do sleep 0.05; done' 2> log");
+    shell.await_lines("runs", 1).await;
+    worker.signal(Signal::TERM);
+    crate::common::eventually("it is stopping", async || shell.lines("log").concat().contains("stopping")).await;
+    shell.write("go", "");
+    assert_eq!((worker.finish().await.code, shell.counts().await), (0, [2, 0, 1]));
+}
+
+async fn the_command_and_its_children_end_with_the_worker(shell: Shell) {
+    shell.ok("coordq publish q x").await;
+    for (timeout, signals, counts) in [
+        ("100ms", &[Signal::INT][..], [1, 0, 0]),
+        ("1h", &[Signal::TERM, Signal::TERM], [1, 0, 0]),
+        ("1h", &[Signal::KILL], [0, 1, 0]),
+    ] {
+        shell.ok("rm -f child").await;
+        let worker = shell.start(&format!("coordq work q --shutdown-timeout {timeout} -- {HANGS} 2> log"));
+        shell.await_lines("child", 1).await;
+        for (sent, &signal) in signals.iter().enumerate() {
+            shell.await_lines("log", sent).await;
+            worker.signal(signal);
+        }
+        worker.finish().await;
+        shell.await_end_of("child").await;
+        assert_eq!(shell.counts().await, counts, "{signals:?}");
+    }
+}
+
+async fn a_frozen_worker_cannot_settle_what_another_took_over(shell: Shell) {
+    shell.ok("coordq publish q x").await;
+    // The command ends while its worker is frozen, so the worker wakes with an ack to send.
+    let gated = |gate| format!("sh -c 'echo $COORDQ_TOKEN >> tokens; until test -e {gate}; do sleep 0.05; done'");
+    let url = r#"--url "$COORDQ_URL?session_timeout=3s&orphan_grace=1s""#;
+    let frozen = shell.start(&format!("coordq {url} work q -- {} 2> log", gated("first")));
+    shell.await_lines("tokens", 1).await;
+    frozen.signal(Signal::STOP);
+    shell.write("first", "");
+    let successor = shell.start(&format!("coordq work q --count 1 -- {}", gated("second")));
+    let tokens: Vec<u64> = shell.await_lines("tokens", 2).await.iter().map(|token| token.parse().unwrap()).collect();
+    assert!(tokens[1] > tokens[0]);
+
+    frozen.signal(Signal::CONT);
+    crate::common::eventually("it finds out", async || shell.lines("log").concat().contains("given up for dead")).await;
+    assert!(shell.lines("log").concat().contains("claim is in doubt"));
+    assert_eq!(shell.counts().await, [0, 1, 0]);
+    shell.write("second", "");
+    assert_eq!((successor.finish().await.code, shell.counts().await), (0, [0, 0, 1]));
+}
