@@ -5,7 +5,7 @@
 //! q/GENERATION/
 //!     wake                          exists until the queue is destroyed; touched to rewind its consumers
 //!     totals                        the counts of lanes that are gone
-//!     ready/PRIORITY                a log; holds the number of its open bucket
+//!     LOG                           rN for the ready messages of priority N; holds the number of its open bucket
 //!         BUCKET/LABEL.N            a message
 //!     locks/LOG-BUCKET/LABEL.N      the owner that has claimed that message
 //!     bodies/SHARD/UID              a payload too large to go in its message
@@ -16,6 +16,8 @@
 //! alive/OWNER-REVISION              ephemeral
 //! lanes/OWNER-N                     its last transaction, and its share of the counts
 //! ```
+//!
+//! The names on the way to a message are short, because ZooKeeper's work grows with the length and depth of a path.
 
 use std::fmt;
 
@@ -141,19 +143,13 @@ impl Generation {
         self.dir().join("totals")
     }
 
-    /// The queue's directories, each with the number of levels of directories below it.
-    pub(crate) fn subtrees(self) -> [(Path, usize); 4] {
-        [(self.ready(), 2), (self.locks(), 1), (self.dir().join("bodies"), 1), (self.dir().join("titles"), 1)]
-    }
-
-    pub(crate) fn ready(self) -> Path {
-        self.dir().join("ready")
+    /// The directories that a queue is made with. Like its logs, each holds directories of nodes.
+    pub(crate) fn fixed_dirs(self) -> [Path; 3] {
+        [self.locks(), self.dir().join("bodies"), self.dir().join("titles")]
     }
 
     pub(crate) fn log(self, log: Log) -> Path {
-        match log {
-            Log::Ready(priority) => self.ready().join(&priority.level().to_string()),
-        }
+        self.dir().join(&log.to_string())
     }
 
     pub(crate) fn locks(self) -> Path {

@@ -63,24 +63,24 @@ impl<const N: usize> fmt::Debug for Token<N> {
 }
 
 macro_rules! random_id {
-    ($(#[$doc:meta])* $name:ident) => {
+    ($(#[$doc:meta])* $name:ident, $digits:literal) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub(crate) struct $name(pub u64);
 
         impl $name {
             pub(crate) fn random(env: &dyn Env) -> Self {
-                Self(Token::<12>::random(env).bits() as u64)
+                Self(Token::<$digits>::random(env).bits() as u64)
             }
 
             pub(crate) fn parse(text: &str) -> Option<Self> {
-                Token::<12>::parse(text).map(|token| Self(token.bits() as u64))
+                Token::<$digits>::parse(text).map(|token| Self(token.bits() as u64))
             }
         }
 
         impl fmt::Display for $name {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-                Token::<12>::new(self.0).fmt(f)
+                Token::<$digits>::new(self.0).fmt(f)
             }
         }
     };
@@ -88,16 +88,16 @@ macro_rules! random_id {
 
 random_id! {
     /// One life of a queue, from its creation to `destroy`. A queue made again under the same name gets another.
-    Generation
+    Generation, 8
 }
 
 random_id! {
     /// One life of a client as a writer, from registering until it closes or is fenced.
-    OwnerId
+    OwnerId, 12
 }
 
-/// What tells a message from every other: 80 random bits that a run of messages shares, then a count.
-pub(crate) type Uid = Token<20>;
+/// What tells a message from every other: 60 random bits that a run of messages shares, then a count.
+pub(crate) type Uid = Token<16>;
 
 /// Hands out [`Uid`]s. Neighbours in time are neighbours in the store's index, and few random numbers are needed.
 #[derive(Default)]

@@ -42,7 +42,7 @@ pub(super) async fn find_or_create(ctx: &Context, name: &Name) -> Result<Generat
             Op::Create { path: queue.wake(), data: Bytes::new() },
             Op::Create { path: queue.totals(), data: codec::encode(&Tally::default()) },
         ];
-        ops.extend(queue.subtrees().map(|(dir, _)| Op::create_dir(dir)));
+        ops.extend(queue.fixed_dirs().map(Op::create_dir));
         create_top_dirs(&*ctx.store).await?;
         if ctx.store.try_commit(&ops).await? {
             tracing::info!(queue = ?name, "created the queue");

@@ -99,7 +99,7 @@ async fn count(ctx: &Context, queue: Generation) -> Result<(Tally, usize)> {
 async fn oldest_ready_ms(ctx: &Context, queue: Generation) -> Result<Option<u64>> {
     let store = &*ctx.store;
     let mut firsts = Vec::new();
-    for log in ready_logs(&store.list(&queue.ready(), Freshness::Monotonic).await?) {
+    for log in ready_logs(&store.list(&queue.dir(), Freshness::Monotonic).await?) {
         let mut reader = Reader::new(queue, log);
         while let Some(page) = reader.next_page(store).await? {
             // On a busy queue the very first is gone by the time it is read, so the page's last stands in for it.

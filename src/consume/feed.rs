@@ -219,7 +219,7 @@ impl Feed {
         if self.wake.is_none() && self.stay != Stay::Glance {
             self.wake = Some(store.watch(Target::Node(queue.wake())).await?);
         }
-        let ([Some(_)], [logs]) = store.view([queue.wake()], [queue.ready()], Freshness::Monotonic).await? else {
+        let ([Some(_)], [logs]) = store.view([queue.wake()], [queue.dir()], Freshness::Monotonic).await? else {
             return Err(self.source.destroyed());
         };
         for log in ready_logs(&logs) {

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use super::tail::open_bucket;
 use crate::error::Result;
 use crate::layout::{Bucket, Log, Place, parse_bucket};
-use crate::name::Priority;
 use crate::store::{Child, Freshness, Store};
 use crate::token::Generation;
 
-/// The ready logs in a listing of a queue's `ready` directory, highest priority first.
+/// The ready logs in a listing of a queue's directory, highest priority first.
 pub(crate) fn ready_logs(listing: &[Child]) -> Vec<Log> {
-    let priorities: BTreeSet<Priority> = listing.iter().filter_map(|child| Priority::parse(&child.name)).collect();
-    priorities.into_iter().rev().map(Log::Ready).collect()
+    let logs: BTreeSet<Log> = listing.iter().filter_map(|child| Log::parse(&child.name)).collect();
+    logs.into_iter().rev().collect()
 }
 
 pub(crate) struct Reader {
@@ -133,7 +132,7 @@ pub(crate) struct Scan {
 impl Scan {
     /// `None` means that the queue was destroyed.
     pub(crate) async fn start(store: &(dyn Store + 'static), queue: Generation) -> Result<Option<Self>> {
-        let ([wake], [logs]) = store.view([queue.wake()], [queue.ready()], Freshness::Latest).await?;
+        let ([wake], [logs]) = store.view([queue.wake()], [queue.dir()], Freshness::Latest).await?;
         Ok(wake.map(|_| Self { readers: ready_logs(&logs).into_iter().map(|log| Reader::new(queue, log)).collect() }))
     }
 

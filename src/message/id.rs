@@ -37,7 +37,7 @@ impl FromStr for MessageId {
             Some(Self { origin: Place::parse(origin)?, uid: Uid::parse(uid)? })
         };
         parse(&text.trim().to_ascii_lowercase()).ok_or_else(|| {
-            Error::invalid(format_args!("{text:?} is not a message id, which looks like r4-0-7k2m9x4qv1c8d3hb0001"))
+            Error::invalid(format_args!("{text:?} is not a message id, which looks like r4-0-7k2m9x4qv1c80001"))
         })
     }
 }

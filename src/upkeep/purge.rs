@@ -17,10 +17,7 @@ const MAX_FRUITLESS_PASSES: usize = 8;
 pub(crate) async fn empty_trash(store: &(dyn Store + 'static)) -> Result<()> {
     for child in store.list(&layout::trash(), Freshness::Latest).await? {
         let Some(queue) = Generation::parse(&child.name) else { continue };
-        for (dir, levels) in queue.subtrees() {
-            remove_tree(store, dir, levels).await?;
-        }
-        remove_tree(store, queue.dir(), 0).await?;
+        remove_tree(store, queue.dir(), 2).await?;
         store.try_commit(&[Op::Delete { path: queue.trash(), version: None }]).await?;
     }
     Ok(())

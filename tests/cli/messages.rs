@@ -67,7 +67,9 @@ async fn bad_input_says_what_was_stored(shell: Shell) {
     assert_eq!(shell.ok("coordq stats --json").await, "");
 
     shell.write("in", format!("a\n\nb\n{too_long}\nc\n"));
-    shell.fails("coordq publish q --lines < in", 1, "line 4 is over the payload limit of 512 KiB; lines 1-3 are stored").await;
+    shell
+        .fails("coordq publish q --lines < in", 1, "line 4 is over the payload limit of 512 KiB; lines 1-3 are stored")
+        .await;
     assert_eq!(shell.counts().await, [2, 0, 0]);
 }
 

@@ -94,7 +94,10 @@ impl Shell {
     pub async fn await_end_of(&self, file: &str) {
         let state = format!("ps -o stat= -p \"$(head -n 1 {file})\"");
         // A zombie has ended, though in a container nobody may collect it.
-        eventually("the process ends", async || matches!(self.run(&state).await.stdout.trim().chars().next(), None | Some('Z'))).await;
+        eventually("the process ends", async || {
+            matches!(self.run(&state).await.stdout.trim().chars().next(), None | Some('Z'))
+        })
+        .await;
     }
 }
 

@@ -18,7 +18,9 @@ const HANGS: &str = "sh -c 'sleep 100 & echo $! > child; wait'";
 
 async fn the_command_gets_the_payload_and_its_message(shell: Shell) {
     let id = shell.ok("coordq publish q '$(touch x); é'").await;
-    let shown = shell.ok(r#"coordq work q --until-empty -- sh -c 'cat; echo " $COORDQ_ID $COORDQ_ATTEMPT $((COORDQ_TOKEN > 0))"'"#).await;
+    let shown = shell
+        .ok(r#"coordq work q --until-empty -- sh -c 'cat; echo " $COORDQ_ID $COORDQ_ATTEMPT $((COORDQ_TOKEN > 0))"'"#)
+        .await;
     assert_eq!(shown, format!("$(touch x); é {} 1 1\n", id.trim()));
 
     shell.write("large", vec![b'x'; 512 * 1024]);

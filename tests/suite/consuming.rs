@@ -258,7 +258,7 @@ async fn an_idle_subscriber_writes_nothing(site: Site) {
 async fn unreadable_messages_are_passed_over_and_left_intact(site: Site) {
     let raw = site.queue().await;
     raw.publish_all(["1", "not a number", "2", "3", "4"]).await;
-    let messages = site.nodes("ready", 6).await;
+    let messages = site.nodes("r4", 5).await;
     let overwrite = |index: usize, data| Op::Update {
         path: messages[index].clone(),
         data: Bytes::from_static(data),
@@ -276,7 +276,7 @@ async fn unreadable_messages_are_passed_over_and_left_intact(site: Site) {
     assert_eq!(numbers, BTreeSet::from([1, 4]));
     assert!(soon(typed.subscribe().until_empty().await.unwrap().next()).await.is_none());
     assert_eq!(drain(&raw).await, ["not a number"]);
-    assert_eq!((site.nodes("ready", 6).await.len(), site.locks().await.len()), (3, 0));
+    assert_eq!((site.nodes("r4", 5).await.len(), site.locks().await.len()), (3, 0));
 }
 
 async fn an_ack_survives_nodes_removed_by_hand(site: Site) {

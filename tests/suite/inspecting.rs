@@ -18,7 +18,7 @@ on_every_store!(
 
 async fn looking_at_a_missing_queue_makes_nothing(site: Site) {
     let queue = site.queue().await;
-    let id: MessageId = "r4-0-00000000000000000000".parse().unwrap();
+    let id: MessageId = "r4-0-0000000000000000".parse().unwrap();
     assert_eq!(queue.stats().await.unwrap(), Stats::default());
     assert!(queue.list().await.unwrap().is_empty() && queue.client.queue_names().await.unwrap().is_empty());
     assert!(!queue.exists().await.unwrap() && !queue.delete(id).await.unwrap() && !queue.destroy().await.unwrap());

@@ -151,9 +151,9 @@ impl Site {
         let mut logs = std::collections::HashSet::new();
         for path in &tree {
             let is_fine = match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
-                [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "ready" | "bodies" | "titles", _] => true,
-                ["q", queue, "locks", bucket] => logs.insert((queue, bucket.split('-').next().unwrap())),
-                ["q", queue, "ready", log, _] => logs.insert((queue, log)),
+                [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "bodies" | "titles", _] => true,
+                ["q", queue, "locks", bucket] => logs.insert((queue, "locks", bucket.split('-').next().unwrap())),
+                ["q", queue, log, _] => logs.insert((queue, "messages", log)),
                 _ => false,
             };
             assert!(is_fine, "{path:?} was left behind, in {tree:#?}");
