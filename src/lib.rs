@@ -84,3 +84,7 @@ pub use crate::api::{
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId};
 pub use crate::worker::{Failure, WorkLog, Worker, shutdown_signal};
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
