@@ -16,7 +16,7 @@ use crate::layout::{Log, Place};
 use crate::message::{Draft, MessageId, Pointer, transition};
 use crate::name::Name;
 use crate::owner::{Outcome, Owner, Presence, Rejection, Ticket};
-use crate::token::{Generation, Uid, Uids};
+use crate::token::{Generation, OwnerId, Uid, Uids};
 
 /// Enough to have the next transaction waiting while one is in flight.
 const WINDOW_MESSAGES: usize = 4096;
@@ -49,6 +49,8 @@ impl Publisher {
             generations: BTreeMap::new(),
             uids: Uids::default(),
             last_stored: Instant::now(),
+            owner: None,
+            abandoned: None,
         };
         engine.tasks.spawn(task.run(incoming, engine.closing.clone()));
         Self(sender)
@@ -81,6 +83,10 @@ struct Task {
     generations: BTreeMap<Name, Generation>,
     uids: Uids,
     last_stored: Instant,
+    /// The owner that the window's messages were last given to.
+    owner: Option<OwnerId>,
+    /// The last message given up on. Until the lane lets go of it, more would only pile up there.
+    abandoned: Option<Ticket>,
 }
 
 enum Entry {
@@ -149,6 +155,11 @@ impl Task {
                     None => Err(self.ctx.timed_out()),
                 },
             };
+            // What a fenced owner still holds will be sent again, and must not be overtaken.
+            let is_new_owner = route.as_ref().is_ok_and(|(_, owner)| Some(owner.id) != self.owner);
+            if is_new_owner && self.window.iter().any(|entry| matches!(entry, Entry::Sent(_))) {
+                return;
+            }
             while route.is_err() || self.window.len() < WINDOW_MESSAGES && self.window_bytes < WINDOW_BYTES {
                 let Some(draft) = self.calls[self.sending].unsent.pop_front() else { break };
                 let entry = self.send(&name, &route, draft);
@@ -163,6 +174,10 @@ impl Task {
         let deadline = self.deadline(0);
         if deadline <= Instant::now() {
             return None;
+        }
+        if let Some(ticket) = &mut self.abandoned {
+            timeout_at(deadline, ticket.let_go()).await.ok()?;
+            self.abandoned = None;
         }
         let (ctx, known) = (&self.ctx, self.generations.get(name).copied());
         let find = async {
@@ -187,6 +202,7 @@ impl Task {
             (Err(error), _) => return Entry::Decided(Err(error)),
             (_, Err(error)) => return Entry::Decided(Err(error.clone())),
         };
+        self.owner = Some(owner.id);
         let uid = self.uids.next(&*self.ctx.env);
         let ticket = owner.publish(transition::publish(queue, &draft, uid, self.ctx.env.now_ms()));
         self.window_bytes += draft.payload.len();
@@ -271,6 +287,7 @@ impl Task {
         for index in (0..in_window).rev() {
             let Entry::Sent(sent) = &mut self.window[index] else { continue };
             let outcome = sent.ticket.give_up(cause.clone());
+            self.abandoned.get_or_insert_with(|| sent.ticket.take());
             if !self.decide(index, outcome) {
                 self.decide(index, Err(Rejection::Failed(cause.clone())));
             }

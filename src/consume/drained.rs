@@ -1,5 +1,6 @@
 //! Ends a consumer that was told to stop when there is nothing left for it.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,8 +9,10 @@ use tokio::time::{sleep, timeout};
 use super::inbox::Inbox;
 use super::source::Source;
 use crate::error::Result;
+use crate::layout::Place;
 use crate::log::Scan;
 use crate::store::{Path, Target};
+use crate::token::Generation;
 use crate::upkeep::Observer;
 
 /// A busy consumer is without locks for a moment now and then, which is no reason to read the queue.
@@ -27,15 +30,16 @@ pub(crate) enum Until {
 pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc<Inbox>, observer: Arc<Observer>) {
     // The first look recovers owners whose grace ran out before this consumer began.
     let _ = observer.roster.clone().wait_for(Option::is_some).await;
+    let mut ignored = BTreeSet::new();
     loop {
         inbox.idle().await;
         let claims = inbox.races().claims;
-        match find_work(until, &sources).await {
+        match find_work(until, &sources, &mut ignored).await {
             // A message claimed during the look, and so missed by it, may have been released since.
             Ok(None) if claims == inbox.races().claims && inbox.end_if_idle() => return,
             Ok(Some((source, bucket))) if until == Until::Empty => {
                 if let Ok(watch) = source.store().watch(Target::Children(bucket)).await
-                    && matches!(find_work(until, &sources).await, Ok(Some(_)))
+                    && matches!(find_work(until, &sources, &mut ignored).await, Ok(Some(_)))
                 {
                     let _ = timeout(LOOK_AGAIN, watch).await;
                 }
@@ -46,14 +50,22 @@ pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc
     }
 }
 
-/// The first bucket with a message that keeps the consumer going.
-async fn find_work(until: Until, sources: &[Arc<Source>]) -> Result<Option<(&Source, Path)>> {
+/// The first bucket with a message that keeps the consumer going. Closed buckets with none of its kinds become `ignored`.
+async fn find_work<'a>(
+    until: Until,
+    sources: &'a [Arc<Source>],
+    ignored: &mut BTreeSet<(Generation, Place)>,
+) -> Result<Option<(&'a Source, Path)>> {
     for source in sources {
         let mut scan = Scan::start(source.store(), source.queue()).await?.ok_or_else(|| source.destroyed())?;
+        ignored.iter().filter(|(queue, _)| *queue == source.queue()).for_each(|&(_, place)| scan.ignore(place));
         while let Some(page) = scan.next_page(source.store()).await? {
             source.note_if_spent(&page);
-            let mut entries = page.entries.iter().filter(|entry| until == Until::Empty || !entry.is_locked);
-            if entries.any(|entry| source.wanted(&entry.name).is_some()) {
+            let mut wanted = page.entries.iter().filter(|entry| source.wanted(&entry.name).is_some()).peekable();
+            if page.is_closed && !page.entries.is_empty() && wanted.peek().is_none() {
+                ignored.insert((source.queue(), page.bucket.place));
+            }
+            if wanted.any(|entry| until == Until::Empty || !entry.is_locked) {
                 return Ok(Some((source, page.bucket.messages.clone())));
             }
         }

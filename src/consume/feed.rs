@@ -52,6 +52,8 @@ pub(super) struct Feed {
     in_flight: FuturesOrdered<JoinHandle<Landing>>,
     /// Buckets in which a claim went wrong.
     stale: Vec<Place>,
+    /// Whether a claim was refused since the cursors last went back.
+    has_missed: bool,
     max_runs: usize,
 }
 
@@ -77,6 +79,7 @@ impl Feed {
             next_review: None,
             in_flight: FuturesOrdered::new(),
             stale: Vec::new(),
+            has_missed: false,
             max_runs: max_runs(source.store()),
             source,
         }
@@ -115,7 +118,7 @@ impl Feed {
         let inbox = self.source.inbox.clone();
         let batching = Batching { most: MAX_CLAIM, is_pipelined: !self.in_flight.is_empty() };
         let can_claim = has_candidates && self.in_flight.len() < CLAIM_LANES;
-        let alarm = self.alarm(has_candidates);
+        let alarm = self.alarm();
         let mut roster = self.roster.clone();
         tokio::select! {
             biased;
@@ -151,9 +154,14 @@ impl Feed {
         if has_fired { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    fn alarm(&self, has_candidates: bool) -> Instant {
+    fn alarm(&self) -> Instant {
         let idle_wait = Some(self.idle_wait());
-        let rounds = self.cursors.iter().filter(|_| !has_candidates).filter_map(|cursor| cursor.share.due(idle_wait));
+        let is_idle = !self.cursors.iter().any(Cursor::has_candidates);
+        let rounds = self
+            .cursors
+            .iter()
+            .filter(|cursor| is_idle && cursor.is_parked())
+            .filter_map(|cursor| cursor.share.due(idle_wait));
         rounds.chain(self.next_review).fold(self.next_restart, Instant::min)
     }
 
@@ -192,14 +200,15 @@ impl Feed {
             let buckets = overtaken.into_iter().chain(outdated.map(|(bucket, _)| bucket));
             self.stale.extend(buckets.map(|bucket| Place { log: cursor.log, bucket }));
         }
-        if self.source.take_release() {
-            self.next_restart = now;
-        }
-        if now < self.next_restart && self.stale.is_empty() {
+        if now < self.next_restart && self.stale.is_empty() && !self.source.has_released() {
             return Ok(());
         }
         // Until its claim has landed, a listing may show a message as free.
         self.land_all().await?;
+        self.has_missed = false;
+        if self.source.take_release() {
+            self.next_restart = now;
+        }
         for place in self.stale.drain(..) {
             self.cursors.iter_mut().filter(|cursor| cursor.log == place.log).for_each(|c| c.rewind(place.bucket));
         }
@@ -212,7 +221,7 @@ impl Feed {
             let _ = roster.wait_for(Option::is_some).await;
         }
         if self.seat.is_some() {
-            self.source.stake.standing().await?;
+            self.source.standing().await?;
             self.find_peers();
         }
         let (store, queue) = (self.source.store(), self.source.queue());
@@ -237,7 +246,10 @@ impl Feed {
         let roster = self.roster.as_mut().and_then(|roster| roster.borrow_and_update().clone()).unwrap_or_default();
         let Some((guard, owner)) = self.seat.as_ref().zip(self.source.engine.presence.current()) else { return };
         let mut peers = Peers { own: guard.seat.kinds.clone(), ..Peers::default() };
-        for (peer, seat) in roster.iter().filter(|(_, seat)| seat.queue == guard.seat.queue) {
+        let is_there = |peer, number| peer != owner.id || self.source.engine.presence.has_seat(number);
+        for (peer, seat) in
+            roster.iter().filter(|(peer, seat)| seat.queue == guard.seat.queue && is_there(*peer, seat.number))
+        {
             match (*peer, seat.number).cmp(&(owner.id, guard.seat.number)) {
                 std::cmp::Ordering::Less => peers.before.push(seat.kinds.clone()),
                 std::cmp::Ordering::Greater => peers.after.push(seat.kinds.clone()),
@@ -250,7 +262,7 @@ impl Feed {
     }
 
     async fn launch(&mut self, mut reservation: Reservation) -> Result<()> {
-        let standing = self.source.stake.standing().await?;
+        let standing = self.source.standing().await?;
         let Some(index) = self.catch_up(true).await? else { return Ok(()) };
         let slots = self.cursors[index].take(reservation.messages, self.max_runs, reservation.bytes);
         let Some(place) = slots.first().map(|slot| slot.bucket.place) else { return Ok(()) };
@@ -274,8 +286,11 @@ impl Feed {
     async fn land(&mut self, landing: Result<Landing, JoinError>) -> Result<()> {
         let Landing { haul, place, reservation, round_trip } = landing.map_err(|_| Error::closed())?;
         let Haul { claims, is_stale } = haul?;
+        // A lone consumer keeps its order, so nothing may overtake what an earlier claim failed to get.
+        let would_overtake = self.peers.is_alone() && self.has_missed;
+        self.has_missed |= is_stale && claims.is_empty();
         self.stale.extend(is_stale.then_some(place));
-        if claims.first().is_some_and(|claim| !claim.term().holds()) {
+        if would_overtake || claims.first().is_some_and(|claim| !claim.term().holds()) {
             release_all(claims).await;
             return Ok(());
         }

@@ -2,15 +2,15 @@
 
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::inbox::Inbox;
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind};
+use crate::error::{Error, ErrorKind, Result};
 use crate::log::Page;
 use crate::message::{KindHash, Label};
 use crate::name::Name;
-use crate::owner::Stake;
+use crate::owner::{Stake, Standing};
 use crate::store::Store;
 use crate::sync::Lock;
 use crate::token::{Generation, Uid};
@@ -34,7 +34,8 @@ pub(super) struct Source {
     pub inbox: Arc<Inbox>,
     pub selection: Selection,
     pub kinds: Vec<KindHash>,
-    pub stake: Stake,
+    /// Taken on first need, so that polling an empty queue writes nothing.
+    stake: OnceLock<Stake>,
     /// Says at once what the `wake` node's watch would say a moment later, which keeps one consumer's order.
     has_released: AtomicBool,
 }
@@ -45,7 +46,7 @@ impl Source {
             engine: engine.clone(),
             inbox: inbox.clone(),
             kinds: selection.kinds.iter().map(|kind| KindHash::digest(kind.as_str().as_bytes())).collect(),
-            stake: engine.presence.stake(selection.queue),
+            stake: OnceLock::new(),
             selection,
             has_released: AtomicBool::new(false),
         })
@@ -53,6 +54,10 @@ impl Source {
 
     pub(super) fn queue(&self) -> Generation {
         self.selection.queue
+    }
+
+    pub(super) async fn standing(&self) -> Result<Standing> {
+        self.stake.get_or_init(|| self.engine.presence.stake(self.queue())).standing().await
     }
 
     pub(super) fn store(&self) -> &(dyn Store + 'static) {
@@ -83,6 +88,10 @@ impl Source {
 
     pub(super) fn note_release(&self) {
         self.has_released.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn has_released(&self) -> bool {
+        self.has_released.load(Ordering::SeqCst)
     }
 
     pub(super) fn take_release(&self) -> bool {

@@ -136,6 +136,14 @@ impl Scan {
         Ok(wake.map(|_| Self { readers: ready_logs(&logs).into_iter().map(|log| Reader::new(queue, log)).collect() }))
     }
 
+    /// Leaves a closed bucket out.
+    pub(crate) fn ignore(&mut self, place: Place) {
+        self.readers
+            .iter_mut()
+            .filter(|reader| reader.place.log == place.log)
+            .for_each(|reader| reader.ignore(place.bucket));
+    }
+
     /// Safe to cancel, and to call again after an error.
     pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<Page>> {
         while let Some(reader) = self.readers.front_mut() {

@@ -19,6 +19,8 @@ use crate::token::{Generation, OwnerId};
 
 /// Handlers are stopped this long before anyone else may start them.
 const STOP_MARGIN: Duration = Duration::from_millis(250);
+/// How many queues the record may list without a stake, so that polling them in turn does not rewrite it each time.
+const MAX_IDLE_QUEUES: usize = 256;
 
 pub(crate) struct Presence {
     ctx: Arc<Context>,
@@ -75,7 +77,7 @@ impl Presence {
 
     /// The owner, registered first if need be.
     pub(crate) async fn owner(&self) -> Result<Arc<Owner>> {
-        self.until(|state| state.owner.clone().filter(|owner| !owner.is_fenced())).await
+        self.until(|state| state.owner.clone().filter(|owner| !owner.is_fenced() && !state.is_leaving)).await
     }
 
     pub(crate) fn stake(self: &Arc<Self>, queue: Generation) -> Stake {
@@ -91,6 +93,11 @@ impl Presence {
             state.seats.insert(seat.number, seat.clone());
         });
         SeatGuard { presence: self.clone(), seat }
+    }
+
+    /// The record, and so the roster, lags behind this.
+    pub(crate) fn has_seat(&self, number: u64) -> bool {
+        self.state.borrow().seats.contains_key(&number)
     }
 
     async fn until<T>(&self, ready: impl Fn(&State) -> Option<T>) -> Result<T> {
@@ -163,8 +170,11 @@ impl Presence {
             ..OwnerRecord::default()
         };
         self.state.send_modify(|state| {
-            state.recorded.retain(|queue| state.stakes.contains_key(queue));
-            record.queues = state.stakes.keys().map(|queue| queue.0).collect();
+            if state.recorded.len() > state.stakes.len() + MAX_IDLE_QUEUES {
+                state.recorded.retain(|queue| state.stakes.contains_key(queue));
+            }
+            let queues: BTreeSet<_> = state.recorded.iter().chain(state.stakes.keys()).collect();
+            record.queues = queues.into_iter().map(|queue| queue.0).collect();
             record.seats = state.seats.values().cloned().collect();
         });
         record
@@ -320,7 +330,6 @@ impl Stake {
 
 impl Drop for Stake {
     fn drop(&mut self) {
-        // The record keeps the queue until it is rewritten anyway, so that polling in a loop costs no writes.
         self.presence.state.send_if_modified(|state| {
             state.stakes.entry(self.queue).and_modify(|count| *count -= 1);
             state.stakes.retain(|_, count| *count > 0);

@@ -70,6 +70,18 @@ impl Ticket {
         self.try_outcome().unwrap_or_else(|| Err(self.withdraw(cause)))
     }
 
+    /// Completes when the lane no longer holds the change.
+    pub(crate) async fn let_go(&mut self) {
+        if !self.outcome.is_terminated() {
+            let _ = (&mut self.outcome).await;
+        }
+    }
+
+    /// Leaves a ticket for nothing in its place.
+    pub(crate) fn take(&mut self) -> Self {
+        std::mem::replace(self, Self { outcome: oneshot::channel().1, progress: Arc::default() })
+    }
+
     fn withdraw(&self, cause: Error) -> Rejection {
         match self.progress.swap(WITHDRAWN, SeqCst) {
             SENT => Rejection::unknown(cause),
@@ -95,7 +107,24 @@ pub(super) struct Member {
 enum Reply {
     Ticket(oneshot::Sender<Outcome>, Arc<AtomicU8>),
     /// A settle is never withdrawn, or a healthy owner would sit on a forgotten lock.
-    Always(Box<dyn FnOnce(Outcome) + Send + Sync>),
+    Always(Callback),
+}
+
+/// Is called even if the lane is dropped.
+struct Callback(Option<Box<dyn FnOnce(Outcome) + Send + Sync>>);
+
+impl Callback {
+    fn call(&mut self, outcome: impl FnOnce() -> Outcome) {
+        if let Some(then) = self.0.take() {
+            then(outcome());
+        }
+    }
+}
+
+impl Drop for Callback {
+    fn drop(&mut self) {
+        self.call(|| Err(Rejection::unknown(Error::closed())));
+    }
 }
 
 impl Member {
@@ -106,7 +135,7 @@ impl Member {
     }
 
     pub(super) fn insistent(change: Change, then: impl FnOnce(Outcome) + Send + Sync + 'static) -> Self {
-        Self { change, reply: Reply::Always(Box::new(then)), strikes: 0 }
+        Self { change, reply: Reply::Always(Callback(Some(Box::new(then)))), strikes: 0 }
     }
 
     pub(super) fn is_insistent(&self) -> bool {
@@ -137,7 +166,7 @@ impl Member {
     pub(super) fn finish(self, outcome: Outcome) {
         match self.reply {
             Reply::Ticket(sender, _) => drop(sender.send(outcome)),
-            Reply::Always(then) => then(outcome),
+            Reply::Always(mut then) => then.call(|| outcome),
         }
     }
 }

@@ -89,7 +89,7 @@ impl Writer {
         tracing::debug!(%cause, lane = ?self.path, "a reply was lost; finding out whether the write happened");
         let lost_turn = self.turn;
         self.turn += 1;
-        let mut backoff = self.ctx.env.backoff();
+        let (mut backoff, mut has_reported) = (self.ctx.env.backoff(), false);
         loop {
             match self.ctx.store.commit(&[self.step(&self.ledger)]).await {
                 Ok(committed) => {
@@ -110,7 +110,11 @@ impl Writer {
                     }
                     Err(_) => {}
                 },
-                Err(_) => {}
+                Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => {
+                    if !error.is_transient() && !std::mem::replace(&mut has_reported, true) {
+                        tracing::error!(%error, "nothing can be written until the store takes writes again");
+                    }
+                }
             }
             backoff.wait().await;
         }

@@ -25,10 +25,6 @@ impl Path {
         Self(self.split().0.into())
     }
 
-    pub(crate) fn is_root(&self) -> bool {
-        self.0.is_empty()
-    }
-
     pub(crate) fn as_str(&self) -> &str {
         &self.0
     }

@@ -217,5 +217,6 @@ pub(crate) enum CommitError {
     /// Nothing changed, and nothing will.
     NotApplied(Error),
     /// It may have been applied, and may still be applied later.
+    #[cfg_attr(not(any(feature = "zookeeper", feature = "etcd")), allow(dead_code))]
     Unknown(Error),
 }

@@ -1,5 +1,5 @@
 //! The real `coordq` program, against real servers.
-#![cfg(unix)]
+#![cfg(all(unix, any(feature = "zookeeper", feature = "etcd")))]
 
 /// Makes each `async fn(Shell)` into a test on each server.
 macro_rules! on_servers {

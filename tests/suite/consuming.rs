@@ -77,8 +77,19 @@ async fn polling_nothing_writes_nothing(site: Site) {
     publish_numbers(&other, 0..1).await;
     drain(&other).await;
     assert!(rig.queue().poll().await.unwrap().is_none());
-    rig.client.close().await.unwrap();
     assert_eq!(rig.faults.writes.load(SeqCst), 0);
+
+    // Nor does it for a client that is an owner, and has claimed from each queue before.
+    let queues = ["a", "b"].map(|name| rig.client.raw_queue(name).unwrap());
+    for queue in &queues {
+        publish_numbers(queue, 0..1).await;
+        queue.poll().await.unwrap().unwrap().ack().await.unwrap();
+    }
+    let writes = rig.faults.writes.load(SeqCst);
+    for queue in queues.iter().chain([&rig.queue()]).cycle().take(9) {
+        assert!(queue.poll().await.unwrap().is_none());
+    }
+    assert_eq!(rig.faults.writes.load(SeqCst), writes);
 }
 
 async fn a_waiting_poll_wakes_on_a_publish(site: Site) {

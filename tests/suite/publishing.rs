@@ -5,7 +5,7 @@ use std::collections::HashSet;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::common::soon;
+use super::common::{eventually, soon};
 use super::site::{BUCKET_SIZE, Site, close, counts, drain, publish_numbers, text};
 use crate::store::Freshness;
 use crate::{ErrorKind, MAX_PAYLOAD_BYTES, layout};
@@ -21,6 +21,8 @@ on_every_store!(
     a_title_is_unique_until_its_message_is_completed,
     racing_publishers_store_each_title_once,
     a_publish_that_times_out_unsent_is_never_stored,
+    publishes_keep_their_order_across_being_fenced,
+    closing_in_an_outage_fails_what_is_waiting,
     closing_finishes_the_publishes_under_way,
     counts_survive_more_queues_than_a_lane_holds,
     order_holds_across_bucket_number_two_to_the_31,
@@ -164,6 +166,39 @@ async fn a_publish_that_times_out_unsent_is_never_stored(site: Site) {
     soon(session.wait_for(|session| session.trouble.is_none())).await.unwrap();
     rig.queue().publish("after").await.unwrap();
     assert_eq!(drain(&site.queue().await).await, ["before", "after"]);
+}
+
+async fn publishes_keep_their_order_across_being_fenced(site: Site) {
+    let (rig, observer) = (site.rig("session_timeout=2s&orphan_grace=0s").await, site.queue().await);
+    let (queue, subscription) = (rig.queue(), observer.subscribe().await.unwrap());
+    publish_numbers(&queue, 0..1).await;
+    rig.cut();
+    eventually("it is recovered", async || site.children(&layout::owners()).await.len() == 1).await;
+    let calls = (1..200).map(|n| {
+        let (queue, rig) = (&queue, &rig);
+        async move {
+            tokio::time::sleep(std::time::Duration::from_millis(10 * n)).await;
+            if n == 100 {
+                rig.heal();
+            }
+            let called = CALLS.fetch_add(1, std::sync::atomic::Ordering::SeqCst);
+            queue.publish(called.to_string()).await.unwrap();
+        }
+    });
+    static CALLS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
+    join_all(calls).await;
+    subscription.unsubscribe().await.unwrap();
+    assert!(drain(&observer).await.iter().map(|text| text.parse::<usize>().unwrap()).is_sorted());
+}
+
+async fn closing_in_an_outage_fails_what_is_waiting(site: Site) {
+    let rig = site.rig("request_timeout=1h").await;
+    publish_numbers(&rig.queue(), 0..1).await;
+    rig.cut();
+    let publish = rig.queue().publish_all(std::iter::repeat_n("x", 5000)).into_future();
+    let (outcomes, closed) = soon(async { tokio::join!(biased; publish, rig.client.close()) }).await;
+    assert_eq!(closed.unwrap_err().kind(), ErrorKind::Unavailable);
+    assert_eq!(outcomes[4999].as_ref().unwrap_err().kind(), ErrorKind::Closed);
 }
 
 async fn closing_finishes_the_publishes_under_way(site: Site) {

@@ -9,6 +9,9 @@ use serde_json::{Value, json};
 
 use crate::exit::{Code, Exit, Result};
 
+/// How long a command that is told to stop waits for the reader of its output.
+pub const STALLED_READER: std::time::Duration = std::time::Duration::from_secs(1);
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Destination {
     Terminal,

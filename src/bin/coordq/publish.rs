@@ -11,7 +11,7 @@ use tokio::io::AsyncReadExt;
 
 use crate::exit::{Code, Exit, Result};
 use crate::lines::Lines;
-use crate::output::Output;
+use crate::output::{Output, STALLED_READER};
 
 /// Enough that the store never waits for stdin.
 const BATCHES_IN_FLIGHT: usize = 16;
@@ -81,7 +81,17 @@ impl Args {
                         outcome.iter().for_each(|&receipt| print(output, receipt));
                         report.note(number, outcome.err().map(Exit::from));
                     }
-                    flush_ids(output).await;
+                    let stalled = async {
+                        if report.cause.is_none() {
+                            interrupt.as_mut().await;
+                            report.stop(Exit::failed("interrupted"));
+                        }
+                        tokio::time::sleep(STALLED_READER).await;
+                    };
+                    tokio::select! {
+                        () = flush_ids(output) => {}
+                        () = stalled => {}
+                    }
                 }
                 Some(batch) = batches.next(), if is_reading && has_room => match batch {
                     Ok(batch) if batch.is_empty() => is_reading = false,

@@ -5,7 +5,7 @@ use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 
 use crate::exit::{Exit, Result};
-use crate::output::{Destination, Output, quiet_if_closed};
+use crate::output::{Destination, Output, STALLED_READER, quiet_if_closed};
 
 /// Messages that are there at once share a write and a sync.
 const BATCH: usize = 1024;
@@ -67,7 +67,7 @@ impl Args {
             let (written, is_stopping) = tokio::select! {
                 biased;
                 written = &mut write => (Some(written), false),
-                () = &mut shutdown => (tokio::time::timeout(std::time::Duration::from_secs(1), write).await.ok(), true),
+                () = &mut shutdown => (tokio::time::timeout(STALLED_READER, write).await.ok(), true),
             };
             if let Some(written) = written {
                 written.map_err(quiet_if_closed)?;

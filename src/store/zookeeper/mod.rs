@@ -130,7 +130,7 @@ async fn arm(client: &zk::Client, target: &Target) -> Result<zk::OneshotWatcher,
 }
 
 fn wire(path: &Path) -> &str {
-    if path.is_root() { "/" } else { path.as_str() }
+    if path.as_str().is_empty() { "/" } else { path.as_str() }
 }
 
 fn translate(error: zk::Error) -> Error {

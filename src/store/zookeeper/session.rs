@@ -52,7 +52,10 @@ async fn serve(client: &zk::Client, reporter: &Reporter<zk::Client>) -> Error {
                 if !std::mem::replace(&mut is_lent, true) {
                     reporter.connected(client.clone());
                 }
-                if timeout(granted / 8, state.changed()).await.is_ok() {
+                // The answer may have waited through a reconnect, which is no further break.
+                if state.state() != zk::SessionState::SyncConnected
+                    || timeout(granted / 8, state.changed()).await.is_ok()
+                {
                     lost = Some(Error::unavailable("ZooKeeper: the connection broke"));
                 }
             }
