@@ -1,29 +1,40 @@
 //! What every part of one client works with.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::config::Config;
-use crate::env::Env;
+use crate::env::{Env, System};
 use crate::error::{Error, Result};
 use crate::store::Store;
 
 /// A watch is only a hint, and servers have lost them. So whoever waits on one also looks this often.
 pub(crate) const LOOK_ANYWAY: Duration = Duration::from_secs(15);
 
+/// One for the whole process, since that is what a message kills.
+static SUSPECT_TURN: LazyLock<Arc<Mutex<()>>> = LazyLock::new(Arc::default);
+
 pub(crate) struct Context {
     pub store: Arc<dyn Store>,
     pub env: Arc<dyn Env>,
     pub config: Config,
+    pub host: String,
+    /// What the user calls this client, or nothing.
+    pub name: String,
+    /// Held while running a message that is suspected of killing its process.
+    pub suspect_turn: Arc<Mutex<()>>,
     /// How many nodes a bucket takes before it is closed. Tests make it tiny.
     pub bucket_size: u64,
 }
 
 impl Context {
-    pub(crate) fn new(store: Arc<dyn Store>, env: Arc<dyn Env>, config: Config) -> Self {
-        Self { store, env, config, bucket_size: 1000 }
+    pub(crate) fn new(store: Arc<dyn Store>, config: Config, name: String) -> Self {
+        let env = store.as_memory().map_or_else(|| Arc::new(System) as Arc<dyn Env>, |memory| Arc::new(memory.clock()));
+        let host = gethostname::gethostname().to_string_lossy().into_owned();
+        Self { store, env, config, host, name, suspect_turn: SUSPECT_TURN.clone(), bucket_size: 1000 }
     }
 
     /// Repeats `attempt` for as long as the store is unavailable, up to the request timeout.

@@ -32,11 +32,11 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(crate) fn start(ctx: Context, name: String) -> Arc<Self> {
+    pub(crate) fn start(ctx: Context) -> Arc<Self> {
         let ctx = Arc::new(ctx);
         let (closed_sender, closed) = watch::channel(None);
         let supervisor = Supervisor {
-            presence: Presence::new(ctx.clone(), name),
+            presence: Presence::new(ctx.clone()),
             trimmer: Arc::new(Trimmer::new(ctx.clone())),
             ctx,
             closing: CancellationToken::new(),

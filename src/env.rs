@@ -47,8 +47,36 @@ impl Backoff {
     }
 }
 
+/// For the memory store: the time follows Tokio's clock, so that a test which pauses that controls delays too.
+pub(crate) struct TokioClock {
+    pub started: (SystemTime, tokio::time::Instant),
+}
+
+impl Env for TokioClock {
+    fn now(&self) -> SystemTime {
+        self.started.0 + self.started.1.elapsed()
+    }
+
+    fn random(&self) -> u64 {
+        System.random()
+    }
+}
+
+/// The end of the year 9999. Later times cannot be printed.
+const LATEST_MS: u64 = 253_402_300_799_999;
+
 pub(crate) fn time_from_ms(ms: u64) -> SystemTime {
-    /// The end of the year 9999. Stored data may hold any number, and later times cannot be printed.
-    const LATEST_MS: u64 = 253_402_300_799_999;
     SystemTime::UNIX_EPOCH + Duration::from_millis(ms.min(LATEST_MS))
+}
+
+/// Rounded up, so that nothing is due early.
+pub(crate) fn ms_of(time: SystemTime) -> u64 {
+    let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+    since.as_nanos().div_ceil(1_000_000).min(LATEST_MS.into()) as u64
+}
+
+/// `now_ms` was rounded down, so a delay counts from the millisecond after it.
+pub(crate) fn ms_after(now_ms: u64, delay: Duration) -> u64 {
+    let delay_ms = delay.as_nanos().div_ceil(1_000_000) + u128::from(!delay.is_zero());
+    (u128::from(now_ms) + delay_ms).min(LATEST_MS.into()) as u64
 }

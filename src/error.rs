@@ -43,6 +43,10 @@ pub enum ErrorKind {
     ClaimLost,
     /// The message is running, so it cannot be changed.
     Running,
+    /// The queue is at its limit of messages or bytes.
+    QueueFull,
+    /// A dead message cannot be retried, because an equal one has been published since.
+    Duplicate,
     /// The queue was destroyed while in use.
     QueueDestroyed,
     /// Something under the root is damaged, foreign, or in a newer format.
@@ -71,6 +75,15 @@ impl Error {
     /// Puts the operation that failed before the cause.
     pub(crate) fn during(self, operation: impl Display) -> Self {
         Self::new(self.kind, format_args!("{operation}: {}", self.message))
+    }
+
+    /// For a write that was repeated until time ran out, and may have landed on any of the tries.
+    pub(crate) fn in_doubt(self) -> Self {
+        if self.is_transient() {
+            Self { kind: ErrorKind::OutcomeUnknown, ..self.during("it may or may not have happened") }
+        } else {
+            self
+        }
     }
 
     /// Whether the same request may succeed if it is simply made again.

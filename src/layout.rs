@@ -4,12 +4,18 @@
 //! queues/NAME                       the queue's generation
 //! q/GENERATION/
 //!     wake                          exists until the queue is destroyed; touched to rewind its consumers
+//!     settings                      the same; what `configure` sets
 //!     totals                        the counts of lanes that are gone
-//!     LOG                           rN for the ready messages of priority N; holds the number of its open bucket
-//!         BUCKET/LABEL.N            a message
+//!     reaper                        where the last pass over the digests stopped
+//!     LOG                           rN (ready, priority N), scheduled, retrying, held, dead or completed;
+//!                                   holds the number of its open bucket
+//!         BUCKET                    in a timed log, may hold a time before which nothing in it is due
+//!             LABEL.N               a message
 //!     locks/LOG-BUCKET/LABEL.N      the owner that has claimed that message
-//!     bodies/SHARD/UID              a payload too large to go in its message
-//!     titles/SHARD/DIGEST           the id of the message that has this title
+//!     running/DIGEST                the lock of the one among its equals that is running
+//!     bodies/SHARD/UID[-result]     a payload too large to go in its message, or a result
+//!     moved/SHARD/UID               where a message is that has left the bucket that its id names
+//!     digests/SHARD/DIGEST          the id of a unique message
 //! trash/GENERATION                  a destroyed queue whose nodes are still being removed
 //! owners/OWNER                      who it is, its grace, and the queues that it claims from
 //!     stamp-REVISION                since when it has been seen without its ephemeral node
@@ -23,7 +29,7 @@ use std::fmt;
 
 use crate::name::{Name, Priority};
 use crate::store::Path;
-use crate::token::{Generation, OwnerId, Token, Uid};
+use crate::token::{Digest, Generation, OwnerId, Uid};
 
 /// Nodes that are looked up by name are spread over this many directories, made on first use. At the default limit
 /// on a queue, each is then about as large as a bucket.
@@ -85,6 +91,12 @@ impl OwnerId {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) enum Log {
     Ready(Priority),
+    Scheduled,
+    Retrying,
+    Held,
+    Dead,
+    /// Those that are kept.
+    Completed,
 }
 
 /// A bucket of a log.
@@ -95,8 +107,36 @@ pub(crate) struct Place {
 }
 
 impl Log {
+    pub(crate) const NOT_READY: [Self; 5] = [Self::Scheduled, Self::Retrying, Self::Held, Self::Dead, Self::Completed];
+    /// Their messages become ready when they are due.
+    pub(crate) const TIMED: [Self; 2] = [Self::Scheduled, Self::Retrying];
+
     pub(crate) fn parse(text: &str) -> Option<Self> {
-        Priority::parse(text.strip_prefix('r')?).map(Self::Ready)
+        let named = Self::NOT_READY.into_iter().find(|log| log.state() == text);
+        named.or_else(|| Priority::parse(text.strip_prefix('r')?).map(Self::Ready))
+    }
+
+    pub(crate) fn state(self) -> &'static str {
+        match self {
+            Self::Ready(_) => "ready",
+            Self::Scheduled => "scheduled",
+            Self::Retrying => "retrying",
+            Self::Held => "held",
+            Self::Dead => "dead",
+            Self::Completed => "completed",
+        }
+    }
+
+    pub(crate) fn is_ready(self) -> bool {
+        matches!(self, Self::Ready(_))
+    }
+
+    pub(crate) fn is_timed(self) -> bool {
+        Self::TIMED.contains(&self)
+    }
+
+    pub(crate) fn has_ended(self) -> bool {
+        matches!(self, Self::Dead | Self::Completed)
     }
 }
 
@@ -104,6 +144,7 @@ impl fmt::Display for Log {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Ready(priority) => write!(f, "r{}", priority.level()),
+            _ => f.write_str(self.state()),
         }
     }
 }
@@ -139,13 +180,21 @@ impl Generation {
         self.dir().join("wake")
     }
 
+    pub(crate) fn settings(self) -> Path {
+        self.dir().join("settings")
+    }
+
+    pub(crate) fn reaper(self) -> Path {
+        self.dir().join("reaper")
+    }
+
     pub(crate) fn totals(self) -> Path {
         self.dir().join("totals")
     }
 
-    /// The directories that a queue is made with. Like its logs, each holds directories of nodes.
-    pub(crate) fn fixed_dirs(self) -> [Path; 3] {
-        [self.locks(), self.dir().join("bodies"), self.dir().join("titles")]
+    /// The directories that a queue is made with.
+    pub(crate) fn fixed_dirs(self) -> [Path; 5] {
+        [self.locks(), self.run_locks(), self.digests(), self.dir().join("bodies"), self.dir().join("moved")]
     }
 
     pub(crate) fn log(self, log: Log) -> Path {
@@ -166,14 +215,37 @@ impl Generation {
     }
 
     pub(crate) fn body(self, uid: Uid) -> Path {
-        // Messages published together share a shard, so that their transaction checks one directory.
-        let shard = ((uid.bits() >> 8) + (uid.bits() >> 20)) % SHARDS;
-        self.dir().join(&format!("bodies/{shard:02x}/{uid}"))
+        self.by_uid("bodies", uid, "")
     }
 
-    pub(crate) fn title(self, title: &str) -> Path {
-        let digest = Token::<25>::digest(title.as_bytes());
-        self.dir().join(&format!("titles/{:02x}/{digest}", digest.bits() % SHARDS))
+    pub(crate) fn result(self, uid: Uid) -> Path {
+        self.by_uid("bodies", uid, "-result")
+    }
+
+    pub(crate) fn index(self, uid: Uid) -> Path {
+        self.by_uid("moved", uid, "")
+    }
+
+    fn by_uid(self, dir: &str, uid: Uid, suffix: &str) -> Path {
+        // Messages published together share a shard, so that their transaction checks one directory.
+        let shard = ((uid.bits() >> 8) + (uid.bits() >> 20)) % SHARDS;
+        top(&format!("q/{self}/{dir}/{shard:02x}/{uid}{suffix}"))
+    }
+
+    pub(crate) fn digests(self) -> Path {
+        self.dir().join("digests")
+    }
+
+    pub(crate) fn digest(self, digest: Digest) -> Path {
+        top(&format!("q/{self}/digests/{:02x}/{digest}", digest.bits() % SHARDS))
+    }
+
+    pub(crate) fn run_locks(self) -> Path {
+        self.dir().join("running")
+    }
+
+    pub(crate) fn run_lock(self, digest: Digest) -> Path {
+        self.run_locks().join(&digest.to_string())
     }
 }
 

@@ -40,6 +40,8 @@
 //! - `cli` (default): the `coordq` command.
 
 // From the top down: each module uses only those after it.
+pub mod testing;
+
 mod worker;
 
 mod api;
@@ -52,9 +54,13 @@ mod upkeep;
 
 mod owner;
 
+mod lookup;
+
 mod message;
 
 mod log;
+
+mod settings;
 
 mod codec;
 mod context;
@@ -78,11 +84,13 @@ mod suite;
 pub use futures::StreamExt;
 
 pub use crate::api::{
-    Client, Connect, Delivery, FromPayload, Health, IntoPayload, Job, List, MessageInfo, Publish, PublishAll, Queue,
-    Raw, Receipt, State, Stats, Subscribe, Subscription,
+    Amended, Client, Connect, Delivery, DigestInfo, ErrorInfo, FromPayload, Health, IntoPayload, IntoResult, Job, List,
+    MessageInfo, Outcome, Publish, PublishAll, Queue, Raw, Receipt, State, Stats, Subscribe, Subscription,
 };
 pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId};
+pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId, Unique};
+pub use crate::settings::Settings;
+pub use crate::upkeep::{ReapLimits, Reaped};
 pub use crate::worker::{Failure, WorkLog, Worker, shutdown_signal};
 
 #[cfg(doctest)]

@@ -96,6 +96,9 @@ random_id! {
     OwnerId, 12
 }
 
+/// What equal messages have in common: the start of a hash of their title, or of their kind and payload.
+pub(crate) type Digest = Token<25>;
+
 /// What tells a message from every other: 60 random bits that a run of messages shares, then a count.
 pub(crate) type Uid = Token<16>;
 

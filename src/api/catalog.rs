@@ -6,9 +6,10 @@ use crate::codec;
 use crate::context::Context;
 use crate::error::Result;
 use crate::layout;
-use crate::message::Tally;
+use crate::message::TallyRecord;
 use crate::name::Name;
 use crate::owner::create_top_dirs;
+use crate::settings::Settings;
 use crate::store::{Freshness, Op, Version};
 use crate::token::Generation;
 
@@ -40,7 +41,8 @@ pub(super) async fn find_or_create(ctx: &Context, name: &Name) -> Result<Generat
             Op::Create { path: layout::queue(name), data: codec::encode(&QueueRecord { generation: queue.0 }) },
             Op::create_dir(queue.dir()),
             Op::Create { path: queue.wake(), data: Bytes::new() },
-            Op::Create { path: queue.totals(), data: codec::encode(&Tally::default()) },
+            Op::Create { path: queue.totals(), data: codec::encode(&TallyRecord::default()) },
+            Op::Create { path: queue.settings(), data: Settings::default().encode() },
         ];
         ops.extend(queue.fixed_dirs().map(Op::create_dir));
         create_top_dirs(&*ctx.store).await?;
@@ -58,6 +60,7 @@ pub(super) async fn discard(ctx: &Context, name: &Name, queue: Generation) -> Re
         let ops = [
             Op::Delete { path: layout::queue(name), version: Some(version) },
             Op::Delete { path: queue.wake(), version: None },
+            Op::Delete { path: queue.settings(), version: None },
             Op::create_dir(queue.trash()),
         ];
         if !ctx.store.try_commit(&ops).await? && find(ctx, name).await? == Some(queue) {

@@ -13,7 +13,6 @@ use super::{Queue, Raw, catalog};
 use crate::config::Config;
 use crate::context::Context;
 use crate::engine::Engine;
-use crate::env::System;
 use crate::error::Result;
 use crate::name::Name;
 use crate::store::Freshness;
@@ -57,8 +56,8 @@ impl Client {
         Connect { config: Config::parse(url.as_ref()), name: None }
     }
 
-    pub(crate) fn start(ctx: Context, name: String) -> Self {
-        let engine = Engine::start(ctx, name);
+    pub(crate) fn start(ctx: Context) -> Self {
+        let engine = Engine::start(ctx);
         Self { publisher: Publisher::start(&engine), engine }
     }
 
@@ -128,7 +127,7 @@ impl IntoFuture for Connect {
         Box::pin(async move {
             let config = self.config?;
             let name = self.name.transpose()?.map(|name| name.as_str().to_owned()).unwrap_or_default();
-            Ok(Client::start(Context::new(store::open(&config).await?, Arc::new(System), config), name))
+            Ok(Client::start(Context::new(store::open(&config).await?, config, name)))
         })
     }
 }

@@ -1,76 +1,109 @@
 //! A message in a consumer's hands.
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
-use super::FromPayload;
-use crate::consume::{Claim, Settling};
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::{FromPayload, IntoResult};
+use crate::consume::{Claim, Settling, Task};
 use crate::env::time_from_ms;
 use crate::error::Result;
-use crate::message::{MessageId, Record};
-use crate::name::{Name, Priority};
-use crate::owner::Term;
+use crate::message::transition::Verdict;
+use crate::message::{MessageId, Record, fields};
+use crate::sync::Lock;
 
 /// A claimed message, as a handler gets it. The worker settles it by what the handler returns.
 pub struct Job<T> {
-    payload: T,
-    id: MessageId,
-    queue: Name,
-    priority: Priority,
-    record: Record,
-    token: u64,
-    term: Arc<Term>,
+    pub(crate) payload: T,
+    pub(crate) task: Arc<Task>,
 }
 
-/// A claimed message that the caller settles, with [`ack`](Self::ack) or [`release`](Self::release).
-/// It has all the accessors of a [`Job`].
+/// A claimed message that the caller settles. It has all the accessors of a [`Job`].
 ///
-/// It stays claimed for as long as it is held and the client is healthy. Dropping it releases it.
-#[must_use = "a delivery that is dropped is released, and comes again"]
+/// It stays claimed for as long as it is held and the client is healthy. Dropping it is a [`fail`](Self::fail), so an
+/// early return cannot wedge the queue.
+///
+/// Each settle is sent by the call itself, and goes on if its future is dropped; await that to know that it happened.
+/// Settles that overlap share transactions. They fail with `ClaimLost`, `QueueDestroyed` or `Closed` if they changed
+/// nothing, and with `OutcomeUnknown` if the store did not answer in time; the client then keeps trying.
+#[must_use = "a delivery that is dropped has failed"]
 pub struct Delivery<T> {
     job: Job<T>,
     claim: Claim,
 }
 
-impl<T: FromPayload> Delivery<T> {
-    /// `None` if the payload is not a `T`. The message is then reported, and left for a consumer that can read it.
-    pub(crate) fn decode(claim: Claim) -> Option<Self> {
-        let (id, queue) = (claim.message.id(), claim.queue().clone());
+impl<T: FromPayload> Job<T> {
+    /// `None` if the payload is not a `T`. The message is then dead.
+    pub(crate) fn decode(claim: Claim) -> Option<(Self, Claim)> {
         match T::decode(claim.payload.clone()) {
-            Ok(payload) => {
-                let (priority, record) = (claim.message.priority(), claim.message.record.clone());
-                let job = Job { payload, id, queue, priority, record, token: claim.token, term: claim.term().clone() };
-                Some(Self { job, claim })
-            }
+            Ok(payload) => Some((Self { payload, task: claim.task.clone() }, claim)),
             Err(error) => {
-                let (error, expected) = (error.to_string(), std::any::type_name::<T>());
-                tracing::warn!(?queue, %id, expected, ?error, "leaving alone a message whose payload does not decode");
-                claim.set_aside();
+                let reason = format!("its payload does not decode as {}: {error}", std::any::type_name::<T>());
+                tracing::warn!(queue = ?claim.task.queue, id = %claim.task.message.id(), reason, "a message is dead");
+                claim.bury(reason);
                 None
             }
         }
     }
 }
 
+impl<T: FromPayload> Delivery<T> {
+    pub(super) fn decode(claim: Claim) -> Option<Self> {
+        let (job, mut claim) = Job::decode(claim)?;
+        claim.fails_on_drop = true;
+        Some(Self { job, claim })
+    }
+}
+
 impl<T> Delivery<T> {
-    /// Completes the message. The ack is sent by the call itself, and goes on if the future is dropped; await it to
-    /// know that it happened. Acks that overlap share transactions.
-    ///
-    /// # Errors
-    /// `ClaimLost`, `QueueDestroyed` or `Closed` if it changed nothing. `OutcomeUnknown` if the store did not answer
-    /// in time; the client then keeps trying.
+    /// Completes the message.
     pub fn ack(self) -> impl Future<Output = Result<()>> + Send + use<T> {
-        confirm("ack", self.job.id, self.claim.ack())
+        self.settle("ack", Verdict::Complete { result: None })
     }
 
-    /// Makes the message ready again at once, in its old place. Otherwise like [`ack`](Self::ack).
+    /// Completes the message with a result of at most 512 KiB, which is kept for [`Queue::outcome`](crate::Queue::outcome).
+    /// If the result cannot be stored, the message is dead with that error, which is also returned.
+    pub fn ack_with<R: IntoResult>(self, result: R) -> impl Future<Output = Result<()>> + Send + use<T, R> {
+        let (verdict, refusal) = completion(result);
+        let settled = self.settle("ack", verdict);
+        async { settled.await.and(refusal) }
+    }
+
+    /// Spends an attempt and records the error. The message is retried after a back-off, or dead if no attempt is left.
+    pub fn fail<E: fmt::Display>(self, error: E) -> impl Future<Output = Result<()>> + Send + use<T, E> {
+        self.settle("fail", Verdict::Fail { error: error.to_string(), backoff: None })
+    }
+
+    /// Makes the message dead at once, with the error.
+    pub fn reject<E: fmt::Display>(self, error: E) -> impl Future<Output = Result<()>> + Send + use<T, E> {
+        self.settle("reject", Verdict::Reject { error: error.to_string() })
+    }
+
+    /// Schedules the message for later, with no attempt spent.
+    pub fn snooze(self, delay: Duration) -> impl Future<Output = Result<()>> + Send + use<T> {
+        self.settle("snooze", Verdict::Snooze { delay })
+    }
+
+    /// Makes the message ready again at once, in its old place and as it was: no attempt is spent, and fields that
+    /// were merged are not stored.
     pub fn release(self) -> impl Future<Output = Result<()>> + Send + use<T> {
-        confirm("release", self.job.id, self.claim.release())
+        confirm("release", self.id(), self.claim.release())
     }
 
-    pub(crate) fn into_parts(self) -> (Job<T>, Claim) {
-        (self.job, self.claim)
+    fn settle(self, verb: &'static str, verdict: Verdict) -> impl Future<Output = Result<()>> + Send + use<T> {
+        confirm(verb, self.id(), self.claim.settle(verdict))
+    }
+}
+
+/// A result is never silently dropped, and running the message again would not make it storable.
+pub(crate) fn completion(result: impl IntoResult) -> (Verdict, Result<()>) {
+    match result.encode_result().map_err(|error| error.during("cannot store the result")) {
+        Ok(result) => (Verdict::Complete { result }, Ok(())),
+        Err(error) => (Verdict::Reject { error: error.to_string() }, Err(error)),
     }
 }
 
@@ -87,6 +120,10 @@ impl<T> std::ops::Deref for Delivery<T> {
 }
 
 impl<T> Job<T> {
+    fn record(&self) -> &Record {
+        &self.task.message.record
+    }
+
     /// What was published.
     pub fn payload(&self) -> &T {
         &self.payload
@@ -99,62 +136,91 @@ impl<T> Job<T> {
 
     /// The id that the publisher's receipt gave.
     pub fn id(&self) -> MessageId {
-        self.id
+        self.task.message.id()
     }
 
     /// The name of the message's queue.
     pub fn queue(&self) -> &str {
-        self.queue.as_str()
+        self.task.queue.as_str()
     }
 
     /// The title that makes it unique, if it has one.
     pub fn title(&self) -> Option<&str> {
-        self.record.title.as_deref()
+        self.record().title.as_deref()
     }
 
     /// Its kind, if it has one.
     pub fn kind(&self) -> Option<&str> {
-        self.record.kind.as_deref()
+        self.record().kind.as_deref()
     }
 
     /// From 0 to 9.
     pub fn priority(&self) -> u8 {
-        self.priority.level()
+        self.record().priority().level()
+    }
+
+    /// The headers that it was published with.
+    pub fn headers(&self) -> &BTreeMap<String, String> {
+        &self.record().headers
     }
 
     /// When it was published, by the publisher's clock.
     pub fn published_at(&self) -> SystemTime {
-        time_from_ms(self.record.published_at_ms)
+        time_from_ms(self.record().published_at_ms)
+    }
+
+    /// Which attempt this is, from 1. Only a failure spends one.
+    pub fn attempt(&self) -> u32 {
+        self.record().attempts.saturating_add(1)
     }
 
     /// How many times a consumer has died while holding it.
     pub fn crashes(&self) -> u32 {
-        self.record.crashes
+        self.record().crashes
+    }
+
+    /// The fields that were merged into it: by this run, by earlier ones, and by operators.
+    pub fn fields(&self) -> Map<String, Value> {
+        fields::parse(self.task.fields.locked().as_deref().unwrap_or(&self.record().fields))
+    }
+
+    /// Merges the members of a JSON object into the message's fields. They are stored with the settle, whether that is
+    /// a success or a failure, and a completed message that has fields is kept.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if it is not an object, and `TooLarge` if the fields would come to more than 16 KiB.
+    pub fn merge(&self, fields: &impl Serialize) -> Result<()> {
+        let (fields, mut merged) = (fields::to_object(fields)?, self.task.fields.locked());
+        *merged = Some(fields::merge(merged.as_deref().unwrap_or(&self.record().fields), fields)?);
+        Ok(())
     }
 
     /// The fencing token, which is higher for each claim of this message. Send it with writes to other systems, and
     /// have them refuse one lower than they have seen: that stops a frozen worker from undoing its successor's work.
     pub fn token(&self) -> u64 {
-        self.token
+        self.task.token
     }
 
     /// Completes when the claim is lost or in doubt, which is before anyone else may start the message. Work on it
     /// should then stop. Dropping the future has no effect.
     pub fn lost(&self) -> impl Future<Output = ()> + Send + use<T> {
-        let term = self.term.clone();
-        async move { term.ended().await }
+        let tenure = self.task.tenure.clone();
+        async move { tenure.ended().await }
+    }
+}
+
+/// A clone stands for the same run: fields merged through either are stored.
+impl<T: Clone> Clone for Job<T> {
+    fn clone(&self) -> Self {
+        Self { payload: self.payload.clone(), task: self.task.clone() }
     }
 }
 
 impl<T: fmt::Debug> fmt::Debug for Job<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { queue, id, token, payload, .. } = self;
-        f.debug_struct("Job")
-            .field("queue", queue)
-            .field("id", id)
-            .field("token", token)
-            .field("payload", payload)
-            .finish()
+        let mut job = f.debug_struct("Job");
+        job.field("queue", &self.queue()).field("id", &self.id()).field("attempt", &self.attempt());
+        job.field("payload", &self.payload).finish_non_exhaustive()
     }
 }
 

@@ -1,206 +1,200 @@
 //! Looking at messages without claiming them.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::fmt;
+use std::ops::{Bound, RangeBounds};
 use std::time::SystemTime;
 
+use futures::future::{BoxFuture, ready};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
+use serde_json::Value;
 
-use super::{Queue, Raw};
-use crate::codec;
-use crate::env::time_from_ms;
+use super::walk::Walk;
+use super::{Client, MessageInfo, Queue, State, info};
 use crate::error::Result;
-use crate::log::Scan;
-use crate::message::{KindHash, Lock, MessageId, Slot, Stored};
-use crate::owner::{OwnerRecord, read_records};
-use crate::store::{Freshness, Path};
-use crate::token::OwnerId;
+use crate::lookup::{Located, locate};
+use crate::message::MessageId;
+use crate::name::Name;
 
-/// How much is read at once.
-const PIECE_MESSAGES: usize = 128;
-const PIECE_BYTES: usize = 4 << 20;
+type Times = (Bound<SystemTime>, Bound<SystemTime>);
 
-/// Where a message is in its life.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum State {
-    /// Waiting for a consumer.
-    Ready,
-    /// Claimed by a consumer.
-    Running,
-}
-
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Ready => "ready",
-            Self::Running => "running",
-        })
-    }
-}
-
-/// A message as it was when it was listed.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct MessageInfo {
-    /// The id that the publisher's receipt gave.
-    pub id: MessageId,
-    /// Where it is in its life.
-    pub state: State,
-    /// The title that makes it unique.
-    pub title: Option<String>,
-    /// The kind that routes it.
-    pub kind: Option<String>,
-    /// From 0 to 9.
-    pub priority: u8,
-    /// How many times a consumer has died while holding it.
-    pub crashes: u32,
-    /// By the publisher's clock.
-    pub published_at: SystemTime,
-    /// The host on which it is running.
-    pub host: Option<String>,
-    /// The [name](crate::Connect::name) of the client that is running it.
-    pub worker: Option<String>,
-    /// As stored: for a typed queue, JSON.
-    pub payload: Raw,
-}
-
-/// A listing about to be made: add filters, then call [`stream`](Self::stream) or await it for a `Vec`.
+/// A query about to be made: add filters, then call [`stream`](Self::stream) or await it for a `Vec`.
 /// Dropping either has no effect.
+///
+/// Ready and running messages come first, in the order of delivery, and then each other state in the order in which
+/// they entered it. It reads a bucket at a time, so it is not a snapshot: a message that moves meanwhile may be missed
+/// or come twice. The state and the kind narrow what is read; the other filters are applied to that.
 #[must_use = "nothing is read until this is streamed or awaited"]
 #[derive(Debug)]
 pub struct List {
-    queue: Queue<()>,
+    client: Client,
+    /// `None` means all.
+    queue: Option<Name>,
+    kinds: Result<Vec<Name>>,
     state: Option<State>,
+    filters: Vec<Filter>,
+}
+
+#[derive(Debug)]
+enum Filter {
+    Host(String),
+    Worker(String),
+    HasErrors(bool),
+    Field(String, Value),
+    Published(Times),
+    Started(Times),
+    Ended(Times),
+}
+
+impl Client {
+    /// Lists the messages of all queues, in the order of the queues' names.
+    pub fn list(&self) -> List {
+        List { client: self.clone(), queue: None, kinds: Ok(Vec::new()), state: None, filters: Vec::new() }
+    }
 }
 
 impl<T> Queue<T> {
-    /// Lists the messages in the order of delivery. It reads a bucket at a time, so it is not a snapshot of the whole
-    /// queue. A message that cannot be read is reported through `tracing` and left out.
+    /// Lists the queue's messages. One that cannot be read is reported through `tracing` and left out.
     pub fn list(&self) -> List {
-        List { queue: self.untyped(), state: None }
+        List { queue: Some(self.name.clone()), kinds: Ok(self.kinds.clone()), ..self.client.list() }
+    }
+
+    /// The message with this id, at about the same cost at any backlog. Dropping the future has no effect.
+    pub async fn get(&self, id: MessageId) -> Result<Option<MessageInfo>> {
+        Ok(self.get_with_place(id).await?.map(|(info, _)| info))
+    }
+
+    pub(super) async fn get_with_place(&self, id: MessageId) -> Result<Option<(MessageInfo, Located)>> {
+        let ctx = self.client.context()?;
+        let Some(queue) = self.find().await? else { return Ok(None) };
+        let get = || async {
+            let mut unread = None;
+            while let Some(found) = locate(&*ctx.store, queue, id).await? {
+                let slot = (found.message.slot.clone(), State::of(found.message.log(), found.is_locked));
+                if let Some(info) = info::read(&*ctx.store, &self.name, &[slot]).await?.pop() {
+                    return Ok(Some((info, found)));
+                }
+                // Either it has moved on, or this is the second time at the same place.
+                if unread.replace(found.message.slot.path.clone()).as_ref() == Some(&found.message.slot.path) {
+                    return Err(crate::codec::unreadable(&found.message.slot.path, "its body is missing or damaged"));
+                }
+            }
+            Ok(None)
+        };
+        ctx.patiently(get).await
     }
 }
 
 impl List {
-    /// Lists only the messages in this state.
-    pub fn state(mut self, state: State) -> Self {
-        self.state = Some(state);
+    /// Only those in this state.
+    pub fn state(self, state: State) -> Self {
+        Self { state: Some(state), ..self }
+    }
+
+    /// Only those of this kind, or of any of the kinds if called more than once.
+    pub fn kind(self, kind: &str) -> Self {
+        let kinds = self.kinds.and_then(|kinds| Ok([kinds, vec![Name::new("kind", kind)?]].concat()));
+        Self { kinds, ..self }
+    }
+
+    /// Only those whose present or last run was on this host.
+    pub fn host(self, host: &str) -> Self {
+        self.filter(Filter::Host(host.to_owned()))
+    }
+
+    /// Only those whose present or last run was by the client of this [name](crate::Connect::name).
+    pub fn worker(self, worker: &str) -> Self {
+        self.filter(Filter::Worker(worker.to_owned()))
+    }
+
+    /// Only those that have met an error, or only those that have not.
+    pub fn has_errors(self, has_errors: bool) -> Self {
+        self.filter(Filter::HasErrors(has_errors))
+    }
+
+    /// Only those in which this field has this value. The merged fields are looked at first, and then the payload, if
+    /// that is a JSON object. A name that begins with `/` is a JSON Pointer, such as `/customer/country`.
+    pub fn field(self, name: &str, value: impl Into<Value>) -> Self {
+        self.filter(Filter::Field(name.to_owned(), value.into()))
+    }
+
+    /// Only those published at these times.
+    pub fn published(self, times: impl RangeBounds<SystemTime>) -> Self {
+        self.filter(Filter::Published(bounds(times)))
+    }
+
+    /// Only those whose present or last run began at these times.
+    pub fn started(self, times: impl RangeBounds<SystemTime>) -> Self {
+        self.filter(Filter::Started(bounds(times)))
+    }
+
+    /// Only those that [ended](MessageInfo::ended_at) at these times.
+    pub fn ended(self, times: impl RangeBounds<SystemTime>) -> Self {
+        self.filter(Filter::Ended(bounds(times)))
+    }
+
+    fn filter(mut self, filter: Filter) -> Self {
+        self.filters.push(filter);
         self
     }
 
-    /// The messages, read as they are needed, in constant memory. An error is the last item.
+    /// The messages, read as they are needed, in constant memory.
     pub fn stream(self) -> BoxStream<'static, Result<MessageInfo>> {
-        let lister = Lister { list: self, scan: None, slots: VecDeque::new(), piece: 1 };
-        let pieces = stream::try_unfold(lister, |mut lister| async {
-            Ok(lister.next_piece().await?.map(|piece| (stream::iter(piece).map(Ok), lister))) as Result<_>
-        });
-        pieces.try_flatten().boxed()
+        let Self { client, queue, kinds, state, filters } = self;
+        let walks = async move {
+            let names = match queue {
+                Some(name) => vec![name.as_str().to_owned()],
+                None => client.queue_names().await?,
+            };
+            let kinds = kinds?;
+            let walk = move |name: String| -> Result<Walk> {
+                Ok(Walk::new(client.queue(&name)?.only_kinds(kinds.iter().map(Name::as_str))?, state))
+            };
+            Ok(stream::iter(names).map(walk)) as Result<_>
+        };
+        let pieces =
+            stream::once(walks).try_flatten().map_ok(|walk| stream::try_unfold(walk, read_piece)).try_flatten();
+        let messages = pieces.map_ok(|piece| stream::iter(piece).map(Ok)).try_flatten();
+        messages.try_filter(move |info| ready(filters.iter().all(|filter| filter.passes(info)))).boxed()
+    }
+}
+
+async fn read_piece(mut walk: Walk) -> Result<Option<(Vec<MessageInfo>, Walk)>> {
+    let Some(slots) = walk.next_piece().await? else { return Ok(None) };
+    let ctx = walk.queue.client.context()?;
+    let mut piece = ctx.patiently(|| info::read(&*ctx.store, &walk.queue.name, &slots)).await?;
+    piece.retain(|info| walk.queue.takes_kind(info.kind.as_deref()));
+    Ok(Some((piece, walk)))
+}
+
+fn bounds(times: impl RangeBounds<SystemTime>) -> Times {
+    (times.start_bound().cloned(), times.end_bound().cloned())
+}
+
+impl Filter {
+    fn passes(&self, info: &MessageInfo) -> bool {
+        match self {
+            Self::Host(host) => info.host.as_ref() == Some(host),
+            Self::Worker(worker) => info.worker.as_ref() == Some(worker),
+            Self::HasErrors(has_errors) => info.errors.is_empty() != *has_errors,
+            Self::Field(name, value) => {
+                let find = |object: Value| {
+                    if name.starts_with('/') { object.pointer(name) } else { object.get(name) }.cloned()
+                };
+                let in_payload = || find(serde_json::from_slice(&info.payload).ok()?);
+                find(info.fields.clone().into()).or_else(in_payload).as_ref() == Some(value)
+            }
+            Self::Published(times) => times.contains(&info.published_at),
+            Self::Started(times) => info.started_at.is_some_and(|time| times.contains(&time)),
+            Self::Ended(times) => info.ended_at.is_some_and(|time| times.contains(&time)),
+        }
     }
 }
 
 impl IntoFuture for List {
     type Output = Result<Vec<MessageInfo>>;
-    type IntoFuture = futures::future::BoxFuture<'static, Self::Output>;
+    type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(self.stream().try_collect())
-    }
-}
-
-struct Lister {
-    list: List,
-    /// Locked only to lend it to each try at a read.
-    scan: Option<tokio::sync::Mutex<Scan>>,
-    slots: VecDeque<(Slot, State)>,
-    /// Starts small and grows, for callers that want only the first few.
-    piece: usize,
-}
-
-impl Lister {
-    async fn next_piece(&mut self) -> Result<Option<Vec<MessageInfo>>> {
-        while self.slots.is_empty() {
-            if !self.turn_page().await? {
-                return Ok(None);
-            }
-        }
-        let mut weight = 0;
-        let fitting = self.slots.iter().take(self.piece).take_while(|(slot, _)| {
-            weight += slot.label.weight();
-            weight <= PIECE_BYTES
-        });
-        let count = fitting.count().max(1);
-        let slots: Vec<(Slot, State)> = self.slots.drain(..count).collect();
-        self.piece = (self.piece * 8).min(PIECE_MESSAGES);
-        self.list.queue.client.context()?.patiently(|| self.read(&slots)).await.map(Some)
-    }
-
-    async fn turn_page(&mut self) -> Result<bool> {
-        let queue = &self.list.queue;
-        let ctx = queue.client.context()?;
-        if self.scan.is_none()
-            && let Some(generation) = queue.find().await?
-        {
-            self.scan = ctx.patiently(|| Scan::start(&*ctx.store, generation)).await?.map(tokio::sync::Mutex::new);
-        }
-        let Some(scan) = &self.scan else { return Ok(false) };
-        let Some(page) = ctx.patiently(|| async { scan.lock().await.next_page(&*ctx.store).await }).await? else {
-            return Ok(false);
-        };
-        let kinds: Vec<KindHash> = queue.kinds.iter().map(|kind| KindHash::digest(kind.as_str().as_bytes())).collect();
-        for entry in page.entries {
-            let state = if entry.is_locked { State::Running } else { State::Ready };
-            let slot = Slot::new(&page.bucket, &entry.name).filter(|slot| {
-                self.list.state.is_none_or(|wanted| wanted == state)
-                    && (kinds.is_empty() || slot.label.kind.is_some_and(|kind| kinds.contains(&kind)))
-            });
-            self.slots.extend(slot.map(|slot| (slot, state)));
-        }
-        Ok(true)
-    }
-
-    async fn read(&self, slots: &[(Slot, State)]) -> Result<Vec<MessageInfo>> {
-        let store = &*self.list.queue.client.engine.ctx.store;
-        let parts = |(slot, state): &(Slot, State)| {
-            [Some(slot.path.clone()), slot.body(), (*state == State::Running).then(|| slot.lock())]
-        };
-        let paths: Vec<Path> = slots.iter().flat_map(parts).flatten().collect();
-        let mut nodes = store.read_all(&paths, Freshness::Monotonic).await?.into_iter();
-        let mut found = Vec::new();
-        for listed in slots {
-            let [node, body, lock] = parts(listed).map(|path| path.and_then(|path| Some((path, nodes.next()??))));
-            let Some(message) = node.and_then(|(_, node)| codec::or_report(Stored::decode(listed.0.clone(), &node)))
-            else {
-                continue;
-            };
-            let Some(payload) = codec::or_report(message.payload(body.map(|(_, body)| body))) else { continue };
-            let lock = lock.and_then(|(path, lock)| codec::or_report(codec::decode::<Lock>(&path, &lock)));
-            found.push((message, Raw(payload), listed.1, lock.map(|lock| OwnerId(lock.owner))));
-        }
-        let owners: BTreeSet<OwnerId> = found.iter().filter_map(|(.., owner)| *owner).collect();
-        let owners: BTreeMap<_, _> = read_records(store, &Vec::from_iter(owners)).await?.into_iter().collect();
-        let kinds = &self.list.queue.kinds;
-        let infos = found.into_iter().map(|(message, payload, state, owner)| {
-            describe(message, payload, state, owner.and_then(|owner| owners.get(&owner)))
-        });
-        Ok(infos
-            .filter(|info| kinds.is_empty() || kinds.iter().any(|k| Some(k.as_str()) == info.kind.as_deref()))
-            .collect())
-    }
-}
-
-fn describe(message: Stored, payload: Raw, state: State, owner: Option<&OwnerRecord>) -> MessageInfo {
-    MessageInfo {
-        id: message.id(),
-        state,
-        priority: message.priority().level(),
-        crashes: message.record.crashes,
-        published_at: time_from_ms(message.record.published_at_ms),
-        title: message.record.title,
-        kind: message.record.kind,
-        host: owner.map(|owner| owner.host.clone()),
-        worker: owner.map(|owner| owner.name.clone()).filter(|name| !name.is_empty()),
-        payload,
     }
 }

@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Draft;
 
-/// The payload of a raw queue: bytes, exactly as they were published. Cheap to clone.
+/// A payload or result as plain bytes, exactly as they were given. Cheap to clone.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Raw(pub(super) Bytes);
 
@@ -16,6 +16,12 @@ impl std::ops::Deref for Raw {
 
     fn deref(&self) -> &[u8] {
         &self.0
+    }
+}
+
+impl From<Vec<u8>> for Raw {
+    fn from(bytes: Vec<u8>) -> Self {
+        Self(bytes.into())
     }
 }
 
@@ -35,11 +41,21 @@ pub trait FromPayload: sealed::Decode {}
 
 impl<T: sealed::Decode> FromPayload for T {}
 
+/// What a message can be completed with: anything that serde can write, which is stored as JSON, or [`Raw`] bytes.
+/// `()`, `None` and whatever else is JSON's `null` mean no result.
+pub trait IntoResult: sealed::EncodeResult {}
+
+impl<R: sealed::EncodeResult> IntoResult for R {}
+
 pub(crate) mod sealed {
     use super::{Bytes, Result};
 
     pub trait Encode<T> {
         fn encode(self) -> Result<Bytes>;
+    }
+
+    pub trait EncodeResult {
+        fn encode_result(self) -> Result<Option<Bytes>>;
     }
 
     pub trait Decode: Sized {
@@ -49,9 +65,8 @@ pub(crate) mod sealed {
 
 impl<T: Serialize> sealed::Encode<T> for &T {
     fn encode(self) -> Result<Bytes> {
-        let json = serde_json::to_vec(self).map_err(|cause| {
-            Error::new(ErrorKind::Encode, format_args!("cannot write the payload as JSON: {cause}"))
-        })?;
+        let json = serde_json::to_vec(self)
+            .map_err(|cause| Error::new(ErrorKind::Encode, format_args!("cannot write it as JSON: {cause}")))?;
         Draft::check_size(json.len()).map(|()| json.into())
     }
 }
@@ -59,6 +74,18 @@ impl<T: Serialize> sealed::Encode<T> for &T {
 impl<B: AsRef<[u8]>> sealed::Encode<Raw> for B {
     fn encode(self) -> Result<Bytes> {
         Draft::check_size(self.as_ref().len()).map(|()| Bytes::copy_from_slice(self.as_ref()))
+    }
+}
+
+impl<R: Serialize> sealed::EncodeResult for R {
+    fn encode_result(self) -> Result<Option<Bytes>> {
+        sealed::Encode::<R>::encode(&self).map(|json| Some(json).filter(|json| json != "null"))
+    }
+}
+
+impl sealed::EncodeResult for Raw {
+    fn encode_result(self) -> Result<Option<Bytes>> {
+        Draft::check_size(self.len()).map(|()| Some(self.0))
     }
 }
 

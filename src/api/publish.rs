@@ -1,15 +1,22 @@
 //! Publishing, as the caller sees it.
 
+use std::collections::VecDeque;
 use std::future::IntoFuture;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::{Client, IntoPayload, Queue};
-use crate::error::{Error, Result};
-use crate::message::{Draft, MessageId};
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::{Draft, MessageId, Options, Unique, When};
 use crate::name::{Name, Priority};
+
+/// They are part of the record, which every move copies and etcd loads for every listing.
+const MAX_HEADER_BYTES: usize = 8 * 1024;
+const MAX_HEADERS: usize = 64;
 
 /// Proof that a message is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -19,12 +26,12 @@ pub struct Receipt {
 }
 
 impl Receipt {
-    /// The message's id. For a duplicate, it is the id of the message that already had the title.
+    /// The message's id. For a duplicate, it is the id of the equal that was there first.
     pub fn id(&self) -> MessageId {
         self.id
     }
 
-    /// Whether nothing was stored because another message has the same title.
+    /// Whether nothing was stored because an equal message is there.
     pub fn is_duplicate(&self) -> bool {
         self.is_duplicate
     }
@@ -40,8 +47,8 @@ pub struct Publish(Request);
 
 /// Many messages about to be published, in order: add options, then await it for one outcome per message.
 ///
-/// Each outcome means what it does for [`Publish`], and one message's failure does not stop the others. If the future
-/// is dropped, the messages up to some point are stored and the rest are not.
+/// Each outcome means what it does for [`Publish`], and a message that is too large does not stop the others. If the
+/// queue is full, the store is out of reach or the future is dropped, the messages up to some point are stored and the rest are not.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
 pub struct PublishAll(Request);
@@ -51,8 +58,9 @@ struct Request {
     client: Client,
     queue: Name,
     payloads: Vec<Result<Bytes>>,
-    /// Everything but the payload, or the first option that was wrong.
-    options: Result<Draft>,
+    /// Or the first that was wrong.
+    options: Result<Options>,
+    patience: Duration,
 }
 
 impl<T> Queue<T> {
@@ -80,20 +88,52 @@ impl<T> Queue<T> {
 
     fn request(&self, payloads: impl IntoIterator<Item: IntoPayload<T>>) -> Request {
         let payloads = payloads.into_iter().map(super::payload::sealed::Encode::encode).collect();
-        Request { client: self.client.clone(), queue: self.name.clone(), payloads, options: Ok(Draft::default()) }
+        Request {
+            client: self.client.clone(),
+            queue: self.name.clone(),
+            payloads,
+            options: Ok(Options::default()),
+            patience: Duration::ZERO,
+        }
     }
 }
 
 impl Request {
-    fn set<V>(mut self, value: Result<V>, apply: impl FnOnce(&mut Draft, V)) -> Self {
-        self.options = self.options.and_then(|mut draft| value.map(|value| apply(&mut draft, value)).map(|()| draft));
+    fn set(mut self, apply: impl FnOnce(&mut Options) -> Result<()>) -> Self {
+        self.options = self.options.and_then(|mut options| apply(&mut options).map(|()| options));
         self
     }
 
     async fn send(self) -> Vec<Result<Receipt>> {
-        let draft = |payload: Result<Bytes>| Ok(Draft { payload: payload?, ..self.options.clone()? });
-        let mut outcomes =
-            self.client.publisher.publish(&self.queue, self.payloads.into_iter().map(draft).collect()).await;
+        let options = self.options.and_then(check).map(Arc::new);
+        let draft = |payload: Result<Bytes>| Ok(Draft { payload: payload?, options: options.clone()? });
+        let mut drafts: VecDeque<Result<Draft>> = self.payloads.into_iter().map(draft).collect();
+        let mut outcomes = Vec::new();
+        let (mut patience, mut backoff) = (Box::pin(tokio::time::sleep(self.patience)), None);
+        while !self.patience.is_zero() {
+            // Whatever follows a message that finds the queue full fails with it, so the order is kept.
+            let mut tried = self.client.publisher.publish(&self.queue, drafts.clone()).await;
+            let is_full =
+                |outcome: &Result<_>| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::QueueFull);
+            let done = tried.iter().position(is_full).unwrap_or(tried.len());
+            let is_rest_unsent =
+                tried[done..].iter().zip(drafts.range(done..)).all(|(o, draft)| is_full(o) || draft.is_err());
+            let done = if is_rest_unsent { done } else { tried.len() };
+            outcomes.extend(tried.drain(..done));
+            drafts.drain(..done);
+            if done > 0 {
+                (patience, backoff) = (Box::pin(tokio::time::sleep(self.patience)), None);
+            }
+            if drafts.is_empty() {
+                break;
+            }
+            tokio::select! {
+                biased;
+                () = &mut patience => break,
+                () = backoff.get_or_insert_with(|| self.client.engine.ctx.env.backoff()).wait() => {}
+            }
+        }
+        outcomes.extend(self.client.publisher.publish(&self.queue, drafts).await);
         for error in outcomes.iter_mut().filter_map(|outcome| outcome.as_mut().err()) {
             *error = error.clone().during(format_args!("cannot publish to {:?}", self.queue));
         }
@@ -101,17 +141,97 @@ impl Request {
     }
 }
 
+fn check(options: Options) -> Result<Options> {
+    let is_unique = options.unique.map_or(options.title.is_some(), |unique| unique != Unique::WhileRunning);
+    if options.replaces && !is_unique {
+        Err(Error::invalid("only a message that is unique by its title or payload can replace another"))
+    } else if options.header_bytes() > MAX_HEADER_BYTES || options.headers.len() > MAX_HEADERS {
+        Err(Error::new(ErrorKind::TooLarge, "a message takes at most 64 headers, of 8 KiB in all"))
+    } else if options.max_attempts == Some(0) {
+        Err(Error::invalid("max_attempts must be more than 0"))
+    } else if options.unique == Some(Unique::For(Duration::ZERO)) {
+        Err(Error::invalid("a message must be unique for longer than 0 s"))
+    } else {
+        Ok(options)
+    }
+}
+
 macro_rules! common_options {
     ($builder:ty) => {
         impl $builder {
+            fn with(self, apply: impl FnOnce(&mut Options)) -> Self {
+                Self(self.0.set(|options| {
+                    apply(options);
+                    Ok(())
+                }))
+            }
+
             /// Routes the message: a consumer that names kinds takes only those. Any text of 1 to 200 bytes.
             pub fn kind(self, kind: &str) -> Self {
-                Self(self.0.set(Name::new("kind", kind), |draft, kind| draft.kind = Some(kind)))
+                Self(self.0.set(|options| Name::new("kind", kind).map(|kind| options.kind = Some(kind))))
             }
 
             /// From 0 to 9, and 4 unless set. Higher goes first.
             pub fn priority(self, priority: u8) -> Self {
-                Self(self.0.set(Priority::new(priority), |draft, priority| draft.priority = priority))
+                Self(self.0.set(|options| Priority::new(priority).map(|priority| options.priority = priority)))
+            }
+
+            /// Adds a header, whose name is 1 to 200 bytes long. There may be 64, of 8 KiB in all.
+            pub fn header(self, name: &str, value: &str) -> Self {
+                let insert = |options: &mut Options| options.headers.insert(name.to_owned(), value.to_owned());
+                Self(self.0.set(|options| Name::new("header name", name).map(|_| drop(insert(options)))))
+            }
+
+            /// Schedules it: it becomes ready this long after it is published, and never sooner.
+            pub fn delay(self, delay: Duration) -> Self {
+                self.with(|options| options.due = Some(When::After(delay)))
+            }
+
+            /// Schedules it for this time, by the clock of the consumer that makes it ready.
+            pub fn at(self, time: SystemTime) -> Self {
+                self.with(|options| options.due = Some(When::At(time)))
+            }
+
+            /// If it has not started this long after it is published, it becomes dead when its turn comes.
+            pub fn expires_in(self, lifetime: Duration) -> Self {
+                self.with(|options| options.expires = Some(When::After(lifetime)))
+            }
+
+            /// Like [`expires_in`](Self::expires_in), at this time.
+            pub fn expires_at(self, time: SystemTime) -> Self {
+                self.with(|options| options.expires = Some(When::At(time)))
+            }
+
+            /// How often it may fail before it is dead, in place of the queue's setting.
+            pub fn max_attempts(self, attempts: u32) -> Self {
+                self.with(|options| options.max_attempts = Some(attempts))
+            }
+
+            /// Stores it as held: it waits until someone [lets it go](Queue::unhold).
+            pub fn hold(self) -> Self {
+                self.with(|options| options.is_held = true)
+            }
+
+            /// Keeps it once it is completed, so that its [outcome](Queue::outcome) can be had even with no result.
+            pub fn keep(self) -> Self {
+                self.with(|options| options.is_kept = true)
+            }
+
+            /// Makes it unique by its title or, if it has none, by its kind and payload. While an equal is there,
+            /// publishing stores nothing and gives a [duplicate](Receipt::is_duplicate) receipt.
+            pub fn unique(self, unique: Unique) -> Self {
+                self.with(|options| options.unique = Some(unique))
+            }
+
+            /// If it is unique and an equal is there that has not started, deletes that one and stores this.
+            pub fn replace(self) -> Self {
+                self.with(|options| options.replaces = true)
+            }
+
+            /// If the queue is full, waits for room, and fails with `QueueFull` only after `patience` without any.
+            /// Later publishes may go ahead of it meanwhile.
+            pub fn wait_for_room(self, patience: Duration) -> Self {
+                Self(Request { patience, ..self.0 })
             }
         }
     };
@@ -121,10 +241,10 @@ common_options!(Publish);
 common_options!(PublishAll);
 
 impl Publish {
-    /// Makes the message unique in its queue until it is completed or deleted. Until then, publishing the same title
-    /// stores nothing and gives a [duplicate](Receipt::is_duplicate) receipt. Any text of 1 to 200 bytes.
+    /// Names the message, and makes it [unique](Self::unique) in its queue: unless told otherwise, until it is
+    /// completed, dead or deleted. Any text of 1 to 200 bytes.
     pub fn title(self, title: &str) -> Self {
-        Self(self.0.set(Name::new("title", title), |draft, title| draft.title = Some(title)))
+        Self(self.0.set(|options| Name::new("title", title).map(|title| options.title = Some(title))))
     }
 }
 

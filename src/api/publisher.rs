@@ -1,39 +1,49 @@
 //! The task that feeds a client's publishes to its lane, in the order of the calls and a bounded window at a time.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use super::equals::{Contest, contest};
+use super::room::{Measured, Room};
 use super::{Receipt, catalog};
 use crate::codec;
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::{Log, Place};
+use crate::layout::Place;
 use crate::message::{Draft, MessageId, Pointer, transition};
 use crate::name::Name;
 use crate::owner::{Outcome, Owner, Presence, Rejection, Ticket};
-use crate::token::{Generation, OwnerId, Uid, Uids};
+use crate::store::Path;
+use crate::token::{Generation, Uids};
 
-/// Enough to have the next transaction waiting while one is in flight.
+/// Enough to have the next transactions waiting while two are in flight.
 const WINDOW_MESSAGES: usize = 4096;
 const WINDOW_BYTES: usize = 8 << 20;
-/// The generations are only a cache, which must not grow with the number of queues ever used.
-const MAX_CACHED_QUEUES: usize = 4096;
+/// The rooms are only a cache, which must not grow with the number of queues ever used.
+const MAX_ROOMS: usize = 4096;
 
 #[derive(Clone)]
 pub(super) struct Publisher(mpsc::UnboundedSender<Call>);
 
 struct Call {
-    queue: Name,
-    unsent: VecDeque<Result<Draft>>,
+    shared: Arc<Shared>,
+    drafts: VecDeque<Result<Draft>>,
     outcomes: Vec<Result<Receipt>>,
     total: usize,
     made: Instant,
     reply: oneshot::Sender<Vec<Result<Receipt>>>,
+}
+
+/// What the messages of one call have in common.
+struct Shared {
+    queue: Name,
+    /// Once one cannot be sent, none after it is, so that none overtakes it.
+    failure: OnceLock<Error>,
 }
 
 impl Publisher {
@@ -43,10 +53,11 @@ impl Publisher {
             ctx: engine.ctx.clone(),
             presence: engine.presence.clone(),
             calls: VecDeque::new(),
-            sending: 0,
+            admitted: 0,
             window: VecDeque::new(),
             window_bytes: 0,
-            generations: BTreeMap::new(),
+            sent: 0,
+            rooms: BTreeMap::new(),
             uids: Uids::default(),
             last_stored: Instant::now(),
             owner: None,
@@ -61,9 +72,8 @@ impl Publisher {
         if drafts.iter().all(Result::is_err) {
             return drafts.into_iter().filter_map(Result::err).map(Err).collect();
         }
-        let call =
-            Call { queue: queue.clone(), unsent: drafts, outcomes: Vec::new(), total, made: Instant::now(), reply };
-        if self.0.send(call).is_err() {
+        let shared = Arc::new(Shared { queue: queue.clone(), failure: OnceLock::new() });
+        if self.0.send(Call { shared, drafts, outcomes: Vec::new(), total, made: Instant::now(), reply }).is_err() {
             return vec![Err(Error::closed()); total];
         }
         let stopped = || Error::new(ErrorKind::OutcomeUnknown, "the client's runtime has stopped");
@@ -75,156 +85,225 @@ struct Task {
     ctx: Arc<Context>,
     presence: Arc<Presence>,
     calls: VecDeque<Call>,
-    /// How many of `calls` have nothing unsent.
-    sending: usize,
-    /// The messages of `calls` that are neither unsent nor answered, in order.
+    /// How many of `calls` have all their messages in the window, or past it.
+    admitted: usize,
+    /// Messages that are not yet answered, in order.
     window: VecDeque<Entry>,
     window_bytes: usize,
-    generations: BTreeMap<Name, Generation>,
+    /// How many entries come before the first that is unsent.
+    sent: usize,
+    rooms: BTreeMap<Name, Room>,
     uids: Uids,
     last_stored: Instant,
-    /// The owner that the window's messages were last given to.
-    owner: Option<OwnerId>,
+    /// The owner that messages were last given to.
+    owner: Option<Arc<Owner>>,
     /// The last message given up on. Until the lane lets go of it, more would only pile up there.
     abandoned: Option<Ticket>,
 }
 
 enum Entry {
-    Sent(Sent),
+    Open(Open),
     Decided(Result<Receipt>),
 }
 
-struct Sent {
-    name: Name,
-    queue: Generation,
+struct Open {
+    call: Arc<Shared>,
     draft: Draft,
-    uid: Uid,
+    /// Its digest, once an equal was found to have that.
+    contested: Option<Path>,
+    flight: Option<Flight>,
+}
+
+struct Flight {
+    queue: Generation,
+    /// But for the bucket.
+    id: MessageId,
     ticket: Ticket,
+}
+
+impl Entry {
+    fn flight(&mut self) -> Option<&mut Flight> {
+        match self {
+            Self::Open(open) => open.flight.as_mut(),
+            Self::Decided(_) => None,
+        }
+    }
 }
 
 impl Task {
     async fn run(mut self, mut incoming: mpsc::UnboundedReceiver<Call>, closing: CancellationToken) {
         let mut is_open = true;
-        loop {
+        while is_open || !self.calls.is_empty() {
             if closing.is_cancelled() {
                 incoming.close();
             }
-            self.calls.extend(std::iter::from_fn(|| incoming.try_recv().ok()));
             if self.window.len() > 1 {
                 // The lane's next transaction goes on the wire first, and this task's work overlaps the store's.
                 tokio::task::yield_now().await;
             }
-            self.fill_window().await;
+            self.calls.extend(std::iter::from_fn(|| incoming.try_recv().ok()));
             self.answer_decided().await;
-            if self.window.is_empty() && self.sending < self.calls.len() {
+            self.admit();
+            // Waiting for the store here must not keep the first call from its answer for longer than its own time.
+            let deadline = self.deadline();
+            let _ = timeout_at(deadline, self.send_unsent()).await;
+            if matches!(self.window.front(), Some(Entry::Decided(_))) || (!is_open && self.calls.is_empty()) {
                 continue;
             }
-            if !is_open && self.calls.is_empty() {
-                return;
-            }
-            let deadline = self.deadline(0);
             tokio::select! {
                 biased;
                 outcome = first_outcome(&mut self.window) => self.decide_first(outcome).await,
+                () = sleep_until(deadline), if !self.calls.is_empty() => self.give_up_first_call(),
                 call = incoming.recv(), if is_open => {
                     is_open = call.is_some();
                     self.calls.extend(call);
                 }
                 () = closing.cancelled(), if !incoming.is_closed() => {}
-                () = sleep_until(deadline), if !self.calls.is_empty() => self.give_up_first_call(),
             }
         }
     }
 
-    /// A call waits its turn for as long as those before it make progress.
-    fn deadline(&self, call: usize) -> Instant {
-        let made = self.calls.get(call).map_or(self.last_stored, |call| call.made);
+    /// The first call's. A call waits its turn for as long as those before it make progress.
+    fn deadline(&self) -> Instant {
+        let made = self.calls.front().map_or(self.last_stored, |call| call.made);
         made.max(self.last_stored) + self.ctx.config.request_timeout
     }
 
-    async fn fill_window(&mut self) {
+    fn admit(&mut self) {
         while self.window.len() < WINDOW_MESSAGES && self.window_bytes < WINDOW_BYTES {
-            let Some(call) = self.calls.get(self.sending) else { return };
-            let name = call.queue.clone();
-            // Waiting for the store here must not keep the first call from its answer for longer than its own time.
-            let route = match call.reply.is_closed() {
-                true => Err(Error::closed()),
-                false => match self.route(&name).await {
-                    Some(route) => route,
-                    None if self.sending > 0 => return,
-                    None => Err(self.ctx.timed_out()),
+            let Some(call) = self.calls.get_mut(self.admitted) else { return };
+            let Some(draft) = call.drafts.pop_front() else { return };
+            self.admitted += usize::from(call.drafts.is_empty());
+            self.window.push_back(
+                match draft.and_then(|draft| (!call.reply.is_closed()).then_some(draft).ok_or_else(Error::closed)) {
+                    Ok(draft) => {
+                        self.window_bytes += draft.bytes();
+                        Entry::Open(Open { call: call.shared.clone(), draft, contested: None, flight: None })
+                    }
+                    Err(error) => Entry::Decided(Err(error)),
                 },
-            };
-            // What a fenced owner still holds will be sent again, and must not be overtaken.
-            let is_new_owner = route.as_ref().is_ok_and(|(_, owner)| Some(owner.id) != self.owner);
-            if is_new_owner && self.window.iter().any(|entry| matches!(entry, Entry::Sent(_))) {
-                return;
-            }
-            while route.is_err() || self.window.len() < WINDOW_MESSAGES && self.window_bytes < WINDOW_BYTES {
-                let Some(draft) = self.calls[self.sending].unsent.pop_front() else { break };
-                let entry = self.send(&name, &route, draft);
-                self.window.push_back(entry);
-            }
-            self.sending += usize::from(self.calls[self.sending].unsent.is_empty());
+            );
         }
     }
 
-    /// The generation to publish to and the owner to do it as. `None` if the first call runs out of time.
-    async fn route(&mut self, name: &Name) -> Option<Result<(Generation, Arc<Owner>)>> {
-        let deadline = self.deadline(0);
-        if deadline <= Instant::now() {
-            return None;
+    /// Sends in order, until one has to wait for those in flight. Safe to cancel.
+    async fn send_unsent(&mut self) {
+        let now = Instant::now();
+        while let Some(entry) = self.window.get(self.sent) {
+            if let Entry::Open(Open { call, .. }) = entry {
+                let call = call.clone();
+                let sent = match call.failure.get() {
+                    Some(error) => Err(error.clone()),
+                    None => self.send(&call.queue, now).await,
+                };
+                match sent {
+                    Ok(true) => {}
+                    Ok(false) => return,
+                    Err(error) => self.settle(self.sent, Err(call.failure.get_or_init(|| error).clone())),
+                }
+            }
+            self.sent += 1;
         }
+    }
+
+    /// Sends the first unsent entry, or finds it a duplicate. `false` if it has to wait for those in flight.
+    async fn send(&mut self, name: &Name, now: Instant) -> Result<bool> {
+        let Entry::Open(open) = &self.window[self.sent] else { return Ok(true) };
+        let (bytes, contested, replaces) = (open.draft.bytes(), open.contested.clone(), open.draft.options.replaces);
         if let Some(ticket) = &mut self.abandoned {
-            timeout_at(deadline, ticket.let_go()).await.ok()?;
+            ticket.let_go().await;
             self.abandoned = None;
         }
-        let (ctx, known) = (&self.ctx, self.generations.get(name).copied());
-        let find = async {
-            match known {
-                Some(queue) => Ok(queue),
-                None => ctx.patiently(|| catalog::find_or_create(ctx, name)).await,
+        if self.owner.as_ref().is_none_or(|owner| !owner.is_taking_changes()) {
+            // What the last owner still holds will be sent again, and must not be overtaken.
+            if self.in_flight().next().is_some() {
+                return Ok(false);
             }
-        };
-        let route = timeout_at(deadline, async { tokio::try_join!(biased; find, self.presence.owner()) }).await.ok()?;
-        if let (None, Ok((queue, _))) = (known, &route) {
-            if self.generations.len() >= MAX_CACHED_QUEUES {
-                self.generations.clear();
-            }
-            self.generations.insert(name.clone(), *queue);
+            self.owner = Some(self.presence.owner().await?);
         }
-        Some(route)
+        if !self.rooms.get_mut(name).is_some_and(|room| room.fits(bytes, now)) && !self.find_room(name, bytes).await? {
+            return Ok(false);
+        }
+        let mut old = None;
+        if let Some((digest, room)) = contested.as_ref().zip(self.rooms.get(name)) {
+            if self.in_flight().any(|open| open.contested.as_ref() == Some(digest)) {
+                return Ok(false);
+            }
+            match self.ctx.patiently(|| contest(&self.ctx, room.queue, digest, replaces)).await? {
+                Contest::Free => {}
+                Contest::Won(supersedes) => old = Some(supersedes),
+                Contest::Duplicate(id) => {
+                    self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));
+                    return Ok(true);
+                }
+            }
+        }
+
+        let (Entry::Open(open), Some(room), Some(owner)) =
+            (&mut self.window[self.sent], self.rooms.get_mut(name), &self.owner)
+        else {
+            return Ok(true);
+        };
+        let uid = self.uids.next(&*self.ctx.env);
+        let (mut change, log) =
+            transition::publish(room.queue, &open.draft, uid, self.ctx.env.now_ms(), old.as_deref());
+        change.settings = Some(room.settings);
+        let origin = Place { log, bucket: 0 };
+        room.take(bytes);
+        open.flight = Some(Flight { queue: room.queue, id: MessageId { origin, uid }, ticket: owner.publish(change) });
+        Ok(true)
     }
 
-    fn send(&mut self, name: &Name, route: &Result<(Generation, Arc<Owner>)>, draft: Result<Draft>) -> Entry {
-        let (draft, &(queue, ref owner)) = match (draft, route) {
-            (Ok(draft), Ok(route)) => (draft, route),
-            (Err(error), _) => return Entry::Decided(Err(error)),
-            (_, Err(error)) => return Entry::Decided(Err(error.clone())),
-        };
-        self.owner = Some(owner.id);
-        let uid = self.uids.next(&*self.ctx.env);
-        let ticket = owner.publish(transition::publish(queue, &draft, uid, self.ctx.env.now_ms()));
-        self.window_bytes += draft.payload.len();
-        Entry::Sent(Sent { name: name.clone(), queue, draft, uid, ticket })
+    fn in_flight(&self) -> impl Iterator<Item = &Open> {
+        self.window.range(..self.sent).filter_map(|entry| match entry {
+            Entry::Open(open) => Some(open),
+            Entry::Decided(_) => None,
+        })
+    }
+
+    /// Counts the queue, making it if need be. `false` if the answer depends on those in flight.
+    async fn find_room(&mut self, name: &Name, bytes: usize) -> Result<bool> {
+        let pending = self.in_flight().filter(|open| open.call.queue == *name);
+        let pending = pending.fold((0, 0), |(count, bytes), open| (count + 1, bytes + open.draft.bytes() as u64));
+        let (ctx, mut known) = (&self.ctx, self.rooms.get(name).map(|room| room.queue));
+        loop {
+            let queue = match known.take() {
+                Some(queue) => queue,
+                // They may be on their way to a queue that was destroyed, and must not be overtaken.
+                None if pending.0 > 0 => return Ok(false),
+                None => ctx.patiently(|| catalog::find_or_create(ctx, name)).await?,
+            };
+            match ctx.patiently(|| Room::measure(ctx, queue, bytes, pending)).await? {
+                Measured::Room(room) => {
+                    if self.rooms.len() >= MAX_ROOMS {
+                        self.rooms.clear();
+                    }
+                    self.rooms.insert(name.clone(), room);
+                    return Ok(true);
+                }
+                Measured::Undecided => return Ok(false),
+                Measured::QueueGone => {}
+            }
+        }
     }
 
     /// Passes on the outcomes at the front of the window, and answers the calls that are complete.
     async fn answer_decided(&mut self) {
         loop {
-            if let Some(Entry::Sent(sent)) = self.window.front_mut() {
-                let Some(outcome) = sent.ticket.try_outcome() else { return };
+            if let Some(entry @ Entry::Open(_)) = self.window.front_mut() {
+                let Some(outcome) = entry.flight().and_then(|flight| flight.ticket.try_outcome()) else { return };
                 self.decide_first(outcome).await;
                 continue;
             }
             let (Some(Entry::Decided(outcome)), Some(call)) = (self.window.pop_front(), self.calls.front_mut()) else {
                 return;
             };
+            self.sent = self.sent.saturating_sub(1);
             call.outcomes.push(outcome);
             if call.outcomes.len() == call.total
                 && let Some(call) = self.calls.pop_front()
             {
-                self.sending -= 1;
+                self.admitted -= 1;
                 let _ = call.reply.send(call.outcomes);
             }
         }
@@ -234,62 +313,69 @@ impl Task {
         if self.decide(0, outcome) {
             return;
         }
-        // Those behind it may have met the same end. All are resent together, before anything newer, to keep the order.
-        let mut again = vec![0];
-        for index in 1..self.window.len() {
-            let deadline = self.deadline(0);
-            let Entry::Sent(sent) = &mut self.window[index] else { continue };
-            let outcome = timeout_at(deadline, sent.ticket.outcome()).await;
-            let outcome = outcome.unwrap_or_else(|_| sent.ticket.give_up(self.ctx.timed_out()));
-            again.extend((!self.decide(index, outcome)).then_some(index));
+        // Those behind it may have met the same end. All are sent again before anything newer, to keep the order.
+        for index in 1..self.sent {
+            let deadline = self.deadline();
+            let Some(flight) = self.window[index].flight() else { continue };
+            let outcome = timeout_at(deadline, flight.ticket.outcome()).await;
+            let outcome = outcome.unwrap_or_else(|_| flight.ticket.give_up(self.ctx.timed_out()));
+            self.decide(index, outcome);
         }
-        for index in again {
-            let Entry::Sent(Sent { name, draft, .. }) = &self.window[index] else { continue };
-            let (name, draft) = (name.clone(), draft.clone());
-            let route = self.route(&name).await.unwrap_or_else(|| Err(self.ctx.timed_out()));
-            self.window_bytes -= draft.payload.len();
-            self.window[index] = self.send(&name, &route, Ok(draft));
-        }
+        self.sent = 0;
     }
 
-    /// `false` if the message is known not to be stored, and can be sent again.
+    /// `false` if the message is known not to be stored, and is now unsent again.
     fn decide(&mut self, index: usize, outcome: Outcome) -> bool {
-        let Entry::Sent(sent) = &self.window[index] else { return true };
+        let Entry::Open(open) = &mut self.window[index] else { return true };
+        let Some(Flight { queue, mut id, .. }) = open.flight.take() else { return false };
         let decision = match outcome {
             Ok(applied) => {
-                let origin = Place { log: Log::Ready(sent.draft.priority), bucket: applied.bucket };
-                Ok(Receipt { id: MessageId { origin, uid: sent.uid }, is_duplicate: false })
+                id.origin.bucket = applied.bucket;
+                Ok(Receipt { id, is_duplicate: false })
             }
-            Err(Rejection::Conflict { path, found: Some(node) }) => {
-                Pointer::follow(&path, &node).map(|id| Receipt { id, is_duplicate: true })
-            }
+            Err(Rejection::Conflict { .. }) if open.contested.is_some() => return false,
+            Err(Rejection::Conflict { path, found: Some(node) }) => match Pointer::decode(&path, &node) {
+                Ok((_, digest)) if open.draft.options.replaces || digest.has_expired(self.ctx.env.now_ms()) => {
+                    open.contested = Some(path);
+                    return false;
+                }
+                found => found.map(|(id, _)| Receipt { id, is_duplicate: true }),
+            },
             Err(Rejection::Conflict { path, found: None }) => Err(codec::unreadable(&path, "it is missing")),
             Err(Rejection::Failed(error)) => Err(error),
             Err(Rejection::Fenced) => return false,
-            Err(Rejection::QueueGone) => {
-                self.generations.retain(|_, queue| *queue != sent.queue);
+            Err(Rejection::QueueGone | Rejection::Outdated) => {
+                self.rooms.retain(|_, room| room.queue != queue);
+                open.contested = None;
                 return false;
             }
         };
         if decision.is_ok() {
             self.last_stored = Instant::now();
         }
-        self.window_bytes -= sent.draft.payload.len();
-        self.window[index] = Entry::Decided(decision);
+        self.settle(index, decision);
         true
     }
 
-    /// Fails the first call's messages in the window. `fill_window` then fails the rest.
+    fn settle(&mut self, index: usize, outcome: Result<Receipt>) {
+        if let Entry::Open(open) = std::mem::replace(&mut self.window[index], Entry::Decided(outcome)) {
+            self.window_bytes -= open.draft.bytes();
+        }
+    }
+
     fn give_up_first_call(&mut self) {
-        let (cause, last_stored) = (self.ctx.timed_out(), self.last_stored);
-        let in_window = self.calls.front().map_or(0, |call| call.total - call.outcomes.len() - call.unsent.len());
+        let Some(call) = self.calls.front() else { return };
+        let cause = call.shared.failure.get_or_init(|| self.ctx.timed_out()).clone();
+        let (in_window, last_stored) = (call.total - call.outcomes.len() - call.drafts.len(), self.last_stored);
         // From the back, so that the lane cannot send a later message after an earlier one was withdrawn.
         for index in (0..in_window).rev() {
-            let Entry::Sent(sent) = &mut self.window[index] else { continue };
-            let outcome = sent.ticket.give_up(cause.clone());
-            self.abandoned.get_or_insert_with(|| sent.ticket.take());
-            if !self.decide(index, outcome) {
-                self.decide(index, Err(Rejection::Failed(cause.clone())));
+            let outcome = self.window[index].flight().map(|flight| {
+                let outcome = flight.ticket.give_up(cause.clone());
+                self.abandoned.get_or_insert_with(|| flight.ticket.take());
+                outcome
+            });
+            if !self.decide(index, outcome.unwrap_or(Err(Rejection::Fenced))) {
+                self.settle(index, Err(cause.clone()));
             }
         }
         self.last_stored = last_stored;
@@ -297,8 +383,8 @@ impl Task {
 }
 
 async fn first_outcome(window: &mut VecDeque<Entry>) -> Outcome {
-    match window.front_mut() {
-        Some(Entry::Sent(sent)) => sent.ticket.outcome().await,
-        _ => std::future::pending().await,
+    match window.front_mut().and_then(Entry::flight) {
+        Some(flight) => flight.ticket.outcome().await,
+        None => std::future::pending().await,
     }
 }

@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 
 use super::{Client, catalog};
 use crate::consume::{Selection, SetAside};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::name::Name;
 use crate::token::Generation;
 use crate::upkeep::empty_trash;
@@ -52,13 +52,12 @@ impl<T> Queue<T> {
         let ctx = self.client.context()?;
         let found = self.find().await?;
         if let Some(queue) = found {
-            ctx.patiently(|| catalog::discard(ctx, &self.name, queue)).await.map_err(super::delete::in_doubt)?;
+            ctx.patiently(|| catalog::discard(ctx, &self.name, queue)).await.map_err(Error::in_doubt)?;
             tracing::info!(queue = ?self.name, "destroyed the queue");
         }
         // Not under one time limit, since the work grows with the queue.
         while let Err(error) = empty_trash(&*ctx.store).await {
-            let explain =
-                |error: crate::Error| error.during("the queue is gone, but destroy it again to free its room");
+            let explain = |error: Error| error.during("the queue is gone, but destroy it again to free its room");
             if !error.is_transient() {
                 return Err(explain(error));
             }
@@ -78,7 +77,17 @@ impl<T> Queue<T> {
     }
 
     pub(super) fn selection(&self, queue: Generation) -> Selection {
-        Selection { name: self.name.clone(), queue, kinds: self.kinds.clone(), set_aside: self.set_aside.clone() }
+        Selection {
+            name: self.name.clone(),
+            queue,
+            kinds: self.kinds.clone(),
+            set_aside: self.set_aside.clone(),
+            isolates_suspects: false,
+        }
+    }
+
+    pub(crate) fn takes_kind(&self, kind: Option<&str>) -> bool {
+        self.kinds.is_empty() || self.kinds.iter().any(|taken| Some(taken.as_str()) == kind)
     }
 
     /// The same handle, for code that does not care about the payload's type.

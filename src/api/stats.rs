@@ -1,23 +1,23 @@
-//! Counting a queue's messages, from the counters that lanes carry.
+//! Counting messages, from the counters that lanes carry.
 
 use std::time::Duration;
 
-use super::Queue;
-use crate::codec;
+use futures::{StreamExt, TryStreamExt, stream};
+
+use super::{Client, Queue, State};
 use crate::context::Context;
 use crate::error::Result;
-use crate::layout;
-use crate::log::{Reader, ready_logs};
-use crate::message::{Slot, Stored, Tally};
-use crate::owner::ledger::Ledger;
-use crate::owner::read_records;
-use crate::store::{Child, Freshness, Path};
-use crate::token::{Generation, OwnerId};
+use crate::layout::Log;
+use crate::log::{Reader, logs_in};
+use crate::lookup::read_messages;
+use crate::message::Slot;
+use crate::owner::Census;
+use crate::store::Freshness;
+use crate::token::Generation;
 
-/// Owners that come and go during a count spoil it. After this many tries, one that is off by their work will do.
-const TRIES: usize = 4;
+const QUEUES_AT_ONCE: usize = 16;
 
-/// A queue's counts at one instant.
+/// A queue's counts at one instant. Those of several queues add up with [`Iterator::sum`].
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
@@ -25,14 +25,68 @@ pub struct Stats {
     pub ready: u64,
     /// Messages that a consumer has claimed, including those claimed ahead.
     pub running: u64,
-    /// Messages acked since the queue was made.
+    /// Messages that are due later, or that are due and wait for a consumer to notice.
+    pub scheduled: u64,
+    /// The same, of messages that have failed.
+    pub retrying: u64,
+    /// Messages waiting to be let go.
+    pub held: u64,
+    /// Messages given up on.
+    pub dead: u64,
+    /// Messages completed since the queue was made.
     pub completed: u64,
-    /// The size of the payloads in the queue.
+    /// Those among them that are kept.
+    pub kept: u64,
+    /// What counts against [`max_bytes`](crate::Settings::max_bytes).
     pub bytes: u64,
-    /// How long ago the oldest ready message was published.
+    /// How long ago the message that has been ready for longest was published.
     pub oldest_ready: Option<Duration>,
     /// Subscriptions and workers whose sessions are alive.
     pub consumers: usize,
+    /// Whether the queue is paused; in a sum, whether any is.
+    pub paused: bool,
+}
+
+impl Stats {
+    /// How many messages in that state the queue has.
+    pub fn count(&self, state: State) -> u64 {
+        match state {
+            State::Ready => self.ready,
+            State::Running => self.running,
+            State::Scheduled => self.scheduled,
+            State::Retrying => self.retrying,
+            State::Held => self.held,
+            State::Dead => self.dead,
+            State::Completed => self.kept,
+        }
+    }
+}
+
+impl<'a> std::iter::Sum<&'a Self> for Stats {
+    fn sum<I: Iterator<Item = &'a Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, one| Self {
+            ready: sum.ready.saturating_add(one.ready),
+            running: sum.running.saturating_add(one.running),
+            scheduled: sum.scheduled.saturating_add(one.scheduled),
+            retrying: sum.retrying.saturating_add(one.retrying),
+            held: sum.held.saturating_add(one.held),
+            dead: sum.dead.saturating_add(one.dead),
+            completed: sum.completed.saturating_add(one.completed),
+            kept: sum.kept.saturating_add(one.kept),
+            bytes: sum.bytes.saturating_add(one.bytes),
+            oldest_ready: sum.oldest_ready.max(one.oldest_ready),
+            consumers: sum.consumers + one.consumers,
+            paused: sum.paused || one.paused,
+        })
+    }
+}
+
+impl Client {
+    /// The name and counts of each queue, in the order of the names. Dropping the future has no effect.
+    pub async fn stats(&self) -> Result<Vec<(String, Stats)>> {
+        let count = |name: String| async { self.raw_queue(&name)?.stats().await.map(|stats| (name, stats)) };
+        stream::iter(self.queue_names().await?).map(count).buffered(QUEUES_AT_ONCE).try_collect().await
+    }
 }
 
 impl<T> Queue<T> {
@@ -40,18 +94,28 @@ impl<T> Queue<T> {
     pub async fn stats(&self) -> Result<Stats> {
         let ctx = self.client.context()?;
         let Some(queue) = self.find().await? else { return Ok(Stats::default()) };
-        let gather = || async { tokio::try_join!(biased; count(ctx, queue), oldest_ready_ms(ctx, queue)) };
-        let ((tally, consumers), oldest_ms) = ctx.patiently(gather).await?;
-        let natural = |count: i64| count.max(0) as u64;
+        let gather =
+            || async { tokio::try_join!(biased; Census::take(&*ctx.store, queue), oldest_ready_ms(ctx, queue)) };
+        let (Some(Census { tally, settings, consumers, .. }), oldest_ms) = ctx.patiently(gather).await? else {
+            return Ok(Stats::default());
+        };
+        let queued = tally.of(Log::Ready(Default::default())).0;
         // A lock on a message that is gone lasts until its claimant has read that.
-        let running = natural(tally.locks.min(tally.queued));
+        let running = queued.min(tally.locks.max(0) as u64);
+        let [scheduled, retrying, held, dead, kept] = Log::NOT_READY.map(|log| tally.of(log).0);
         Ok(Stats {
-            ready: natural(tally.queued) - running,
+            ready: queued - running,
             running,
-            completed: natural(tally.completed),
-            bytes: natural(tally.queued_bytes),
+            scheduled,
+            retrying,
+            held,
+            dead,
+            completed: tally.completed.max(0) as u64,
+            kept,
+            bytes: tally.total().1,
             oldest_ready: oldest_ms.map(|ms| Duration::from_millis(ctx.env.now_ms().saturating_sub(ms))),
             consumers,
+            paused: settings.paused,
         })
     }
 
@@ -61,45 +125,12 @@ impl<T> Queue<T> {
     }
 }
 
-/// The totals plus every lane's share, and the number of seats.
-async fn count(ctx: &Context, queue: Generation) -> Result<(Tally, usize)> {
-    let store = &*ctx.store;
-    let ids = |listing: &[Child]| listing.iter().filter_map(|child| OwnerId::parse(&child.name)).collect::<Vec<_>>();
-    let mut owners = ids(&store.list(&layout::owners(), Freshness::Monotonic).await?);
-    let mut tries = 0;
-    loop {
-        let records = read_records(store, &owners).await?;
-        let lanes = records.iter().flat_map(|(owner, record)| record.lanes(*owner));
-        let paths: Vec<Path> = std::iter::once(queue.totals()).chain(lanes).collect();
-        let snapshot = store.snapshot(&paths, &[layout::owners(), layout::alive()], Freshness::Monotonic).await?;
-        let present = ids(&snapshot.dirs[0]);
-        tries += 1;
-        if tries < TRIES && present.iter().any(|owner| !owners.contains(owner)) {
-            owners = present;
-            continue;
-        }
-
-        let mut tally = Tally::default();
-        for (index, (path, node)) in paths.iter().zip(snapshot.nodes).enumerate() {
-            let Some(node) = node else { continue };
-            let share = match index {
-                0 => codec::decode(path, &node),
-                _ => Ledger::decode(path, &node).map(|(_, ledger)| ledger.get(queue)),
-            };
-            tally += codec::or_report(share).unwrap_or_default();
-        }
-        let alive: Vec<OwnerId> =
-            snapshot.dirs[1].iter().filter_map(|child| Some(OwnerId::parse_alive(&child.name)?.0)).collect();
-        let seats = records.iter().filter(|(owner, _)| alive.contains(owner)).flat_map(|(_, record)| &record.seats);
-        return Ok((tally, seats.filter(|seat| seat.queue == queue.0).count()));
-    }
-}
-
 /// When the oldest of the first unclaimed messages of each priority was published.
 async fn oldest_ready_ms(ctx: &Context, queue: Generation) -> Result<Option<u64>> {
     let store = &*ctx.store;
     let mut firsts = Vec::new();
-    for log in ready_logs(&store.list(&queue.dir(), Freshness::Monotonic).await?) {
+    for log in logs_in(&store.list(&queue.dir(), Freshness::Monotonic).await?).into_iter().filter(|log| log.is_ready())
+    {
         let mut reader = Reader::new(queue, log);
         while let Some(page) = reader.next_page(store).await? {
             // On a busy queue the very first is gone by the time it is read, so the page's last stands in for it.
@@ -113,8 +144,5 @@ async fn oldest_ready_ms(ctx: &Context, queue: Generation) -> Result<Option<u64>
             }
         }
     }
-    let paths: Vec<Path> = firsts.iter().map(|slot| slot.path.clone()).collect();
-    let nodes = store.read_all(&paths, Freshness::Monotonic).await?;
-    let messages = firsts.into_iter().zip(nodes).filter_map(|(slot, node)| Stored::decode(slot, &node?).ok());
-    Ok(messages.map(|message| message.record.published_at_ms).min())
+    Ok(read_messages(store, &firsts).await?.iter().map(|message| message.record.published_at_ms).min())
 }

@@ -11,7 +11,7 @@ use futures::future::BoxFuture;
 use futures::{Stream, StreamExt};
 
 use super::{Client, Delivery, FromPayload, Queue};
-use crate::consume::{Consumer, Ending, Selection, Stay, Until};
+use crate::consume::{Consumer, Ending, Selection, Stay, Until, duties};
 use crate::error::{ErrorKind, Result};
 use crate::upkeep::recover_stamped;
 
@@ -36,9 +36,9 @@ pub struct Subscription<T> {
 
 impl<T: FromPayload> Queue<T> {
     /// Claims the next ready message, or gives `None` if there is none. This is the consumer for programs that run
-    /// now and then: it also recovers the messages of dead owners. If the future is dropped, nothing stays claimed.
+    /// now and then: it also makes due messages ready and recovers those of dead owners. If the future is dropped, nothing stays claimed.
     ///
-    /// A payload that is not a `T` is reported through `tracing`, passed over, and left in the queue.
+    /// A payload that is not a `T` makes its message dead, with the reason, and the next one is taken.
     pub async fn poll(&self) -> Result<Option<Delivery<T>>> {
         let ctx = self.client.context()?;
         let glance = async {
@@ -46,6 +46,7 @@ impl<T: FromPayload> Queue<T> {
             if let Err(error) = recover_stamped(&*ctx.store).await {
                 tracing::warn!(%error, "could not look for dead owners");
             }
+            ctx.patiently(|| duties::run_once(&self.client.engine, queue)).await?;
             match self.take_one(self.selection(queue), Stay::Glance).await {
                 Err(error) if error.kind() == ErrorKind::QueueDestroyed => Ok(None),
                 outcome => outcome,
@@ -63,13 +64,13 @@ impl<T: FromPayload> Queue<T> {
         tokio::select! {
             biased;
             // An outage must not pass for an empty queue.
-            () = waited => self.client.engine.ctx.store.session().borrow().trouble.clone().map_or(Ok(None), Err),
+            () = waited => self.client.engine.ctx.store.session().borrow().trouble.clone().map_or(Ok(None), |cause| Err(cause.during("the store is out of reach"))),
             outcome = async { self.take_one(self.find_or_create().await?, Stay::Visit).await } => outcome,
         }
     }
 
     async fn take_one(&self, selection: Selection, stay: Stay) -> Result<Option<Delivery<T>>> {
-        Subscription::start(&self.client, selection, stay, Ending { limit: Some(1), until: None })
+        Subscription::start(&self.client, selection, stay, Ending { limit: Some(1), ..Ending::default() })
             .next()
             .await
             .transpose()
@@ -106,7 +107,7 @@ impl<T> Subscribe<T> {
         self
     }
 
-    /// Ends the stream when no message that it could take is ready or running, here or anywhere else.
+    /// Ends the stream when no message that it could take is ready, running or retrying.
     pub fn until_empty(mut self) -> Self {
         self.ending.until = Some(Until::Empty);
         self

@@ -1,34 +1,60 @@
-//! Taking locks, and giving them up. A lock that is dropped is released, so none is ever forgotten.
+//! A locked message, and the ways to give it up. A lock that is dropped is released, so none is ever forgotten.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::source::Source;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::message::{Change, Slot, Stored, transition};
+use crate::layout::Log;
+use crate::message::transition::{self, Grip, Occasion, Verdict};
+use crate::message::{self, Change, Slot, Stored};
 use crate::name::Name;
-use crate::owner::{Applied, Outcome, Rejection, Standing, Term};
-use crate::store::{Freshness, Node, Path};
+use crate::owner::{Outcome, Rejection, Standing, Term};
+use crate::settings::Settings;
 use crate::sync::Lock as _;
-
-/// Reading within the claim saves a round trip, but on etcd it holds up all other writes meanwhile.
-const READ_WITH_CLAIM_BYTES: usize = 64 * 1024;
 
 /// A message that this client has locked and read.
 pub(crate) struct Claim {
-    pub message: Stored,
+    pub task: Arc<Task>,
     pub payload: Bytes,
-    pub token: u64,
+    /// Whether dropping it is a failure rather than a release.
+    pub fails_on_drop: bool,
     lock: Lock,
 }
 
-struct Lock {
-    source: Arc<Source>,
-    standing: Standing,
+/// What a claim shares with its handler.
+pub(crate) struct Task {
+    pub message: Stored,
+    pub queue: Name,
+    pub token: u64,
+    pub tenure: Arc<Tenure>,
+    /// The message's fields, once the handler has changed them.
+    pub fields: Mutex<Option<String>>,
+}
+
+/// For how long a claim can be relied on.
+pub(crate) struct Tenure {
+    pub term: Arc<Term>,
+    pub destroyed: CancellationToken,
+}
+
+/// What the locks of one transaction have in common.
+pub(super) struct Grant {
+    pub source: Arc<Source>,
+    pub standing: Standing,
+    pub tenure: Arc<Tenure>,
+    pub settings: Arc<Settings>,
+    pub token: u64,
+    pub lock: message::Lock,
+}
+
+pub(super) struct Lock {
+    grant: Arc<Grant>,
     /// `None` once it has been settled.
     slot: Option<Slot>,
     handed_out: Option<Instant>,
@@ -40,142 +66,139 @@ pub(crate) struct Settling {
     source: Arc<Source>,
 }
 
-/// What came of a try at claiming.
-pub(super) struct Haul {
-    pub claims: Vec<Claim>,
-    /// The listing was out of date, so the bucket must be read again.
-    pub is_stale: bool,
+impl Tenure {
+    pub(crate) fn holds(&self) -> bool {
+        self.term.holds() && !self.destroyed.is_cancelled()
+    }
+
+    pub(crate) async fn ended(&self) {
+        self.destroyed.run_until_cancelled(self.term.ended()).await;
+    }
 }
 
-/// Locks `slots`, and then reads them, which proves that they are still there.
-pub(super) async fn claim(source: Arc<Source>, standing: Standing, slots: Vec<Slot>) -> Result<Haul> {
-    let paths: Vec<Path> = slots.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
-    let mut change = transition::claim(source.queue(), &slots, standing.owner.id);
-    if slots.iter().map(|slot| slot.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES {
-        change.then_read.clone_from(&paths);
+impl Grant {
+    /// Changes a message that stays locked, and says whether that was done.
+    pub(super) fn insist(&self, change: Change) -> impl Future<Output = bool> + use<> {
+        let (sender, is_done) = oneshot::channel();
+        self.standing.owner.settle(change, move |outcome| _ = sender.send(outcome.is_ok()));
+        async { is_done.await.unwrap_or(false) }
     }
-    let Applied { commit: token, read, .. } = match standing.owner.claim(change).outcome().await {
-        Ok(applied) => applied,
-        Err(Rejection::QueueGone) => return Err(source.destroyed()),
-        // Only a fenced owner is left in doubt, and recovery releases whatever it locked.
-        Err(Rejection::Failed(error)) if error.kind() != ErrorKind::OutcomeUnknown => return Err(error),
-        Err(rejection) => {
-            source.inbox.count_claim(matches!(rejection, Rejection::Conflict { .. }));
-            return Ok(Haul { claims: Vec::new(), is_stale: true });
-        }
-    };
-    source.inbox.locked(slots.len());
-    let lock = |slot: &Slot| Lock {
-        source: source.clone(),
-        standing: standing.clone(),
-        slot: Some(slot.clone()),
-        handed_out: None,
-    };
-    let locks: Vec<Lock> = slots.iter().map(lock).collect();
-    let mut nodes = match read.filter(|nodes| nodes.len() == paths.len()) {
-        Some(nodes) => nodes.into_iter(),
-        None => {
-            source.engine.ctx.patiently(|| source.store().read_all(&paths, Freshness::Monotonic)).await?.into_iter()
-        }
-    };
-
-    let mut haul = Haul { claims: Vec::with_capacity(slots.len()), is_stale: false };
-    for (slot, mut lock) in slots.into_iter().zip(locks) {
-        let node = nodes.next().flatten();
-        let body = slot.label.body_kib.and_then(|_| nodes.next().flatten());
-        let Some(node) = node else {
-            haul.is_stale = true;
-            lock.settle(transition::unlock(&slot), None);
-            continue;
-        };
-        match decode(slot, &node, body) {
-            Ok((message, payload)) if source.takes_kind(message.record.kind.as_deref()) => {
-                haul.claims.push(Claim { message, payload, token, lock });
-            }
-            Ok(_) => lock.set_aside(),
-            Err(error) => {
-                tracing::warn!(queue = ?source.selection.name, %error, "leaving a message alone");
-                lock.set_aside();
-            }
-        }
-    }
-    source.inbox.count_claim(haul.is_stale);
-    Ok(haul)
-}
-
-fn decode(slot: Slot, node: &Node, body: Option<Node>) -> Result<(Stored, Bytes)> {
-    let message = Stored::decode(slot, node)?;
-    let payload = message.payload(body)?;
-    Ok((message, payload))
 }
 
 impl Claim {
-    pub(crate) fn queue(&self) -> &Name {
-        &self.lock.source.selection.name
+    pub(super) fn new(lock: Lock, message: Stored, payload: Bytes) -> Self {
+        let Grant { source, tenure, token, .. } = &*lock.grant;
+        let (queue, tenure) = (source.selection.name.clone(), tenure.clone());
+        let task = Task { message, queue, token: *token, tenure, fields: Mutex::new(None) };
+        Self { task: Arc::new(task), payload, fails_on_drop: false, lock }
     }
 
-    pub(crate) fn term(&self) -> &Arc<Term> {
-        &self.lock.standing.term
-    }
-
-    pub(crate) fn ack(mut self) -> Settling {
-        self.lock.settle_and_tell(transition::ack(&self.message))
+    pub(crate) fn settle(mut self, verdict: Verdict) -> Settling {
+        let change = self.plan(verdict, true);
+        self.lock.settle_and_tell(change)
     }
 
     pub(crate) fn release(mut self) -> Settling {
-        self.lock.settle_and_tell(transition::release(&self.message.slot))
+        self.lock.settle_and_tell(transition::release(&self.task.message.slot))
     }
 
-    /// Releases a message that this consumer cannot use, and keeps it from taking that one again.
-    pub(crate) fn set_aside(self) {
-        self.lock.set_aside();
+    /// Makes dead a message that was handed out and turned out to be of no use. It does not count towards a limit.
+    pub(crate) fn bury(mut self, reason: String) {
+        self.lock.take_back();
+        let change = self.plan(Verdict::Bury { reason }, false);
+        self.lock.settle(change, None);
+    }
+
+    /// From when this gives `true`, the death of this process counts against the message.
+    pub(crate) fn start_suspect(&self) -> impl Future<Output = bool> + use<> {
+        self.lock.grant.insist(transition::start_suspect(&self.task.message, &self.lock.grant.lock))
+    }
+
+    fn plan(&self, verdict: Verdict, has_run: bool) -> Change {
+        let Grant { source, settings, .. } = &*self.lock.grant;
+        let (ctx, Task { message, queue, fields, .. }) = (&source.engine.ctx, &*self.task);
+        let run = self.lock.handed_out.filter(|_| has_run).map(|since| (ctx.name.as_str(), since));
+        let occasion = Occasion { env: &*ctx.env, settings, host: &ctx.host, run, fields: fields.locked().take() };
+        let change = transition::settle(message, Grip::Lock, verdict, occasion);
+        if run.is_some() && change.log() == Some(Log::Dead) {
+            tracing::warn!(?queue, id = %message.id(), attempts = message.record.attempts.saturating_add(1), "a message is dead");
+        }
+        change
     }
 
     /// `None` if the claim has come into doubt while it waited. It is then released.
     pub(super) fn hand_out(mut self) -> Option<Self> {
-        if self.term().holds() {
-            self.lock.handed_out = Some(Instant::now());
-            return Some(self);
+        self.lock.handed_out = Some(Instant::now());
+        if !self.task.tenure.holds() {
+            self.lock.take_back();
+            return None;
         }
-        self.lock.source.inbox.returned(Instant::now(), false);
-        None
+        Some(self)
     }
 
     pub(super) fn weight(&self) -> usize {
-        self.message.slot.label.weight()
+        self.task.message.slot.label.weight()
     }
 
     pub(super) fn is_from(&self, source: &Arc<Source>) -> bool {
-        Arc::ptr_eq(&self.lock.source, source)
+        Arc::ptr_eq(&self.lock.grant.source, source)
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // One that was given up because its claim is in doubt has not failed.
+        if self.fails_on_drop && self.lock.slot.is_some() && self.task.tenure.holds() {
+            let error = "the delivery was dropped without being settled".to_owned();
+            let change = self.plan(Verdict::Fail { error, backoff: None }, true);
+            self.lock.settle(change, None);
+        }
     }
 }
 
 impl Lock {
-    fn set_aside(mut self) {
-        self.source.selection.set_aside.locked().extend(self.slot.as_ref().map(|slot| slot.label.uid));
+    pub(super) fn new(grant: &Arc<Grant>, slot: Slot) -> Self {
+        Self { grant: grant.clone(), slot: Some(slot), handed_out: None }
+    }
+
+    /// For a message that turned out to be gone.
+    pub(super) fn give_back(mut self) {
+        if let Some(change) = self.slot.as_ref().map(transition::unlock) {
+            self.settle(change, None);
+        }
+    }
+
+    /// Releases a message that this consumer cannot read, and keeps it from taking that one again.
+    pub(super) fn set_aside(self) {
+        self.grant.source.selection.set_aside.locked().extend(self.slot.as_ref().map(|slot| slot.label.uid));
+    }
+
+    fn take_back(&mut self) {
         if let Some(since) = self.handed_out.take() {
-            self.source.inbox.returned(since, false);
+            self.grant.source.inbox.returned(since, false);
         }
     }
 
     fn settle_and_tell(&mut self, change: Change) -> Settling {
         let (sender, outcome) = oneshot::channel();
         self.settle(change, Some(sender));
-        Settling { outcome, source: self.source.clone() }
+        Settling { outcome, source: self.grant.source.clone() }
     }
 
     fn settle(&mut self, change: Change, tell: Option<oneshot::Sender<Outcome>>) {
         let Some(Slot { bucket, .. }) = self.slot.take() else { return };
+        let (source, wakes, is_kept) = (self.grant.source.clone(), change.wakes, change.log() == Some(Log::Completed));
         if let Some(since) = self.handed_out.take() {
-            self.source.inbox.returned(since, true);
+            source.inbox.returned(since, true);
         }
-        let (source, is_release) = (self.source.clone(), change.wakes);
-        self.standing.owner.settle(change, move |outcome| {
-            if is_release {
-                source.note_release()
-            } else {
-                source.engine.trimmer.note(&bucket)
+        self.grant.standing.owner.settle(change, move |outcome| {
+            if wakes {
+                source.ask_for_restart();
             }
+            if is_kept {
+                source.engine.trimmer.note_completions(source.queue());
+            }
+            source.engine.trimmer.note(&bucket);
             source.inbox.unlocked();
             tell.map(|sender| sender.send(outcome));
         });
@@ -197,14 +220,17 @@ impl Settling {
         let outcome = match ctx.in_time(self.outcome).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err(Rejection::unknown(Error::closed())),
-            Err(timed_out) => Err(Rejection::unknown(format_args!("{timed_out}; the client keeps trying"))),
+            Err(timed_out) => Err(Rejection::unknown(timed_out)),
         };
         outcome.map(drop).map_err(|rejection| match rejection {
             Rejection::Fenced if closing.is_cancelled() => Error::closed(),
-            Rejection::Fenced | Rejection::Conflict { .. } => Error::new(
+            Rejection::Fenced => Error::new(
                 ErrorKind::ClaimLost,
                 "the claim was lost: this client was out of touch for longer than its orphan grace",
             ),
+            Rejection::Conflict { .. } | Rejection::Outdated => {
+                Error::new(ErrorKind::Unreadable, "the message's nodes were changed by hand")
+            }
             Rejection::QueueGone => self.source.destroyed(),
             Rejection::Failed(error) => error,
         })

@@ -14,6 +14,7 @@ use crate::layout::{Bucket, Log};
 use crate::log::{Page, Reader};
 use crate::message::{Label, Slot};
 use crate::store::{Target, Watch};
+use crate::sync::Lock;
 
 pub(super) struct Cursor {
     pub log: Log,
@@ -169,20 +170,23 @@ impl Cursor {
     }
 
     /// Takes the first candidates: at most `messages` in `runs` runs, weighing `bytes` unless the first weighs more.
-    pub(super) fn take(&mut self, messages: usize, mut runs: usize, bytes: usize) -> Vec<Slot> {
+    /// A run lock counts as a run, and of equals that need one only the first is taken.
+    pub(super) fn take(&mut self, source: &Source, messages: usize, mut runs: usize, bytes: usize) -> Vec<Slot> {
         let Some((bucket, _)) = &self.page else { return Vec::new() };
-        let (mut slots, mut weight, mut last): (_, _, Option<Position>) = (Vec::new(), 0, None);
-        for candidate in self.candidates.iter().take(messages) {
-            weight += candidate.label.weight();
-            let starts_run = slots.last().is_none_or(|previous: &Slot| !candidate.label.follows(&previous.label));
-            if !slots.is_empty() && (weight > bytes || starts_run && runs == 0) {
+        let (mut slots, mut weight, mut last): (Vec<Slot>, _, Option<Position>) = (Vec::new(), 0, None);
+        while let Some(Candidate { name, label, order }) = self.candidates.front().filter(|_| slots.len() < messages) {
+            let starts_run = slots.last().is_none_or(|previous| !label.follows(&previous.label));
+            let conditions = usize::from(starts_run) + usize::from(label.exclusive.is_some());
+            if !slots.is_empty() && (weight + label.weight() > bytes || conditions > runs) {
                 break;
             }
-            runs -= usize::from(starts_run);
-            slots.push(Slot::labelled(bucket, &candidate.name, candidate.label));
-            last = Some((bucket.place.bucket, candidate.order));
+            if label.exclusive.is_none_or(|digest| source.blocked.locked().insert(digest)) {
+                (weight, runs) = (weight + label.weight(), runs.saturating_sub(conditions));
+                slots.push(Slot::labelled(bucket, name, *label));
+                last = Some((bucket.place.bucket, *order));
+            }
+            self.candidates.pop_front();
         }
-        self.candidates.drain(..slots.len());
         last.into_iter().for_each(|position| self.share.claimed(position, Instant::now()));
         slots
     }

@@ -6,12 +6,16 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
+use super::duties::promote_due;
 use super::inbox::Inbox;
 use super::source::Source;
 use crate::error::Result;
-use crate::layout::Place;
+use crate::layout::{Log, Place};
 use crate::log::Scan;
-use crate::store::{Path, Target};
+use crate::message::Label;
+use crate::settings::Settings;
+use crate::store::{Freshness, Path, Target};
+use crate::sync::Lock;
 use crate::token::Generation;
 use crate::upkeep::Observer;
 
@@ -23,7 +27,7 @@ const LOOK_AGAIN: Duration = Duration::from_secs(1);
 pub(crate) enum Until {
     /// Nothing that the consumer could take is ready.
     Idle,
-    /// Nor is any such message running elsewhere, from where it might come back.
+    /// Nor is any such message running elsewhere, from where it might come back, or retrying.
     Empty,
 }
 
@@ -56,17 +60,33 @@ async fn find_work<'a>(
     sources: &'a [Arc<Source>],
     ignored: &mut BTreeSet<(Generation, Place)>,
 ) -> Result<Option<(&'a Source, Path)>> {
+    // Ready again at the end, for a message that was promoted between the first two.
+    let is_retrying = |log| log == Log::Retrying;
+    let passes: &[fn(Log) -> bool] =
+        if until == Until::Idle { &[Log::is_ready] } else { &[Log::is_ready, is_retrying, Log::is_ready] };
     for source in sources {
-        let mut scan = Scan::start(source.store(), source.queue()).await?.ok_or_else(|| source.destroyed())?;
-        ignored.iter().filter(|(queue, _)| *queue == source.queue()).for_each(|&(_, place)| scan.ignore(place));
-        while let Some(page) = scan.next_page(source.store()).await? {
-            source.note_if_spent(&page);
-            let mut wanted = page.entries.iter().filter(|entry| source.wanted(&entry.name).is_some()).peekable();
-            if page.is_closed && !page.entries.is_empty() && wanted.peek().is_none() {
-                ignored.insert((source.queue(), page.bucket.place));
-            }
-            if wanted.any(|entry| until == Until::Empty || !entry.is_locked) {
-                return Ok(Some((source, page.bucket.messages.clone())));
+        let (store, queue) = (source.store(), source.queue());
+        let settings = store.read(&queue.settings(), Freshness::Latest).await?.ok_or_else(|| source.destroyed())?;
+        if until == Until::Idle && Settings::decode(&queue.settings(), &settings)?.paused {
+            continue;
+        }
+        promote_due(&source.engine, queue).await?;
+        for pass in passes {
+            let mut scan = Scan::start(store, queue, pass).await?.ok_or_else(|| source.destroyed())?;
+            ignored.iter().filter(|(of, _)| *of == queue).for_each(|&(_, place)| scan.ignore(place));
+            while let Some(page) = scan.next_page(store).await? {
+                source.note_if_spent(&page);
+                let wanted =
+                    page.entries.iter().filter_map(|entry| Some((entry.is_locked, source.wanted(&entry.name)?)));
+                let mut wanted = wanted.peekable();
+                if page.is_closed && !page.entries.is_empty() && wanted.peek().is_none() {
+                    ignored.insert((queue, page.bucket.place));
+                }
+                let is_blocked =
+                    |label: Label| label.exclusive.is_some_and(|digest| source.blocked.locked().contains(&digest));
+                if wanted.any(|(is_locked, label)| until == Until::Empty || !(is_locked || is_blocked(label))) {
+                    return Ok(Some((source, page.bucket.messages.clone())));
+                }
             }
         }
     }

@@ -13,7 +13,8 @@ use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::Stay;
-use super::claim::{Claim, Haul, claim};
+use super::claim::Claim;
+use super::claiming::{Haul, claim};
 use super::cursor::Cursor;
 use super::inbox::{Batching, Reservation};
 use super::share::Peers;
@@ -21,9 +22,11 @@ use super::source::Source;
 use crate::context::LOOK_ANYWAY;
 use crate::error::{Error, Result};
 use crate::layout::Place;
-use crate::log::ready_logs;
+use crate::log::logs_in;
 use crate::owner::{CLAIM_LANES, SeatGuard};
-use crate::store::{Freshness, Load, Store, Target, Watch};
+use crate::settings::Settings;
+use crate::store::{Freshness, Load, Store, Target, Version, Watch};
+use crate::sync::Lock;
 use crate::upkeep::{Observer, Roster};
 
 /// Beyond this, a larger claim is no faster.
@@ -40,6 +43,8 @@ pub(super) struct Feed {
     roster: Option<watch::Receiver<Option<Roster>>>,
     _observer: Option<Arc<Observer>>,
     peers: Peers,
+    /// As of the last restart. Each claim checks that they still hold.
+    settings: (Arc<Settings>, Version),
     /// Highest priority first.
     cursors: Vec<Cursor>,
     /// On the queue's `wake` node.
@@ -73,6 +78,7 @@ impl Feed {
             roster: observer.as_ref().map(|observer| observer.roster.clone()),
             _observer: observer,
             peers: Peers::default(),
+            settings: Default::default(),
             cursors: Vec::new(),
             wake: None,
             next_restart: Instant::now(),
@@ -173,6 +179,9 @@ impl Feed {
     async fn catch_up(&mut self, is_about_to_claim: bool) -> Result<Option<usize>> {
         let _ = self.poll_watches(&mut Context::from_waker(Waker::noop()));
         self.go_back(is_about_to_claim).await?;
+        if self.settings.0.paused {
+            return Ok(None);
+        }
         for (index, cursor) in self.cursors.iter_mut().enumerate() {
             while !cursor.has_candidates() && !cursor.is_parked() {
                 // Watching and reading again can wait for a claim in flight, whose latency they would add to.
@@ -200,13 +209,13 @@ impl Feed {
             let buckets = overtaken.into_iter().chain(outdated.map(|(bucket, _)| bucket));
             self.stale.extend(buckets.map(|bucket| Place { log: cursor.log, bucket }));
         }
-        if now < self.next_restart && self.stale.is_empty() && !self.source.has_released() {
+        if now < self.next_restart && self.stale.is_empty() && !self.source.needs_restart() {
             return Ok(());
         }
         // Until its claim has landed, a listing may show a message as free.
         self.land_all().await?;
         self.has_missed = false;
-        if self.source.take_release() {
+        if self.source.take_restart() {
             self.next_restart = now;
         }
         for place in self.stale.drain(..) {
@@ -228,10 +237,13 @@ impl Feed {
         if self.wake.is_none() && self.stay != Stay::Glance {
             self.wake = Some(store.watch(Target::Node(queue.wake())).await?);
         }
-        let ([Some(_)], [logs]) = store.view([queue.wake()], [queue.dir()], Freshness::Monotonic).await? else {
+        let ([Some(settings)], [logs]) = store.view([queue.settings()], [queue.dir()], Freshness::Monotonic).await?
+        else {
             return Err(self.source.destroyed());
         };
-        for log in ready_logs(&logs) {
+        self.settings = (Arc::new(Settings::decode(&queue.settings(), &settings)?), settings.version);
+        self.source.blocked.locked().clear();
+        for log in logs_in(&logs).into_iter().filter(|log| log.is_ready()) {
             if !self.cursors.iter().any(|cursor| cursor.log == log) {
                 self.cursors.push(Cursor::new(&self.source, log));
             }
@@ -239,6 +251,9 @@ impl Feed {
         self.cursors.sort_by_key(|cursor| std::cmp::Reverse(cursor.log));
         self.cursors.iter_mut().for_each(|cursor| cursor.rewind(0));
         self.next_restart = Instant::now() + LOOK_ANYWAY;
+        if self.settings.0.paused {
+            release_all(self.source.inbox.take_back(&self.source)).await;
+        }
         Ok(())
     }
 
@@ -256,6 +271,7 @@ impl Feed {
                 std::cmp::Ordering::Equal => {}
             }
         }
+        self.source.set_rank(peers.before.len());
         if std::mem::replace(&mut self.peers, peers) != self.peers {
             self.next_restart = Instant::now();
         }
@@ -264,13 +280,13 @@ impl Feed {
     async fn launch(&mut self, mut reservation: Reservation) -> Result<()> {
         let standing = self.source.standing().await?;
         let Some(index) = self.catch_up(true).await? else { return Ok(()) };
-        let slots = self.cursors[index].take(reservation.messages, self.max_runs, reservation.bytes);
+        let slots = self.cursors[index].take(&self.source, reservation.messages, self.max_runs, reservation.bytes);
         let Some(place) = slots.first().map(|slot| slot.bucket.place) else { return Ok(()) };
         reservation.resize(slots.len(), slots.iter().map(|slot| slot.label.weight()).sum());
-        let source = self.source.clone();
+        let (source, settings) = (self.source.clone(), self.settings.clone());
         self.in_flight.push_back(self.source.engine.tasks.spawn(async move {
             let sent = Instant::now();
-            let haul = claim(source, standing, slots).await;
+            let haul = claim(source, standing, settings, slots).await;
             Landing { haul, place, reservation, round_trip: sent.elapsed() }
         }));
         Ok(())
@@ -290,7 +306,7 @@ impl Feed {
         let would_overtake = self.peers.is_alone() && self.has_missed;
         self.has_missed |= is_stale && claims.is_empty();
         self.stale.extend(is_stale.then_some(place));
-        if would_overtake || claims.first().is_some_and(|claim| !claim.term().holds()) {
+        if would_overtake || claims.first().is_some_and(|claim| !claim.task.tenure.holds()) {
             release_all(claims).await;
             return Ok(());
         }
@@ -321,6 +337,6 @@ async fn release_all(claims: Vec<Claim>) {
 /// How many runs of locks the store takes in the largest claim, beside the steps that go with them.
 fn max_runs(store: &dyn Store) -> usize {
     const OVERHEAD: usize = 8;
-    let load = |runs| Load { steps: MAX_CLAIM + OVERHEAD, conditions: runs + OVERHEAD, ..Load::default() };
+    let load = |runs| Load { steps: MAX_CLAIM + runs + OVERHEAD, conditions: runs + OVERHEAD, ..Load::default() };
     (1..=MAX_CLAIM).rfind(|&runs| store.fits(load(runs))).unwrap_or(1)
 }

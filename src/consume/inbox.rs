@@ -43,6 +43,7 @@ struct State {
     /// How many more may be handed out.
     budget: u64,
     prefetch: Prefetch,
+    prefetches: bool,
     /// The smallest reservation that the feed whose turn it is would accept.
     awaited: Option<Batching>,
     end: Option<Result<()>>,
@@ -90,7 +91,7 @@ impl State {
 }
 
 impl Inbox {
-    pub(super) fn new(limit: Option<u64>) -> Self {
+    pub(super) fn new(limit: Option<u64>, prefetches: bool) -> Self {
         let state = State {
             ready: VecDeque::new(),
             wanted: 0,
@@ -101,6 +102,7 @@ impl Inbox {
             out: 0,
             budget: limit.unwrap_or(u64::MAX),
             prefetch: Prefetch::new(Instant::now()),
+            prefetches,
             awaited: None,
             end: None,
             races: Races::default(),
@@ -265,11 +267,11 @@ impl Inbox {
     pub(super) fn returned(&self, since: Instant, was_used: bool) {
         self.update(|state| {
             state.out -= 1;
-            if was_used {
+            if !was_used {
+                state.budget = state.budget.saturating_add(1);
+            } else if state.prefetches {
                 let now = Instant::now();
                 state.prefetch.settled(now - since, now);
-            } else {
-                state.budget = state.budget.saturating_add(1);
             }
         });
     }
@@ -281,6 +283,10 @@ impl Inbox {
 
     pub(super) fn races(&self) -> Races {
         self.state.locked().races
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.state.locked().budget == 0
     }
 
     pub(super) fn is_brisk(&self) -> bool {

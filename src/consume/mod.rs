@@ -4,8 +4,10 @@
 //! allows, and puts the [`claim`]s in the consumer's [`inbox`].
 
 mod claim;
+mod claiming;
 mod cursor;
 mod drained;
+pub(crate) mod duties;
 mod feed;
 mod inbox;
 mod prefetch;
@@ -17,7 +19,7 @@ use std::task::Poll;
 
 use tokio_util::sync::DropGuard;
 
-pub(crate) use self::claim::{Claim, Settling};
+pub(crate) use self::claim::{Claim, Settling, Task, Tenure};
 pub(crate) use self::drained::Until;
 use self::feed::Feed;
 use self::inbox::Inbox;
@@ -42,6 +44,8 @@ pub(crate) struct Ending {
     /// The most messages to hand out.
     pub limit: Option<u64>,
     pub until: Option<Until>,
+    /// The taker pauses between messages, so however quick they are, none is to be claimed ahead.
+    pub is_paced: bool,
 }
 
 /// One `poll`, subscription or worker. Dropping it stops the claiming and releases what was only prefetched.
@@ -52,7 +56,7 @@ pub(crate) struct Consumer {
 
 impl Consumer {
     pub(crate) fn start(engine: &Arc<Engine>, selections: Vec<Selection>, stay: Stay, ending: Ending) -> Self {
-        let inbox = Arc::new(Inbox::new(ending.limit));
+        let inbox = Arc::new(Inbox::new(ending.limit, !ending.is_paced));
         let stop = engine.closing.child_token();
         let sources: Vec<_> = selections.into_iter().map(|selection| Source::new(engine, selection, &inbox)).collect();
         let observer = (stay != Stay::Glance).then(|| engine.observer());
@@ -61,6 +65,9 @@ impl Consumer {
             engine.tasks.spawn(stop.clone().run_until_cancelled_owned(watch));
         }
         for source in sources {
+            if stay != Stay::Glance {
+                engine.tasks.spawn(stop.clone().run_until_cancelled_owned(duties::run(source.clone())));
+            }
             engine.tasks.spawn(Feed::new(source, stay, observer.clone()).run(stop.clone()));
         }
         Self { inbox, _stop_on_drop: stop.drop_guard() }
@@ -73,6 +80,11 @@ impl Consumer {
 
     pub(crate) async fn next(&self, free: usize) -> Option<Result<Claim>> {
         std::future::poll_fn(|cx| self.poll_next(cx, free)).await
+    }
+
+    /// Whether it has handed out as many as its limit.
+    pub(crate) fn is_spent(&self) -> bool {
+        self.inbox.is_spent()
     }
 
     /// Stops claiming. The result can wait for what is on its way to the store.

@@ -139,7 +139,7 @@ mod tests {
     }
 
     fn label(number: u64) -> Label {
-        Label { uid: Uid::new(number), kind: None, body_kib: None }
+        Label::new(Uid::new(number))
     }
 
     #[test]

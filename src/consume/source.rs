@@ -1,8 +1,10 @@
 //! One queue as one consumer sees it.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
+
+use tokio_util::sync::CancellationToken;
 
 use super::inbox::Inbox;
 use crate::engine::Engine;
@@ -13,7 +15,7 @@ use crate::name::Name;
 use crate::owner::{Stake, Standing};
 use crate::store::Store;
 use crate::sync::Lock;
-use crate::token::{Generation, Uid};
+use crate::token::{Digest, Generation, Uid};
 
 /// Messages that a consumer has tried and cannot read. They stay in the queue for one that can.
 pub(crate) type SetAside = Arc<Mutex<BTreeSet<Uid>>>;
@@ -26,6 +28,8 @@ pub(crate) struct Selection {
     /// Empty means all.
     pub kinds: Vec<Name>,
     pub set_aside: SetAside,
+    /// Whether the consumer runs one suspect at a time, and says so in its lock before it starts each.
+    pub isolates_suspects: bool,
 }
 
 /// Shared by a feed and its claims, each of which keeps the client open.
@@ -37,7 +41,13 @@ pub(super) struct Source {
     /// Taken on first need, so that polling an empty queue writes nothing.
     stake: OnceLock<Stake>,
     /// Says at once what the `wake` node's watch would say a moment later, which keeps one consumer's order.
-    has_released: AtomicBool,
+    needs_restart: AtomicBool,
+    /// Run locks that were taken, or found taken, since the last restart.
+    pub blocked: Mutex<BTreeSet<Digest>>,
+    /// How many of the queue's consumers come before this one.
+    rank: AtomicUsize,
+    /// Cancelled when the queue is found to be destroyed.
+    pub gone: CancellationToken,
 }
 
 impl Source {
@@ -48,7 +58,10 @@ impl Source {
             kinds: selection.kinds.iter().map(|kind| KindHash::digest(kind.as_str().as_bytes())).collect(),
             stake: OnceLock::new(),
             selection,
-            has_released: AtomicBool::new(false),
+            needs_restart: AtomicBool::new(false),
+            blocked: Mutex::default(),
+            rank: AtomicUsize::new(1),
+            gone: CancellationToken::new(),
         })
     }
 
@@ -86,19 +99,28 @@ impl Source {
         }
     }
 
-    pub(super) fn note_release(&self) {
-        self.has_released.store(true, Ordering::SeqCst);
+    pub(super) fn ask_for_restart(&self) {
+        self.needs_restart.store(true, Ordering::SeqCst);
     }
 
-    pub(super) fn has_released(&self) -> bool {
-        self.has_released.load(Ordering::SeqCst)
+    pub(super) fn needs_restart(&self) -> bool {
+        self.needs_restart.load(Ordering::SeqCst)
     }
 
-    pub(super) fn take_release(&self) -> bool {
-        self.has_released.swap(false, Ordering::SeqCst)
+    pub(super) fn take_restart(&self) -> bool {
+        self.needs_restart.swap(false, Ordering::SeqCst)
+    }
+
+    pub(super) fn rank(&self) -> usize {
+        self.rank.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set_rank(&self, rank: usize) {
+        self.rank.store(rank, Ordering::Relaxed);
     }
 
     pub(super) fn destroyed(&self) -> Error {
+        self.gone.cancel();
         Error::new(ErrorKind::QueueDestroyed, format_args!("the queue {:?} was destroyed", self.selection.name))
     }
 }

@@ -5,8 +5,8 @@
 mod reader;
 mod tail;
 
-pub(crate) use self::reader::{Page, Reader, Scan, ready_logs};
-pub(crate) use self::tail::Tail;
+pub(crate) use self::reader::{Page, Reader, Scan, logs_in};
+pub(crate) use self::tail::{Tail, open_bucket};
 use crate::error::Result;
 use crate::layout::Bucket;
 use crate::store::{Freshness, Op, Store};

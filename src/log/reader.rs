@@ -9,10 +9,11 @@ use crate::layout::{Bucket, Log, Place, parse_bucket};
 use crate::store::{Child, Freshness, Store};
 use crate::token::Generation;
 
-/// The ready logs in a listing of a queue's directory, highest priority first.
-pub(crate) fn ready_logs(listing: &[Child]) -> Vec<Log> {
-    let logs: BTreeSet<Log> = listing.iter().filter_map(|child| Log::parse(&child.name)).collect();
-    logs.into_iter().rev().collect()
+/// The logs in a listing of a queue's directory: the ready ones, highest priority first, and then the others.
+pub(crate) fn logs_in(listing: &[Child]) -> Vec<Log> {
+    let mut logs: Vec<Log> = listing.iter().filter_map(|child| Log::parse(&child.name)).collect();
+    logs.sort_by(|a, b| if a.is_ready() && b.is_ready() { b.cmp(a) } else { a.cmp(b) });
+    logs
 }
 
 pub(crate) struct Reader {
@@ -124,16 +125,22 @@ impl Reader {
     }
 }
 
-/// One pass over all the ready logs of a queue, in the order of delivery.
+/// One pass over some of the logs of a queue.
 pub(crate) struct Scan {
     readers: VecDeque<Reader>,
 }
 
 impl Scan {
     /// `None` means that the queue was destroyed.
-    pub(crate) async fn start(store: &(dyn Store + 'static), queue: Generation) -> Result<Option<Self>> {
+    pub(crate) async fn start(
+        store: &(dyn Store + 'static),
+        queue: Generation,
+        picks: impl Fn(Log) -> bool,
+    ) -> Result<Option<Self>> {
         let ([wake], [logs]) = store.view([queue.wake()], [queue.dir()], Freshness::Latest).await?;
-        Ok(wake.map(|_| Self { readers: ready_logs(&logs).into_iter().map(|log| Reader::new(queue, log)).collect() }))
+        Ok(wake.map(|_| Self {
+            readers: logs_in(&logs).into_iter().filter(|&log| picks(log)).map(|log| Reader::new(queue, log)).collect(),
+        }))
     }
 
     /// Leaves a closed bucket out.

@@ -13,7 +13,7 @@ struct Head {
     open_bucket: u64,
 }
 
-pub(super) fn open_bucket(log: &Path, node: &Node) -> Result<u64> {
+pub(crate) fn open_bucket(log: &Path, node: &Node) -> Result<u64> {
     let bucket = codec::decode::<Head>(log, node)?.open_bucket;
     if bucket < i64::MAX as u64 { Ok(bucket) } else { Err(codec::unreadable(log, "its bucket number is out of range")) }
 }

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::Tally;
 use crate::layout::Log;
-use crate::store::{Op, Path};
+use crate::store::{Load, Op, Path, Version};
 use crate::token::Generation;
 
 /// Conditions and writes on one queue that commit together, and only while that queue exists.
@@ -14,24 +14,28 @@ use crate::token::Generation;
 pub(crate) struct Change {
     pub queue: Generation,
     pub ops: Vec<Op>,
-    pub append: Option<Append>,
+    pub appends: Option<Appends>,
     /// Nodes to read once it has committed.
     pub then_read: Vec<Path>,
     pub tally: Tally,
+    /// The version of the queue's settings that it was planned by, which must still hold.
+    pub settings: Option<Version>,
+    /// A node to touch. Changes that touch the same one can share a transaction.
+    pub touches: Option<Path>,
     /// Whether it puts work behind the consumers' cursors, so that they must go back.
     pub wakes: bool,
     /// Whether the directories of its new nodes are shards, which are made on first use.
     pub makes_dirs: bool,
 }
 
-/// A node to add to whichever bucket of `log` is open at the time.
+/// Nodes to add to whichever bucket of `log` is open at the time.
 #[derive(Clone, Debug)]
-pub(crate) struct Append {
+pub(crate) struct Appends {
     pub log: Log,
-    pub label: Arc<str>,
-    pub data: Bytes,
-    /// The index in `ops` of a write whose [`Pointer`](super::Pointer) is to be told that bucket.
-    pub pointer: Option<usize>,
+    /// Each a label and a record.
+    pub nodes: Vec<(Arc<str>, Bytes)>,
+    /// The indexes in `ops` of writes whose [`Pointer`](super::Pointer) is to be told that bucket.
+    pub pointers: Vec<usize>,
 }
 
 impl Change {
@@ -39,11 +43,47 @@ impl Change {
         Self {
             queue,
             ops: Vec::new(),
-            append: None,
+            appends: None,
             then_read: Vec::new(),
             tally: Tally::default(),
+            settings: None,
+            touches: None,
             wakes: false,
             makes_dirs: false,
         }
+    }
+
+    /// All the appends of one change must go to the same log.
+    pub(super) fn append(&mut self, log: Log, node: (Arc<str>, Bytes), pointer: Option<Op>) {
+        let appends =
+            self.appends.get_or_insert_with(|| Appends { log, nodes: Vec::with_capacity(1), pointers: Vec::new() });
+        debug_assert_eq!(appends.log, log);
+        appends.nodes.push(node);
+        appends.pointers.extend(pointer.as_ref().map(|_| self.ops.len()));
+        self.ops.extend(pointer);
+        self.makes_dirs = true;
+    }
+
+    /// Allows for a node that it owns not being as it should: missing, or there already.
+    pub(crate) fn mend(&mut self, path: &Path) {
+        let Some(index) = self.ops.iter().position(|op| op.path() == path) else { return };
+        if let Op::WriteOwned { is_new, .. } = &mut self.ops[index] {
+            *is_new = !*is_new;
+            return;
+        }
+        self.ops.remove(index);
+        let pointers = self.appends.iter_mut().flat_map(|appends| &mut appends.pointers);
+        pointers.filter(|pointer| **pointer > index).for_each(|pointer| *pointer -= 1);
+    }
+
+    /// The size of its own steps, with its appends going to `dir`.
+    pub(crate) fn load(&self, dir: &Path) -> Load {
+        let nodes = self.appends.iter().flat_map(|appends| &appends.nodes);
+        let appends = nodes.map(|(label, data)| Load::of_append(dir, label.len() + data.len()));
+        self.ops.iter().map(Op::load).chain(appends).fold(Load::of_reads(&self.then_read), |sum, load| sum + load)
+    }
+
+    pub(crate) fn log(&self) -> Option<Log> {
+        self.appends.as_ref().map(|appends| appends.log)
     }
 }

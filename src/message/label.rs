@@ -2,29 +2,44 @@
 
 use std::fmt;
 
-use crate::token::{Token, Uid};
+use crate::token::{Digest, Token, Uid};
 
 /// Two kinds may share a hash, so a consumer still checks the kind of what it has claimed.
 pub(crate) type KindHash = Token<6>;
 
-/// `UID[-kKIND][-bKIB]`. A reader skips fields with other letters.
+/// `UID[-kKIND][-b][-wKIB][-mMOVES][-dDUE][-xDIGEST]`. A reader skips fields with other letters.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Label {
     pub uid: Uid,
     pub kind: Option<KindHash>,
-    /// The size of the payload, rounded up, if that is in a body node.
-    pub body_kib: Option<u16>,
+    pub has_body: bool,
+    /// The size of the record, body and result together, in whole KiB.
+    pub kib: u16,
+    /// How often it has been appended again, so that it never has the same name twice.
+    pub moves: u32,
+    /// In a log of messages that wait for a time, that time.
+    pub due_ms: Option<u64>,
+    /// The run lock that must be taken with it.
+    pub exclusive: Option<Digest>,
 }
 
 impl Label {
+    pub(crate) fn new(uid: Uid) -> Self {
+        Self { uid, kind: None, has_body: false, kib: 0, moves: 0, due_ms: None, exclusive: None }
+    }
+
     /// Reads the label of an appended node's name.
     pub(crate) fn parse(name: &str) -> Option<Self> {
         let mut fields = name.rsplit_once('.')?.0.split('-');
-        let mut label = Self { uid: Uid::parse(fields.next()?)?, kind: None, body_kib: None };
+        let mut label = Self::new(Uid::parse(fields.next()?)?);
         for field in fields {
             match field.split_at_checked(1)? {
                 ("k", hash) => label.kind = Some(KindHash::parse(hash)?),
-                ("b", kib) => label.body_kib = Some(kib.parse().ok()?),
+                ("b", _) => label.has_body = true,
+                ("w", kib) => label.kib = kib.parse().ok()?,
+                ("m", moves) => label.moves = moves.parse().ok()?,
+                ("d", due) => label.due_ms = Some(due.parse().ok()?),
+                ("x", digest) => label.exclusive = Some(Digest::parse(digest)?),
                 _ => {}
             }
         }
@@ -38,7 +53,7 @@ impl Label {
 
     /// About how much memory the message takes once it is read.
     pub(crate) fn weight(&self) -> usize {
-        (2 + usize::from(self.body_kib.unwrap_or(0))) * 1024
+        (2 + usize::from(self.kib)) * 1024
     }
 }
 
@@ -46,6 +61,11 @@ impl fmt::Display for Label {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.uid.fmt(f)?;
         self.kind.map_or(Ok(()), |hash| write!(f, "-k{hash}"))?;
-        self.body_kib.map_or(Ok(()), |kib| write!(f, "-b{kib}"))
+        f.write_str(if self.has_body { "-b" } else { "" })?;
+        for (letter, number) in [('w', self.kib.into()), ('m', self.moves)].into_iter().filter(|&(_, n)| n > 0) {
+            write!(f, "-{letter}{number}")?;
+        }
+        self.due_ms.map_or(Ok(()), |due| write!(f, "-d{due}"))?;
+        self.exclusive.map_or(Ok(()), |digest| write!(f, "-x{digest}"))
     }
 }

@@ -1,15 +1,20 @@
 //! A message as it is stored, and its changes of state as pure functions. Nothing here touches a store.
 
 mod change;
+mod draft;
+pub(crate) mod fields;
 mod id;
 mod label;
 mod record;
+mod stored;
 mod tally;
 pub(crate) mod transition;
 
-pub(crate) use self::change::{Append, Change};
+pub(crate) use self::change::{Appends, Change};
+pub(crate) use self::draft::{Draft, Options, When};
+pub use self::draft::{MAX_PAYLOAD_BYTES, Unique};
 pub use self::id::MessageId;
 pub(crate) use self::label::{KindHash, Label};
-pub use self::record::MAX_PAYLOAD_BYTES;
-pub(crate) use self::record::{Draft, Lock, Pointer, Record, Slot, Stored};
-pub(crate) use self::tally::Tally;
+pub(crate) use self::record::{ErrorRecord, Lock, Pointer, Record, RunLock, RunRecord, Uniqueness};
+pub(crate) use self::stored::{Slot, Stored};
+pub(crate) use self::tally::{Tally, TallyRecord};

@@ -1,40 +1,18 @@
-//! The nodes that make up a message.
+//! What the nodes of a message hold.
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::{Label, MessageId};
+use super::MessageId;
 use crate::codec;
-use crate::error::{Error, ErrorKind, Result};
-use crate::layout::{Bucket, Log, Place};
-use crate::name::{Name, Priority};
-use crate::store::{Node, Path, Version};
+use crate::error::Result;
+use crate::layout::{Log, Place};
+use crate::name::Priority;
+use crate::store::{Node, Path};
 use crate::token::Uid;
 
-/// The largest payload that can be published: 512 KiB.
-pub const MAX_PAYLOAD_BYTES: usize = 512 * 1024;
-
-/// A message that has yet to be stored.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Draft {
-    pub payload: Bytes,
-    pub title: Option<Name>,
-    pub kind: Option<Name>,
-    pub priority: Priority,
-}
-
-impl Draft {
-    pub(crate) fn check_size(bytes: usize) -> Result<()> {
-        if bytes <= MAX_PAYLOAD_BYTES {
-            return Ok(());
-        }
-        let cause = format!("the payload has {bytes} bytes, over the limit of {MAX_PAYLOAD_BYTES} (512 KiB)");
-        Err(Error::new(ErrorKind::TooLarge, cause))
-    }
-}
-
-/// What a message's own node holds.
+/// What a message's own node holds. A plain message has only the first two fields.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Record {
     #[prost(uint64, tag = "1")]
@@ -51,11 +29,90 @@ pub(crate) struct Record {
     /// How often its owner died while holding it.
     #[prost(uint32, tag = "6")]
     pub crashes: u32,
+    /// The bucket that its id names, once it has left that.
+    #[prost(string, optional, tag = "7")]
+    pub origin: Option<String>,
+    #[prost(uint32, optional, tag = "8")]
+    pub priority_level: Option<u32>,
+    #[prost(btree_map = "string, string", tag = "9")]
+    pub headers: BTreeMap<String, String>,
+    /// How many it has spent.
+    #[prost(uint32, tag = "10")]
+    pub attempts: u32,
+    #[prost(uint32, optional, tag = "11")]
+    pub max_attempts: Option<u32>,
+    /// The last few, oldest first.
+    #[prost(message, repeated, tag = "12")]
+    pub errors: Vec<ErrorRecord>,
+    #[prost(uint64, optional, tag = "13")]
+    pub due_at_ms: Option<u64>,
+    /// Cleared once it has started.
+    #[prost(uint64, optional, tag = "14")]
+    pub expires_at_ms: Option<u64>,
+    #[prost(message, optional, boxed, tag = "15")]
+    pub unique: Option<Box<Uniqueness>>,
+    /// A JSON object, or empty.
+    #[prost(string, tag = "16")]
+    pub fields: String,
+    /// The size of the result, which is in a node of its own.
+    #[prost(uint32, optional, tag = "17")]
+    pub result_bytes: Option<u32>,
+    #[prost(message, optional, boxed, tag = "18")]
+    pub last_run: Option<Box<RunRecord>>,
+    /// Whether it is kept once completed, whatever the queue's settings.
+    #[prost(bool, tag = "19")]
+    pub is_kept: bool,
+    /// When it became dead or completed.
+    #[prost(uint64, optional, tag = "20")]
+    pub ended_at_ms: Option<u64>,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct ErrorRecord {
+    #[prost(uint64, tag = "1")]
+    pub at_ms: u64,
+    #[prost(string, tag = "2")]
+    pub host: String,
+    #[prost(string, tag = "3")]
+    pub text: String,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct RunRecord {
+    #[prost(string, tag = "1")]
+    pub host: String,
+    #[prost(string, tag = "2")]
+    pub worker: String,
+    #[prost(uint64, tag = "3")]
+    pub started_at_ms: u64,
+    #[prost(uint64, tag = "4")]
+    pub ended_at_ms: u64,
+}
+
+/// A digest whose life is tied to its message. One that lasts for a period needs nothing here.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Uniqueness {
+    #[prost(string, tag = "1")]
+    pub digest: String,
+    /// Otherwise it lasts until the message ends.
+    #[prost(bool, tag = "2")]
+    pub ends_at_start: bool,
 }
 
 impl Record {
     pub(crate) fn payload_bytes(&self) -> usize {
         self.payload.len() + self.body_bytes as usize
+    }
+
+    /// What counts against the queue's limit: everything whose size is up to the user.
+    pub(crate) fn bytes(&self) -> usize {
+        let headers: usize = self.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let errors: usize = self.errors.iter().map(|error| error.text.len()).sum();
+        self.payload_bytes() + headers + errors + self.fields.len() + self.result_bytes.unwrap_or(0) as usize
+    }
+
+    pub(crate) fn priority(&self) -> Priority {
+        self.priority_level.and_then(|level| Priority::new(level.try_into().ok()?).ok()).unwrap_or_default()
     }
 }
 
@@ -63,9 +120,24 @@ impl Record {
 pub(crate) struct Lock {
     #[prost(fixed64, tag = "1")]
     pub owner: u64,
+    #[prost(uint64, tag = "2")]
+    pub claimed_at_ms: u64,
+    /// The owner will clear this before it starts a [suspect](super::Stored::is_suspect). Until then, its death is not
+    /// that message's doing.
+    #[prost(bool, tag = "3")]
+    pub is_waiting_if_suspect: bool,
 }
 
-/// What a title's node holds: the id of its message.
+/// What the node of a message that runs alone among its equals holds: where that message's own lock is.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct RunLock {
+    #[prost(string, tag = "1")]
+    pub place: String,
+    #[prost(string, tag = "2")]
+    pub name: String,
+}
+
+/// What an index node holds: where its message is. And what a digest holds: its message's id.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Pointer {
     #[prost(string, tag = "1")]
@@ -74,12 +146,16 @@ pub(crate) struct Pointer {
     bucket: u64,
     #[prost(string, tag = "3")]
     uid: String,
+    #[prost(uint64, tag = "4")]
+    pub made_at_ms: u64,
+    #[prost(uint64, optional, tag = "5")]
+    pub expires_at_ms: Option<u64>,
 }
 
 impl Pointer {
-    /// All but the bucket, which is not known until the message is about to be committed.
-    pub(super) fn unplaced(log: Log, uid: Uid) -> Bytes {
-        codec::encode(&Self { log: log.to_string(), bucket: 0, uid: uid.to_string() })
+    /// A message that is about to be appended is in bucket 0, until [`place`](Self::place) says otherwise.
+    pub(super) fn to(MessageId { origin, uid }: MessageId) -> Self {
+        Self { log: origin.log.to_string(), bucket: origin.bucket, uid: uid.to_string(), ..Self::default() }
     }
 
     /// In Protocol Buffers, joining two messages merges their fields.
@@ -87,70 +163,15 @@ impl Pointer {
         [&unplaced[..], &prost::Message::encode_to_vec(&Self { bucket, ..Self::default() })].concat().into()
     }
 
-    pub(crate) fn follow(path: &Path, node: &Node) -> Result<MessageId> {
-        let Self { log, bucket, uid } = codec::decode(path, node)?;
-        let id =
-            Log::parse(&log).zip(Uid::parse(&uid)).map(|(log, uid)| MessageId { origin: Place { log, bucket }, uid });
-        id.ok_or_else(|| codec::unreadable(path, "it does not name a message"))
-    }
-}
-
-/// Where a message is, as a listing shows it.
-#[derive(Clone, Debug)]
-pub(crate) struct Slot {
-    pub bucket: Arc<Bucket>,
-    pub label: Label,
-    pub path: Path,
-}
-
-impl Slot {
-    /// `None` if the name is not a message's.
-    pub(crate) fn new(bucket: &Arc<Bucket>, name: &str) -> Option<Self> {
-        Some(Self::labelled(bucket, name, Label::parse(name)?))
+    pub(crate) fn decode(path: &Path, node: &Node) -> Result<(MessageId, Self)> {
+        let pointer: Self = codec::decode(path, node)?;
+        let (log, uid) = Log::parse(&pointer.log)
+            .zip(Uid::parse(&pointer.uid))
+            .ok_or_else(|| codec::unreadable(path, "it does not name a message"))?;
+        Ok((MessageId { origin: Place { log, bucket: pointer.bucket }, uid }, pointer))
     }
 
-    pub(crate) fn labelled(bucket: &Arc<Bucket>, name: &str, label: Label) -> Self {
-        Self { bucket: bucket.clone(), label, path: bucket.messages.join(name) }
-    }
-
-    pub(crate) fn lock(&self) -> Path {
-        self.bucket.locks.join(self.path.split().1)
-    }
-
-    pub(crate) fn body(&self) -> Option<Path> {
-        self.label.body_kib.map(|_| self.bucket.queue.body(self.label.uid))
-    }
-}
-
-/// A message as it was read, without its body.
-#[derive(Clone, Debug)]
-pub(crate) struct Stored {
-    pub slot: Slot,
-    pub record: Record,
-    pub version: Version,
-}
-
-impl Stored {
-    pub(crate) fn decode(slot: Slot, node: &Node) -> Result<Self> {
-        Ok(Self { record: codec::decode(&slot.path, node)?, slot, version: node.version })
-    }
-
-    pub(crate) fn id(&self) -> MessageId {
-        MessageId { origin: self.slot.bucket.place, uid: self.slot.label.uid }
-    }
-
-    pub(crate) fn priority(&self) -> Priority {
-        let Log::Ready(priority) = self.slot.bucket.place.log;
-        priority
-    }
-
-    /// The payload, given the body node if the message has one.
-    pub(crate) fn payload(&self, body: Option<Node>) -> Result<Bytes> {
-        let payload = body.map_or_else(|| self.record.payload.clone(), |body| body.data);
-        if payload.len() == self.record.payload_bytes() {
-            Ok(payload)
-        } else {
-            Err(codec::unreadable(&self.slot.path, "its body is missing or has the wrong length"))
-        }
+    pub(crate) fn has_expired(&self, now_ms: u64) -> bool {
+        self.expires_at_ms.is_some_and(|end| end <= now_ms)
     }
 }

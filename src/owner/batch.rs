@@ -1,13 +1,13 @@
 //! Joins waiting changes into one transaction.
 
-use std::collections::{BTreeMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::ledger::Ledger;
 use super::ticket::Member;
 use crate::layout::Log;
 use crate::log::Tail;
-use crate::message::{Change, Pointer};
-use crate::store::{Load, Op, Path, Store};
+use crate::message::{Appends, Change, Pointer};
+use crate::store::{Load, Op, Path, Store, Version};
 use crate::token::Generation;
 
 /// Larger transactions are no faster, and hold up the store's other users for longer.
@@ -24,12 +24,20 @@ pub(super) struct Batch<'a> {
     /// The nodes and the directories that `ops` name.
     paths: HashSet<Path>,
     dirs: HashSet<Path>,
-    /// For each queue, whether to wake its consumers.
-    wakes: BTreeMap<Generation, bool>,
+    queues: BTreeMap<Generation, Guard>,
+    touched: BTreeSet<Path>,
+    no_dir: Path,
     /// Goes first, because it creates the buckets that appends go to.
     log_ops: Vec<Op>,
     ops: Vec<Op>,
     plan: Plan,
+}
+
+/// What the members ask of one queue as a whole.
+#[derive(Default)]
+struct Guard {
+    wakes: bool,
+    settings: Option<Version>,
 }
 
 /// What is true once the transaction has committed.
@@ -50,7 +58,9 @@ impl<'a> Batch<'a> {
             load: LANE,
             paths: HashSet::new(),
             dirs: HashSet::new(),
-            wakes: BTreeMap::new(),
+            queues: BTreeMap::new(),
+            touched: BTreeSet::new(),
+            no_dir: Path::root(),
             log_ops: Vec::new(),
             ops: Vec::new(),
             plan: Plan { members: Vec::new(), tails: BTreeMap::new(), rolled: Vec::new(), ledger },
@@ -61,14 +71,16 @@ impl<'a> Batch<'a> {
         self.plan.members.is_empty()
     }
 
-    /// Adds `member`, whose append goes to the end of `tail`. Hands it back if it must wait for a later transaction.
+    /// Adds `member`, whose appends go to the end of `tail`. Hands it back if it must wait for a later transaction.
     pub(super) fn add(&mut self, member: Member, tail: Option<&Tail>) -> Option<Member> {
         let change = &member.change;
-        let key = change.append.as_ref().map(|append| (change.queue, append.log));
+        let key = change.log().map(|log| (change.queue, log));
         let joined = key.and_then(|key| self.plan.tails.get(&key));
+        let planned_by = self.queues.get(&change.queue).and_then(|guard| guard.settings);
         let is_blocked = self.plan.members.len() >= MAX_MEMBERS
             || !self.plan.ledger.has_room_for(change.queue)
             || joined.is_some_and(|tail| tail.filled >= self.bucket_size)
+            || planned_by.zip(change.settings).is_some_and(|(theirs, its)| theirs != its)
             || change.ops.iter().flat_map(Op::paths).any(|path| self.paths.contains(path));
         if is_blocked {
             return Some(member);
@@ -79,23 +91,18 @@ impl<'a> Batch<'a> {
             false => (vec![tail.guard()], tail.clone()),
         });
         let tail = joined.or(opening.as_ref().map(|(_, tail)| tail));
-        let bucket = tail.map_or(0, |tail| tail.bucket.place.bucket);
-        let append = change.append.as_ref().zip(tail).map(|(append, tail)| Op::Append {
-            dir: tail.bucket.messages.clone(),
-            label: append.label.clone(),
-            data: append.data.clone(),
-        });
-
-        let mut load =
-            self.load + Load::of_reads(&change.then_read) + append.as_ref().map(Op::load).unwrap_or_default();
+        let new_dirs = self.new_dirs(change);
+        let mut load = self.load + Load::DIR * new_dirs.len();
+        load = load + change.load(tail.map_or(&self.no_dir, |tail| &tail.bucket.messages));
         if let Some((ops, _)) = &opening {
             load = load + Load::of(ops) + Load::DIR + Load::COUNT;
         }
-        if !self.wakes.contains_key(&change.queue) {
-            load = load + Op::touch(change.queue.wake()).load();
+        if !self.queues.contains_key(&change.queue) {
+            load = load + Op::touch(change.queue.settings()).load() * 2;
         }
-        let new_dirs = self.new_dirs(change);
-        load = change.ops.iter().fold(load + Load::DIR * new_dirs.len(), |load, op| load + op.load());
+        if let Some(path) = change.touches.as_ref().filter(|path| !self.touched.contains(*path)) {
+            load = load + Op::touch(path.clone()).load();
+        }
         if !self.store.fits(load) {
             return Some(member);
         }
@@ -110,11 +117,7 @@ impl<'a> Batch<'a> {
             self.plan.tails.insert(key, tail);
             self.log_ops.extend(ops);
         }
-        if let Some(tail) = key.and_then(|key| self.plan.tails.get_mut(&key)) {
-            tail.filled += 1;
-        }
-        self.ops.extend(append);
-        self.push(change, bucket);
+        let bucket = self.push(change);
         self.plan.members.push((member, bucket));
         None
     }
@@ -130,26 +133,41 @@ impl<'a> Batch<'a> {
         dirs
     }
 
-    fn push(&mut self, change: &Change, bucket: u64) {
-        let pointer = change.append.as_ref().and_then(|append| append.pointer);
-        for (index, op) in change.ops.iter().enumerate() {
-            let mut op = op.clone();
-            if let (true, Op::Create { data, .. }) = (pointer == Some(index), &mut op) {
-                *data = Pointer::place(data, bucket);
+    /// Returns the bucket that its appends go to.
+    fn push(&mut self, change: &Change) -> u64 {
+        let (first, mut bucket) = (self.ops.len(), 0);
+        self.ops.extend_from_slice(&change.ops);
+        self.paths.extend(change.ops.iter().flat_map(Op::paths).cloned());
+        if let Some(Appends { log, nodes, pointers }) = &change.appends
+            && let Some(tail) = self.plan.tails.get_mut(&(change.queue, *log))
+        {
+            bucket = tail.bucket.place.bucket;
+            tail.filled += nodes.len() as u64;
+            for pointer in pointers {
+                if let Op::Create { data, .. } | Op::Update { data, .. } | Op::WriteOwned { data, .. } =
+                    &mut self.ops[first + pointer]
+                {
+                    *data = Pointer::place(data, bucket);
+                }
             }
-            self.paths.extend(op.paths().iter().cloned());
-            self.ops.push(op);
+            let dir = &tail.bucket.messages;
+            self.ops.extend(nodes.iter().cloned().map(|(label, data)| Op::Append { dir: dir.clone(), label, data }));
         }
-        *self.wakes.entry(change.queue).or_default() |= change.wakes;
+        let guard = self.queues.entry(change.queue).or_default();
+        (guard.wakes, guard.settings) = (guard.wakes || change.wakes, guard.settings.or(change.settings));
+        self.touched.extend(change.touches.clone());
         self.plan.ledger.add(change.queue, change.tally);
+        bucket
     }
 
     pub(super) fn finish(self) -> (Vec<Op>, Plan) {
         let mut ops = self.log_ops;
-        // Either step needs the node, so nothing lands in a queue that was destroyed.
-        let wake =
-            |(queue, wakes): (Generation, bool)| if wakes { Op::touch(queue.wake()) } else { Op::exists(queue.wake()) };
-        ops.extend(self.wakes.into_iter().map(wake));
+        for (queue, Guard { wakes, settings }) in self.queues {
+            // This needs the node whatever its version, so nothing lands in a queue that was destroyed.
+            ops.push(Op::Check { path: queue.settings(), version: settings });
+            ops.extend(wakes.then(|| Op::touch(queue.wake())));
+        }
+        ops.extend(self.touched.into_iter().map(Op::touch));
         ops.extend(self.ops);
         (ops, self.plan)
     }

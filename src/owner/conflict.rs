@@ -86,7 +86,7 @@ enum Finding {
     Sound,
     /// It could commit once the directories are made.
     NeedsDirs(Vec<Path>),
-    /// It can commit, now that it no longer deletes nodes that someone had removed by hand.
+    /// It can commit, now that it allows for nodes that someone had changed by hand.
     Mended,
     Rejected(Rejection),
 }
@@ -100,7 +100,7 @@ impl Findings {
     ) -> Result<Self> {
         let mut paths: BTreeSet<Path> = extra.into_iter().collect();
         for member in members {
-            paths.insert(member.change.queue.wake());
+            paths.insert(member.change.queue.settings());
             for op in member.change.ops.iter().filter(|op| is_checked(op, member)) {
                 paths.extend(op.paths().iter().cloned());
                 paths.extend(op.needed_dir().map(|_| op.path().parent()));
@@ -120,6 +120,7 @@ impl Findings {
         match op {
             Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => found.is_none(),
             Op::CreateRun { paths, .. } => paths.iter().all(|path| self.node(path).is_none()),
+            Op::WriteOwned { is_new, .. } => found.is_none() == *is_new,
             Op::Append { .. } | Op::DeleteOwned { .. } => found.is_some(),
             Op::Update { version, .. }
             | Op::Delete { version, .. }
@@ -129,28 +130,32 @@ impl Findings {
     }
 
     fn judge(&self, member: &mut Member) -> Finding {
-        if self.node(&member.change.queue.wake()).is_none() {
-            return Finding::Rejected(Rejection::QueueGone);
+        match self.node(&member.change.queue.settings()) {
+            None => return Finding::Rejected(Rejection::QueueGone),
+            Some(node) if member.change.settings.is_some_and(|planned| planned != node.version) => {
+                return Finding::Rejected(Rejection::Outdated);
+            }
+            Some(_) => {}
         }
         let conflict = |path: &Path| {
             Finding::Rejected(Rejection::Conflict { path: path.clone(), found: self.node(path).cloned() })
         };
-        let (mut missing_dirs, mut gone) = (Vec::new(), Vec::new());
+        let (mut missing_dirs, mut meddled) = (Vec::new(), Vec::new());
         for op in member.change.ops.iter().filter(|op| is_checked(op, member)) {
             match op {
                 // What stands in a run's way need not be one of its own nodes.
                 Op::CreateRun { .. } if member.strikes >= STRIKES_TO_GO_ALONE => return conflict(op.path()),
                 _ if self.holds(op) => {}
-                Op::DeleteOwned { path } => gone.push(path.clone()),
+                Op::DeleteOwned { path } | Op::WriteOwned { path, .. } => meddled.push(path.clone()),
                 _ => return conflict(op.path()),
             }
             missing_dirs.extend(op.needed_dir().map(|_| op.path().parent()).filter(|dir| self.node(dir).is_none()));
         }
-        member.change.ops.retain(|op| !gone.contains(op.path()));
+        meddled.iter().for_each(|path| member.change.mend(path));
         match missing_dirs.first() {
             Some(_) if member.change.makes_dirs => Finding::NeedsDirs(missing_dirs),
             Some(dir) => conflict(dir),
-            None if gone.is_empty() => Finding::Sound,
+            None if meddled.is_empty() => Finding::Sound,
             None => Finding::Mended,
         }
     }
@@ -158,5 +163,6 @@ impl Findings {
 
 /// What a member owns is there unless someone meddled, and may be large, so it is read only as a last resort.
 fn is_checked(op: &Op, member: &Member) -> bool {
-    !matches!(op, Op::DeleteOwned { .. }) || member.strikes >= STRIKES_TO_GO_ALONE
+    !matches!(op, Op::DeleteOwned { .. } | Op::WriteOwned { is_new: false, .. })
+        || member.strikes >= STRIKES_TO_GO_ALONE
 }

@@ -282,5 +282,5 @@ impl Lane {
 }
 
 fn log_of(change: &Change) -> Option<LogKey> {
-    change.append.as_ref().map(|append| (change.queue, append.log))
+    change.log().map(|log| (change.queue, log))
 }

@@ -85,6 +85,11 @@ impl Owner {
         }
     }
 
+    /// `false` once it is fenced or closing.
+    pub(crate) fn is_taking_changes(&self) -> bool {
+        !self.lanes[PUBLISH_LANE].is_closed()
+    }
+
     pub(crate) fn is_fenced(&self) -> bool {
         self.fenced.is_cancelled()
     }

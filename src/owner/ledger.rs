@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use crate::codec;
 use crate::error::Result;
-use crate::message::Tally;
+use crate::message::{Tally, TallyRecord};
 use crate::store::{Freshness, Node, Op, Path, Store};
 use crate::token::Generation;
 
@@ -31,18 +31,18 @@ struct Line {
     #[prost(fixed64, tag = "1")]
     queue: u64,
     #[prost(message, required, tag = "2")]
-    tally: Tally,
+    tally: TallyRecord,
 }
 
 impl Ledger {
     /// The turn and the ledger in a lane's node.
     pub(crate) fn decode(path: &Path, node: &Node) -> Result<(u64, Self)> {
         let LaneRecord { turn, lines } = codec::decode(path, node)?;
-        Ok((turn, Self(lines.into_iter().map(|line| (Generation(line.queue), line.tally)).collect())))
+        Ok((turn, Self(lines.into_iter().map(|line| (Generation(line.queue), line.tally.into())).collect())))
     }
 
     pub(crate) fn encode(&self, turn: u64) -> Bytes {
-        let lines = self.0.iter().map(|(queue, &tally)| Line { queue: queue.0, tally }).collect();
+        let lines = self.0.iter().map(|(queue, &tally)| Line { queue: queue.0, tally: tally.into() }).collect();
         codec::encode(&LaneRecord { turn, lines })
     }
 
@@ -73,10 +73,15 @@ impl Ledger {
         let nodes = store.read_all(&paths, Freshness::Monotonic).await?;
         let update = |((path, node), (_, &tally)): ((Path, Option<Node>), (_, &Tally))| {
             let node = node?;
-            let mut totals: Tally = codec::or_report(codec::decode(&path, &node))?;
-            totals += tally;
-            Some(Op::Update { path, data: codec::encode(&totals), version: Some(node.version) })
+            codec::or_report(add_to_totals(path, &node, tally))
         };
         Ok(paths.into_iter().zip(nodes).zip(lines).filter_map(update).collect())
     }
+}
+
+/// The step that adds `tally` to a queue's totals, if those are still as in `node`.
+pub(crate) fn add_to_totals(path: Path, node: &Node, tally: Tally) -> Result<Op> {
+    let mut totals = Tally::from(codec::decode::<TallyRecord>(&path, node)?);
+    totals += tally;
+    Ok(Op::Update { path, data: codec::encode(&TallyRecord::from(totals)), version: Some(node.version) })
 }

@@ -1,6 +1,7 @@
 //! A client as a writer: its record and ephemeral node, and the lanes through which all its changes go.
 
 mod batch;
+mod census;
 mod conflict;
 mod grace;
 mod lane;
@@ -13,6 +14,7 @@ mod term;
 mod ticket;
 mod writer;
 
+pub(crate) use self::census::Census;
 pub(crate) use self::grace::GraceTimer;
 pub(crate) use self::lanes::{CLAIM_LANES, Owner};
 pub(crate) use self::presence::{Presence, SeatGuard, Stake, Standing};

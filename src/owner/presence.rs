@@ -24,7 +24,6 @@ const MAX_IDLE_QUEUES: usize = 256;
 
 pub(crate) struct Presence {
     ctx: Arc<Context>,
-    name: String,
     state: watch::Sender<State>,
 }
 
@@ -66,8 +65,8 @@ pub(crate) struct SeatGuard {
 }
 
 impl Presence {
-    pub(crate) fn new(ctx: Arc<Context>, name: String) -> Arc<Self> {
-        Arc::new(Self { ctx, name, state: watch::Sender::default() })
+    pub(crate) fn new(ctx: Arc<Context>) -> Arc<Self> {
+        Arc::new(Self { ctx, state: watch::Sender::default() })
     }
 
     /// The owner, if one is registered just now.
@@ -162,8 +161,8 @@ impl Presence {
     /// The record to store now. Queues that it leaves out stop counting as recorded before it is written.
     fn next_record(&self) -> OwnerRecord {
         let mut record = OwnerRecord {
-            name: self.name.clone(),
-            host: gethostname::gethostname().to_string_lossy().into_owned(),
+            name: self.ctx.name.clone(),
+            host: self.ctx.host.clone(),
             pid: std::process::id(),
             grace_ms: self.ctx.config.orphan_grace.as_millis() as u32,
             lane_count: LANE_NODES as u32,

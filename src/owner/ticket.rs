@@ -29,6 +29,8 @@ pub(crate) enum Rejection {
         found: Option<Node>,
     },
     QueueGone,
+    /// The queue's settings have changed since it was planned.
+    Outdated,
     /// The owner's lanes are gone or closed.
     Fenced,
     Failed(Error),

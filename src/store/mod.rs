@@ -57,6 +57,11 @@ pub(crate) trait Store: Send + Sync {
 
     /// Ends the session, which removes its ephemeral nodes.
     async fn close(&self);
+
+    /// For what only the memory store can do: follow a paused clock, and lose its session on demand.
+    fn as_memory(&self) -> Option<&memory::Memory> {
+        None
+    }
 }
 
 impl dyn Store {
@@ -125,7 +130,7 @@ pub(crate) struct Node {
 }
 
 /// Changes with each write to a node. It may start over when the node is created again, and it has no order.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Version(i64);
 
 #[derive(Clone, Debug, PartialEq)]

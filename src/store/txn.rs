@@ -48,6 +48,13 @@ pub(crate) enum Op {
     DeleteOwned {
         path: Path,
     },
+    /// Creates or updates a node that another step already guards, which saves etcd a compare. A new one needs its
+    /// parent. If `is_new` is wrong, a store may or may not call that a conflict.
+    WriteOwned {
+        path: Path,
+        data: Bytes,
+        is_new: bool,
+    },
     /// Needs the directory to be empty before the transaction.
     DeleteDir {
         path: Path,
@@ -87,6 +94,7 @@ impl Op {
             | Self::Update { path, .. }
             | Self::Delete { path, .. }
             | Self::DeleteOwned { path }
+            | Self::WriteOwned { path, .. }
             | Self::DeleteDir { path, .. }
             | Self::Check { path, .. }
             | Self::Absent { path } => path,
@@ -105,9 +113,11 @@ impl Op {
     pub(crate) fn needed_dir(&self) -> Option<&str> {
         match self {
             Self::Append { dir, .. } => Some(dir.as_str()),
-            Self::Create { .. } | Self::CreateRun { .. } | Self::Ephemeral { .. } | Self::Absent { .. } => {
-                Some(self.path().split().0).filter(|parent| !parent.is_empty())
-            }
+            Self::WriteOwned { is_new: true, .. }
+            | Self::Create { .. }
+            | Self::CreateRun { .. }
+            | Self::Ephemeral { .. }
+            | Self::Absent { .. } => Some(self.path().split().0).filter(|parent| !parent.is_empty()),
             _ => None,
         }
     }
@@ -115,11 +125,12 @@ impl Op {
     /// This step's share of a transaction, without the check of its directory, which steps share.
     pub(crate) fn load(&self) -> Load {
         let (steps, conditions, data) = match self {
-            Self::Append { label, data, .. } => (1, 0, label.len() + data.len()),
+            Self::Append { dir, label, data } => return Load::of_append(dir, label.len() + data.len()),
             Self::Create { data, .. } | Self::Update { data, .. } => (1, 1, data.len()),
             Self::CreateRun { paths, data } => (paths.len(), 1, paths.len() * data.len()),
             Self::Ephemeral { .. } | Self::Delete { .. } | Self::Check { .. } => (1, 1, 0),
             Self::DeleteOwned { .. } => (1, 0, 0),
+            Self::WriteOwned { data, .. } => (1, 0, data.len()),
             Self::DeleteDir { .. } => (2, 2, 0),
             Self::Absent { .. } => (2, 1, 0),
         };
@@ -146,14 +157,22 @@ impl Load {
     /// Keeping count of the appends to one directory.
     pub(crate) const COUNT: Self = Self { steps: 0, conditions: 0, bytes: 16 * Self::FRAMING, appended_dirs: 1 };
 
+    pub(crate) fn of_append(dir: &Path, bytes: usize) -> Self {
+        Self { steps: 1, bytes: bytes + Self::FRAMING + dir.as_str().len(), ..Self::default() }
+    }
+
     pub(crate) fn of_reads(paths: &[Path]) -> Self {
         paths.iter().fold(Self::default(), |load, path| load + Op::DeleteOwned { path: path.clone() }.load())
     }
 
+    /// The checks that the directories which `ops` need exist.
+    pub(crate) fn of_dirs(ops: &[Op]) -> Self {
+        Self::DIR * ops.iter().filter_map(Op::needed_dir).collect::<HashSet<&str>>().len()
+    }
+
     pub(crate) fn of(ops: &[Op]) -> Self {
-        let dirs: HashSet<&str> = ops.iter().filter_map(Op::needed_dir).collect();
         let appended: HashSet<&Path> = ops.iter().filter(|op| matches!(op, Op::Append { .. })).map(Op::path).collect();
-        ops.iter().fold(Self::DIR * dirs.len() + Self::COUNT * appended.len(), |load, op| load + op.load())
+        ops.iter().fold(Self::of_dirs(ops) + Self::COUNT * appended.len(), |load, op| load + op.load())
     }
 }
 

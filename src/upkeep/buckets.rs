@@ -1,4 +1,4 @@
-//! Deletes buckets that are closed and empty.
+//! Tidies up after messages have moved: deletes buckets that are closed and empty, and keeps completions in bounds.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -19,17 +19,25 @@ const PAUSE: Duration = Duration::from_millis(250);
 pub(crate) struct Trimmer {
     ctx: Arc<Context>,
     noted: Mutex<BTreeSet<(Generation, Place)>>,
+    with_completions: Mutex<BTreeSet<Generation>>,
     has_work: Notify,
 }
 
 impl Trimmer {
     pub(crate) fn new(ctx: Arc<Context>) -> Self {
-        Self { ctx, noted: Mutex::default(), has_work: Notify::new() }
+        Self { ctx, noted: Mutex::default(), with_completions: Mutex::default(), has_work: Notify::new() }
     }
 
     /// Something left this bucket, or it was seen empty. If this client dies first, the next reader notes it again.
     pub(crate) fn note(&self, bucket: &Bucket) {
         if self.noted.locked().insert((bucket.queue, bucket.place)) {
+            self.has_work.notify_one();
+        }
+    }
+
+    /// The queue may have more or older completions than it is to keep.
+    pub(crate) fn note_completions(&self, queue: Generation) {
+        if self.with_completions.locked().insert(queue) {
             self.has_work.notify_one();
         }
     }
@@ -46,6 +54,12 @@ impl Trimmer {
     }
 
     pub(crate) async fn run_once(&self) {
+        let queues = std::mem::take(&mut *self.with_completions.locked());
+        for queue in queues {
+            if super::evict(&self.ctx, queue, 0).await.is_err_and(|error| error.is_transient()) {
+                self.note_completions(queue);
+            }
+        }
         let noted = std::mem::take(&mut *self.noted.locked());
         for (queue, place) in noted {
             let bucket = queue.bucket(place);

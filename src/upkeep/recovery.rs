@@ -16,6 +16,8 @@ use crate::token::{Generation, OwnerId};
 
 /// Each lock may bring a condition, and etcd takes 128.
 const LOCKS_AT_ONCE: usize = 96;
+/// Each record is written again, with whatever was merged into it since its name gave its size.
+const RECORD_BYTES_AT_ONCE: usize = 256 * 1024;
 const BUCKETS_AT_ONCE: usize = 16;
 /// Conflicts come from others' progress, unless a node was changed by hand.
 const MAX_CONFLICTS_IN_A_ROW: usize = 32;
@@ -123,8 +125,12 @@ impl Recovery<'_> {
 
     async fn release_queue(&mut self, queue: Generation) -> Result<(), Stop> {
         let dirs = self.store.list(&queue.locks(), Freshness::Monotonic).await?;
-        let buckets: Vec<_> =
-            dirs.iter().filter_map(|dir| Some(Arc::new(queue.bucket(Place::parse(&dir.name)?)))).collect();
+        let buckets: Vec<_> = dirs
+            .iter()
+            .filter_map(|dir| {
+                Some(Arc::new(queue.bucket(Place::parse(&dir.name).filter(|place| place.log.is_ready())?)))
+            })
+            .collect();
         for buckets in buckets.chunks(BUCKETS_AT_ONCE) {
             let dirs: Vec<Path> = buckets.iter().map(|bucket| bucket.locks.clone()).collect();
             let listings = self.store.snapshot(&[], &dirs, Freshness::Monotonic).await?.dirs;
@@ -132,17 +138,17 @@ impl Recovery<'_> {
                 let slots: Vec<Slot> = listing.iter().filter_map(|lock| Slot::new(bucket, &lock.name)).collect();
                 let locks: Vec<Path> = slots.iter().map(Slot::lock).collect();
                 let nodes = self.store.read_all(&locks, Freshness::Monotonic).await?;
-                let is_held = |path, node: Option<Node>| {
-                    node.and_then(|node| codec::or_report(codec::decode::<Lock>(path, &node)))
-                        .is_some_and(|lock| lock.owner == self.owner.0)
+                let held = |((slot, path), node): ((Slot, &Path), Option<Node>)| {
+                    let lock: Lock = codec::or_report(codec::decode(path, &node?))?;
+                    (lock.owner == self.owner.0).then_some((slot, lock))
                 };
-                let held: Vec<Slot> = slots
-                    .into_iter()
-                    .zip(locks.iter().zip(nodes))
-                    .filter_map(|(slot, (path, node))| is_held(path, node).then_some(slot))
-                    .collect();
-                for slots in held.chunks(LOCKS_AT_ONCE) {
-                    while !self.release(queue, slots).await? {}
+                let held: Vec<(Slot, Lock)> = slots.into_iter().zip(&locks).zip(nodes).filter_map(held).collect();
+                let mut rest = &held[..];
+                while !rest.is_empty() {
+                    let count =
+                        Slot::within(rest.iter().map(|(slot, _)| slot).take(LOCKS_AT_ONCE), RECORD_BYTES_AT_ONCE);
+                    while !self.release(queue, &rest[..count]).await? {}
+                    rest = &rest[count..];
                 }
             }
         }
@@ -150,17 +156,17 @@ impl Recovery<'_> {
     }
 
     /// `false` is a conflict.
-    async fn release(&mut self, queue: Generation, slots: &[Slot]) -> Result<bool, Stop> {
-        let paths: Vec<Path> = slots.iter().map(|slot| slot.path.clone()).chain([queue.wake()]).collect();
+    async fn release(&mut self, queue: Generation, slots: &[(Slot, Lock)]) -> Result<bool, Stop> {
+        let paths: Vec<Path> = slots.iter().map(|(slot, _)| slot.path.clone()).chain([queue.wake()]).collect();
         let mut nodes = self.store.read_all(&paths, Freshness::Monotonic).await?;
         if nodes.pop().flatten().is_none() {
             return Ok(true);
         }
         let (mut ops, mut ledger) = (vec![Op::touch(queue.wake())], Ledger::default());
-        for (slot, node) in slots.iter().zip(nodes) {
+        for ((slot, lock), node) in slots.iter().zip(nodes) {
             let message =
                 node.filter(|_| self.locks == Locks::Crashed).and_then(|node| Stored::decode(slot.clone(), &node).ok());
-            let change = message.map_or_else(|| transition::release(slot), |message| transition::crash(&message));
+            let change = message.map_or_else(|| transition::release(slot), |message| transition::crash(&message, lock));
             ledger.add(queue, change.tally);
             ops.extend(change.ops);
         }

@@ -2,30 +2,86 @@
 
 use std::any::Any;
 use std::fmt;
+use std::time::Duration;
+
+use crate::message::transition::Verdict;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why a handler failed. Any error converts into it with `?`, and any text with `.into()`.
+/// Why a handler did not complete its message. Any error converts into it with `?`, and any text with `.into()`:
+/// that spends an attempt, and the message is retried after a back-off, or dead if no attempt is left.
 #[derive(Debug)]
-pub struct Failure(Cause);
+pub struct Failure(Kind);
+
+#[derive(Debug)]
+enum Kind {
+    Passing(Cause),
+    Permanent(Cause),
+    Snooze(Duration),
+    Release,
+}
 
 impl Failure {
+    /// Trying again would not help: the message is dead at once.
+    pub fn permanent(cause: impl Into<Cause>) -> Self {
+        Self(Kind::Permanent(cause.into()))
+    }
+
+    /// Not now: the message is scheduled for later, with no attempt spent.
+    pub fn snooze(delay: Duration) -> Self {
+        Self(Kind::Snooze(delay))
+    }
+
+    /// Not here: the message is ready again at once, in its old place, with no attempt spent. Unless the worker then
+    /// stops, it will most likely get the message again.
+    pub fn release() -> Self {
+        Self(Kind::Release)
+    }
+
+    /// Whether it was made by [`permanent`](Self::permanent).
+    pub fn is_permanent(&self) -> bool {
+        matches!(self.0, Kind::Permanent(_))
+    }
+
+    /// The delay, if it was made by [`snooze`](Self::snooze).
+    pub fn snoozed_for(&self) -> Option<Duration> {
+        match self.0 {
+            Kind::Snooze(delay) => Some(delay),
+            _ => None,
+        }
+    }
+
     pub(super) fn from_panic(panic: Box<dyn Any + Send>) -> Self {
         let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
         format!("the handler panicked: {}", text.unwrap_or("no message")).into()
+    }
+
+    /// `None` is a release.
+    pub(super) fn verdict(&self, backoff: Option<Duration>) -> Option<Verdict> {
+        Some(match self.0 {
+            Kind::Release => return None,
+            Kind::Passing(_) => Verdict::Fail { error: self.to_string(), backoff },
+            Kind::Permanent(_) => Verdict::Reject { error: self.to_string() },
+            Kind::Snooze(delay) => Verdict::Snooze { delay },
+        })
     }
 }
 
 impl<E: Into<Cause>> From<E> for Failure {
     fn from(cause: E) -> Self {
-        Self(cause.into())
+        Self(Kind::Passing(cause.into()))
     }
 }
 
 /// The error, followed by its sources.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.0.fmt(f)?;
-        std::iter::successors(self.0.source(), |cause| cause.source()).try_for_each(|cause| write!(f, ": {cause}"))
+        let cause = match &self.0 {
+            Kind::Passing(cause) | Kind::Permanent(cause) => cause,
+            Kind::Release => return f.write_str("released"),
+            Kind::Snooze(delay) => return write!(f, "snoozed for {}", humantime::format_duration(*delay)),
+        };
+        cause.fmt(f)?;
+        std::iter::successors(cause.source(), |cause| cause.source()).try_for_each(|cause| write!(f, ": {cause}"))
     }
 }

@@ -3,6 +3,7 @@
 mod failure;
 mod run;
 mod signal;
+mod supervise;
 
 use std::fmt;
 use std::time::Duration;
@@ -15,15 +16,20 @@ use tokio_util::task::AbortOnDropHandle;
 pub use self::failure::Failure;
 use self::run::Run;
 pub use self::signal::shutdown_signal;
-use crate::api::{Client, Delivery, FromPayload, Job, Queue};
+use crate::api::{Client, FromPayload, IntoResult, Job, Queue, completion};
 use crate::consume::{Claim, Consumer, Ending, Selection, Stay, Until};
 use crate::error::{Error, Result};
+use crate::message::transition::Verdict;
 use crate::name::Name;
 
 /// Runs handlers on the messages of one or more queues, which share its slots fairly.
 ///
-/// A handler that returns `Ok` has its message acked. One that fails or panics has it released a second later, to
-/// run again. A handler is cancelled, by dropping its future, when its claim is in doubt.
+/// A handler that returns `Ok` completes its message, with the value as its [result](IntoResult). One that returns a
+/// [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its claim is
+/// in doubt.
+///
+/// A message that was held through two crashes is suspected of causing them, and a process runs one such at a time.
+/// So the guilty one becomes dead, and its neighbours do not.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -50,10 +56,22 @@ use crate::name::Name;
 pub struct Worker {
     client: Client,
     routes: Result<Vec<Route>>,
-    concurrency: usize,
-    shutdown_timeout: Duration,
+    pace: Pace,
+    rule: Option<Rule>,
     ending: Ending,
 }
+
+#[derive(Clone, Copy)]
+struct Pace {
+    slots: usize,
+    pause: Duration,
+    timeout: Option<Duration>,
+    backoff: Option<Duration>,
+    shutdown_timeout: Duration,
+}
+
+/// Whether to go on.
+type Rule = Box<dyn FnMut(&WorkLog) -> bool + Send>;
 
 /// What a worker did in one run.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -61,9 +79,10 @@ pub struct Worker {
 pub struct WorkLog {
     /// Handlers that ran to their end, those that failed included.
     pub processed: u64,
-    /// Handlers that returned an error or panicked.
+    /// Handlers that returned an error, panicked or ran out of time. A snooze is not a failure.
     pub failed: u64,
-    /// Handlers that were stopped, by the shutdown timeout or because their claim was in doubt.
+    /// Handlers that were stopped, by the shutdown timeout or because their claim was in doubt, or that released
+    /// their message.
     pub cancelled: u64,
     /// Transactions that tried to claim messages.
     pub claims: u64,
@@ -72,7 +91,7 @@ pub struct WorkLog {
 }
 
 /// Starts the handler, or gives `None` if the payload does not decode.
-type Handler = Box<dyn Fn(Claim) -> Option<(Claim, BoxFuture<'static, Result<(), Failure>>)> + Send + Sync>;
+type Handler = Box<dyn Fn(Claim) -> Option<(Claim, BoxFuture<'static, Result<Verdict, Failure>>)> + Send + Sync>;
 
 struct Route {
     queue: Queue<()>,
@@ -85,8 +104,14 @@ impl Client {
         Worker {
             client: self.clone(),
             routes: Ok(Vec::new()),
-            concurrency: 1,
-            shutdown_timeout: Duration::from_secs(25),
+            pace: Pace {
+                slots: 1,
+                pause: Duration::ZERO,
+                timeout: None,
+                backoff: None,
+                shutdown_timeout: Duration::from_secs(25),
+            },
+            rule: None,
             ending: Ending::default(),
         }
     }
@@ -94,17 +119,18 @@ impl Client {
 
 impl Worker {
     /// Runs `handler` on the messages of `queue`, but for the kinds that have a handler of their own.
-    pub fn handle<T, H, F>(mut self, queue: &Queue<T>, handler: H) -> Self
+    pub fn handle<T, H, F, R>(mut self, queue: &Queue<T>, handler: H) -> Self
     where
         T: FromPayload + Send + 'static,
         H: Fn(Job<T>) -> F + Send + Sync + 'static,
-        F: Future<Output = Result<(), Failure>> + Send + 'static,
+        F: Future<Output = Result<R, Failure>> + Send + 'static,
+        R: IntoResult,
     {
         let handler = std::sync::Arc::new(handler);
         let handler: Handler = Box::new(move |claim| {
-            let ((job, claim), handler) = (Delivery::decode(claim)?.into_parts(), handler.clone());
+            let ((job, claim), handler) = (Job::decode(claim)?, handler.clone());
             // Called inside the future, so that a panic before its first await is caught too.
-            Some((claim, async move { handler(job).await }.boxed()))
+            Some((claim, async move { handler(job).await.map(|result| completion(result).0) }.boxed()))
         });
         let route = Route { queue: queue.untyped(), handler };
         self.routes = self.routes.and_then(|mut routes| {
@@ -116,11 +142,12 @@ impl Worker {
     }
 
     /// Runs `handler` on the messages of one kind in `queue`.
-    pub fn handle_kind<T, H, F>(self, queue: &Queue<T>, kind: &str, handler: H) -> Self
+    pub fn handle_kind<T, H, F, R>(self, queue: &Queue<T>, kind: &str, handler: H) -> Self
     where
         T: FromPayload + Send + 'static,
         H: Fn(Job<T>) -> F + Send + Sync + 'static,
-        F: Future<Output = Result<(), Failure>> + Send + 'static,
+        F: Future<Output = Result<R, Failure>> + Send + 'static,
+        R: IntoResult,
     {
         match queue.only_kinds([kind]) {
             Ok(queue) => self.handle(&queue, handler),
@@ -130,14 +157,32 @@ impl Worker {
 
     /// How many handlers may run at once, each as a task of its own. With 1, the default, they run in order.
     pub fn concurrency(mut self, slots: usize) -> Self {
-        self.concurrency = slots;
+        self.pace.slots = slots;
+        self
+    }
+
+    /// The time limit of each run of a handler. When it has passed, the handler is cancelled and has failed.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.pace.timeout = Some(timeout);
+        self
+    }
+
+    /// A fixed wait before a failed message is retried, in place of the queue's growing one.
+    pub fn backoff(mut self, backoff: Duration) -> Self {
+        self.pace.backoff = Some(backoff);
+        self
+    }
+
+    /// How long each slot rests after a message, before it takes the next.
+    pub fn pause_between(mut self, pause: Duration) -> Self {
+        (self.pace.pause, self.ending.is_paced) = (pause, !pause.is_zero());
         self
     }
 
     /// How long running handlers get to finish once the worker is told to stop: 25 s unless set.
     /// Then they are cancelled and their messages released.
     pub fn shutdown_timeout(mut self, timeout: Duration) -> Self {
-        self.shutdown_timeout = timeout;
+        self.pace.shutdown_timeout = timeout;
         self
     }
 
@@ -147,7 +192,7 @@ impl Worker {
         self
     }
 
-    /// Also stops when no message that it could take is ready or running, here or anywhere else.
+    /// Also stops when no message that it could take is ready, running or retrying, here or anywhere else.
     pub fn stop_when_empty(mut self) -> Self {
         self.ending.until = Some(Until::Empty);
         self
@@ -157,6 +202,17 @@ impl Worker {
     pub fn stop_when_idle(mut self) -> Self {
         self.ending.until = Some(Until::Idle);
         self
+    }
+
+    /// Waits for one message and runs it. Otherwise like [`run_until`](Self::run_until).
+    pub async fn run_one(self) -> Result<WorkLog> {
+        self.limit(1).run_until(std::future::pending()).await
+    }
+
+    /// Works for as long as `rule` says so, which is asked at the start and after each message. Otherwise like
+    /// [`run_until`](Self::run_until): handlers that are running when it says no are finished.
+    pub async fn run_while(self, rule: impl FnMut(&WorkLog) -> bool + Send + 'static) -> Result<WorkLog> {
+        Self { rule: Some(Box::new(rule)), ..self }.run_until(std::future::pending()).await
     }
 
     /// Works until the queues are [empty](Self::stop_when_empty). Otherwise like [`run_until`](Self::run_until).
@@ -174,7 +230,7 @@ impl Worker {
     /// of its queues is. `OutcomeUnknown` if the last acks could not be confirmed.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<WorkLog> {
         let routes = self.routes?;
-        if routes.is_empty() || self.concurrency == 0 {
+        if routes.is_empty() || self.pace.slots == 0 {
             return Err(Error::invalid("a worker needs at least one handler, and a concurrency of at least 1"));
         }
         let mut shutdown = std::pin::pin!(shutdown);
@@ -186,7 +242,7 @@ impl Worker {
         let engine = self.client.engine;
         let consumer = Consumer::start(&engine, selections, Stay::Seated, self.ending);
         let stop = CancellationToken::new();
-        let run = Run::new(engine, routes, self.concurrency, self.shutdown_timeout);
+        let run = Run::new(engine, routes, self.pace, self.rule);
         // A task of its own: handing each message over from the thread of `block_on` would cost more than running it.
         let mut run = AbortOnDropHandle::new(tokio::spawn(run.work(consumer, stop.clone())));
         let finished = tokio::select! {
@@ -211,7 +267,11 @@ async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
         match selections.iter_mut().find(|selection| selection.name == queue.name) {
             Some(selection) if selection.kinds.is_empty() || queue.kinds.is_empty() => selection.kinds.clear(),
             Some(selection) => selection.kinds.extend(queue.kinds.iter().cloned()),
-            None => selections.push(Selection { set_aside: Default::default(), ..queue.find_or_create().await? }),
+            None => selections.push(Selection {
+                set_aside: Default::default(),
+                isolates_suspects: true,
+                ..queue.find_or_create().await?
+            }),
         }
     }
     Ok(selections)
@@ -234,6 +294,6 @@ impl Route {
 
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Worker").field("concurrency", &self.concurrency).finish_non_exhaustive()
+        f.debug_struct("Worker").field("concurrency", &self.pace.slots).finish_non_exhaustive()
     }
 }

@@ -27,6 +27,7 @@ mod common;
 mod shell;
 
 mod large;
+mod lifecycle;
 mod messages;
 mod usage;
 mod working;

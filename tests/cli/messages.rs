@@ -77,7 +77,7 @@ async fn a_message_that_cannot_be_written_stays(shell: Shell) {
     shell.ok("coordq publish q x && touch read-only").await;
     shell.fails("coordq poll q 1< read-only", 1, "cannot write").await;
     shell.fails("coordq subscribe q --until-empty 1< read-only", 1, "cannot write").await;
-    assert_eq!(shell.counts().await, [1, 0, 0]);
+    assert_eq!((shell.counts().await, &shell.json("coordq ls q --json").await[0]["attempts"]), ([1, 0, 0], &json!(0)));
 }
 
 async fn subscribing_into_a_pipe_must_be_asked_for(shell: Shell) {
@@ -86,6 +86,11 @@ async fn subscribing_into_a_pipe_must_be_asked_for(shell: Shell) {
     assert_eq!(shell.ok("coordq subscribe q --auto-ack --count 2").await, "1\n2\n");
     assert_eq!(shell.json("coordq subscribe q --auto-ack --count 1 --json").await[0]["payload"], "3");
     assert_eq!(shell.counts().await, [2, 0, 3]);
+
+    // It stops when its reader does, and never joins a line to one that was cut off.
+    assert_eq!(shell.ok("coordq subscribe q --auto-ack | head -n 2").await, "4\n5\n");
+    shell.ok("printf torn > out; coordq publish q whole; coordq subscribe q --until-empty >> out").await;
+    assert_eq!(shell.lines("out"), ["torn", "whole"]);
 }
 
 async fn listings_show_every_field_and_no_raw_control_character(shell: Shell) {
@@ -99,7 +104,8 @@ async fn listings_show_every_field_and_no_raw_control_character(shell: Shell) {
     assert!(listed[0].as_object_mut().unwrap().remove("published_at").is_some());
     let expected = json!({
         "id": id.trim(), "state": "ready", "title": hostile, "kind": "k", "priority": 7, "attempts": 0, "crashes": 0,
-        "error": null, "due_at": null, "host": null, "worker": null, "headers": {}, "result": null, "payload": hostile,
+        "error": null, "errors": [], "queue": "q", "started_at": null, "ended_at": null, "fields": {},
+        "due_at": null, "host": null, "worker": null, "headers": {}, "result": null, "payload": hostile,
     });
     assert_eq!((&listed[0], &listed[1]["payload_base64"]), (&expected, &json!("/wA=")));
     for (filter, count) in [("--limit 1", 1), ("--kind k", 1), ("--state READY", 2), ("--state running", 0)] {

@@ -13,6 +13,8 @@ async fn wrong_usage_exits_with_2_and_names_the_cause() {
         ("coordq publish q x --priority 10", "0..=9"),
         ("coordq publish q --lines --title t", "cannot be used with"),
         ("coordq poll q --wait 5", "unit"),
+        ("coordq publish q x --at tomorrow", "2030-01-31"),
+        ("coordq retry q", "<ID>"),
         ("coordq work q", "<CMD>"),
         ("coordq delete q 42", "not a message id"),
     ] {
@@ -37,8 +39,9 @@ async fn a_build_without_etcd_says_how_to_get_it() {
 
 #[tokio::test]
 async fn bench_runs_on_memory() {
-    let report = Shell::with_url("memory://").json("coordq bench --json --messages 3000 --consumers 3").await.remove(0);
-    for field in ["publish_per_s", "drain_per_s", "latency_p50_ms", "latency_p99_ms"] {
+    let report =
+        Shell::with_url("memory://").json("coordq bench --json --messages 3000 --consumers 3 --all").await.remove(0);
+    for field in ["publish_per_s", "drain_per_s", "latency_p50_ms", "latency_p99_ms", "drain_due_per_s"] {
         assert!(report[field].as_f64().unwrap() > 0.0, "{report}");
     }
 }

@@ -157,6 +157,10 @@ impl Store for Faulty {
         self.inner.session()
     }
 
+    fn as_memory(&self) -> Option<&crate::store::memory::Memory> {
+        self.inner.as_memory()
+    }
+
     async fn close(&self) {
         self.inner.close().await;
     }

@@ -8,7 +8,7 @@ use crate::config::Config;
 use crate::layout::{Log, Place};
 use crate::message::{KindHash, Label};
 use crate::name::{Name, Priority};
-use crate::token::{Uid, Uids};
+use crate::token::{Digest, Uid, Uids};
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
@@ -22,8 +22,8 @@ proptest! {
     }
 
     #[test]
-    fn labels_read_back_whatever_is_added_to_them(uid: u128, kind: Option<u32>, body_kib: Option<u16>) {
-        let label = Label { uid: Uid::new(uid), kind: kind.map(KindHash::new), body_kib };
+    fn labels_read_back_whatever_is_added_to_them(uid: u128, kind: Option<u32>, has_body: bool, kib: u16, moves: u32, due_ms: Option<u64>, digest: Option<u128>) {
+        let label = Label { uid: Uid::new(uid), kind: kind.map(KindHash::new), has_body, kib, moves, due_ms, exclusive: digest.map(Digest::new) };
         prop_assert_eq!(Label::parse(&format!("{label}.0000000007")), Some(label));
         prop_assert_eq!(Label::parse(&format!("{label}-z9.7")), Some(label));
     }

@@ -4,7 +4,7 @@ use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, counts, drain, next, number, publish_numbers, text};
 use crate::store::Op;
-use crate::{ErrorKind, MessageId, State, Stats, StreamExt, layout};
+use crate::{Amended, ErrorKind, MessageId, State, Stats, StreamExt, layout};
 
 on_every_store!(
     looking_at_a_missing_queue_makes_nothing,
@@ -21,7 +21,11 @@ async fn looking_at_a_missing_queue_makes_nothing(site: Site) {
     let id: MessageId = "r4-0-0000000000000000".parse().unwrap();
     assert_eq!(queue.stats().await.unwrap(), Stats::default());
     assert!(queue.list().await.unwrap().is_empty() && queue.client.queue_names().await.unwrap().is_empty());
-    assert!(!queue.exists().await.unwrap() && !queue.delete(id).await.unwrap() && !queue.destroy().await.unwrap());
+    assert!(
+        !queue.exists().await.unwrap()
+            && queue.delete(id).await.unwrap() == Amended::NotFound
+            && !queue.destroy().await.unwrap()
+    );
     assert_eq!(queue.client.health().await.unwrap().session_timeout.as_secs(), 30);
     close(&queue).await;
     assert_eq!(site.tree().await, []);
@@ -68,17 +72,16 @@ async fn deleting_frees_the_title_and_is_refused_while_running(site: Site) {
     let id = queue.publish(vec![0; 5000]).title("t").await.unwrap().id();
     let running = queue.poll().await.unwrap().unwrap();
     assert_eq!(operator.delete(id).await.unwrap_err().kind(), ErrorKind::Running);
-    assert_eq!(operator.delete_by_title("t").await.unwrap_err().kind(), ErrorKind::Running);
     running.release().await.unwrap();
-    assert_eq!(operator.delete_by_title("t").await.unwrap(), Some(id));
-    assert_eq!((operator.delete(id).await.unwrap(), operator.delete_by_title("t").await.unwrap()), (false, None));
+    assert_eq!((operator.id_of("t").await.unwrap(), operator.delete(id).await.unwrap()), (Some(id), Amended::Done));
+    assert_eq!((operator.delete(id).await.unwrap(), operator.id_of("t").await.unwrap()), (Amended::NotFound, None));
 
     // A subscriber that has listed them finds out, and takes only the one that is left.
     let receipts = queue.publish_all((0..40).map(|n| n.to_string())).await;
     let mut subscription = queue.subscribe().await.unwrap();
     let first = next(&mut subscription).await;
     for receipt in &receipts[1..39] {
-        assert!(operator.delete(receipt.as_ref().unwrap().id()).await.unwrap());
+        assert_eq!(operator.delete(receipt.as_ref().unwrap().id()).await.unwrap(), Amended::Done);
     }
     first.ack().await.unwrap();
     let last = next(&mut subscription).await;
@@ -105,6 +108,7 @@ async fn destroying_ends_subscribers_and_leaves_nothing(site: Site) {
         assert_eq!((error.kind(), &*error.to_string()), (ErrorKind::QueueDestroyed, "the queue \"q\" was destroyed"));
         assert!(subscription.next().await.is_none());
     }
+    soon(held.lost()).await;
     assert_eq!(held.ack().await.unwrap_err().kind(), ErrorKind::QueueDestroyed);
     close(&queue).await;
     assert_eq!(site.tree().await.len(), layout::top_dirs().len());

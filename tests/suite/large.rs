@@ -2,10 +2,13 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use super::site::{Site, counts, number, publish_numbers};
-use crate::StreamExt;
+use super::site::{Site, counts, next, number, publish_numbers, seconds, text};
+use crate::{Amended, StreamExt};
 
-on_every_store!(a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces);
+on_every_store!(
+    a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces,
+    a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come
+);
 
 async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut site: Site) {
     const BACKLOG: usize = 200_000;
@@ -16,7 +19,7 @@ async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut 
         let id = queue.publish("extra").await.unwrap().id();
         let before = rig.faults.reads.load(SeqCst);
         queue.stats().await.unwrap();
-        assert!(queue.delete(id).await.unwrap());
+        assert_eq!(queue.delete(id).await.unwrap(), Amended::Done);
         rig.faults.reads.load(SeqCst) - before
     };
     publish_numbers(&queue, 0..100).await;
@@ -39,4 +42,24 @@ async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut 
     assert!(rig.faults.largest_reply.load(SeqCst) < 100_000);
     rig.client.close().await.unwrap();
     site.assert_tidy().await;
+}
+
+async fn a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come(mut site: Site) {
+    site.bucket_size = 1000;
+    let (publisher, rig) = (site.queue().await, site.rig("").await);
+    publisher.publish_all(std::iter::repeat_n([0; 256], 100_000)).delay(seconds(24 * 3600)).await;
+    publisher.publish("now").await.unwrap();
+    let mut subscription = rig.queue().subscribe().await.unwrap();
+    let delivery = next(&mut subscription).await;
+    assert_eq!((&*text(delivery.payload()), publisher.stats().await.unwrap().scheduled), ("now", 100_000));
+    delivery.ack().await.unwrap();
+    assert!(rig.faults.largest_reply.load(SeqCst) < 100_000, "it read their payloads");
+
+    publisher.publish_all((0..20_000).map(|number| number.to_string())).delay(seconds(1)).await;
+    for expected in 0..20_000 {
+        let delivery = next(&mut subscription).await;
+        assert_eq!(number(delivery.payload()), expected);
+        drop(delivery.ack());
+    }
+    publisher.destroy().await.unwrap();
 }

@@ -6,7 +6,7 @@ use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, counts, drain, next, publish_numbers, text};
 use crate::store::Op;
-use crate::{ErrorKind, Queue, Raw, Result, layout};
+use crate::{Amended, ErrorKind, Queue, Raw, Result, State, layout};
 
 on_every_store!(
     a_lost_reply_to_any_write_changes_nothing,
@@ -25,8 +25,15 @@ async fn exercise(queue: &Queue<Raw>, stored: &mut BTreeSet<String>, handled: &m
     for (number, outcome) in numbers.iter().zip(queue.publish_all(&numbers).await) {
         stored.insert(outcome.map(|_| number.clone())?);
     }
-    let doomed = queue.publish("doomed").priority(0).await?.id();
-    assert!(queue.delete(doomed).await?);
+    let (doomed, its_kind) = (queue.publish("doomed").kind("doomed").await?.id(), queue.only_kinds(["doomed"])?);
+    its_kind.poll().await?.expect("it is ready").snooze(std::time::Duration::ZERO).await?;
+    its_kind.poll().await?.expect("it is due").fail("once").await?;
+    assert_eq!(queue.retry(doomed).await?, Amended::Done);
+    its_kind.poll().await?.expect("it was retried").reject("twice").await?;
+    assert_eq!(
+        (queue.get(doomed).await?.map(|dead| dead.attempts), queue.delete(doomed).await?),
+        (Some(2), Amended::Done)
+    );
     let mut token = 0;
     for round in 0..6 {
         let delivery = queue.poll().await?.expect("the client does not wait on its own lock");
@@ -109,8 +116,12 @@ async fn dying_at_any_write_loses_nothing(site: Site) {
         eventually("its session ends", async || site.alive().await == 0).await;
 
         let survivor = site.queue().await;
-        let (listed, before) = (survivor.list().await.unwrap().len() as u64, counts(&survivor).await);
-        assert_eq!(before.0 + before.1, listed, "write {write}");
+        let (all, stats) = (survivor.list().await.unwrap(), survivor.stats().await.unwrap());
+        assert_eq!(State::ALL.iter().map(|&state| stats.count(state)).sum::<u64>(), all.len() as u64, "write {write}");
+        for message in &all {
+            assert_ne!(survivor.retry(message.id).await.unwrap(), Amended::NotFound);
+        }
+        let (listed, before) = (all.len() as u64, counts(&survivor).await);
         let recovered = drain(&survivor).await;
         assert_eq!(recovered.iter().collect::<BTreeSet<_>>().len() as u64, listed, "write {write}");
         assert!(stored.iter().all(|message| handled.contains(message) || recovered.contains(message)), "write {write}");

@@ -40,14 +40,19 @@ mod faulty;
 mod proxy;
 mod site;
 
+mod agents;
 mod consuming;
 mod formats;
 mod inspecting;
 mod large;
+mod limits;
 mod lost_replies;
 #[cfg(all(feature = "zookeeper", feature = "etcd"))]
 mod network;
 mod publishing;
+mod retries;
+mod scheduling;
 mod sessions;
 mod store;
+mod uniqueness;
 mod workers;

@@ -77,6 +77,7 @@ async fn bad_input_is_refused_and_stores_nothing(site: Site) {
         (queue.client.raw_queue(&too_long).unwrap_err(), ErrorKind::InvalidName, "201"),
         (queue.publish("x").title("").await.unwrap_err(), ErrorKind::InvalidName, "title"),
         (queue.publish("x").kind(&too_long).await.unwrap_err(), ErrorKind::InvalidName, "kind"),
+        (queue.publish("x").header("h", &"x".repeat(8192)).await.unwrap_err(), ErrorKind::TooLarge, "8 KiB"),
         (queue.publish("x").priority(10).await.unwrap_err(), ErrorKind::InvalidArgument, "0 to 9"),
         (queue.publish(vec![0; MAX_PAYLOAD_BYTES + 1]).await.unwrap_err(), ErrorKind::TooLarge, "524289 bytes"),
         (queue.client.queue("q").unwrap().publish(&unwritable).await.unwrap_err(), ErrorKind::Encode, "JSON"),

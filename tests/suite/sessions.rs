@@ -104,7 +104,7 @@ async fn a_cut_off_worker_stops_its_handler_before_another_starts_it(site: Site)
         let stopped = CancellationToken::new();
         started.send(stopped.clone()).unwrap();
         let on_drop = stopped.drop_guard();
-        pending().inspect(|_| drop(on_drop))
+        pending::<Result<(), crate::Failure>>().inspect(|_| drop(on_drop))
     };
     let worker = tokio::spawn(rig.client.worker().handle(&rig.queue(), handler).run_until(pending()));
     let stopped = soon(starts.recv()).await.unwrap();

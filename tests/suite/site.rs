@@ -10,7 +10,6 @@ use super::faulty::Faulty;
 use super::proxy::{Mode, Proxy};
 use crate::config::Config;
 use crate::context::Context;
-use crate::env::System;
 use crate::store::memory::{Memory, MemoryServer};
 use crate::store::{self, Freshness, Path, Store};
 use crate::sync::Lock;
@@ -110,8 +109,12 @@ impl Site {
     }
 
     fn start(&self, store: Arc<dyn Store>, config: Config) -> Client {
-        let ctx = Context { bucket_size: self.bucket_size, ..Context::new(store, Arc::new(System), config) };
-        Client::start(ctx, "tester".into())
+        let ctx = Context {
+            bucket_size: self.bucket_size,
+            suspect_turn: Arc::default(),
+            ..Context::new(store, config, "tester".into())
+        };
+        Client::start(ctx)
     }
 
     pub async fn children(&self, dir: &Path) -> Vec<Path> {
@@ -151,8 +154,9 @@ impl Site {
         let mut logs = std::collections::HashSet::new();
         for path in &tree {
             let is_fine = match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
-                [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "bodies" | "titles", _] => true,
+                [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "bodies" | "digests" | "moved", _] => true,
                 ["q", queue, "locks", bucket] => logs.insert((queue, "locks", bucket.split('-').next().unwrap())),
+                ["q", _, "running", _] => false,
                 ["q", queue, log, _] => logs.insert((queue, "messages", log)),
                 _ => false,
             };
@@ -227,6 +231,10 @@ pub async fn drain(queue: &Queue<Raw>) -> Vec<String> {
         drop(delivery.ack());
     }
     payloads
+}
+
+pub async fn info<T>(queue: &Queue<T>, id: crate::MessageId) -> crate::MessageInfo {
+    queue.get(id).await.unwrap().unwrap()
 }
 
 /// Ready, running and completed.

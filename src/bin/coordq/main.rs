@@ -1,16 +1,20 @@
 //! The `coordq` command. It uses only the library's public API.
 
+mod amend;
 mod bench;
 mod child;
-mod delete;
-mod destroy;
+mod config;
+mod digests;
 mod exit;
+mod get;
 mod lines;
 mod ls;
 mod output;
+mod parse;
 mod poll;
 mod publish;
 mod reaper;
+mod remove;
 mod stats;
 mod subscribe;
 mod work;
@@ -51,14 +55,24 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
-    Publish(publish::Args),
+    Publish(Box<publish::Args>),
     Poll(poll::Args),
     Subscribe(subscribe::Args),
     Work(work::Args),
     Stats(stats::Args),
     Ls(ls::Args),
-    Delete(delete::Args),
-    Destroy(destroy::Args),
+    Get(get::Get),
+    Await(get::Await),
+    #[command(flatten)]
+    Amend(amend::Command),
+    Clear(remove::Clear),
+    Destroy(remove::Destroy),
+    Config(config::Args),
+    /// Stop all consumers of a queue from taking messages; those that are running finish
+    Pause(config::Switch),
+    /// Let a paused queue's consumers go on
+    Resume(config::Switch),
+    Digests(digests::Args),
     Bench(bench::Args),
     #[command(name = reaper::COMMAND, hide = true)]
     Reaper,
@@ -110,7 +124,14 @@ async fn run(cli: Cli) -> Result {
         Command::Work(args) => args.run(client).await,
         Command::Stats(args) => args.run(client, output).await,
         Command::Ls(args) => args.run(client, output).await,
-        Command::Delete(args) => args.run(client, output).await,
+        Command::Get(args) => args.run(client, output).await,
+        Command::Await(args) => args.run(client, output).await,
+        Command::Amend(command) => command.run(client, output).await,
+        Command::Clear(args) => args.run(client, output).await,
+        Command::Config(args) => args.run(client, output).await,
+        Command::Pause(args) => args.set_paused(client, true).await,
+        Command::Resume(args) => args.set_paused(client, false).await,
+        Command::Digests(args) => args.run(client, output).await,
         Command::Destroy(args) => args.run(client, output).await,
         Command::Bench(_) | Command::Reaper => Ok(()),
     };

@@ -1,7 +1,7 @@
 //! Results on stdout. Writes happen off the runtime's thread, so a slow reader never costs the client its session.
 
 use std::fmt::{Display, Write as _};
-use std::io::{self, IsTerminal, Write as _};
+use std::io::{self, IsTerminal, Read, Seek, Write as _};
 
 use base64::Engine;
 use coordq::{Delivery, Raw};
@@ -50,7 +50,7 @@ impl Output {
         if self.is_json { self.json(&object()) } else { self.line(text) }
     }
 
-    /// The payload's exact bytes and then `end`. A terminal gets them as text, and `--json` gets the whole message.
+    /// The payload and then `end`, or with `--json` the whole message.
     pub fn delivery(&mut self, delivery: &Delivery<Raw>, end: &[u8]) {
         if self.is_json {
             let object = json!({
@@ -58,15 +58,37 @@ impl Output {
                 "title": delivery.title(),
                 "kind": delivery.kind(),
                 "priority": delivery.priority(),
+                "headers": delivery.headers(),
+                "fields": delivery.fields(),
+                "attempt": delivery.attempt(),
                 "crashes": delivery.crashes(),
                 "token": delivery.token(),
             });
-            self.json(&with_payload(object, delivery.payload()));
-        } else if self.destination == Destination::Terminal {
-            self.line(printable(delivery.payload(), "\n\t").trim_end_matches('\n'));
+            self.json(&with_bytes(object, "payload", delivery.payload()));
         } else {
-            self.buffer.extend_from_slice(delivery.payload());
+            self.bytes(delivery.payload(), end);
+        }
+    }
+
+    /// Exactly, and then `end`. A terminal gets them as a line of text.
+    pub fn bytes(&mut self, bytes: &[u8], end: &[u8]) {
+        if self.destination == Destination::Terminal {
+            self.line(printable(bytes, "\n\t").trim_end_matches('\n'));
+        } else {
+            self.buffer.extend_from_slice(bytes);
             self.buffer.extend_from_slice(end);
+        }
+    }
+
+    /// Ends a line that an earlier run was cut off in, so that its message does not come again joined to that.
+    pub fn start_on_a_fresh_line(&mut self) {
+        let last_byte = || -> io::Result<u8> {
+            let (mut file, mut byte) = (std::fs::File::open("/dev/stdout")?, [0]);
+            file.seek(io::SeekFrom::End(-1))?;
+            file.read_exact(&mut byte).map(|()| byte[0])
+        };
+        if self.destination == Destination::File && last_byte().is_ok_and(|byte| byte != b'\n') {
+            self.buffer.push(b'\n');
         }
     }
 
@@ -95,6 +117,19 @@ impl Output {
     }
 }
 
+/// Completes if stdout is a pipe whose reader has gone, without waiting for a write to fail.
+pub async fn reader_gone() {
+    #[cfg(unix)]
+    if destination() == Destination::Pipe {
+        use rustix::event::{PollFd, PollFlags, poll};
+        let wait = || rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None));
+        if let Ok(Ok(_)) = tokio::task::spawn_blocking(wait).await {
+            return;
+        }
+    }
+    std::future::pending().await
+}
+
 pub fn quiet_if_closed(error: io::Error) -> Exit {
     match error.kind() {
         io::ErrorKind::BrokenPipe => Exit::quiet(Code::Done),
@@ -121,12 +156,17 @@ fn destination() -> Destination {
     }
 }
 
-pub fn with_payload(mut object: Value, payload: &[u8]) -> Value {
-    match std::str::from_utf8(payload) {
-        Ok(text) => object["payload"] = text.into(),
-        Err(_) => object["payload_base64"] = base64::prelude::BASE64_STANDARD.encode(payload).into(),
+/// Adds `bytes` as the text `name` or, if they are not UTF-8, as `name_base64`.
+pub fn with_bytes(mut object: Value, name: &str, bytes: &[u8]) -> Value {
+    match std::str::from_utf8(bytes) {
+        Ok(text) => object[name] = text.into(),
+        Err(_) => object[format!("{name}_base64")] = base64::prelude::BASE64_STANDARD.encode(bytes).into(),
     }
     object
+}
+
+pub fn timestamp(time: std::time::SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
 }
 
 /// Text that a terminal only shows. Bytes that are not UTF-8, and control characters but those in `kept`, are escaped.

@@ -8,55 +8,64 @@ use coordq::{Client, Delivery, Raw};
 use crate::child::{Failed, Program};
 use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
+use crate::parse;
 
 /// Take one message, write its exact bytes to stdout, and ack it; exit with 3 if there is none
 #[derive(clap::Args)]
 pub struct Args {
     /// The queue
     queue: String,
-    /// Wait this long for a message, such as 30s
-    #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
+    /// Wait this long for a message, such as 30s, making the queue if need be
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     wait: Option<Duration>,
     /// Take only this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
-    /// Run this on the message instead, as `work` does, and exit with 1 if it fails
+    /// Run this on the message instead, and exit with 1 if it fails; see `work`. A signal kills it at once
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
 
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        tokio::select! {
-            biased;
-            () = coordq::shutdown_signal() => Err(Exit::failed("interrupted")),
-            delivery = self.take(client, output) => Ok(delivery?.ack().await?),
-        }
-    }
-
-    /// Gives the delivery once it has been dealt with. On any error it is dropped, and so released.
-    async fn take(self, client: &Client, output: &mut Output) -> Result<Delivery<Raw>> {
         let queue = client.raw_queue(&self.queue)?.only_kinds(&self.kind)?;
-        let delivery = match self.wait {
-            Some(wait) => queue.poll_timeout(wait).await?,
-            None => queue.poll().await?,
+        let mut shutdown = std::pin::pin!(coordq::shutdown_signal());
+        let interrupted = || Exit::failed("interrupted");
+        let take =
+            async { if let Some(wait) = self.wait { queue.poll_timeout(wait).await } else { queue.poll().await } };
+        let delivery = tokio::select! {
+            biased;
+            () = &mut shutdown => return Err(interrupted()),
+            delivery = take => delivery?.ok_or_else(|| Exit::quiet(Code::NothingToDo))?,
         };
-        let delivery = delivery.ok_or_else(|| Exit::quiet(Code::NothingToDo))?;
-        if self.command.is_empty() {
-            output.delivery(&delivery, b"");
-            output.commit().await.map_err(|error| Exit::io("cannot write to stdout, so the message stays", error))?;
-            return Ok(delivery);
-        }
-        let program = Program::new(self.command)?;
         let outcome = tokio::select! {
             biased;
-            () = delivery.lost() => Err(Failed::Message("stopped the command, because its claim is in doubt".into())),
-            outcome = program.run(&delivery) => outcome,
+            () = shutdown => Err(Failed::Blameless(interrupted())),
+            () = delivery.lost() => Err(Failed::Blameless(Exit::failed("stopped, because the claim is in doubt"))),
+            outcome = deal_with(&delivery, self.command, output) => outcome,
         };
         match outcome {
-            Ok(()) => Ok(delivery),
-            Err(Failed::ToStart(exit)) => Err(exit),
-            Err(Failed::Message(cause)) => Err(Exit::failed(cause)),
+            Ok(()) => Ok(delivery.ack().await?),
+            Err(Failed::Blameless(exit)) => {
+                // Closing the client waits for it, and says so if it fails.
+                drop(delivery.release());
+                Err(exit)
+            }
+            Err(Failed::Attempt(error)) => {
+                Err(delivery.fail(&error).await.map_or_else(Exit::from, |()| Exit::failed(error)))
+            }
+            Err(Failed::Permanently(error)) => {
+                Err(delivery.reject(&error).await.map_or_else(Exit::from, |()| Exit::failed(error)))
+            }
         }
     }
+}
+
+async fn deal_with(delivery: &Delivery<Raw>, command: Vec<OsString>, output: &mut Output) -> Result<(), Failed> {
+    if command.is_empty() {
+        output.delivery(delivery, b"");
+        let unwritten = |error| Failed::Blameless(Exit::io("cannot write to stdout, so the message stays", error));
+        return output.commit().await.map_err(unwritten);
+    }
+    Program::new(command, false).map_err(Failed::Blameless)?.run(delivery).await.map(drop)
 }

@@ -2,16 +2,19 @@
 
 use std::ffi::OsString;
 use std::future::IntoFuture;
+use std::time::{Duration, SystemTime};
 
-use coordq::{Client, MAX_PAYLOAD_BYTES, Queue, Raw, Receipt, StreamExt};
+use coordq::{Client, MAX_PAYLOAD_BYTES, Queue, Raw, Receipt, StreamExt, Unique};
 use futures::FutureExt;
 use futures::stream::{self, FuturesOrdered};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
 use crate::exit::{Code, Exit, Result};
+use crate::get::print_outcome;
 use crate::lines::Lines;
 use crate::output::{Output, STALLED_READER};
+use crate::parse;
 
 /// Enough that the store never waits for stdin.
 const BATCHES_IN_FLIGHT: usize = 16;
@@ -36,6 +39,57 @@ pub struct Args {
     /// From 0 to 9; higher goes first
     #[arg(long, value_name = "N", default_value_t = 4, value_parser = clap::value_parser!(u8).range(0..=9))]
     priority: u8,
+    /// Add a header; can be given more than once
+    #[arg(long, value_name = "KEY=VALUE", value_parser = parse::pair)]
+    header: Vec<(String, String)>,
+    /// Make it ready only after this long, such as 90s or 1h30m
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    delay: Option<Duration>,
+    /// Make it ready at this time: RFC 3339, or local if it has no zone
+    #[arg(long, value_name = "TIME", conflicts_with = "delay", value_parser = parse::time)]
+    at: Option<SystemTime>,
+    /// Make it dead instead of running it, if it has not started within this long
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    expires_in: Option<Duration>,
+    /// How often it may fail before it is dead [default: the queue's setting]
+    #[arg(long, value_name = "N")]
+    max_attempts: Option<u32>,
+    /// Store it as held, until `coordq unhold` lets it go
+    #[arg(long)]
+    hold: bool,
+    /// Keep it once it is completed, even with no result
+    #[arg(long)]
+    keep: bool,
+    /// Make it unique, by its title or else its kind and payload: until-started, until-ended, while-running, or for a
+    /// duration
+    #[arg(long, value_name = "SPAN", value_parser = parse::unique)]
+    unique: Option<Unique>,
+    /// Replace an equal message that has not started
+    #[arg(long)]
+    replace: bool,
+    /// If the queue is full, wait this long for room
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    wait_for_room: Option<Duration>,
+    /// Wait until it ends and print its result instead of its id, as `coordq await` does
+    #[arg(long, conflicts_with = "lines")]
+    wait: bool,
+}
+
+/// Applies the options that `Publish` and `PublishAll` have in common.
+macro_rules! with_options {
+    ($args:expr, $builder:expr) => {{
+        let mut builder = $builder.priority($args.priority).wait_for_room($args.wait_for_room.unwrap_or_default());
+        builder = $args.kind.iter().fold(builder, |builder, kind| builder.kind(kind));
+        builder = $args.header.iter().fold(builder, |builder, (name, value)| builder.header(name, value));
+        builder = $args.delay.iter().fold(builder, |builder, &delay| builder.delay(delay));
+        builder = $args.at.iter().fold(builder, |builder, &time| builder.at(time));
+        builder = $args.expires_in.iter().fold(builder, |builder, &lifetime| builder.expires_in(lifetime));
+        builder = $args.max_attempts.iter().fold(builder, |builder, &attempts| builder.max_attempts(attempts));
+        builder = $args.unique.iter().fold(builder, |builder, &unique| builder.unique(unique));
+        builder = if $args.hold { builder.hold() } else { builder };
+        builder = if $args.keep || $args.wait { builder.keep() } else { builder };
+        if $args.replace { builder.replace() } else { builder }
+    }};
 }
 
 impl Args {
@@ -48,18 +102,15 @@ impl Args {
             Some(payload) => payload.into_encoded_bytes(),
             None => read_stdin().await?,
         };
-        let mut publish = queue.publish(payload).priority(self.priority);
-        if let Some(title) = &self.title {
-            publish = publish.title(title);
+        let publish = with_options!(self, queue.publish(payload));
+        let receipt = self.title.iter().fold(publish, |publish, title| publish.title(title)).await?;
+        if self.wait {
+            return print_outcome(&queue, receipt.id(), None, output).await;
         }
-        if let Some(kind) = &self.kind {
-            publish = publish.kind(kind);
-        }
-        let receipt = publish.await?;
         print(output, receipt);
         flush_ids(output).await;
         if receipt.is_duplicate() {
-            return Err(Exit::new(Code::NothingToDo, "a message with this title is in the queue already"));
+            return Err(Exit::new(Code::NothingToDo, "an equal message was published first"));
         }
         Ok(())
     }
@@ -71,7 +122,9 @@ impl Args {
         let (mut report, mut is_reading) = (Report::default(), true);
         let mut interrupt = std::pin::pin!(coordq::shutdown_signal());
         while is_reading || !in_flight.is_empty() {
-            let has_room = in_flight.len() < BATCHES_IN_FLIGHT && lines_in_flight < LINES_IN_FLIGHT;
+            // A batch that waits for room would be overtaken by the next.
+            let most_batches = if self.wait_for_room.is_some() { 1 } else { BATCHES_IN_FLIGHT };
+            let has_room = in_flight.len() < most_batches && lines_in_flight < LINES_IN_FLIGHT;
             tokio::select! {
                 biased;
                 () = &mut interrupt, if is_reading => report.stop(Exit::failed("interrupted")),
@@ -96,10 +149,7 @@ impl Args {
                 Some(batch) = batches.next(), if is_reading && has_room => match batch {
                     Ok(batch) if batch.is_empty() => is_reading = false,
                     Ok(batch) => {
-                        let mut publish = queue.publish_all(batch.iter().map(|line| &line.payload)).priority(self.priority);
-                        if let Some(kind) = &self.kind {
-                            publish = publish.kind(kind);
-                        }
+                        let publish = with_options!(self, queue.publish_all(batch.iter().map(|line| &line.payload)));
                         let numbers: Vec<u64> = batch.iter().map(|line| line.number).collect();
                         lines_in_flight += numbers.len();
                         in_flight.push_back(publish.into_future().map(|outcomes| (numbers, outcomes)));
@@ -159,7 +209,11 @@ impl Report {
     fn finish(self) -> Result {
         let Some(cause) = self.cause else { return Ok(()) };
         let describe = |&(first, last, code): &(u64, u64, Code)| match code {
-            Code::Done => Some(format!("lines {first}-{last} are stored; ")),
+            Code::Done => Some(format!(
+                "{} stored; ",
+                if first == last { format!("line {first} is") } else { format!("lines {first}-{last} are") }
+            )),
+            Code::OutcomeUnknown if first == last => Some(format!("line {first} may be stored; ")),
             Code::OutcomeUnknown => Some(format!("lines {first}-{last} may be stored; ")),
             _ => None,
         };

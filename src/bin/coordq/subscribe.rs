@@ -1,11 +1,11 @@
 //! `coordq subscribe`.
 
-use coordq::{Client, Delivery, ErrorKind, StreamExt};
+use coordq::{Client, Delivery, ErrorKind, Raw, StreamExt};
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 
 use crate::exit::{Exit, Result};
-use crate::output::{Destination, Output, STALLED_READER, quiet_if_closed};
+use crate::output::{Destination, Output, STALLED_READER, quiet_if_closed, reader_gone};
 
 /// Messages that are there at once share a write and a sync.
 const BATCH: usize = 1024;
@@ -16,7 +16,7 @@ const BATCH: usize = 1024;
 pub struct Args {
     /// The queue, which is made if need be
     queue: String,
-    /// Allow writing to a pipe, where a message is lost if the reader dies before using it
+    /// Allow writing to a pipe, where what the pipe holds is lost if the reader dies before using it
     #[arg(long)]
     auto_ack: bool,
     /// Take only this kind; can be given more than once
@@ -25,7 +25,7 @@ pub struct Args {
     /// Stop after this many messages
     #[arg(long, value_name = "N")]
     count: Option<u64>,
-    /// Stop when no message is ready or running
+    /// Stop when no message is ready, running or retrying
     #[arg(long)]
     until_empty: bool,
 }
@@ -45,7 +45,13 @@ impl Args {
         if self.until_empty {
             subscribe = subscribe.until_empty();
         }
-        let mut shutdown = std::pin::pin!(coordq::shutdown_signal());
+        let mut shutdown = std::pin::pin!(async {
+            tokio::select! {
+                () = coordq::shutdown_signal() => {}
+                () = reader_gone() => {}
+            }
+        });
+        output.start_on_a_fresh_line();
         let mut batches = subscribe.await?.ready_chunks(BATCH);
         let mut acks = FuturesUnordered::new();
         loop {
@@ -57,7 +63,7 @@ impl Args {
                     continue;
                 }
                 batch = batches.next() => match batch {
-                    Some(batch) => batch.into_iter().collect::<coordq::Result<Vec<_>>>()?,
+                    Some(batch) => all_or_released(batch)?,
                     None => break,
                 },
             };
@@ -69,9 +75,12 @@ impl Args {
                 written = &mut write => (Some(written), false),
                 () = &mut shutdown => (tokio::time::timeout(STALLED_READER, write).await.ok(), true),
             };
-            if let Some(written) = written {
-                written.map_err(quiet_if_closed)?;
+            if let Some(Ok(())) = written {
                 acks.push(join_all(batch.into_iter().map(Delivery::ack)));
+            } else {
+                // Closing the client waits for these.
+                batch.into_iter().for_each(|delivery| drop(delivery.release()));
+                written.transpose().map_err(quiet_if_closed)?;
             }
             if is_stopping {
                 break;
@@ -81,6 +90,14 @@ impl Args {
         let last: Vec<coordq::Result<()>> = acks.concat().await;
         Ok(last.into_iter().collect::<coordq::Result<()>>()?)
     }
+}
+
+fn all_or_released(batch: Vec<coordq::Result<Delivery<Raw>>>) -> coordq::Result<Vec<Delivery<Raw>>> {
+    let error = batch.iter().find_map(|delivery| delivery.as_ref().err().cloned());
+    let deliveries = batch.into_iter().flatten();
+    let Some(error) = error else { return Ok(deliveries.collect()) };
+    deliveries.for_each(|delivery| drop(delivery.release()));
+    Err(error)
 }
 
 /// A subscriber outlasts any outage. The stream itself reports what it cannot outlast.

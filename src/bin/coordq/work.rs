@@ -4,15 +4,19 @@ use std::ffi::OsString;
 use std::sync::Arc;
 use std::time::Duration;
 
-use coordq::{Client, Job, Raw, shutdown_signal};
+use coordq::{Client, Failure, Job, Raw, Worker, shutdown_signal};
+use futures::TryFutureExt;
 use tokio::sync::watch;
 
 use crate::child::{Failed, Program};
 use crate::exit::{Exit, Result};
+use crate::output::reader_gone;
+use crate::parse;
 
 const ABOUT_THE_COMMAND: &str = "\
 CMD runs with no shell. The payload is its stdin, and COORDQ_ID, COORDQ_ATTEMPT and COORDQ_TOKEN are set. Exit code 0 \
-acks the message; after any other it runs again a second later. CMD is killed if its claim is in doubt or the worker dies.
+completes the message, 65 makes it dead, and any other spends an attempt, with the end of its stderr as the error. CMD \
+gets SIGKILL if its time is up, its claim is in doubt or the worker dies.
 
 A first SIGTERM or Ctrl-C lets running commands finish, and a second kills them.";
 
@@ -31,17 +35,29 @@ pub struct Args {
     /// A name for this worker, which `ls` shows beside its messages
     #[arg(long)]
     pub name: Option<String>,
-    /// Stop after this many messages
+    /// Stop after this many runs, failed ones included
     #[arg(long, value_name = "N")]
     count: Option<u64>,
-    /// Stop when no message is ready or running, here or elsewhere
+    /// Stop when no message is ready, running or retrying, here or elsewhere
     #[arg(long)]
     until_empty: bool,
     /// Stop when there is nothing to do right now
     #[arg(long, conflicts_with = "until_empty")]
     until_idle: bool,
+    /// Kill a command that runs for longer, which spends an attempt
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    timeout: Option<Duration>,
+    /// Wait this long before each retry, in place of the queue's growing back-off
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    backoff: Option<Duration>,
+    /// Rest this long after each command
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    pause: Option<Duration>,
+    /// Store the command's stdout, of at most 512 KiB, as the message's result
+    #[arg(long)]
+    result: bool,
     /// How long running commands get to finish after a signal
-    #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = humantime::parse_duration)]
+    #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = parse::duration)]
     shutdown_timeout: Duration,
     /// The command and its arguments
     #[arg(last = true, required = true, value_name = "CMD")]
@@ -51,25 +67,31 @@ pub struct Args {
 impl Args {
     pub async fn run(self, client: &Client) -> Result {
         let queue = client.raw_queue(&self.queue)?.only_kinds(&self.kind)?;
-        let program = Arc::new(Program::new(self.command)?);
+        let program = Arc::new(Program::new(self.command, self.result)?);
         let (fatal, mut fatal_seen) = watch::channel(None);
-        let handler = move |job: Job<Raw>| {
+        let run = move |job: Job<Raw>| {
             let (program, fatal) = (program.clone(), fatal.clone());
             async move {
-                program.run(&job).await.map_err(|failed| match failed {
-                    Failed::Message(cause) => cause.into(),
-                    Failed::ToStart(exit) => {
-                        fatal.send_replace(Some(exit.clone()));
-                        exit.message.into()
+                match program.run(&job).await {
+                    Ok(stdout) => Ok(stdout),
+                    Err(Failed::Attempt(error)) => Err(error.into()),
+                    Err(Failed::Permanently(error)) => Err(Failure::permanent(error)),
+                    Err(Failed::Blameless(exit)) => {
+                        fatal.send_replace(Some(exit));
+                        Err(Failure::release())
                     }
-                })
+                }
             }
         };
-        let mut worker = client.worker().handle(&queue, handler);
+        let mut worker = match self.result {
+            true => client.worker().handle(&queue, run),
+            false => client.worker().handle(&queue, move |job| run(job).map_ok(drop)),
+        };
         worker = worker.concurrency(self.concurrency.into()).shutdown_timeout(self.shutdown_timeout);
-        if let Some(count) = self.count {
-            worker = worker.limit(count);
-        }
+        worker = self.count.into_iter().fold(worker, Worker::limit);
+        worker = self.timeout.into_iter().fold(worker, Worker::timeout);
+        worker = self.backoff.into_iter().fold(worker, Worker::backoff);
+        worker = self.pause.into_iter().fold(worker, Worker::pause_between);
         if self.until_empty {
             worker = worker.stop_when_empty();
         } else if self.until_idle {
@@ -78,7 +100,8 @@ impl Args {
 
         let shutdown = async {
             tokio::select! {
-                () = shutdown_signal() => tracing::info!("stopping once the running commands finish; signal again to kill them"),
+                () = shutdown_signal() => tracing::info!("stopping; running commands may finish, unless you signal again"),
+                () = reader_gone(), if !self.result => tracing::info!("stopping, because nothing reads stdout any more"),
                 Ok(()) = fatal_seen.changed() => {}
             }
         };

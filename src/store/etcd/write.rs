@@ -111,6 +111,7 @@ impl<'a> Plan<'a> {
                 (Some(present(key(), *version)), Some(TxnOp::put(key(), data.to_vec(), None)))
             }
             Op::Delete { version, .. } => (Some(present(key(), *version)), Some(TxnOp::delete(key(), None))),
+            Op::WriteOwned { data, .. } => (None, Some(TxnOp::put(key(), data.to_vec(), None))),
             Op::DeleteOwned { .. } => (None, Some(TxnOp::delete(key(), None))),
             Op::DeleteDir { path, version } => {
                 self.compares.push(absent(keys.children(path)).with_prefix());

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 pub(crate) use self::server::MemoryServer;
 use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch};
 use crate::config::Config;
+use crate::env::TokioClock;
 use crate::error::{Error, ErrorKind, Result};
 use crate::sync::Lock;
 
@@ -68,8 +69,13 @@ impl Memory {
 
     pub(crate) fn expire(&self) {
         if let Some(session) = self.session_id.locked().take() {
+            self.session.send_modify(|session| session.alive_until = Some(Instant::now()));
             self.server.locked().end_session(session);
         }
+    }
+
+    pub(crate) fn clock(&self) -> TokioClock {
+        TokioClock { started: self.server.locked().started }
     }
 
     /// Stands in for the round trip: other tasks get to run, as they would while a server works.
@@ -141,6 +147,10 @@ impl Store for Memory {
     async fn close(&self) {
         self.disconnect(Error::closed());
         self.expire();
+    }
+
+    fn as_memory(&self) -> Option<&Memory> {
+        Some(self)
     }
 }
 

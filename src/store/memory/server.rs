@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::SystemTime;
 
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -17,21 +18,26 @@ pub(crate) struct MemoryServer {
     pub(super) tree: Tree,
     watches: BTreeMap<Path, Vec<(Target, oneshot::Sender<()>)>>,
     sessions: u64,
-    started: Instant,
+    pub(super) started: (SystemTime, Instant),
 }
 
 impl MemoryServer {
     /// The store of that name, or a new one if there is no name.
     pub(crate) fn named(name: Option<&str>) -> Arc<Mutex<Self>> {
         let new = || {
-            let server = Self { tree: Tree::default(), watches: BTreeMap::new(), sessions: 0, started: Instant::now() };
+            let server = Self {
+                tree: Tree::default(),
+                watches: BTreeMap::new(),
+                sessions: 0,
+                started: (SystemTime::now(), Instant::now()),
+            };
             Arc::new(Mutex::new(server))
         };
         name.map_or_else(new, |name| NAMED.locked().entry(name.to_owned()).or_insert_with(new).clone())
     }
 
     pub(super) fn clock_ms(&self) -> u64 {
-        self.started.elapsed().as_millis() as u64
+        self.started.1.elapsed().as_millis() as u64
     }
 
     pub(super) fn open_session(&mut self) -> u64 {

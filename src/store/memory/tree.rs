@@ -100,6 +100,7 @@ impl Tree {
             Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => entry.is_none(),
             Op::Update { version, .. } | Op::Check { version, .. } => is_at(version),
             Op::Delete { version, .. } | Op::DeleteDir { version, .. } => is_at(version) && is_leaf(),
+            Op::WriteOwned { is_new, .. } => entry.is_none() == *is_new,
             Op::DeleteOwned { .. } => entry.is_some() && is_leaf(),
         }
     }
@@ -116,7 +117,7 @@ impl Tree {
             notify(path, Event::Created);
         };
         match op {
-            Op::Create { path, data } => create(self, path, data, None),
+            Op::Create { path, data } | Op::WriteOwned { path, data, is_new: true } => create(self, path, data, None),
             Op::CreateRun { paths, data } => paths.iter().for_each(|path| create(self, path, data, None)),
             Op::Ephemeral { path } => create(self, path, &Bytes::new(), Some(session)),
             Op::Append { dir, label, data } => {
@@ -126,10 +127,10 @@ impl Tree {
                 committed.note_appended(dir, number + 1);
                 create(self, &dir.join(&format!("{label}.{number}")), data, None);
             }
-            Op::Update { path, data, .. } => {
+            Op::Update { path, data, .. } | Op::WriteOwned { path, data, .. } => {
                 let Some(entry) = self.entry_mut(path) else { return };
                 (entry.data, entry.version, entry.commit) = (data.clone(), entry.version.wrapping_add(1), commit);
-                committed.updated.push(Version(entry.version.into()));
+                committed.updated.extend(matches!(op, Op::Update { .. }).then_some(Version(entry.version.into())));
                 notify(path, Event::Updated);
             }
             Op::Delete { path, .. } | Op::DeleteOwned { path } | Op::DeleteDir { path, .. } => {

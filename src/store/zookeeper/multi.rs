@@ -52,7 +52,8 @@ fn add(multi: &mut zk::MultiWriter<'_>, op: &Op) -> Result<(), zk::Error> {
     let expected = |version: &Option<Version>| version.map(|Version(version)| version as i32);
     let path = op.path().as_str();
     match op {
-        Op::Create { data, .. } => multi.add_create(path, data, &PERSISTENT),
+        Op::WriteOwned { data, is_new: false, .. } => multi.add_set_data(path, data, None),
+        Op::Create { data, .. } | Op::WriteOwned { data, .. } => multi.add_create(path, data, &PERSISTENT),
         Op::CreateRun { paths, data } => {
             paths.iter().try_for_each(|path| multi.add_create(path.as_str(), data, &PERSISTENT))
         }

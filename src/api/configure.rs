@@ -1,0 +1,79 @@
+//! Reading and changing a queue's settings.
+
+use super::Queue;
+use crate::error::{Error, Result};
+use crate::settings::Settings;
+use crate::store::{Freshness, Op, Version};
+use crate::token::Generation;
+
+impl<T> Queue<T> {
+    /// The queue's settings, or the defaults if it does not exist. Dropping the future has no effect.
+    pub async fn settings(&self) -> Result<Settings> {
+        Ok(self.stored_settings().await?.map(|(_, settings, _)| settings).unwrap_or_default())
+    }
+
+    /// Changes the settings, making the queue if need be, and returns them. Every publish and claim that commits
+    /// afterwards goes by them, in all clients. If the future is dropped, they may or may not be changed.
+    ///
+    /// `edit` is called again if someone else changes them at the same time, or if a reply is lost.
+    ///
+    /// ```
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
+    /// # let queue = coordq::Client::connect("memory://").await?.raw_queue("q")?;
+    /// queue.configure(|settings| settings.max_attempts = 3).await?;
+    /// # Ok(()) }
+    /// ```
+    ///
+    /// # Errors
+    /// `InvalidArgument` if a limit is 0, or the back-off's bounds are the wrong way round.
+    pub async fn configure(&self, edit: impl Fn(&mut Settings)) -> Result<Settings> {
+        let (ctx, mut sent) = (self.client.context()?, None);
+        loop {
+            let stored = self.stored_settings().await;
+            let stored = stored.map_err(|error| if sent.is_some() { Error::in_doubt(error) } else { error })?;
+            let mut settings = stored.as_ref().map(|(_, settings, _)| settings.clone()).unwrap_or_default();
+            if stored.is_some() && sent == Some(settings.encode()) {
+                return Ok(settings);
+            }
+            edit(&mut settings);
+            settings.check()?;
+            let Some((queue, _, version)) = stored else {
+                self.find_or_create().await?;
+                continue;
+            };
+            let data = settings.encode();
+            let ops = [
+                Op::Update { path: queue.settings(), data: data.clone(), version: Some(version) },
+                Op::touch(queue.wake()),
+            ];
+            match ctx.store.try_commit(&ops).await {
+                Ok(true) => {
+                    self.client.engine.trimmer.note_completions(queue);
+                    return Ok(settings);
+                }
+                Ok(false) => {}
+                Err(error) if error.is_transient() => sent = Some(data),
+                Err(error) => return Err(error),
+            }
+        }
+    }
+
+    /// Stops all consumers from claiming. Running messages finish, and publishing goes on.
+    /// Otherwise like [`configure`](Self::configure).
+    pub async fn pause(&self) -> Result<()> {
+        self.configure(|settings| settings.paused = true).await.map(drop)
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub async fn resume(&self) -> Result<()> {
+        self.configure(|settings| settings.paused = false).await.map(drop)
+    }
+
+    pub(super) async fn stored_settings(&self) -> Result<Option<(Generation, Settings, Version)>> {
+        let ctx = self.client.context()?;
+        let Some(queue) = self.find().await? else { return Ok(None) };
+        let path = queue.settings();
+        let node = ctx.patiently(|| ctx.store.read(&path, Freshness::Monotonic)).await?;
+        node.map(|node| Ok((queue, Settings::decode(&path, &node)?, node.version))).transpose()
+    }
+}

@@ -1,0 +1,123 @@
+//! `coordq config`, `coordq pause` and `coordq resume`.
+
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use coordq::{Client, Settings};
+use serde_json::{Map, Value};
+
+use crate::exit::{Code, Exit, Result};
+use crate::output::Output;
+use crate::parse;
+
+const SETTINGS: &str = "\
+Settings:
+  max_messages       refuse publishes at this many messages, in all states together
+  max_bytes          and at this size, such as 64MiB
+  max_attempts       how often a message may fail before it is dead
+  max_crashes        how often its consumer may die before it is dead
+  min_backoff        the wait after a first failure, which doubles with each further one
+  max_backoff        the longest such wait
+  keep_completed     true or false; a number or a duration means true, and sets one of the next two
+  max_completed      the most completed messages to keep
+  max_completed_age  how long to keep them
+  paused             true or false";
+
+/// Show a queue's settings, or set some, making the queue if need be
+#[derive(clap::Args)]
+#[command(after_help = SETTINGS)]
+pub struct Args {
+    /// The queue
+    queue: String,
+    /// The settings to change
+    #[arg(value_name = "KEY=VALUE", value_parser = parse::pair)]
+    changes: Vec<(String, String)>,
+}
+
+#[derive(clap::Args)]
+pub struct Switch {
+    /// The queue
+    queue: String,
+}
+
+impl Args {
+    pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+        let queue = client.raw_queue(&self.queue)?;
+        let apply = |settings: &mut Settings| {
+            self.changes.iter().try_for_each(|(key, value)| {
+                set(settings, &key.trim().to_ascii_lowercase().replace('-', "_"), value.trim())
+                    .map_err(|cause| Exit::usage(format_args!("cannot set {key:?} to {value:?}: {cause}")))
+            })
+        };
+        apply(&mut Settings::default())?;
+        let settings = match self.changes.is_empty() {
+            true if !queue.exists().await? => return Err(Exit::no_queue(Code::Failed, &self.queue)),
+            true => queue.settings().await?,
+            false => queue.configure(|settings| drop(apply(settings))).await?,
+        };
+        if output.is_json {
+            output.json(&Map::from_iter(shown(&settings).map(|(key, value)| (key.to_owned(), value))).into());
+        } else {
+            for (key, value) in shown(&settings) {
+                output.line(format_args!("{key}={}", value.as_str().map_or_else(|| value.to_string(), str::to_owned)));
+            }
+        }
+        output.flush().await
+    }
+}
+
+impl Switch {
+    pub async fn set_paused(self, client: &Client, is_paused: bool) -> Result {
+        let queue = client.raw_queue(&self.queue)?;
+        if !queue.exists().await? {
+            return Err(Exit::no_queue(Code::Failed, &self.queue));
+        }
+        Ok(if is_paused { queue.pause().await } else { queue.resume().await }?)
+    }
+}
+
+fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
+    fn number<N: std::str::FromStr>(value: &str) -> Result<N, String> {
+        value.replace('_', "").parse().map_err(|_| "expected a whole number that is not too large".into())
+    }
+    let flag = || value.to_ascii_lowercase().parse::<bool>().map_err(|_| "expected true or false".to_owned());
+    match key {
+        "max_messages" => settings.max_messages = number(value)?,
+        "max_bytes" => {
+            settings.max_bytes = value.parse::<ByteSize>().map_err(|_| "expected a size such as 64MiB")?.as_u64()
+        }
+        "max_attempts" => settings.max_attempts = number(value)?,
+        "max_crashes" => settings.max_crashes = number(value)?,
+        "min_backoff" => settings.min_backoff = parse::duration(value)?,
+        "max_backoff" => settings.max_backoff = parse::duration(value)?,
+        "max_completed" => settings.max_completed = number(value)?,
+        "max_completed_age" => settings.max_completed_age = parse::duration(value)?,
+        "paused" => settings.paused = flag()?,
+        "keep_completed" => match (flag(), number(value), parse::duration(value)) {
+            (Ok(keeps), ..) => settings.keep_completed = keeps,
+            (_, Ok(0), _) => settings.keep_completed = false,
+            (_, Ok(count), _) => (settings.keep_completed, settings.max_completed) = (true, count),
+            (.., Ok(age)) => (settings.keep_completed, settings.max_completed_age) = (true, age),
+            _ => return Err("expected true, false, a number or a duration".into()),
+        },
+        _ => return Err(format!("the settings are {}", shown(settings).map(|(key, _)| key).join(", "))),
+    }
+    Ok(())
+}
+
+/// Each in a form that can be set again.
+fn shown(settings: &Settings) -> [(&'static str, Value); 10] {
+    let duration = |duration: Duration| humantime::format_duration(duration).to_string().replace(' ', "").into();
+    [
+        ("max_messages", settings.max_messages.into()),
+        ("max_bytes", settings.max_bytes.into()),
+        ("max_attempts", settings.max_attempts.into()),
+        ("max_crashes", settings.max_crashes.into()),
+        ("min_backoff", duration(settings.min_backoff)),
+        ("max_backoff", duration(settings.max_backoff)),
+        ("keep_completed", settings.keep_completed.into()),
+        ("max_completed", settings.max_completed.into()),
+        ("max_completed_age", duration(settings.max_completed_age)),
+        ("paused", settings.paused.into()),
+    ]
+}

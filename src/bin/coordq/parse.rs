@@ -1,0 +1,52 @@
+//! Values as people type them.
+
+use std::time::{Duration, SystemTime};
+
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use coordq::{State, Unique};
+
+pub fn duration(text: &str) -> Result<Duration, String> {
+    humantime::parse_duration(text).map_err(|cause| cause.to_string())
+}
+
+/// RFC 3339, or a date and time in the local zone.
+pub fn time(text: &str) -> Result<SystemTime, String> {
+    let local =
+        |_| Ok(text.parse::<jiff::civil::DateTime>()?.to_zoned_datetime(jiff::tz::TimeZone::system())?.timestamp());
+    let time = text.parse::<jiff::Timestamp>().or_else(local).and_then(SystemTime::try_from);
+    time.map_err(|_: jiff::Error| {
+        "expected a time such as 2030-01-31T09:00:00Z, or 2030-01-31 09:00 for local time".into()
+    })
+}
+
+/// A time, or how long ago.
+pub fn past_time(text: &str) -> Result<SystemTime, String> {
+    match duration(text) {
+        Ok(ago) => Ok(SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH)),
+        Err(_) => time(text).map_err(|cause| format!("{cause}, or how long ago, such as 2h")),
+    }
+}
+
+pub fn pair(text: &str) -> Result<(String, String), String> {
+    text.split_once('=')
+        .map(|(key, value)| (key.to_owned(), value.to_owned()))
+        .ok_or_else(|| "expected KEY=VALUE".into())
+}
+
+pub fn unique(text: &str) -> Result<Unique, String> {
+    match text.to_ascii_lowercase().as_str() {
+        "until-started" => Ok(Unique::UntilStarted),
+        "until-ended" => Ok(Unique::UntilEnded),
+        "while-running" => Ok(Unique::WhileRunning),
+        _ => duration(text)
+            .map(Unique::For)
+            .map_err(|_| "expected until-started, until-ended, while-running or a duration".into()),
+    }
+}
+
+pub fn state() -> impl TypedValueParser<Value = State> {
+    let named = |name: String| {
+        State::ALL.iter().copied().find(|state| name.eq_ignore_ascii_case(state.as_str())).ok_or("no such state")
+    };
+    PossibleValuesParser::new(State::ALL.iter().map(|state| state.as_str())).try_map(named)
+}

@@ -1,0 +1,118 @@
+//! Taking the locks of some messages, and sorting out which of those to deliver.
+
+use std::sync::Arc;
+
+use super::claim::{Claim, Grant, Lock, Tenure};
+use super::source::Source;
+use crate::error::{ErrorKind, Result};
+use crate::message::transition::{self, Verdict};
+use crate::message::{self, Record, Slot, Stored};
+use crate::owner::{Applied, Rejection, Standing};
+use crate::settings::Settings;
+use crate::store::{Freshness, Path, Version};
+
+/// Reading within the claim saves a round trip, but on etcd it holds up all other writes meanwhile.
+const READ_WITH_CLAIM_BYTES: usize = 64 * 1024;
+
+/// What came of a try at claiming.
+#[derive(Default)]
+pub(super) struct Haul {
+    pub claims: Vec<Claim>,
+    /// The listing was out of date, so the bucket must be read again.
+    pub is_stale: bool,
+}
+
+/// Locks `slots`, and then reads them, which proves that they are still there.
+pub(super) async fn claim(
+    source: Arc<Source>,
+    standing: Standing,
+    (settings, version): (Arc<Settings>, Version),
+    slots: Vec<Slot>,
+) -> Result<Haul> {
+    let ctx = &source.engine.ctx;
+    let slots = without_running_equals(&source, slots).await?;
+    if slots.is_empty() {
+        return Ok(Haul::default());
+    }
+    let is_waiting_if_suspect = source.selection.isolates_suspects;
+    let lock = message::Lock { owner: standing.owner.id.0, claimed_at_ms: ctx.env.now_ms(), is_waiting_if_suspect };
+    let paths: Vec<Path> = slots.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
+    let mut change = transition::claim(source.queue(), &slots, &lock);
+    change.settings = Some(version);
+    if slots.iter().map(|slot| slot.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES {
+        change.then_read.clone_from(&paths);
+    }
+    let Applied { commit: token, read, .. } = match standing.owner.claim(change).outcome().await {
+        Ok(applied) => applied,
+        Err(Rejection::QueueGone) => return Err(source.destroyed()),
+        // Only a fenced owner is left in doubt, and recovery releases whatever it locked.
+        Err(Rejection::Failed(error)) if error.kind() != ErrorKind::OutcomeUnknown => return Err(error),
+        Err(rejection) => {
+            source.inbox.count_claim(matches!(rejection, Rejection::Conflict { .. }));
+            if matches!(rejection, Rejection::Outdated) || slots.iter().any(|slot| slot.label.exclusive.is_some()) {
+                source.ask_for_restart();
+            }
+            return Ok(Haul { claims: Vec::new(), is_stale: true });
+        }
+    };
+    source.inbox.locked(slots.len());
+    let tenure = Arc::new(Tenure { term: standing.term.clone(), destroyed: source.gone.clone() });
+    let grant = Arc::new(Grant { source: source.clone(), standing, tenure, settings, token, lock });
+    let locks: Vec<Lock> = slots.iter().map(|slot| Lock::new(&grant, slot.clone())).collect();
+    let mut nodes = match read.filter(|nodes| nodes.len() == paths.len()) {
+        Some(nodes) => nodes.into_iter(),
+        None => ctx.patiently(|| source.store().read_all(&paths, Freshness::Monotonic)).await?.into_iter(),
+    };
+
+    let (mut haul, mut freeing) = (Haul { claims: Vec::with_capacity(slots.len()), is_stale: false }, Vec::new());
+    for (slot, lock) in slots.into_iter().zip(locks) {
+        let node = nodes.next().flatten();
+        let body = slot.label.has_body.then(|| nodes.next().flatten()).flatten();
+        let Some(node) = node else {
+            haul.is_stale = true;
+            lock.give_back();
+            continue;
+        };
+        match Stored::decode(slot, &node).and_then(|message| Ok((message.payload(body)?, message))) {
+            Ok((payload, mut message)) if source.takes_kind(message.record.kind.as_deref()) => {
+                if let Some(reason) = why_dead(&message.record, &grant) {
+                    tracing::warn!(queue = ?source.selection.name, id = %message.id(), reason, "a message is dead");
+                    Claim::new(lock, message, payload).settle(Verdict::Bury { reason });
+                    continue;
+                }
+                freeing.extend(transition::free_digest(&mut message).map(|change| grant.insist(change)));
+                haul.claims.push(Claim::new(lock, message, payload));
+            }
+            Ok(_) => lock.set_aside(),
+            Err(error) => {
+                tracing::warn!(queue = ?source.selection.name, %error, "leaving a message alone");
+                lock.set_aside();
+            }
+        }
+    }
+    // Before any of them starts, or an equal published after the start could be taken for a duplicate.
+    for freed in freeing {
+        if !freed.await {
+            return Ok(Haul { claims: Vec::new(), is_stale: true });
+        }
+    }
+    source.inbox.count_claim(haul.is_stale);
+    Ok(haul)
+}
+
+/// The others wait for the `wake` that comes with the end of each run.
+async fn without_running_equals(source: &Source, mut slots: Vec<Slot>) -> Result<Vec<Slot>> {
+    let run_locks: Vec<Path> = slots.iter().filter_map(Slot::run_lock).collect();
+    let mut taken = source.store().read_all(&run_locks, Freshness::Monotonic).await?.into_iter();
+    slots.retain(|slot| slot.label.exclusive.is_none() || taken.next().flatten().is_none());
+    Ok(slots)
+}
+
+fn why_dead(record: &Record, grant: &Grant) -> Option<String> {
+    let has_expired = record.crashes == 0 && record.expires_at_ms.is_some_and(|end| end < grant.lock.claimed_at_ms);
+    if record.crashes >= grant.settings.max_crashes {
+        Some(format!("its consumer crashed {} times while holding it", record.crashes))
+    } else {
+        has_expired.then(|| "it expired before it was started".to_owned())
+    }
+}

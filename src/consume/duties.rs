@@ -1,0 +1,61 @@
+//! What a consumer does for its queue besides consuming.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::sleep;
+
+use super::source::Source;
+use crate::engine::Engine;
+use crate::error::Result;
+use crate::token::Generation;
+use crate::upkeep::{ReapLimits, Reaper, Timetable};
+
+const SWEEP_EVERY: Duration = Duration::from_secs(60);
+/// While a pass finds something to remove, the next follows soon, or digests could be made faster than they go.
+const SWEEP_AGAIN: Duration = Duration::from_millis(100);
+/// One poll in this many does a little of the sweeping, for queues that have no other consumers.
+const POLLS_PER_SWEEP: u64 = 16;
+
+pub(super) async fn run(source: Arc<Source>) {
+    let (Engine { ctx, trimmer, .. }, queue) = (&*source.engine, source.queue());
+    let mut timetable = timetable(&source.engine, queue);
+    let sweep = async {
+        let (mut reaper, mut pause) = (Reaper::new(ctx, queue), SWEEP_EVERY);
+        loop {
+            sleep(std::mem::replace(&mut pause, SWEEP_EVERY)).await;
+            if source.rank() > 0 {
+                continue;
+            }
+            trimmer.note_completions(queue);
+            match reaper.run_once(ctx, &ReapLimits::default()).await {
+                Ok(reaped) if reaped.expired + reaped.orphaned > 0 => {
+                    tracing::debug!(queue = ?source.selection.name, ?reaped, "reaped digests");
+                    pause = SWEEP_AGAIN;
+                }
+                Ok(_) => {}
+                Err(error) => tracing::debug!(%error, "could not reap digests"),
+            }
+        }
+    };
+    tokio::join!(biased; timetable.run(|| source.rank()), sweep);
+}
+
+/// The same duties for a consumer that only glances.
+pub(crate) async fn run_once(engine: &Engine, queue: Generation) -> Result<()> {
+    promote_due(engine, queue).await?;
+    if engine.ctx.env.random().is_multiple_of(POLLS_PER_SWEEP) {
+        engine.trimmer.note_completions(queue);
+        let limits = ReapLimits { max_time: Duration::from_millis(10), ..ReapLimits::default() };
+        Reaper::new(&engine.ctx, queue).run_once(&engine.ctx, &limits).await?;
+    }
+    Ok(())
+}
+
+pub(super) async fn promote_due(engine: &Engine, queue: Generation) -> Result<()> {
+    timetable(engine, queue).run_once().await
+}
+
+fn timetable(engine: &Engine, queue: Generation) -> Timetable<'_> {
+    Timetable::new(&engine.ctx, &engine.presence, &engine.trimmer, queue)
+}

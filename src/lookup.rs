@@ -1,0 +1,49 @@
+//! Finding and reading messages without claiming them.
+
+use std::sync::Arc;
+
+use crate::codec;
+use crate::error::Result;
+use crate::message::{MessageId, Pointer, Slot, Stored};
+use crate::store::{Freshness, Path, Store};
+use crate::token::Generation;
+
+pub(crate) struct Located {
+    pub message: Stored,
+    pub is_locked: bool,
+}
+
+/// Lists the bucket that the id names or, if the message has left that, the one that its index node names.
+pub(crate) async fn locate(store: &(dyn Store + 'static), queue: Generation, id: MessageId) -> Result<Option<Located>> {
+    let (index, uid, mut place) = (queue.index(id.uid), id.uid.to_string(), id.origin);
+    loop {
+        let bucket = Arc::new(queue.bucket(place));
+        // In one snapshot, so that a message on the move is never in neither.
+        let ([moved], [listing]) = store.view([index.clone()], [bucket.messages.clone()], Freshness::Monotonic).await?;
+        let mut named = listing.iter().filter(|child| child.name.starts_with(&uid));
+        if let Some(slot) = named.find_map(|child| Slot::new(&bucket, &child.name)) {
+            if let ([Some(node), lock], []) =
+                store.view([slot.path.clone(), slot.lock()], [], Freshness::Monotonic).await?
+            {
+                let message = Stored::decode(slot, &node)?;
+                return Ok((message.id() == id).then_some(Located { message, is_locked: lock.is_some() }));
+            }
+            continue;
+        }
+        match moved.map(|node| Pointer::decode(&index, &node)).transpose()? {
+            Some((now_at, _)) if now_at.origin != place => place = now_at.origin,
+            _ => return Ok(None),
+        }
+    }
+}
+
+/// Those of `slots` that are still there and can be read.
+pub(crate) async fn read_messages(store: &(dyn Store + 'static), slots: &[Slot]) -> Result<Vec<Stored>> {
+    let paths: Vec<Path> = slots.iter().map(|slot| slot.path.clone()).collect();
+    let nodes = store.read_all(&paths, Freshness::Monotonic).await?;
+    Ok(slots
+        .iter()
+        .zip(nodes)
+        .filter_map(|(slot, node)| codec::or_report(Stored::decode(slot.clone(), &node?)))
+        .collect())
+}

@@ -1,0 +1,99 @@
+//! A message that has yet to be stored.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+
+use crate::env::{ms_after, ms_of};
+use crate::error::{Error, ErrorKind, Result};
+use crate::name::{Name, Priority};
+use crate::token::Digest;
+
+/// The largest payload or result: 512 KiB.
+pub const MAX_PAYLOAD_BYTES: usize = 512 * 1024;
+
+#[derive(Clone, Debug)]
+pub(crate) struct Draft {
+    pub payload: Bytes,
+    pub options: Arc<Options>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Options {
+    pub title: Option<Name>,
+    pub kind: Option<Name>,
+    pub priority: Priority,
+    pub headers: BTreeMap<String, String>,
+    pub due: Option<When>,
+    pub expires: Option<When>,
+    pub max_attempts: Option<u32>,
+    pub is_held: bool,
+    pub is_kept: bool,
+    pub unique: Option<Unique>,
+    pub replaces: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum When {
+    After(Duration),
+    At(SystemTime),
+}
+
+/// For how long a message is the only one of its equals. Messages are equal if they have the same title or, having
+/// none, the same kind and payload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Unique {
+    /// Until it is claimed. An equal can then be published, and may run at the same time.
+    UntilStarted,
+    /// Until it is completed, dead or deleted. This is what a title means by itself.
+    UntilEnded,
+    /// For this long after it is published, whatever becomes of it: an idempotency key.
+    For(Duration),
+    /// Equals are all stored, but never run at the same time.
+    WhileRunning,
+}
+
+impl When {
+    pub(crate) fn ms(self, now_ms: u64) -> u64 {
+        match self {
+            Self::After(delay) => ms_after(now_ms, delay),
+            Self::At(time) => ms_of(time),
+        }
+    }
+}
+
+impl Options {
+    pub(crate) fn header_bytes(&self) -> usize {
+        self.headers.iter().map(|(name, value)| name.len() + value.len()).sum()
+    }
+}
+
+impl Draft {
+    pub(crate) fn check_size(bytes: usize) -> Result<()> {
+        if bytes <= MAX_PAYLOAD_BYTES {
+            return Ok(());
+        }
+        let cause = format!("it has {bytes} bytes, over the limit of {MAX_PAYLOAD_BYTES} (512 KiB)");
+        Err(Error::new(ErrorKind::TooLarge, cause))
+    }
+
+    pub(crate) fn bytes(&self) -> usize {
+        self.payload.len() + self.options.header_bytes()
+    }
+
+    pub(crate) fn uniqueness(&self) -> Option<(Unique, Digest)> {
+        let Options { title, kind, unique, .. } = &*self.options;
+        let unique = unique.or(title.as_ref().map(|_| Unique::UntilEnded))?;
+        let digest = match title {
+            Some(title) => Digest::digest(title.as_str().as_bytes()),
+            // No text has the byte 0xff, so this equals neither a title nor another split into kind and payload.
+            None => {
+                Digest::digest(&[kind.as_ref().map_or("", Name::as_str).as_bytes(), &[0xff], &self.payload].concat())
+            }
+        };
+        Some((unique, digest))
+    }
+}

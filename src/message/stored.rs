@@ -1,0 +1,105 @@
+//! A message at its place in the store.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use super::{Label, MessageId, Record};
+use crate::codec;
+use crate::error::Result;
+use crate::layout::{Bucket, Log, Place};
+use crate::store::{Node, Path, Version};
+use crate::token::{Digest, Generation};
+
+/// From this many crashes on, a message is suspected of causing them. One ordinary crash slows nothing.
+const CRASHES_TO_SUSPECT: u32 = 2;
+
+/// Where a message is, as a listing shows it.
+#[derive(Clone, Debug)]
+pub(crate) struct Slot {
+    pub bucket: Arc<Bucket>,
+    pub label: Label,
+    pub path: Path,
+}
+
+impl Slot {
+    /// `None` if the name is not a message's.
+    pub(crate) fn new(bucket: &Arc<Bucket>, name: &str) -> Option<Self> {
+        Some(Self::labelled(bucket, name, Label::parse(name)?))
+    }
+
+    pub(crate) fn labelled(bucket: &Arc<Bucket>, name: &str, label: Label) -> Self {
+        Self { bucket: bucket.clone(), label, path: bucket.messages.join(name) }
+    }
+
+    /// How many of `slots` weigh no more than `bytes` together; at least one.
+    pub(crate) fn within<'a>(slots: impl Iterator<Item = &'a Self>, bytes: usize) -> usize {
+        let totals = slots.scan(0, |total, slot| {
+            *total += slot.label.weight();
+            Some(*total)
+        });
+        totals.take_while(|&total| total <= bytes).count().max(1)
+    }
+
+    pub(crate) fn lock(&self) -> Path {
+        self.bucket.locks.join(self.path.split().1)
+    }
+
+    pub(crate) fn run_lock(&self) -> Option<Path> {
+        self.label.exclusive.map(|digest| self.bucket.queue.run_lock(digest))
+    }
+
+    pub(crate) fn body(&self) -> Option<Path> {
+        self.label.has_body.then(|| self.bucket.queue.body(self.label.uid))
+    }
+}
+
+/// A message as it was read, without its body.
+#[derive(Clone, Debug)]
+pub(crate) struct Stored {
+    pub slot: Slot,
+    pub record: Record,
+    pub version: Version,
+}
+
+impl Stored {
+    pub(crate) fn decode(slot: Slot, node: &Node) -> Result<Self> {
+        Ok(Self { record: codec::decode(&slot.path, node)?, slot, version: node.version })
+    }
+
+    pub(crate) fn id(&self) -> MessageId {
+        let origin = self.record.origin.as_deref().and_then(Place::parse);
+        MessageId { origin: origin.unwrap_or(self.slot.bucket.place), uid: self.slot.label.uid }
+    }
+
+    pub(crate) fn queue(&self) -> Generation {
+        self.slot.bucket.queue
+    }
+
+    pub(crate) fn log(&self) -> Log {
+        self.slot.bucket.place.log
+    }
+
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.record.crashes >= CRASHES_TO_SUSPECT
+    }
+
+    /// The digest that is tied to this message. It holds that only until it ends.
+    pub(crate) fn digest(&self) -> Option<Path> {
+        self.record.unique.as_ref().and_then(|unique| Digest::parse(&unique.digest)).map(|d| self.queue().digest(d))
+    }
+
+    pub(crate) fn result(&self) -> Option<Path> {
+        self.record.result_bytes.map(|_| self.queue().result(self.slot.label.uid))
+    }
+
+    /// The payload, given the body node if the message has one.
+    pub(crate) fn payload(&self, body: Option<Node>) -> Result<Bytes> {
+        let payload = body.map_or_else(|| self.record.payload.clone(), |body| body.data);
+        if payload.len() == self.record.payload_bytes() {
+            Ok(payload)
+        } else {
+            Err(codec::unreadable(&self.slot.path, "its body is missing or has the wrong length"))
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! What becomes of a message that has run, or that an operator settles.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::{Grip, discard, put, take};
+use crate::env::{Env, ms_after};
+use crate::layout::Log;
+use crate::message::{Change, ErrorRecord, Record, RunRecord, Stored};
+use crate::settings::Settings;
+use crate::store::Op;
+
+const KEPT_ERRORS: usize = 5;
+const MAX_ERROR_BYTES: usize = 1024;
+
+#[derive(Clone, Debug)]
+pub(crate) enum Verdict {
+    Complete {
+        result: Option<Bytes>,
+    },
+    /// Spends an attempt. `backoff` overrides the queue's.
+    Fail {
+        error: String,
+        backoff: Option<Duration>,
+    },
+    /// Spends an attempt, and all that are left.
+    Reject {
+        error: String,
+    },
+    /// Makes it dead without its having run.
+    Bury {
+        reason: String,
+    },
+    Snooze {
+        delay: Duration,
+    },
+}
+
+pub(crate) struct Occasion<'a> {
+    pub env: &'a dyn Env,
+    pub settings: &'a Settings,
+    pub host: &'a str,
+    /// The worker's name and when it started the message, if it did.
+    pub run: Option<(&'a str, Instant)>,
+    /// The message's fields, if its handler has changed them.
+    pub fields: Option<String>,
+}
+
+pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: Occasion<'_>) -> Change {
+    let mut change = take(message, grip);
+    let Occasion { env, settings, host, run, fields } = occasion;
+    if let Verdict::Complete { result } = &verdict {
+        change.tally.completed = 1;
+        let has_news = result.is_some() || fields.is_some() || !message.record.fields.is_empty();
+        if !(has_news || settings.keep_completed || message.record.is_kept) {
+            discard(&mut change, message);
+            return change;
+        }
+    }
+
+    let now_ms = env.now_ms();
+    let mut record = Record { due_at_ms: None, ..message.record.clone() };
+    record.fields = fields.unwrap_or(record.fields);
+    if let Some((worker, started)) = run {
+        let started_at_ms = now_ms.saturating_sub(started.elapsed().as_millis() as u64);
+        let (host, worker) = (host.to_owned(), worker.to_owned());
+        record.last_run = Some(Box::new(RunRecord { host, worker, started_at_ms, ended_at_ms: now_ms }));
+        record.expires_at_ms = None;
+    }
+    record.attempts =
+        record.attempts.saturating_add(matches!(verdict, Verdict::Fail { .. } | Verdict::Reject { .. }).into());
+    if let Verdict::Fail { error, .. } | Verdict::Reject { error } | Verdict::Bury { reason: error } = &verdict {
+        record.errors.drain(..record.errors.len().saturating_sub(KEPT_ERRORS - 1));
+        record.errors.push(ErrorRecord { at_ms: now_ms, host: host.to_owned(), text: shorten(error) });
+    }
+    let (log, delay) = match verdict {
+        Verdict::Complete { result } => {
+            record.result_bytes = result.as_ref().map(|result| result.len() as u32);
+            let path = change.queue.result(message.slot.label.uid);
+            change.ops.extend(result.map(|data| Op::WriteOwned { path, data, is_new: true }));
+            (Log::Completed, None)
+        }
+        Verdict::Fail { backoff, .. } if record.attempts < record.max_attempts.unwrap_or(settings.max_attempts) => {
+            (Log::Retrying, Some(backoff.unwrap_or_else(|| settings.backoff(record.attempts, env.random()))))
+        }
+        Verdict::Fail { .. } | Verdict::Reject { .. } | Verdict::Bury { .. } => (Log::Dead, None),
+        Verdict::Snooze { delay } => (Log::Scheduled, Some(delay)),
+    };
+    record.due_at_ms = delay.map(|delay| ms_after(now_ms, delay));
+    record.ended_at_ms = log.has_ended().then_some(now_ms);
+    put(&mut change, message, log, record);
+    change
+}
+
+/// Keeps both ends: what failed is usually at the start, and why at the end.
+fn shorten(text: &str) -> String {
+    if text.len() <= MAX_ERROR_BYTES {
+        return text.to_owned();
+    }
+    let half = (MAX_ERROR_BYTES - '…'.len_utf8()) / 2;
+    let head = (0..=half).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
+    let tail = (text.len() - half..).find(|&start| text.is_char_boundary(start)).unwrap_or(text.len());
+    format!("{}…{}", &text[..head], &text[tail..])
+}

@@ -1,0 +1,65 @@
+//! Reading a queue's counts: its totals plus every lane's share, in one snapshot.
+
+use super::ledger::Ledger;
+use super::record::read_records;
+use crate::codec;
+use crate::error::Result;
+use crate::layout;
+use crate::message::{Tally, TallyRecord};
+use crate::settings::Settings;
+use crate::store::{Child, Freshness, Node, Path, Store, Version};
+use crate::token::{Generation, OwnerId};
+
+/// Owners that come during a count spoil it. After this many tries, one that is off by their work will do.
+const TRIES: usize = 4;
+
+pub(crate) struct Census {
+    pub tally: Tally,
+    pub settings: Settings,
+    pub settings_version: Version,
+    pub totals: Node,
+    pub owners: usize,
+    /// The seats of owners that are alive.
+    pub consumers: usize,
+}
+
+impl Census {
+    /// `None` means that the queue was destroyed.
+    pub(crate) async fn take(store: &(dyn Store + 'static), queue: Generation) -> Result<Option<Self>> {
+        let ids =
+            |listing: &[Child]| listing.iter().filter_map(|child| OwnerId::parse(&child.name)).collect::<Vec<_>>();
+        let mut owners = ids(&store.list(&layout::owners(), Freshness::Monotonic).await?);
+        let mut tries = 0;
+        loop {
+            let records = read_records(store, &owners).await?;
+            let lanes = records.iter().flat_map(|(owner, record)| record.lanes(*owner));
+            let paths: Vec<Path> = [queue.settings(), queue.totals()].into_iter().chain(lanes).collect();
+            let snapshot = store.snapshot(&paths, &[layout::owners(), layout::alive()], Freshness::Monotonic).await?;
+            let present = ids(&snapshot.dirs[0]);
+            tries += 1;
+            if tries < TRIES && present.iter().any(|owner| !owners.contains(owner)) {
+                owners = present;
+                continue;
+            }
+
+            let [Some(settings), Some(totals), lanes @ ..] = &snapshot.nodes[..] else { return Ok(None) };
+            let mut tally =
+                Tally::from(codec::or_report(codec::decode::<TallyRecord>(&paths[1], totals)).unwrap_or_default());
+            for (path, lane) in paths[2..].iter().zip(lanes) {
+                let ledger = lane.as_ref().and_then(|lane| codec::or_report(Ledger::decode(path, lane)));
+                tally += ledger.map(|(_, ledger)| ledger.get(queue)).unwrap_or_default();
+            }
+            let alive: Vec<_> =
+                snapshot.dirs[1].iter().filter_map(|child| Some(OwnerId::parse_alive(&child.name)?.0)).collect();
+            let seats = records.iter().filter(|(owner, _)| alive.contains(owner)).flat_map(|(_, record)| &record.seats);
+            return Ok(Some(Self {
+                tally,
+                settings: Settings::decode(&paths[0], settings)?,
+                settings_version: settings.version,
+                totals: totals.clone(),
+                owners: present.len(),
+                consumers: seats.filter(|seat| seat.queue == queue.0).count(),
+            }));
+        }
+    }
+}

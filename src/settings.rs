@@ -1,0 +1,151 @@
+//! A queue's stored settings.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+
+use crate::codec;
+use crate::error::{Error, Result};
+use crate::store::{Node, Path};
+
+/// The settings of a queue, which are stored with it and hold for all its clients.
+/// Change them with [`Queue::configure`](crate::Queue::configure).
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Settings {
+    /// Publishing is refused at this many messages, in all states together: 250,000.
+    pub max_messages: u64,
+    /// And at this many bytes of payloads, headers, errors, fields and results: 128 MiB.
+    pub max_bytes: u64,
+    /// How often a message may fail before it is dead, unless it has a number of its own: 25.
+    pub max_attempts: u32,
+    /// How often a consumer may die while running a message before that is dead: 5.
+    pub max_crashes: u32,
+    /// The wait after a first failure, which doubles with each further one: 1 s.
+    pub min_backoff: Duration,
+    /// The longest wait after a failure: 1 h.
+    pub max_backoff: Duration,
+    /// Whether every completed message is kept. Otherwise only those with a result or merged fields are, and those
+    /// published with [`keep`](crate::Publish::keep).
+    pub keep_completed: bool,
+    /// The most completed messages to keep: 10,000.
+    pub max_completed: u64,
+    /// How long to keep them: a day.
+    pub max_completed_age: Duration,
+    /// While it is set, nothing is claimed.
+    pub paused: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            max_messages: 250_000,
+            max_bytes: 128 << 20,
+            max_attempts: 25,
+            max_crashes: 5,
+            min_backoff: Duration::from_secs(1),
+            max_backoff: Duration::from_secs(3600),
+            keep_completed: false,
+            max_completed: 10_000,
+            max_completed_age: Duration::from_secs(24 * 3600),
+            paused: false,
+        }
+    }
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct SettingsRecord {
+    #[prost(uint64, tag = "1")]
+    max_messages: u64,
+    #[prost(uint64, tag = "2")]
+    max_bytes: u64,
+    #[prost(uint32, tag = "3")]
+    max_attempts: u32,
+    #[prost(uint32, tag = "4")]
+    max_crashes: u32,
+    #[prost(uint64, tag = "5")]
+    min_backoff_ms: u64,
+    #[prost(uint64, tag = "6")]
+    max_backoff_ms: u64,
+    #[prost(bool, tag = "7")]
+    keep_completed: bool,
+    #[prost(uint64, tag = "8")]
+    max_completed: u64,
+    #[prost(uint64, tag = "9")]
+    max_completed_age_ms: u64,
+    #[prost(bool, tag = "10")]
+    paused: bool,
+}
+
+impl Settings {
+    pub(crate) fn decode(path: &Path, node: &Node) -> Result<Self> {
+        let record: SettingsRecord = codec::decode(path, node)?;
+        let settings = Self {
+            max_messages: record.max_messages,
+            max_bytes: record.max_bytes,
+            max_attempts: record.max_attempts,
+            max_crashes: record.max_crashes,
+            min_backoff: Duration::from_millis(record.min_backoff_ms),
+            max_backoff: Duration::from_millis(record.max_backoff_ms),
+            keep_completed: record.keep_completed,
+            max_completed: record.max_completed,
+            max_completed_age: Duration::from_millis(record.max_completed_age_ms),
+            paused: record.paused,
+        };
+        settings.check().map(|()| settings).map_err(|cause| codec::unreadable(path, cause))
+    }
+
+    pub(crate) fn encode(&self) -> Bytes {
+        let ms = |duration: Duration| duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
+        codec::encode(&SettingsRecord {
+            max_messages: self.max_messages,
+            max_bytes: self.max_bytes,
+            max_attempts: self.max_attempts,
+            max_crashes: self.max_crashes,
+            min_backoff_ms: ms(self.min_backoff),
+            max_backoff_ms: ms(self.max_backoff),
+            keep_completed: self.keep_completed,
+            max_completed: self.max_completed,
+            max_completed_age_ms: ms(self.max_completed_age),
+            paused: self.paused,
+        })
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let zeroes = [
+            ("max_messages", self.max_messages == 0),
+            ("max_bytes", self.max_bytes == 0),
+            ("max_attempts", self.max_attempts == 0),
+            ("max_crashes", self.max_crashes == 0),
+            ("max_completed", self.max_completed == 0),
+            ("max_completed_age", self.max_completed_age.is_zero()),
+        ];
+        match zeroes.into_iter().find(|&(_, is_zero)| is_zero) {
+            Some((name, _)) => Err(Error::invalid(format_args!("{name} must be more than 0"))),
+            None if self.min_backoff > self.max_backoff => {
+                Err(Error::invalid("min_backoff must not be over max_backoff"))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// The wait after that many failures. Up to a tenth is added at random, so that messages which failed together
+    /// do not all come back together.
+    pub(crate) fn backoff(&self, failures: u32, random: u64) -> Duration {
+        let doubled = self.min_backoff.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)));
+        let wait = doubled.min(self.max_backoff);
+        wait.saturating_add(wait / 10_000 * (random % 1000) as u32)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_backoff_doubles_to_its_limit_with_a_tenth_of_jitter() {
+        let seconds = |failures, random| Settings::default().backoff(failures, random).as_secs_f64();
+        assert_eq!([1, 2, 3, 12, 13, u32::MAX].map(|failures| seconds(failures, 0)), [1., 2., 4., 2048., 3600., 3600.]);
+        assert_eq!((seconds(1, 500), seconds(13, 999).floor()), (1.05, 3959.));
+    }
+}

@@ -1,0 +1,62 @@
+//! Removes kept completions that are too old or too many, or whose room is needed.
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::layout::Log;
+use crate::log::{self, Reader};
+use crate::lookup::read_messages;
+use crate::message::{Slot, Stored, Tally, transition};
+use crate::owner::Census;
+use crate::owner::ledger::add_to_totals;
+use crate::store::Op;
+use crate::token::Generation;
+
+/// Each is a condition, and etcd takes 128.
+const AT_ONCE: usize = 96;
+const MAX_CONFLICTS: usize = 8;
+
+/// Removes the oldest, as far as the settings call for it and then `for_room` more. Returns how many went.
+///
+/// Each transaction is conditional on the totals that it was planned by, so two clients never both remove the excess.
+pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Result<u64> {
+    let store = &*ctx.store;
+    let (mut reader, mut evicted, mut conflicts) = (Reader::new(queue, Log::Completed), 0, 0);
+    while let Some(page) = reader.next_page(store).await? {
+        let slots: Vec<Slot> = page.entries.iter().filter_map(|entry| Slot::new(&page.bucket, &entry.name)).collect();
+        let mut rest = &slots[..];
+        while !rest.is_empty() {
+            let Some(Census { tally, settings, totals, .. }) = Census::take(store, queue).await? else {
+                return Ok(evicted);
+            };
+            let excess =
+                tally.of(Log::Completed).0.saturating_sub(settings.max_completed).max(for_room.saturating_sub(evicted));
+            let oldest_kept = u128::from(ctx.env.now_ms()).saturating_sub(settings.max_completed_age.as_millis());
+            let is_too_old = |message: &Stored| u128::from(message.record.ended_at_ms.unwrap_or(0)) < oldest_kept;
+            let piece = &rest[..rest.len().min(AT_ONCE)];
+            let messages = read_messages(store, piece).await?;
+            let doomed =
+                (0..).zip(&messages).take_while(|&(index, message)| index < excess || is_too_old(message)).count();
+
+            let (mut ops, mut removed): (Vec<Op>, _) = (Vec::new(), Tally::default());
+            for change in messages[..doomed].iter().map(transition::delete) {
+                ops.extend(change.ops);
+                removed += change.tally;
+            }
+            ops.push(add_to_totals(queue.totals(), &totals, removed)?);
+            if doomed > 0 && !store.try_commit(&ops).await? {
+                conflicts += 1;
+                if conflicts < MAX_CONFLICTS { continue } else { return Ok(evicted) }
+            }
+            evicted += doomed as u64;
+            if doomed < messages.len() {
+                return Ok(evicted);
+            }
+            rest = &rest[piece.len()..];
+        }
+        if !page.is_closed {
+            break;
+        }
+        log::trim(store, &page.bucket).await?;
+    }
+    Ok(evicted)
+}

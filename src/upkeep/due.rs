@@ -1,0 +1,286 @@
+//! Makes scheduled and retrying messages ready when they are due.
+//!
+//! They wait in the order of their arrival, with the due time in their names. A timetable knows a few of the earliest
+//! names in each bucket, and reads no message before its time. A closed bucket only ever loses messages, so a note on
+//! it that nothing there is due before some time stays true, and spares everyone else the listing.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{join_all, select_all};
+use tokio::time::{sleep, timeout};
+
+use super::Trimmer;
+use crate::codec;
+use crate::context::{Context, LOOK_ANYWAY};
+use crate::error::Result;
+use crate::layout::{Bucket, Log, Place, parse_bucket};
+use crate::log::open_bucket;
+use crate::message::{Change, Slot, Stored, transition};
+use crate::owner::{Presence, Rejection};
+use crate::store::{Freshness, Load, Node, Op, Path, Target, Watch};
+use crate::token::Generation;
+
+/// How many names that are not yet due are remembered of each bucket.
+const NAMES_AHEAD: usize = 32;
+const MESSAGES_AT_ONCE: usize = 1000;
+const BYTES_AT_ONCE: usize = 4 << 20;
+/// How much longer each consumer waits than the one ranked before it, up to the third.
+const RANK_LAG_MS: u64 = 50;
+/// Lets messages that arrive, or fall due, close together share a listing and a transaction.
+const BREATHER: Duration = Duration::from_millis(10);
+const PAUSE_AFTER_LOSING: Duration = Duration::from_millis(100);
+/// A `poll` needs one message, so it does not work through all that are due.
+const ROUNDS_PER_GLANCE: usize = 4;
+
+/// What a closed bucket's own node may hold.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Note {
+    #[prost(uint64, tag = "1")]
+    nothing_due_before_ms: u64,
+}
+
+pub(crate) struct Timetable<'a> {
+    ctx: &'a Context,
+    presence: &'a Presence,
+    trimmer: &'a Trimmer,
+    queue: Generation,
+    sheets: BTreeMap<Place, Sheet>,
+}
+
+/// What is known of one bucket.
+struct Sheet {
+    bucket: Arc<Bucket>,
+    /// Its earliest messages, in order.
+    next: VecDeque<Slot>,
+    /// Nothing else in it is due before then. `None` if there is nothing else.
+    rest_ms: Option<u64>,
+    /// Whether that was learnt after it was closed.
+    is_final: bool,
+}
+
+#[derive(PartialEq)]
+enum Round {
+    NothingDue,
+    Promoted,
+    /// Someone else changed a bucket first.
+    Lost,
+}
+
+fn due_ms(slot: &Slot) -> u64 {
+    slot.label.due_ms.unwrap_or(0)
+}
+
+impl<'a> Timetable<'a> {
+    pub(crate) fn new(ctx: &'a Context, presence: &'a Presence, trimmer: &'a Trimmer, queue: Generation) -> Self {
+        Self { ctx, presence, trimmer, queue, sheets: BTreeMap::new() }
+    }
+
+    /// Promotes what is due now, up to a limit.
+    pub(crate) async fn run_once(&mut self) -> Result<()> {
+        self.survey().await?;
+        for _ in 0..ROUNDS_PER_GLANCE {
+            if self.round(0).await? == Round::NothingDue {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// `rank` is how many consumers come before this one. They get a head start, so that one does the work.
+    pub(crate) async fn run(&mut self, rank: impl Fn() -> usize) {
+        let mut backoff = self.ctx.env.backoff();
+        loop {
+            if let Err(error) = self.watch_and_promote(&rank).await {
+                tracing::debug!(%error, "could not promote due messages");
+                self.sheets.clear();
+                backoff.wait().await;
+            }
+        }
+    }
+
+    /// Works by what is in the logs now, until something is added to them.
+    async fn watch_and_promote(&mut self, rank: &impl Fn() -> usize) -> Result<()> {
+        let mut watches: Vec<Watch> = Vec::new();
+        for log in Log::TIMED {
+            watches.push(self.ctx.store.watch(Target::Node(self.queue.log(log))).await?);
+        }
+        for open in self.survey().await? {
+            watches.push(self.ctx.store.watch(Target::Additions(open)).await?);
+        }
+        let mut changed = std::pin::pin!(timeout(LOOK_ANYWAY, select_all(watches)));
+        loop {
+            let lag_ms = RANK_LAG_MS * rank().min(3) as u64;
+            let wait = match self.round(lag_ms).await? {
+                Round::Lost if lag_ms > 0 => PAUSE_AFTER_LOSING,
+                Round::Promoted | Round::Lost => Duration::ZERO,
+                Round::NothingDue => {
+                    let next =
+                        self.sheets.values().filter_map(|sheet| sheet.next.front().map(due_ms).or(sheet.rest_ms)).min();
+                    let left = next.map(|due| due.saturating_add(lag_ms).saturating_sub(self.ctx.env.now_ms()));
+                    left.map_or(LOOK_ANYWAY, Duration::from_millis).clamp(BREATHER, LOOK_ANYWAY)
+                }
+            };
+            tokio::select! {
+                biased;
+                _ = &mut changed => break,
+                () = sleep(wait), if !wait.is_zero() => {}
+                () = std::future::ready(()), if wait.is_zero() => {}
+            }
+        }
+        sleep(BREATHER).await;
+        Ok(())
+    }
+
+    /// Finds out which buckets there are, and returns the open ones.
+    async fn survey(&mut self) -> Result<Vec<Path>> {
+        let (store, logs) = (&self.ctx.store, Log::TIMED.map(|log| self.queue.log(log)));
+        let (heads, listings) = store.view(logs.clone(), logs.clone(), Freshness::Monotonic).await?;
+        let (mut known, mut open, mut unknown) = (std::mem::take(&mut self.sheets), Vec::new(), Vec::new());
+        for (index, log) in Log::TIMED.into_iter().enumerate() {
+            let Some(head) = &heads[index] else { continue };
+            let last = open_bucket(&logs[index], head)?;
+            for place in
+                listings[index].iter().filter_map(|child| Some(Place { log, bucket: parse_bucket(&child.name)? }))
+            {
+                let sheet = known.remove(&place).filter(|sheet| sheet.is_final).unwrap_or_else(|| {
+                    let bucket = Arc::new(self.queue.bucket(place));
+                    if place.bucket < last {
+                        unknown.push(bucket.clone())
+                    } else {
+                        open.push(bucket.messages.clone())
+                    }
+                    Sheet { bucket, next: VecDeque::new(), rest_ms: Some(0), is_final: false }
+                });
+                self.sheets.insert(place, sheet);
+            }
+        }
+        for buckets in unknown.chunks(MESSAGES_AT_ONCE) {
+            let paths: Vec<Path> = buckets.iter().map(|bucket| bucket.messages.clone()).collect();
+            for (bucket, node) in buckets.iter().zip(store.read_all(&paths, Freshness::Monotonic).await?) {
+                if let Some((sheet, noted)) =
+                    self.sheets.get_mut(&bucket.place).zip(node.and_then(|node| noted_ms(bucket, &node)))
+                {
+                    (sheet.rest_ms, sheet.is_final) = (Some(noted), true);
+                }
+            }
+        }
+        Ok(open)
+    }
+
+    /// Promotes the earliest of the messages that have been due for `lag_ms`.
+    async fn round(&mut self, lag_ms: u64) -> Result<Round> {
+        let cutoff = self.ctx.env.now_ms().saturating_sub(lag_ms);
+        let due = |sheet: &Sheet| sheet.next.partition_point(|slot| due_ms(slot) <= cutoff);
+        while self.sheets.values().map(due).sum::<usize>() < MESSAGES_AT_ONCE {
+            let spent = self.sheets.iter().filter(|(_, sheet)| sheet.next.is_empty());
+            let earliest = spent.filter_map(|(&place, sheet)| Some((sheet.rest_ms?, place))).min();
+            let Some((_, place)) = earliest.filter(|&(rest_ms, _)| rest_ms <= cutoff) else { break };
+            self.list(place, cutoff).await?;
+        }
+
+        let mut slots: Vec<&Slot> = self.sheets.values().flat_map(|sheet| sheet.next.iter().take(due(sheet))).collect();
+        if slots.is_empty() {
+            return Ok(Round::NothingDue);
+        }
+        slots.sort_by_key(|slot| due_ms(slot));
+        slots.truncate(Slot::within(slots.iter().copied().take(MESSAGES_AT_ONCE), BYTES_AT_ONCE));
+        slots.sort_by_key(|slot| slot.bucket.place);
+        let slots: Vec<Slot> = slots.into_iter().cloned().collect();
+        self.promote(&slots).await
+    }
+
+    async fn list(&mut self, place: Place, cutoff: u64) -> Result<()> {
+        let Some(sheet) = self.sheets.get_mut(&place) else { return Ok(()) };
+        let (log, dir) = (self.queue.log(place.log), sheet.bucket.messages.clone());
+        let ([head, node], [listing]) =
+            self.ctx.store.view([log.clone(), dir.clone()], [dir.clone()], Freshness::Monotonic).await?;
+        let mut slots: Vec<Slot> = listing.iter().filter_map(|child| Slot::new(&sheet.bucket, &child.name)).collect();
+        slots.sort_by_key(due_ms);
+        let kept = slots.len().min(slots.partition_point(|slot| due_ms(slot) <= cutoff) + NAMES_AHEAD);
+        sheet.is_final = head.map(|head| open_bucket(&log, &head)).transpose()?.is_none_or(|open| open > place.bucket);
+        sheet.rest_ms = slots.get(kept).map(due_ms);
+        sheet.next = slots.drain(..kept).collect();
+
+        let Some(node) = node.filter(|_| sheet.is_final) else { return Ok(()) };
+        match sheet.next.front().map(due_ms) {
+            None => self.trimmer.note(&sheet.bucket),
+            // A note that is about to be out of date is not worth a write, which would make a promoter conflict.
+            Some(first) if first > cutoff + 1000 && noted_ms(&sheet.bucket, &node) != Some(first) => {
+                let data = codec::encode(&Note { nothing_due_before_ms: first });
+                self.ctx.store.try_commit(&[Op::Update { path: dir, data, version: Some(node.version) }]).await?;
+            }
+            Some(_) => {}
+        }
+        Ok(())
+    }
+
+    /// `slots` are grouped by bucket. Each bucket gets one change, of as many as can go together.
+    async fn promote(&mut self, slots: &[Slot]) -> Result<Round> {
+        let groups: Vec<&[Slot]> = slots.chunk_by(|a, b| a.bucket == b.bucket).collect();
+        let paths = groups
+            .iter()
+            .flat_map(|group| [&group[0].bucket.messages].into_iter().chain(group.iter().map(|slot| &slot.path)));
+        let mut nodes =
+            self.ctx.store.read_all(&paths.cloned().collect::<Vec<_>>(), Freshness::Monotonic).await?.into_iter();
+        let mut changes = Vec::new();
+        for group in groups {
+            let bucket = nodes.next().flatten();
+            let read = |(slot, node): (&Slot, Option<Node>)| codec::or_report(Stored::decode(slot.clone(), &node?));
+            let mut messages: Vec<Stored> = group.iter().zip(nodes.by_ref()).filter_map(read).collect();
+            // What is gone or unreadable is forgotten. The rest stay in the sheet until they have moved.
+            let Some(sheet) = self.sheets.get_mut(&group[0].bucket.place) else { continue };
+            sheet.next.drain(..group.len());
+            messages.iter().rev().for_each(|message| sheet.next.push_front(message.slot.clone()));
+            if sheet.next.is_empty() {
+                self.trimmer.note(&sheet.bucket);
+            }
+            let highest = messages.iter().map(|message| message.record.priority()).max();
+            messages.retain(|message| Some(message.record.priority()) == highest);
+            changes.extend(bucket.and_then(|bucket| self.largest_change(messages, &bucket)));
+        }
+        if changes.is_empty() {
+            return Ok(Round::Lost);
+        }
+
+        let owner = self.presence.owner().await?;
+        let send = |(change, moved): (Change, Vec<Stored>)| {
+            let mut ticket = owner.publish(change);
+            async move { (ticket.outcome().await, moved) }
+        };
+        let mut round = Round::Promoted;
+        for (outcome, moved) in join_all(changes.into_iter().map(send)).await {
+            match (outcome, self.sheets.get_mut(&moved[0].slot.bucket.place)) {
+                (Ok(_), Some(sheet)) => {
+                    let mut moved = moved.iter().peekable();
+                    sheet.next.retain(|slot| moved.next_if(|message| message.slot.path == slot.path).is_none());
+                    if sheet.next.is_empty() {
+                        self.trimmer.note(&sheet.bucket);
+                    }
+                }
+                (Err(Rejection::Failed(error)), _) => return Err(error),
+                _ => round = Round::Lost,
+            }
+        }
+        Ok(round)
+    }
+
+    fn largest_change(&self, mut messages: Vec<Stored>, bucket: &Node) -> Option<(Change, Vec<Stored>)> {
+        /// For the steps that the lane adds, and the longer path of the bucket that it picks.
+        const SPARE: Load = Load { steps: 16, conditions: 16, bytes: 64 * 1024, appended_dirs: 1 };
+        loop {
+            let (first, more) = messages.split_first()?;
+            let change = transition::promote(first, more, bucket);
+            let load = change.load(&first.slot.bucket.messages) + Load::of_dirs(&change.ops) + SPARE;
+            if self.ctx.store.fits(load) || more.is_empty() {
+                return Some((change, messages));
+            }
+            messages.truncate(messages.len().div_ceil(2));
+        }
+    }
+}
+
+fn noted_ms(bucket: &Bucket, node: &Node) -> Option<u64> {
+    codec::decode::<Note>(&bucket.messages, node).ok().map(|note| note.nothing_due_before_ms)
+}

@@ -1,0 +1,79 @@
+//! One run of one handler, and the settle that follows from it.
+
+use std::future::poll_fn;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
+use std::task::Poll;
+
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::sync::Mutex;
+
+use super::{Failure, Pace};
+use crate::consume::{Claim, Tenure};
+use crate::message::transition::Verdict;
+
+pub(super) enum Ended {
+    Settled,
+    Failed,
+    Cancelled,
+}
+
+type Handler = BoxFuture<'static, Result<Verdict, Failure>>;
+
+/// `turn` must be held while the handler runs. However this ends, the handler is dropped before the claim, so it has
+/// stopped before its message is released.
+pub(super) async fn supervise(claim: Claim, handler: Handler, turn: Option<Arc<Mutex<()>>>, pace: Pace) -> Ended {
+    let tenure = claim.task.tenure.clone();
+    // Kept until the settle is in the lane, ahead of the next suspect's start.
+    let mut _turn = None;
+    if let Some(turn) = turn {
+        let start = Box::pin(async { Some(turn.lock_owned().await).filter(|_| tenure.holds()) });
+        _turn = while_it_holds(&tenure, start).await.flatten();
+        if _turn.is_none() || !claim.start_suspect().await {
+            return Ended::Cancelled;
+        }
+    }
+    let handler = match pace.timeout {
+        Some(limit) => Box::pin(tokio::time::timeout(limit, handler).map(move |returned| {
+            returned.unwrap_or_else(|_| Err(format!("timed out after {}", humantime::format_duration(limit)).into()))
+        })),
+        None => handler,
+    };
+    let returned = while_it_holds(&tenure, AssertUnwindSafe(handler).catch_unwind()).await;
+
+    let (queue, message) = (&claim.task.queue, &claim.task.message);
+    let Some(returned) = returned else {
+        tracing::warn!(?queue, id = %message.id(), "stopped a handler whose claim is in doubt");
+        return Ended::Cancelled;
+    };
+    let returned = returned.unwrap_or_else(|panic| Err(Failure::from_panic(panic)));
+    let Some(verdict) = returned.map_or_else(|failure| failure.verdict(pace.backoff), Some) else {
+        return Ended::Cancelled;
+    };
+    let mut ended = Ended::Settled;
+    if let Verdict::Fail { error, .. } | Verdict::Reject { error } = &verdict {
+        let attempt = message.record.attempts.saturating_add(1);
+        tracing::warn!(?queue, id = %message.id(), attempt, ?error, "a handler failed");
+        ended = Ended::Failed;
+    }
+    claim.settle(verdict);
+    ended
+}
+
+/// `None` if the claim comes into doubt first.
+async fn while_it_holds<T>(tenure: &Tenure, mut work: impl Future<Output = T> + Unpin) -> Option<T> {
+    // Boxed and made on demand, because most handlers never wait.
+    let mut ended = None;
+    poll_fn(move |cx| {
+        // Before every poll, so that a handler does not run on for a moment after its process was frozen.
+        if !tenure.holds() {
+            return Poll::Ready(None);
+        }
+        match work.poll_unpin(cx) {
+            Poll::Pending => ended.get_or_insert_with(|| Box::pin(tenure.ended())).poll_unpin(cx).map(|()| None),
+            returned => returned.map(Some),
+        }
+    })
+    .await
+}

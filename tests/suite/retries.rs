@@ -1,0 +1,223 @@
+//! Failures, dead letters and crashes.
+
+use std::future::pending;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use super::common::{PATIENCE, eventually, soon};
+use super::site::{Site, close, counts, drain, info, next, publish_numbers, seconds, text};
+use crate::{Amended, ErrorKind, Failure, Job, Raw, State};
+
+on_every_store!(
+    a_message_keeps_its_id_options_and_bytes_wherever_it_goes,
+    the_backoff_grows_and_the_attempts_run_out,
+    only_the_last_errors_are_kept_and_each_is_bounded,
+    a_dropped_delivery_has_failed_and_holds_up_nothing,
+    a_handler_can_snooze_reject_release_or_run_out_of_time,
+    a_payload_that_does_not_decode_is_dead_with_its_bytes_and_the_reason,
+    a_message_that_has_not_started_by_its_expiry_is_dead,
+    all_dead_messages_can_be_retried_at_once,
+    a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not,
+    old_workers_leave_a_new_kind_alone_through_a_crash,
+    a_shutdown_on_the_last_attempt_spends_none,
+);
+
+const BRIEF: Duration = Duration::from_millis(20);
+
+async fn a_message_keeps_its_id_options_and_bytes_wherever_it_goes(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.min_backoff = BRIEF).await.unwrap();
+    let extremes = [u64::MAX.to_le_bytes(), i64::MIN.to_le_bytes()].concat();
+    for payload in [Vec::new(), extremes, "🦀".into(), (0..=255).cycle().take(5000).collect()] {
+        let publish = queue.publish(&payload).title("t").kind("k").priority(7).header("h", "é").max_attempts(2);
+        let id = publish.delay(BRIEF).await.unwrap().id();
+        let take = async |attempt| {
+            let delivery = queue.poll_timeout(PATIENCE).await.unwrap().unwrap();
+            assert!(delivery.payload()[..] == payload[..]);
+            assert_eq!((delivery.id(), delivery.attempt(), delivery.priority()), (id, attempt, 7));
+            assert_eq!((delivery.title(), delivery.kind(), &*delivery.headers()["h"]), (Some("t"), Some("k"), "é"));
+            delivery
+        };
+        take(1).await.snooze(BRIEF).await.unwrap();
+        take(1).await.fail("first").await.unwrap();
+        take(2).await.fail("second").await.unwrap();
+        let dead = info(&queue, id).await;
+        assert!(dead.state == State::Dead && dead.attempts == 2 && dead.payload[..] == payload[..]);
+        assert_eq!(queue.retry(id).await.unwrap(), Amended::Done);
+        assert_eq!((queue.hold(id).await.unwrap(), queue.unhold(id).await.unwrap()), (Amended::Done, Amended::Done));
+        take(1).await.ack().await.unwrap();
+        assert!(queue.get(id).await.unwrap().is_none());
+    }
+    assert_eq!(queue.stats().await.unwrap(), crate::Stats { completed: 4, ..Default::default() });
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn the_backoff_grows_and_the_attempts_run_out(site: Site) {
+    let (queue, first) = (site.queue().await, Duration::from_millis(100));
+    queue.configure(|settings| (settings.max_attempts, settings.min_backoff) = (4, first)).await.unwrap();
+    let id = queue.publish("x").await.unwrap().id();
+    let mut subscription = queue.subscribe().await.unwrap();
+    let mut delivery = next(&mut subscription).await;
+    for wait in [first, 2 * first, 4 * first] {
+        let failed = Instant::now();
+        delivery.fail("no").await.unwrap();
+        delivery = next(&mut subscription).await;
+        assert!(failed.elapsed() >= wait);
+    }
+    delivery.fail("no").await.unwrap();
+    let dead = info(&queue, id).await;
+    assert_eq!((dead.state, dead.attempts, queue.stats().await.unwrap().dead), (State::Dead, 4, 1));
+}
+
+async fn only_the_last_errors_are_kept_and_each_is_bounded(site: Site) {
+    let queue = site.queue().await;
+    let id = queue.publish("x").await.unwrap().id();
+    for attempt in 0..7 {
+        queue.poll().await.unwrap().unwrap().fail(format!("{attempt}{}!", "é".repeat(5000))).await.unwrap();
+        assert_eq!(queue.retry(id).await.unwrap(), Amended::Done);
+    }
+    let errors = info(&queue, id).await.errors;
+    assert_eq!(errors.iter().map(|error| &error.text[..1]).collect::<String>(), "23456");
+    assert!(errors.iter().all(|error| error.text.len() <= 1024 && error.text.ends_with('!') && !error.host.is_empty()));
+    assert!(errors.is_sorted_by_key(|error| error.at));
+}
+
+async fn a_dropped_delivery_has_failed_and_holds_up_nothing(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.min_backoff = seconds(3600)).await.unwrap();
+    publish_numbers(&queue, 0..2).await;
+    let id = queue.poll().await.unwrap().unwrap().id();
+    eventually("it is retrying", async || info(&queue, id).await.state == State::Retrying).await;
+    let failed = info(&queue, id).await;
+    assert!(failed.attempts == 1 && failed.errors[0].text.contains("dropped") && failed.due_at > failed.ended_at);
+    assert_eq!(text(queue.poll().await.unwrap().unwrap().payload()), "1");
+}
+
+async fn a_handler_can_snooze_reject_release_or_run_out_of_time(site: Site) {
+    let queue = site.queue().await;
+    queue.publish_all(["snooze", "reject", "hang", "release"]).max_attempts(2).await;
+    let has_released = std::sync::atomic::AtomicBool::new(false);
+    let handler = move |job: Job<Raw>| {
+        let is_first = job.payload()[..] == *b"release" && !has_released.swap(true, SeqCst);
+        async move {
+            match &job.payload()[..] {
+                b"snooze" => Err(Failure::snooze(seconds(3600))),
+                b"reject" => Err(Failure::permanent("never")),
+                b"hang" => pending().await,
+                _ if is_first => Err(Failure::release()),
+                _ => Ok(job.attempt()),
+            }
+        }
+    };
+    let log = soon(queue.client.worker().handle(&queue, handler).timeout(BRIEF).backoff(BRIEF).run_until_empty())
+        .await
+        .unwrap();
+    assert_eq!((log.processed, log.failed, log.cancelled), (5, 3, 1));
+    let all = queue.list().await.unwrap();
+    let all: Vec<_> =
+        all.iter().map(|m| (text(&m.payload), m.state, m.attempts, m.errors.last().map(|e| &*e.text))).collect();
+    let expected = [
+        ("snooze", State::Scheduled, 0, None),
+        ("reject", State::Dead, 1, Some("never")),
+        ("hang", State::Dead, 2, Some("timed out after 20ms")),
+        ("release", State::Completed, 0, None),
+    ];
+    assert_eq!(all, expected.map(|(payload, state, attempts, error)| (payload.to_owned(), state, attempts, error)));
+}
+
+async fn a_payload_that_does_not_decode_is_dead_with_its_bytes_and_the_reason(site: Site) {
+    let raw = site.queue().await;
+    raw.publish_all([&b"1"[..], b"\xffnot JSON", b"2"]).await;
+    let typed = raw.client.queue::<u32>("q").unwrap();
+    let log =
+        soon(raw.client.worker().handle(&typed, |_| async { Ok(()) }).limit(2).run_until(pending())).await.unwrap();
+    let [dead] = &raw.list().await.unwrap()[..] else { panic!("one is left") };
+    assert_eq!((log.processed, dead.state, &dead.payload[..]), (2, State::Dead, &b"\xffnot JSON"[..]));
+    assert!(dead.errors[0].text.contains("does not decode as u32"), "{dead:?}");
+}
+
+async fn a_message_that_has_not_started_by_its_expiry_is_dead(site: Site) {
+    let queue = site.queue().await;
+    let started = queue.publish("started").expires_in(seconds(3)).await.unwrap().id();
+    queue.poll().await.unwrap().unwrap().snooze(seconds(3)).await.unwrap();
+    let late = queue.publish("late").expires_in(BRIEF).await.unwrap().id();
+    queue.publish("in time").expires_in(seconds(3600)).await.unwrap();
+    sleep(seconds(3) + 2 * BRIEF).await;
+    assert_eq!(drain(&queue).await, ["in time", "started"]);
+    assert!(queue.get(started).await.unwrap().is_none());
+    assert!(info(&queue, late).await.errors[0].text.contains("expired"));
+    assert_eq!(queue.retry(late).await.unwrap(), Amended::Done);
+    assert_eq!(drain(&queue).await, ["late"]);
+}
+
+async fn all_dead_messages_can_be_retried_at_once(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..300).await;
+    let reject = |_| async { Err::<(), _>(Failure::permanent("no")) };
+    soon(queue.client.worker().handle(&queue, reject).run_until_empty()).await.unwrap();
+    assert_eq!((queue.retry_dead().await.unwrap(), queue.retry_dead().await.unwrap()), (300, 0));
+    assert!(drain(&queue).await.into_iter().eq((0..300).map(|number| number.to_string())));
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not(site: Site) {
+    let queue = site.queue().await;
+    queue.publish_all(["a", "b", "poison", "c", "d", "e", "f"]).await;
+    let deaths = Arc::new(AtomicUsize::new(0));
+    for life in 0.. {
+        assert!(life <= 5);
+        let rig = site.rig("orphan_grace=0s").await;
+        let (faults, deaths, died) = (rig.faults.clone(), deaths.clone(), tokio_util::sync::CancellationToken::new());
+        let death = died.clone();
+        // The others take longer, so they are still running when it strikes.
+        let handler = move |job: Job<Raw>| {
+            let (faults, deaths, death) = (faults.clone(), deaths.clone(), death.clone());
+            async move {
+                if &job.payload()[..] == b"poison" {
+                    deaths.fetch_add(1, SeqCst);
+                    faults.kill().await;
+                    death.cancel();
+                }
+                sleep(Duration::from_millis(300)).await;
+                Ok(())
+            }
+        };
+        let work = rig.client.worker().handle(&rig.queue(), handler).concurrency(8).run_until_empty();
+        if soon(died.run_until_cancelled(work)).await.is_some() {
+            break;
+        }
+    }
+    let [dead] = &queue.list().await.unwrap()[..] else { panic!("one is left") };
+    assert_eq!((&*text(&dead.payload), dead.state, dead.crashes, dead.attempts), ("poison", State::Dead, 5, 0));
+    assert!(dead.errors[0].text.contains("crashed 5 times") && deaths.load(SeqCst) == 5);
+    assert_eq!(counts(&queue).await, (0, 0, 6));
+}
+
+async fn old_workers_leave_a_new_kind_alone_through_a_crash(site: Site) {
+    let (old, new) = (site.queue().await.only_kinds(["old"]).unwrap(), site.rig("orphan_grace=0s").await);
+    let id = old.publish("new").kind("new").await.unwrap().id();
+    let mut subscription = old.subscribe().await.unwrap();
+    let _held = new.queue().poll().await.unwrap().unwrap();
+    new.faults.kill().await;
+    eventually("the old worker recovers it", async || info(&old, id).await.state == State::Ready).await;
+    old.publish("old").kind("old").await.unwrap();
+    assert_eq!(text(next(&mut subscription).await.payload()), "old");
+    let delivery = old.only_kinds(["new"]).unwrap().poll().await.unwrap().unwrap();
+    assert_eq!((delivery.id(), delivery.attempt(), delivery.crashes()), (id, 1, 1));
+}
+
+async fn a_shutdown_on_the_last_attempt_spends_none(site: Site) {
+    let queue = site.queue().await;
+    let id = queue.publish("x").max_attempts(1).await.unwrap().id();
+    let running = eventually("it runs", async || info(&queue, id).await.state == State::Running);
+    let worker = queue.client.worker().handle(&queue, |_| pending::<Result<(), Failure>>());
+    soon(worker.shutdown_timeout(BRIEF).run_until(running)).await.unwrap();
+    let after = info(&queue, id).await;
+    assert_eq!((after.state, after.attempts, after.crashes), (State::Ready, 0, 0));
+    assert_eq!(queue.publish("x").max_attempts(0).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
+}

@@ -1,0 +1,237 @@
+//! Equal messages, and the reaper.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::time::Duration;
+
+use futures::TryStreamExt;
+use futures::future::join_all;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::common::{eventually, soon};
+use super::faulty::Fault;
+use super::site::{Kind, Site, close, counts, drain, next, seconds, text};
+use crate::store::Op;
+use crate::{Amended, DigestInfo, ErrorKind, Job, Queue, Raw, ReapLimits, Unique};
+
+on_every_store!(
+    without_a_title_equal_means_the_same_kind_and_payload,
+    until_started_lets_an_equal_in_once_it_runs,
+    a_title_is_held_through_retries_and_freed_by_death,
+    a_period_outlasts_completion_and_then_lapses,
+    equals_that_are_unique_while_running_queue_up_and_never_overlap,
+    a_dead_owners_run_lock_is_freed_with_its_message,
+    replacing_takes_only_what_has_not_started,
+    a_hundred_racing_publishers_store_one_message,
+    the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes,
+    a_stalled_reaper_cannot_remove_a_newer_digest,
+);
+
+const BRIEF: Duration = Duration::from_millis(50);
+
+async fn digests(queue: &Queue<Raw>) -> Vec<DigestInfo> {
+    queue.digests().try_collect().await.unwrap()
+}
+
+fn whole_pass() -> ReapLimits {
+    ReapLimits { min_age: Duration::ZERO, max_time: seconds(3600), ..ReapLimits::default() }
+}
+
+async fn without_a_title_equal_means_the_same_kind_and_payload(site: Site) {
+    let queue = site.queue().await;
+    let mut duplicates = Vec::new();
+    for (kind, payload) in [("a", "bc"), ("ab", "c"), ("a", "bc"), ("a", "b")] {
+        duplicates.push(queue.publish(payload).kind(kind).unique(Unique::UntilEnded).await.unwrap().is_duplicate());
+    }
+    let bulk = queue.publish_all(["x", "y", "x"]).unique(Unique::UntilEnded).await;
+    duplicates.extend(bulk.iter().map(|receipt| receipt.as_ref().unwrap().is_duplicate()));
+    duplicates.push(queue.publish("x").await.unwrap().is_duplicate());
+    assert_eq!(duplicates, [false, false, true, false, false, false, true, false]);
+    drain(&queue).await;
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn until_started_lets_an_equal_in_once_it_runs(site: Site) {
+    let queue = site.queue().await;
+    let publish = async || queue.publish("x").title("t").unique(Unique::UntilStarted).await.unwrap();
+    assert!(!publish().await.is_duplicate() && publish().await.is_duplicate());
+    let first = queue.poll().await.unwrap().unwrap();
+    let second = publish().await;
+    assert!(!second.is_duplicate());
+    first.ack().await.unwrap();
+    assert_eq!(publish().await.id(), second.id(), "the first one's end must not free the second's digest");
+}
+
+async fn a_title_is_held_through_retries_and_freed_by_death(site: Site) {
+    let queue = site.queue().await;
+    let publish = async || queue.publish("x").title("t").max_attempts(2).await.unwrap();
+    let first = publish().await.id();
+    queue.poll().await.unwrap().unwrap().fail("no").await.unwrap();
+    assert_eq!((publish().await.id(), queue.retry(first).await.unwrap()), (first, Amended::Done));
+    queue.poll().await.unwrap().unwrap().fail("no").await.unwrap();
+
+    let second = publish().await;
+    assert!(!second.is_duplicate());
+    assert_eq!(
+        (queue.retry(first).await.unwrap_err().kind(), queue.retry_dead().await.unwrap()),
+        (ErrorKind::Duplicate, 0)
+    );
+    assert_eq!(drain(&queue).await.len(), 1);
+    assert_eq!((queue.retry(first).await.unwrap(), publish().await.id()), (Amended::Done, first));
+
+    // Deleting a dead one leaves its successor's digest alone.
+    assert_eq!(queue.cancel(first, "no").await.unwrap(), Amended::Done);
+    let third = publish().await.id();
+    assert_eq!((queue.delete(first).await.unwrap(), publish().await.id()), (Amended::Done, third));
+}
+
+async fn a_period_outlasts_completion_and_then_lapses(site: Site) {
+    let queue = site.queue().await;
+    let publish = async |title, period| queue.publish("x").title(title).unique(Unique::For(period)).await.unwrap();
+    let (long, short) = (publish("long", seconds(3600)).await, publish("short", BRIEF).await);
+    assert_eq!(drain(&queue).await.len(), 2);
+    sleep(2 * BRIEF).await;
+    assert_eq!(publish("long", seconds(3600)).await.id(), long.id());
+    let again = publish("short", seconds(3600)).await;
+    assert!(!again.is_duplicate() && again.id() != short.id());
+    assert_eq!(publish("short", seconds(3600)).await.id(), again.id());
+
+    // Consumers reap by themselves, but only once a minute.
+    if site.kind == Kind::Memory {
+        let _subscription = queue.subscribe().await.unwrap();
+        sleep(seconds(3600 + 180)).await;
+        assert_eq!(digests(&queue).await.len(), 0);
+    }
+}
+
+async fn equals_that_are_unique_while_running_queue_up_and_never_overlap(site: Site) {
+    let queues = [site.queue().await, site.queue().await];
+    let payloads = (0..60).map(|n| (n % 3).to_string());
+    assert!(
+        queues[0]
+            .publish_all(payloads)
+            .unique(Unique::WhileRunning)
+            .await
+            .iter()
+            .all(|r| !r.as_ref().unwrap().is_duplicate())
+    );
+    let running: Arc<[AtomicUsize; 3]> = Arc::default();
+    let work = |queue: &Queue<Raw>| {
+        let running = running.clone();
+        let handler = move |job: Job<Raw>| {
+            let running = running.clone();
+            async move {
+                let equals = &running[super::site::number(job.payload())];
+                assert_eq!(equals.fetch_add(1, SeqCst), 0);
+                sleep(Duration::from_millis(5)).await;
+                equals.fetch_sub(1, SeqCst);
+                Ok(())
+            }
+        };
+        queue.client.worker().handle(queue, handler).concurrency(4).run_until_empty()
+    };
+    assert!(soon(join_all(queues.iter().map(work))).await.into_iter().all(|log| log.unwrap().failed == 0));
+    assert_eq!((counts(&queues[0]).await, site.nodes("running", 4).await.len()), ((0, 0, 60), 0));
+}
+
+async fn a_dead_owners_run_lock_is_freed_with_its_message(site: Site) {
+    let (queue, rig) = (site.queue().await, site.rig("orphan_grace=0s").await);
+    queue.publish_all(["same", "same", "other"]).unique(Unique::WhileRunning).await;
+    let held = rig.queue().poll().await.unwrap().unwrap();
+    let mut subscription = queue.subscribe().await.unwrap();
+    assert_eq!(text(next(&mut subscription).await.payload()), "other");
+    rig.faults.kill().await;
+    assert_eq!(next(&mut subscription).await.id(), held.id());
+}
+
+async fn replacing_takes_only_what_has_not_started(site: Site) {
+    let queue = site.queue().await;
+    let replace = |payload: &str| queue.publish(payload).title("t").replace();
+    let first = replace(&"x".repeat(5000)).delay(seconds(3600)).await.unwrap();
+    let second = replace("second").hold().await.unwrap();
+    assert!(!second.is_duplicate() && queue.get(first.id()).await.unwrap().is_none());
+    let burst = join_all((0..20).map(|n| replace(&n.to_string()).into_future())).await;
+    assert!(burst.iter().all(|receipt| !receipt.as_ref().unwrap().is_duplicate()));
+
+    let running = queue.poll().await.unwrap().unwrap();
+    assert_eq!((&*text(running.payload()), replace("too late").await.unwrap().id()), ("19", running.id()));
+    let id = running.id();
+    running.snooze(BRIEF).await.unwrap();
+    assert_eq!(replace("still too late").await.unwrap().id(), id);
+    assert_eq!(queue.delete(id).await.unwrap(), Amended::Done);
+    assert_eq!(queue.publish("x").replace().await.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    assert_eq!(queue.stats().await.unwrap(), crate::Stats::default());
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn a_hundred_racing_publishers_store_one_message(site: Site) {
+    let mut queues = Vec::new();
+    for _ in 0..10 {
+        queues.extend(join_all((0..10).map(|_| site.queue())).await);
+    }
+    queues[0].publish("lapsed").title("period").unique(Unique::For(BRIEF)).await.unwrap();
+    drain(&queues[0]).await;
+    sleep(2 * BRIEF).await;
+    for (title, unique) in [("end", Unique::UntilEnded), ("period", Unique::For(seconds(3600)))] {
+        let receipts =
+            join_all(queues.iter().map(|queue| queue.publish(title).title(title).unique(unique).into_future())).await;
+        assert_eq!(receipts.iter().map(|receipt| receipt.as_ref().unwrap().id()).collect::<HashSet<_>>().len(), 1);
+        assert_eq!(receipts.iter().filter(|receipt| !receipt.as_ref().unwrap().is_duplicate()).count(), 1);
+    }
+    assert_eq!(drain(&queues[0]).await, ["end", "period"]);
+}
+
+async fn the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes(site: Site) {
+    let queue = site.queue().await;
+    let payloads = |name: &'static str| (0..10).map(move |n| format!("{name}{n}"));
+    queue.publish("running").unique(Unique::WhileRunning).await.unwrap();
+    let _running = queue.poll().await.unwrap().unwrap();
+    queue.publish_all(payloads("orphan")).unique(Unique::UntilEnded).priority(1).await;
+    queue.publish_all(payloads("expired")).unique(Unique::For(BRIEF)).await;
+    queue.publish_all(payloads("period")).unique(Unique::For(seconds(3600))).await;
+    let live = queue.publish_all(payloads("live")).unique(Unique::UntilEnded).await;
+    assert_eq!(queue.hold(live[0].as_ref().unwrap().id()).await.unwrap(), Amended::Done);
+    let by_hand =
+        [site.nodes("r1", 5).await, site.locks().await].concat().into_iter().map(|path| Op::DeleteOwned { path });
+    site.store.commit(&by_hand.collect::<Vec<_>>()).await.unwrap();
+    sleep(2 * BRIEF).await;
+    assert_eq!(digests(&queue).await.len(), 40);
+
+    // Each pass by another client: the place is kept in the store. The first round spares recent digests.
+    for (min_age, expected) in [(seconds(3600), (40, 10, 1)), (Duration::ZERO, (30, 0, 10))] {
+        let (limits, mut sum) = (ReapLimits { max_digests: 7, min_age, ..whole_pass() }, (0, 0, 0));
+        loop {
+            let reaped = site.queue().await.reap_digests(&limits).await.unwrap();
+            assert!(reaped.examined <= 7);
+            sum = (sum.0 + reaped.examined, sum.1 + reaped.expired, sum.2 + reaped.orphaned);
+            if reaped.is_finished {
+                break;
+            }
+        }
+        assert_eq!(sum, expected);
+    }
+    assert_eq!((digests(&queue).await.len(), site.nodes("running", 4).await.len()), (20, 0));
+    let out_of_time = queue.reap_digests(&ReapLimits { max_time: Duration::ZERO, ..whole_pass() }).await.unwrap();
+    assert_eq!((out_of_time.examined, out_of_time.is_finished), (1, false));
+}
+
+async fn a_stalled_reaper_cannot_remove_a_newer_digest(site: Site) {
+    let (queue, stalled, gate) = (site.queue().await, site.rig("").await, CancellationToken::new());
+    queue.publish("old").title("t").unique(Unique::For(BRIEF)).await.unwrap();
+    sleep(2 * BRIEF).await;
+    stalled.faults.trap(|ops| ops.iter().any(|op| matches!(op, Op::Delete { .. })), Fault::Stall(gate.clone()));
+    let overtake = async {
+        stalled.faults.sprung.cancelled().await;
+        eventually("another reaps it", async || queue.reap_digests(&whole_pass()).await.unwrap().expired == 1).await;
+        let id = queue.publish("new").title("t").await.unwrap().id();
+        gate.cancel();
+        id
+    };
+    let (late, limits) = (stalled.queue(), whole_pass());
+    let (reaped, id) = soon(async { tokio::join!(late.reap_digests(&limits), overtake) }).await;
+    assert_eq!((reaped.unwrap().expired, queue.id_of("t").await.unwrap()), (0, Some(id)));
+}
