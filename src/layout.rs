@@ -34,6 +34,16 @@ use crate::token::{Digest, Generation, OwnerId, Uid};
 /// Nodes that are looked up by name are spread over this many directories, made on first use. At the default limit
 /// on a queue, each is then about as large as a bucket.
 const SHARDS: u128 = 256;
+const SHARDED: [&str; 3] = ["bodies", "moved", "digests"];
+
+pub(crate) fn is_shard(dir: &Path) -> bool {
+    dir.split().0.rsplit('/').next().is_some_and(|parent| SHARDED.contains(&parent))
+}
+
+/// All the shards that `parent` can have.
+pub(crate) fn shards(parent: &Path) -> impl Iterator<Item = Path> {
+    (0..SHARDS).map(|shard| parent.join(&format!("{shard:02x}")))
+}
 
 pub(crate) fn top_dirs() -> [Path; 6] {
     [queues(), top("q"), trash(), owners(), alive(), top("lanes")]

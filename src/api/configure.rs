@@ -27,7 +27,8 @@ impl<T> Queue<T> {
     /// # Errors
     /// `InvalidArgument` if a limit is 0, or the back-off's bounds are the wrong way round.
     pub async fn configure(&self, edit: impl Fn(&mut Settings)) -> Result<Settings> {
-        let (ctx, mut sent) = (self.client.context()?, None);
+        let (ctx, mut sent, start) = (self.client.context()?, None, tokio::time::Instant::now());
+        let mut backoff = ctx.env.backoff();
         loop {
             let stored = self.stored_settings().await;
             let stored = stored.map_err(|error| if sent.is_some() { Error::in_doubt(error) } else { error })?;
@@ -52,8 +53,11 @@ impl<T> Queue<T> {
                     return Ok(settings);
                 }
                 Ok(false) => {}
-                Err(error) if error.is_transient() => sent = Some(data),
-                Err(error) => return Err(error),
+                Err(error) if error.is_transient() && start.elapsed() < ctx.config.request_timeout => {
+                    sent = Some(data);
+                    backoff.wait().await;
+                }
+                Err(error) => return Err(error.in_doubt()),
             }
         }
     }

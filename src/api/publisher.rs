@@ -14,12 +14,13 @@ use crate::codec;
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Place;
-use crate::message::{Draft, MessageId, Pointer, transition};
+use crate::layout::{Bucket, Place};
+use crate::message::{Draft, MessageId, Pointer, Unique, transition};
 use crate::name::Name;
 use crate::owner::{Outcome, Owner, Presence, Rejection, Ticket};
 use crate::store::Path;
-use crate::token::{Generation, Uids};
+use crate::token::{Digest, Generation, Uids};
+use crate::upkeep::Trimmer;
 
 /// Enough to have the next transactions waiting while two are in flight.
 const WINDOW_MESSAGES: usize = 4096;
@@ -52,6 +53,7 @@ impl Publisher {
         let task = Task {
             ctx: engine.ctx.clone(),
             presence: engine.presence.clone(),
+            trimmer: engine.trimmer.clone(),
             calls: VecDeque::new(),
             admitted: 0,
             window: VecDeque::new(),
@@ -84,6 +86,7 @@ impl Publisher {
 struct Task {
     ctx: Arc<Context>,
     presence: Arc<Presence>,
+    trimmer: Arc<Trimmer>,
     calls: VecDeque<Call>,
     /// How many of `calls` have all their messages in the window, or past it.
     admitted: usize,
@@ -109,6 +112,8 @@ enum Entry {
 struct Open {
     call: Arc<Shared>,
     draft: Draft,
+    /// Its digest, if it is to replace an equal.
+    replaces: Option<Digest>,
     /// Its digest, once an equal was found to have that.
     contested: Option<Path>,
     flight: Option<Flight>,
@@ -119,6 +124,8 @@ struct Flight {
     /// But for the bucket.
     id: MessageId,
     ticket: Ticket,
+    /// Where the message was that it replaces.
+    vacated: Option<Arc<Bucket>>,
 }
 
 impl Entry {
@@ -178,7 +185,9 @@ impl Task {
                 match draft.and_then(|draft| (!call.reply.is_closed()).then_some(draft).ok_or_else(Error::closed)) {
                     Ok(draft) => {
                         self.window_bytes += draft.bytes();
-                        Entry::Open(Open { call: call.shared.clone(), draft, contested: None, flight: None })
+                        let replaces =
+                            draft.options.replaces.then(|| draft.uniqueness()).flatten().map(|(_, digest)| digest);
+                        Entry::Open(Open { call: call.shared.clone(), draft, replaces, contested: None, flight: None })
                     }
                     Err(error) => Entry::Decided(Err(error)),
                 },
@@ -209,7 +218,11 @@ impl Task {
     /// Sends the first unsent entry, or finds it a duplicate. `false` if it has to wait for those in flight.
     async fn send(&mut self, name: &Name, now: Instant) -> Result<bool> {
         let Entry::Open(open) = &self.window[self.sent] else { return Ok(true) };
-        let (bytes, contested, replaces) = (open.draft.bytes(), open.contested.clone(), open.draft.options.replaces);
+        let (bytes, contested, replaces) = (open.draft.bytes(), open.contested.clone(), open.replaces);
+        // An earlier one that has to be sent again would otherwise replace this.
+        if replaces.is_some() && self.in_flight().any(|open| open.replaces == replaces) {
+            return Ok(false);
+        }
         if let Some(ticket) = &mut self.abandoned {
             ticket.let_go().await;
             self.abandoned = None;
@@ -221,15 +234,21 @@ impl Task {
             }
             self.owner = Some(self.presence.owner().await?);
         }
-        if !self.rooms.get_mut(name).is_some_and(|room| room.fits(bytes, now)) && !self.find_room(name, bytes).await? {
-            return Ok(false);
+        if !self.rooms.get_mut(name).is_some_and(|room| room.fits(bytes, now)) {
+            match self.find_room(name, bytes).await {
+                Ok(true) => {}
+                Err(error) if error.kind() == ErrorKind::QueueFull => {
+                    return self.settle_if_duplicate(name, error).await;
+                }
+                outcome => return outcome,
+            }
         }
         let mut old = None;
         if let Some((digest, room)) = contested.as_ref().zip(self.rooms.get(name)) {
             if self.in_flight().any(|open| open.contested.as_ref() == Some(digest)) {
                 return Ok(false);
             }
-            match self.ctx.patiently(|| contest(&self.ctx, room.queue, digest, replaces)).await? {
+            match self.ctx.patiently(|| contest(&self.ctx, room.queue, digest, replaces.is_some())).await? {
                 Contest::Free => {}
                 Contest::Won(supersedes) => old = Some(supersedes),
                 Contest::Duplicate(id) => {
@@ -250,7 +269,27 @@ impl Task {
         change.settings = Some(room.settings);
         let origin = Place { log, bucket: 0 };
         room.take(bytes);
-        open.flight = Some(Flight { queue: room.queue, id: MessageId { origin, uid }, ticket: owner.publish(change) });
+        open.flight = Some(Flight {
+            queue: room.queue,
+            id: MessageId { origin, uid },
+            ticket: owner.publish(change),
+            vacated: old.and_then(|old| Some(old.replaced?.slot.bucket)),
+        });
+        Ok(true)
+    }
+
+    /// A duplicate needs no room, so a publish that is repeated gets its receipt from a full queue too.
+    async fn settle_if_duplicate(&mut self, name: &Name, full: Error) -> Result<bool> {
+        let Entry::Open(Open { draft, replaces: None, .. }) = &self.window[self.sent] else { return Err(full) };
+        let Some((_, digest)) = draft.uniqueness().filter(|&(unique, _)| unique != Unique::WhileRunning) else {
+            return Err(full);
+        };
+        let find = || async {
+            let Some(queue) = catalog::find(&self.ctx, name).await? else { return Ok(Contest::Free) };
+            contest(&self.ctx, queue, &queue.digest(digest), false).await
+        };
+        let Contest::Duplicate(id) = self.ctx.patiently(find).await? else { return Err(full) };
+        self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));
         Ok(true)
     }
 
@@ -327,9 +366,10 @@ impl Task {
     /// `false` if the message is known not to be stored, and is now unsent again.
     fn decide(&mut self, index: usize, outcome: Outcome) -> bool {
         let Entry::Open(open) = &mut self.window[index] else { return true };
-        let Some(Flight { queue, mut id, .. }) = open.flight.take() else { return false };
+        let Some(Flight { queue, mut id, vacated, .. }) = open.flight.take() else { return false };
         let decision = match outcome {
             Ok(applied) => {
+                vacated.iter().for_each(|bucket| self.trimmer.note(bucket));
                 id.origin.bucket = applied.bucket;
                 Ok(Receipt { id, is_duplicate: false })
             }

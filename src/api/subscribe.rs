@@ -4,6 +4,7 @@ use std::fmt;
 use std::future::IntoFuture;
 use std::marker::PhantomData;
 use std::pin::Pin;
+use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -11,8 +12,9 @@ use futures::future::BoxFuture;
 use futures::{Stream, StreamExt};
 
 use super::{Client, Delivery, FromPayload, Queue};
-use crate::consume::{Consumer, Ending, Selection, Stay, Until, duties};
+use crate::consume::{Claim, Consumer, Ending, Selection, Stay, Until, duties};
 use crate::error::{ErrorKind, Result};
+use crate::sync::Lock;
 use crate::upkeep::recover_stamped;
 
 /// A subscription about to begin: add options, then await it. Dropping the future claims nothing.
@@ -31,6 +33,8 @@ pub struct Subscribe<T> {
 pub struct Subscription<T> {
     client: Client,
     consumer: Consumer,
+    /// A claim that is handed over once the store has noted its start. The mutex only makes the stream `Sync`.
+    starting: Mutex<Option<(Claim, BoxFuture<'static, bool>)>>,
     payload: PhantomData<fn() -> T>,
 }
 
@@ -46,10 +50,14 @@ impl<T: FromPayload> Queue<T> {
             if let Err(error) = recover_stamped(&*ctx.store).await {
                 tracing::warn!(%error, "could not look for dead owners");
             }
-            ctx.patiently(|| duties::run_once(&self.client.engine, queue)).await?;
-            match self.take_one(self.selection(queue), Stay::Glance).await {
-                Err(error) if error.kind() == ErrorKind::QueueDestroyed => Ok(None),
-                outcome => outcome,
+            loop {
+                let is_more_due = ctx.patiently(|| duties::run_once(&self.client.engine, queue)).await?;
+                match self.take_one(self.selection(queue), Stay::Glance).await {
+                    Err(error) if error.kind() == ErrorKind::QueueDestroyed => return Ok(None),
+                    // Those promoted so far were of other kinds.
+                    Ok(None) if is_more_due => {}
+                    outcome => return outcome,
+                }
             }
         };
         ctx.in_time(glance).await?
@@ -129,12 +137,13 @@ impl<T: 'static> IntoFuture for Subscribe<T> {
 impl<T> Subscription<T> {
     fn start(client: &Client, selection: Selection, stay: Stay, ending: Ending) -> Self {
         let consumer = Consumer::start(&client.engine, vec![selection], stay, ending);
-        Self { client: client.clone(), consumer, payload: PhantomData }
+        Self { client: client.clone(), consumer, starting: Mutex::new(None), payload: PhantomData }
     }
 
     /// Stops claiming, and waits until what was claimed ahead is released and the acks under way have committed.
     /// Deliveries that are still out stay claimed. Dropping the future is like dropping the subscription.
     pub async fn unsubscribe(self) -> Result<()> {
+        drop(self.starting);
         self.client.engine.ctx.in_time(self.consumer.stop().flushed()).await
     }
 }
@@ -143,12 +152,26 @@ impl<T: FromPayload> Stream for Subscription<T> {
     type Item = Result<Delivery<T>>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        while let Some(claim) = ready!(self.consumer.poll_next(cx, 1)) {
-            if let Some(item) = claim.map(Delivery::decode).transpose() {
-                return Poll::Ready(Some(item));
+        let mut starting = self.starting.locked();
+        loop {
+            let claim = match &mut *starting {
+                Some((_, freed)) => {
+                    let is_freed = ready!(freed.as_mut().poll(cx));
+                    starting.take().map(|(claim, _)| claim).filter(|_| is_freed)
+                }
+                None => {
+                    let Some(mut claim) = ready!(self.consumer.poll_next(cx, 1)?) else { return Poll::Ready(None) };
+                    if let Some(freed) = claim.free_digest() {
+                        *starting = Some((claim, freed));
+                        continue;
+                    }
+                    Some(claim)
+                }
+            };
+            if let Some(delivery) = claim.and_then(Delivery::decode) {
+                return Poll::Ready(Some(Ok(delivery)));
             }
         }
-        Poll::Ready(None)
     }
 }
 

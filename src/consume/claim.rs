@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
+use futures::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -78,7 +79,7 @@ impl Tenure {
 
 impl Grant {
     /// Changes a message that stays locked, and says whether that was done.
-    pub(super) fn insist(&self, change: Change) -> impl Future<Output = bool> + use<> {
+    fn insist(&self, change: Change) -> impl Future<Output = bool> + use<> {
         let (sender, is_done) = oneshot::channel();
         self.standing.owner.settle(change, move |outcome| _ = sender.send(outcome.is_ok()));
         async { is_done.await.unwrap_or(false) }
@@ -107,6 +108,14 @@ impl Claim {
         self.lock.take_back();
         let change = self.plan(Verdict::Bury { reason }, false);
         self.lock.settle(change, None);
+    }
+
+    /// For a message that is unique until it starts. It may start once this gives `true`; any sooner, an equal that
+    /// is published after the start could be taken for a duplicate. Call it before the task is shared.
+    pub(crate) fn free_digest(&mut self) -> Option<BoxFuture<'static, bool>> {
+        self.task.message.record.unique.as_ref()?;
+        let change = transition::free_digest(&mut Arc::get_mut(&mut self.task)?.message)?;
+        Some(Box::pin(self.lock.grant.insist(change)))
     }
 
     /// From when this gives `true`, the death of this process counts against the message.

@@ -64,7 +64,7 @@ pub(super) async fn claim(
         None => ctx.patiently(|| source.store().read_all(&paths, Freshness::Monotonic)).await?.into_iter(),
     };
 
-    let (mut haul, mut freeing) = (Haul { claims: Vec::with_capacity(slots.len()), is_stale: false }, Vec::new());
+    let mut haul = Haul { claims: Vec::with_capacity(slots.len()), is_stale: false };
     for (slot, lock) in slots.into_iter().zip(locks) {
         let node = nodes.next().flatten();
         let body = slot.label.has_body.then(|| nodes.next().flatten()).flatten();
@@ -74,13 +74,12 @@ pub(super) async fn claim(
             continue;
         };
         match Stored::decode(slot, &node).and_then(|message| Ok((message.payload(body)?, message))) {
-            Ok((payload, mut message)) if source.takes_kind(message.record.kind.as_deref()) => {
+            Ok((payload, message)) if source.takes_kind(message.record.kind.as_deref()) => {
                 if let Some(reason) = why_dead(&message.record, &grant) {
                     tracing::warn!(queue = ?source.selection.name, id = %message.id(), reason, "a message is dead");
                     Claim::new(lock, message, payload).settle(Verdict::Bury { reason });
                     continue;
                 }
-                freeing.extend(transition::free_digest(&mut message).map(|change| grant.insist(change)));
                 haul.claims.push(Claim::new(lock, message, payload));
             }
             Ok(_) => lock.set_aside(),
@@ -88,12 +87,6 @@ pub(super) async fn claim(
                 tracing::warn!(queue = ?source.selection.name, %error, "leaving a message alone");
                 lock.set_aside();
             }
-        }
-    }
-    // Before any of them starts, or an equal published after the start could be taken for a duplicate.
-    for freed in freeing {
-        if !freed.await {
-            return Ok(Haul { claims: Vec::new(), is_stale: true });
         }
     }
     source.inbox.count_claim(haul.is_stale);

@@ -70,7 +70,9 @@ async fn find_work<'a>(
         if until == Until::Idle && Settings::decode(&queue.settings(), &settings)?.paused {
             continue;
         }
-        promote_due(&source.engine, queue).await?;
+        if promote_due(&source.engine, queue).await? {
+            return Ok(Some((source, queue.dir())));
+        }
         for pass in passes {
             let mut scan = Scan::start(store, queue, pass).await?.ok_or_else(|| source.destroyed())?;
             ignored.iter().filter(|(of, _)| *of == queue).for_each(|&(_, place)| scan.ignore(place));

@@ -21,10 +21,12 @@ pub(super) async fn run(source: Arc<Source>) {
     let (Engine { ctx, trimmer, .. }, queue) = (&*source.engine, source.queue());
     let mut timetable = timetable(&source.engine, queue);
     let sweep = async {
-        let (mut reaper, mut pause) = (Reaper::new(ctx, queue), SWEEP_EVERY);
+        // The first comes at once, for workers that never live for a minute.
+        let (mut reaper, mut pause) = (Reaper::new(ctx, queue), Duration::ZERO);
         loop {
+            let is_routine = pause == SWEEP_EVERY;
             sleep(std::mem::replace(&mut pause, SWEEP_EVERY)).await;
-            if source.rank() > 0 {
+            if is_routine && source.rank() > 0 {
                 continue;
             }
             trimmer.note_completions(queue);
@@ -41,18 +43,17 @@ pub(super) async fn run(source: Arc<Source>) {
     tokio::join!(biased; timetable.run(|| source.rank()), sweep);
 }
 
-/// The same duties for a consumer that only glances.
-pub(crate) async fn run_once(engine: &Engine, queue: Generation) -> Result<()> {
-    promote_due(engine, queue).await?;
+/// The same duties for a consumer that only glances. Returns whether more messages may be due.
+pub(crate) async fn run_once(engine: &Engine, queue: Generation) -> Result<bool> {
     if engine.ctx.env.random().is_multiple_of(POLLS_PER_SWEEP) {
         engine.trimmer.note_completions(queue);
         let limits = ReapLimits { max_time: Duration::from_millis(10), ..ReapLimits::default() };
         Reaper::new(&engine.ctx, queue).run_once(&engine.ctx, &limits).await?;
     }
-    Ok(())
+    promote_due(engine, queue).await
 }
 
-pub(super) async fn promote_due(engine: &Engine, queue: Generation) -> Result<()> {
+pub(super) async fn promote_due(engine: &Engine, queue: Generation) -> Result<bool> {
     timetable(engine, queue).run_once().await
 }
 

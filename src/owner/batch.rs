@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::ledger::Ledger;
 use super::ticket::Member;
-use crate::layout::Log;
+use crate::layout::{Log, is_shard};
 use crate::log::Tail;
 use crate::message::{Appends, Change, Pointer};
 use crate::store::{Load, Op, Path, Store, Version};
@@ -20,6 +20,8 @@ pub(super) type LogKey = (Generation, Log);
 pub(super) struct Batch<'a> {
     store: &'a dyn Store,
     bucket_size: u64,
+    /// Shards last as long as their queue, so one that has been seen needs no check.
+    known_shards: &'a HashSet<Path>,
     load: Load,
     /// The nodes and the directories that `ops` name.
     paths: HashSet<Path>,
@@ -48,13 +50,16 @@ pub(super) struct Plan {
     /// The logs that get a new bucket, in the order of their updates, which are the transaction's first.
     pub rolled: Vec<LogKey>,
     pub ledger: Ledger,
+    /// Those that it checks.
+    pub shards: Vec<Path>,
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn new(store: &'a dyn Store, bucket_size: u64, ledger: Ledger) -> Self {
+    pub(super) fn new(store: &'a dyn Store, bucket_size: u64, known_shards: &'a HashSet<Path>, ledger: Ledger) -> Self {
         Self {
             store,
             bucket_size,
+            known_shards,
             load: LANE,
             paths: HashSet::new(),
             dirs: HashSet::new(),
@@ -63,7 +68,7 @@ impl<'a> Batch<'a> {
             no_dir: Path::root(),
             log_ops: Vec::new(),
             ops: Vec::new(),
-            plan: Plan { members: Vec::new(), tails: BTreeMap::new(), rolled: Vec::new(), ledger },
+            plan: Plan { members: Vec::new(), tails: BTreeMap::new(), rolled: Vec::new(), ledger, shards: Vec::new() },
         }
     }
 
@@ -81,7 +86,12 @@ impl<'a> Batch<'a> {
             || !self.plan.ledger.has_room_for(change.queue)
             || joined.is_some_and(|tail| tail.filled >= self.bucket_size)
             || planned_by.zip(change.settings).is_some_and(|(theirs, its)| theirs != its)
-            || change.ops.iter().flat_map(Op::paths).any(|path| self.paths.contains(path));
+            || change.touches.as_ref().is_some_and(|path| self.paths.contains(path))
+            || change
+                .ops
+                .iter()
+                .flat_map(Op::paths)
+                .any(|path| self.paths.contains(path) || self.touched.contains(path));
         if is_blocked {
             return Some(member);
         }
@@ -92,7 +102,7 @@ impl<'a> Batch<'a> {
         });
         let tail = joined.or(opening.as_ref().map(|(_, tail)| tail));
         let new_dirs = self.new_dirs(change);
-        let mut load = self.load + Load::DIR * new_dirs.len();
+        let mut load = self.load + Load::DIR * new_dirs.iter().filter(|dir| !self.known_shards.contains(*dir)).count();
         load = load + change.load(tail.map_or(&self.no_dir, |tail| &tail.bucket.messages));
         if let Some((ops, _)) = &opening {
             load = load + Load::of(ops) + Load::DIR + Load::COUNT;
@@ -111,7 +121,14 @@ impl<'a> Batch<'a> {
         }
 
         self.load = load;
-        self.dirs.extend(new_dirs);
+        for dir in new_dirs {
+            if self.known_shards.contains(&dir) {
+                self.ops.push(Op::Vouch { path: dir.clone() });
+            } else if change.makes_dirs && is_shard(&dir) {
+                self.plan.shards.push(dir.clone());
+            }
+            self.dirs.insert(dir);
+        }
         if let Some((key, (ops, tail))) = key.zip(opening) {
             self.plan.rolled.extend(matches!(ops[0], Op::Update { .. }).then_some(key));
             self.plan.tails.insert(key, tail);

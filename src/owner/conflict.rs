@@ -7,6 +7,7 @@ use super::batch::LogKey;
 use super::lane::Lane;
 use super::ticket::{Member, Rejection};
 use crate::error::{Error, ErrorKind, Result};
+use crate::layout::{is_shard, shards};
 use crate::store::{Freshness, Node, Op, Path, Store};
 use crate::token::Generation;
 
@@ -51,7 +52,7 @@ impl Lane {
             }
         }
         kept.into_iter().rev().for_each(|member| self.waiting.push_front(member));
-        let has_made_dirs = self.make_dirs(dirs.into_iter().collect()).await?;
+        let has_made_dirs = self.make_dirs(dirs).await?;
         if !is_explained || !has_made_dirs {
             self.strike(sent);
         }
@@ -59,7 +60,26 @@ impl Lane {
     }
 
     /// `false` if not even one could be made.
-    async fn make_dirs(&self, dirs: Vec<(Generation, Path)>) -> Result<bool> {
+    async fn make_dirs(&mut self, mut dirs: BTreeSet<(Generation, Path)>) -> Result<bool> {
+        // Each discovery costs a failed transaction, so a load that needs several shards at once gets them all.
+        let mut missing: BTreeMap<(Generation, Path), usize> = BTreeMap::new();
+        for (queue, dir) in dirs.iter().filter(|(_, dir)| is_shard(dir)) {
+            self.known_shards.remove(dir);
+            *missing.entry((*queue, dir.parent())).or_default() += 1;
+        }
+        for ((queue, parent), _) in missing.into_iter().filter(|&(_, count)| count > 1) {
+            let made: BTreeSet<Path> = self
+                .ctx
+                .store
+                .list(&parent, Freshness::Monotonic)
+                .await?
+                .iter()
+                .map(|shard| parent.join(&shard.name))
+                .collect();
+            dirs.extend(shards(&parent).map(|shard| (queue, shard)));
+            dirs.retain(|(_, dir)| !made.contains(dir));
+        }
+        let dirs = Vec::from_iter(dirs);
         let mut has_progressed = dirs.is_empty();
         for dirs in dirs.chunk_by(|a, b| a.0 == b.0).flat_map(|dirs| dirs.chunks(DIRS_AT_ONCE)) {
             let creates = dirs.iter().map(|(_, dir)| Op::create_dir(dir.clone()));
@@ -121,7 +141,7 @@ impl Findings {
             Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => found.is_none(),
             Op::CreateRun { paths, .. } => paths.iter().all(|path| self.node(path).is_none()),
             Op::WriteOwned { is_new, .. } => found.is_none() == *is_new,
-            Op::Append { .. } | Op::DeleteOwned { .. } => found.is_some(),
+            Op::Append { .. } | Op::Vouch { .. } | Op::DeleteOwned { .. } => found.is_some(),
             Op::Update { version, .. }
             | Op::Delete { version, .. }
             | Op::DeleteDir { version, .. }

@@ -1,7 +1,7 @@
 //! Group commit. A lane has one transaction in flight on each of its nodes, and whatever waits when that ends goes
 //! in the next. There is no timer: a lone change goes at once, and load makes the batches.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
@@ -20,10 +20,10 @@ use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Tail;
 use crate::message::Change;
-use crate::store::{Committed, Op};
+use crate::store::{Committed, Op, Path};
 
-/// Tails are only a cache, which must not grow with the number of queues ever used.
-const MAX_TAILS: usize = 4096;
+/// Tails and known shards are only caches, which must not grow with the number of queues ever used.
+const MAX_CACHED: usize = 4096;
 
 type Tails = BTreeMap<LogKey, Tail>;
 type Replies = FuturesOrdered<BoxFuture<'static, Reply>>;
@@ -35,6 +35,7 @@ pub(super) struct Lane {
     incoming: mpsc::UnboundedReceiver<Member>,
     pub(super) waiting: VecDeque<Member>,
     pub(super) tails: Tails,
+    pub(super) known_shards: HashSet<Path>,
     locks: Arc<AtomicI64>,
     pub(super) fenced: CancellationToken,
 }
@@ -48,7 +49,19 @@ impl Lane {
         fenced: CancellationToken,
     ) -> (mpsc::UnboundedSender<Member>, Self) {
         let (sender, incoming) = mpsc::unbounded_channel();
-        (sender, Self { ctx, writers, incoming, waiting: VecDeque::new(), tails: BTreeMap::new(), locks, fenced })
+        (
+            sender,
+            Self {
+                ctx,
+                writers,
+                incoming,
+                waiting: VecDeque::new(),
+                tails: BTreeMap::new(),
+                known_shards: HashSet::new(),
+                locks,
+                fenced,
+            },
+        )
     }
 
     pub(super) async fn run(mut self, draining: CancellationToken) {
@@ -156,7 +169,7 @@ impl Lane {
     /// Sends as many waiting members as fit. A follower comes with its condition, and the tails as they will then be.
     fn depart(&mut self, writer: usize, follows: Option<(Op, &Tails)>, replies: &mut Replies) -> Option<(usize, Plan)> {
         let ledger = &self.writers[writer].ledger;
-        let mut batch = Batch::new(&*self.ctx.store, self.ctx.bucket_size, ledger.clone());
+        let mut batch = Batch::new(&*self.ctx.store, self.ctx.bucket_size, &self.known_shards, ledger.clone());
         while let Some(next) = self.waiting.front() {
             let goes_alone = next.strikes >= STRIKES_TO_GO_ALONE;
             let tail = log_of(&next.change)
@@ -222,6 +235,10 @@ impl Lane {
     }
 
     async fn committed(&mut self, mut plan: Plan, commit: u64, mut details: Option<Committed>, is_followed: bool) {
+        if self.known_shards.len() >= MAX_CACHED {
+            self.known_shards.clear();
+        }
+        self.known_shards.extend(plan.shards);
         self.locks.fetch_add(plan.members.iter().map(|(member, _)| member.change.tally.locks).sum(), Ordering::SeqCst);
         let mut nodes = details.as_mut().and_then(|details| details.read.take()).map(Vec::into_iter);
         for (member, bucket) in plan.members {
@@ -254,7 +271,7 @@ impl Lane {
     }
 
     async fn open_tail(&mut self, key: LogKey) -> Result<()> {
-        if self.tails.len() >= MAX_TAILS {
+        if self.tails.len() >= MAX_CACHED {
             self.tails.clear();
         }
         if let Some(tail) = Tail::open(&*self.ctx.store, key.0, key.1).await? {

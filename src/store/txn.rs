@@ -64,6 +64,10 @@ pub(crate) enum Op {
         path: Path,
         version: Option<Version>,
     },
+    /// Says that a directory exists, which saves etcd the compare for what is created in it.
+    Vouch {
+        path: Path,
+    },
     /// Needs what `Create` needs, and leaves nothing.
     Absent {
         path: Path,
@@ -97,6 +101,7 @@ impl Op {
             | Self::WriteOwned { path, .. }
             | Self::DeleteDir { path, .. }
             | Self::Check { path, .. }
+            | Self::Vouch { path }
             | Self::Absent { path } => path,
         }
     }
@@ -105,6 +110,7 @@ impl Op {
     pub(crate) fn paths(&self) -> &[Path] {
         match self {
             Self::CreateRun { paths, .. } => paths,
+            Self::Vouch { .. } => &[],
             _ => std::slice::from_ref(self.path()),
         }
     }
@@ -131,6 +137,7 @@ impl Op {
             Self::Ephemeral { .. } | Self::Delete { .. } | Self::Check { .. } => (1, 1, 0),
             Self::DeleteOwned { .. } => (1, 0, 0),
             Self::WriteOwned { data, .. } => (1, 0, data.len()),
+            Self::Vouch { .. } => (0, 0, 0),
             Self::DeleteDir { .. } => (2, 2, 0),
             Self::Absent { .. } => (2, 1, 0),
         };
@@ -167,7 +174,9 @@ impl Load {
 
     /// The checks that the directories which `ops` need exist.
     pub(crate) fn of_dirs(ops: &[Op]) -> Self {
-        Self::DIR * ops.iter().filter_map(Op::needed_dir).collect::<HashSet<&str>>().len()
+        let mut needed: HashSet<&str> = ops.iter().filter_map(Op::needed_dir).collect();
+        ops.iter().filter(|op| matches!(op, Op::Vouch { .. })).for_each(|op| _ = needed.remove(op.path().as_str()));
+        Self::DIR * needed.len()
     }
 
     pub(crate) fn of(ops: &[Op]) -> Self {

@@ -97,8 +97,10 @@ impl Reaper {
 
     pub(crate) async fn run_once(&mut self, ctx: &Context, limits: &ReapLimits) -> Result<Reaped> {
         let (start, mut reaped) = (Instant::now(), Reaped::default());
-        let is_spent =
-            |examined: u64| examined > 0 && (examined >= limits.max_digests || start.elapsed() >= limits.max_time);
+        // Time is checked only before more is read, so that a short pass still deals with what it has in hand.
+        let is_spent = |examined: u64, would_read: bool| {
+            examined > 0 && (examined >= limits.max_digests || would_read && start.elapsed() >= limits.max_time)
+        };
         for shard in sorted_names(ctx, &self.queue.digests()).await? {
             if shard < self.bookmark.shard {
                 continue;
@@ -110,9 +112,12 @@ impl Reaper {
                 let paths: Vec<Path> = names.iter().map(|name| dir.join(name)).collect();
                 let nodes = ctx.store.read_all(&paths, Freshness::Monotonic).await?;
                 let mut doomed = Vec::new();
-                let mut is_cut_short = false;
+                let (mut is_cut_short, mut would_read) = (false, true);
                 for ((name, path), node) in names.iter().zip(paths).zip(nodes) {
-                    is_cut_short = is_spent(reaped.examined);
+                    is_cut_short = is_spent(reaped.examined, would_read);
+                    would_read = node.as_ref().is_some_and(|node| {
+                        Pointer::decode(&path, node).is_ok_and(|(_, digest)| digest.expires_at_ms.is_none())
+                    });
                     if is_cut_short {
                         break;
                     }

@@ -77,15 +77,15 @@ impl<'a> Timetable<'a> {
         Self { ctx, presence, trimmer, queue, sheets: BTreeMap::new() }
     }
 
-    /// Promotes what is due now, up to a limit.
-    pub(crate) async fn run_once(&mut self) -> Result<()> {
+    /// Promotes what is due now, up to a limit, and returns whether it stopped at that.
+    pub(crate) async fn run_once(&mut self) -> Result<bool> {
         self.survey().await?;
         for _ in 0..ROUNDS_PER_GLANCE {
             if self.round(0).await? == Round::NothingDue {
-                break;
+                return Ok(false);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// `rank` is how many consumers come before this one. They get a head start, so that one does the work.

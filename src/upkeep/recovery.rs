@@ -16,8 +16,8 @@ use crate::token::{Generation, OwnerId};
 
 /// Each lock may bring a condition, and etcd takes 128.
 const LOCKS_AT_ONCE: usize = 96;
-/// Each record is written again, with whatever was merged into it since its name gave its size.
-const RECORD_BYTES_AT_ONCE: usize = 256 * 1024;
+/// Each record is written again, and may be large.
+const BYTES_AT_ONCE: usize = 512 * 1024;
 const BUCKETS_AT_ONCE: usize = 16;
 /// Conflicts come from others' progress, unless a node was changed by hand.
 const MAX_CONFLICTS_IN_A_ROW: usize = 32;
@@ -145,25 +145,27 @@ impl Recovery<'_> {
                 let held: Vec<(Slot, Lock)> = slots.into_iter().zip(&locks).zip(nodes).filter_map(held).collect();
                 let mut rest = &held[..];
                 while !rest.is_empty() {
-                    let count =
-                        Slot::within(rest.iter().map(|(slot, _)| slot).take(LOCKS_AT_ONCE), RECORD_BYTES_AT_ONCE);
-                    while !self.release(queue, &rest[..count]).await? {}
-                    rest = &rest[count..];
+                    rest = &rest[self.release(queue, &rest[..rest.len().min(LOCKS_AT_ONCE)]).await?..];
                 }
             }
         }
         Ok(())
     }
 
-    /// `false` is a conflict.
-    async fn release(&mut self, queue: Generation, slots: &[(Slot, Lock)]) -> Result<bool, Stop> {
+    /// Returns how many of the first it dealt with, which after a conflict is none.
+    async fn release(&mut self, queue: Generation, slots: &[(Slot, Lock)]) -> Result<usize, Stop> {
         let paths: Vec<Path> = slots.iter().map(|(slot, _)| slot.path.clone()).chain([queue.wake()]).collect();
         let mut nodes = self.store.read_all(&paths, Freshness::Monotonic).await?;
         if nodes.pop().flatten().is_none() {
-            return Ok(true);
+            return Ok(slots.len());
         }
+        let (mut count, mut bytes) = (0, 0);
         let (mut ops, mut ledger) = (vec![Op::touch(queue.wake())], Ledger::default());
         for ((slot, lock), node) in slots.iter().zip(nodes) {
+            if bytes > BYTES_AT_ONCE {
+                break;
+            }
+            (count, bytes) = (count + 1, bytes + node.as_ref().map_or(0, |node| node.data.len()));
             let message =
                 node.filter(|_| self.locks == Locks::Crashed).and_then(|node| Stored::decode(slot.clone(), &node).ok());
             let change = message.map_or_else(|| transition::release(slot), |message| transition::crash(&message, lock));
@@ -171,9 +173,9 @@ impl Recovery<'_> {
             ops.extend(change.ops);
         }
         ops.extend(ledger.fold(self.store).await?);
-        let is_done = self.fenced_commit(ops).await?;
-        self.released += if is_done { slots.len() } else { 0 };
-        Ok(is_done)
+        let released = if self.fenced_commit(ops).await? { count } else { 0 };
+        self.released += released;
+        Ok(released)
     }
 
     /// Commits `ops` along with the record, marked as fenced. `false` is a conflict.

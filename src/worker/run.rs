@@ -103,12 +103,13 @@ impl Run {
         }
     }
 
-    fn start(&mut self, claim: Claim) {
+    fn start(&mut self, mut claim: Claim) {
+        let freed = claim.free_digest();
         let (name, kind) = (&claim.task.queue, claim.task.message.record.kind.as_deref());
         let route = self.routes.iter().find(|Route { queue, .. }| queue.name == *name && queue.takes_kind(kind));
         if let Some((claim, handler)) = route.and_then(|route| (route.handler)(claim)) {
             let turn = claim.task.message.is_suspect().then(|| self.engine.ctx.suspect_turn.clone());
-            self.handlers.spawn(supervise(claim, handler, turn, self.pace));
+            self.handlers.spawn(supervise(claim, handler, freed, turn, self.pace));
         }
     }
 

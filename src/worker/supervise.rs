@@ -21,9 +21,15 @@ pub(super) enum Ended {
 
 type Handler = BoxFuture<'static, Result<Verdict, Failure>>;
 
-/// `turn` must be held while the handler runs. However this ends, the handler is dropped before the claim, so it has
+/// The handler starts after `freed`, and runs holding `turn`. However this ends, the handler is dropped before the claim, so it has
 /// stopped before its message is released.
-pub(super) async fn supervise(claim: Claim, handler: Handler, turn: Option<Arc<Mutex<()>>>, pace: Pace) -> Ended {
+pub(super) async fn supervise(
+    claim: Claim,
+    handler: Handler,
+    freed: Option<BoxFuture<'static, bool>>,
+    turn: Option<Arc<Mutex<()>>>,
+    pace: Pace,
+) -> Ended {
     let tenure = claim.task.tenure.clone();
     // Kept until the settle is in the lane, ahead of the next suspect's start.
     let mut _turn = None;
@@ -33,6 +39,11 @@ pub(super) async fn supervise(claim: Claim, handler: Handler, turn: Option<Arc<M
         if _turn.is_none() || !claim.start_suspect().await {
             return Ended::Cancelled;
         }
+    }
+    if let Some(freed) = freed
+        && !freed.await
+    {
+        return Ended::Cancelled;
     }
     let handler = match pace.timeout {
         Some(limit) => Box::pin(tokio::time::timeout(limit, handler).map(move |returned| {

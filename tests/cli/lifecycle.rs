@@ -46,7 +46,7 @@ async fn a_failing_command_runs_out_of_attempts_and_can_be_retried(shell: Shell)
 }
 
 async fn a_publisher_can_wait_for_the_result(shell: Shell) {
-    let job = "sh -c 'x=$(cat); case $x in bad) exit 65;; big) head -c 600000 /dev/zero;; *) echo $x$x;; esac'";
+    let job = "sh -c 'x=$(cat); case $x in bad) exit 65;; big) head -c 600000 /dev/zero;; *) sleep 100 > /dev/null & echo $! >> left; echo $x$x;; esac'";
     let _worker = shell.start(&format!("coordq work q --result -- {job}"));
     assert_eq!(shell.ok("coordq publish q ab --wait").await, "abab\n");
     shell.fails("coordq publish q bad --wait", 1, "is dead: exit status: 65").await;
@@ -55,7 +55,7 @@ async fn a_publisher_can_wait_for_the_result(shell: Shell) {
     let id = shell.ok("coordq publish q c --hold --header a=b=c").await;
     shell.fails(&format!("coordq await q --timeout 100ms {id}"), 4, "time was up").await;
     shell.ok(&format!("coordq unhold q {id}")).await;
-    assert_eq!(shell.ok(&format!("coordq await q {id}")).await, "cc\n");
+    assert_eq!(shell.ok(&format!("coordq await q {} && kill $(cat left)", id.trim())).await, "cc\n");
     let done = shell.json(&format!("coordq get q --json {id}")).await.remove(0);
     assert_eq!(
         [&done["state"], &done["result"], &done["headers"]],

@@ -30,7 +30,7 @@ async fn settings_are_stored_checked_and_never_lost_to_a_race(site: Site) {
 async fn a_full_queue_says_what_takes_the_room_and_refuses_only_publishes(site: Site) {
     let queue = site.queue().await;
     queue.configure(|settings| (settings.max_messages, settings.max_bytes) = (50, 1000)).await.unwrap();
-    let held = queue.publish("held").hold().await.unwrap().id();
+    let held = queue.publish("held").title("t").hold().await.unwrap().id();
     let outcomes = queue.publish_all(["x"; 60]).await;
     assert!(outcomes[..49].iter().all(Result::is_ok) && outcomes[49..].iter().all(Result::is_err));
     let error = outcomes[49].as_ref().unwrap_err();
@@ -41,6 +41,8 @@ async fn a_full_queue_says_what_takes_the_room_and_refuses_only_publishes(site: 
             .ends_with("max_messages is 50, and it holds 49 ready or running (49 bytes), 1 held (4 bytes)"),
         "{error}"
     );
+
+    assert_eq!(queue.publish("again").title("t").await.unwrap().id(), held);
 
     let delivery = queue.poll().await.unwrap().unwrap();
     let dead = delivery.id();

@@ -21,6 +21,7 @@ on_every_store!(
     a_message_that_has_not_started_by_its_expiry_is_dead,
     all_dead_messages_can_be_retried_at_once,
     a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not,
+    large_records_are_recovered_in_pieces_that_fit,
     old_workers_leave_a_new_kind_alone_through_a_crash,
     a_shutdown_on_the_last_attempt_spends_none,
 );
@@ -196,6 +197,18 @@ async fn a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not(site
     assert_eq!((&*text(&dead.payload), dead.state, dead.crashes, dead.attempts), ("poison", State::Dead, 5, 0));
     assert!(dead.errors[0].text.contains("crashed 5 times") && deaths.load(SeqCst) == 5);
     assert_eq!(counts(&queue).await, (0, 0, 6));
+}
+
+async fn large_records_are_recovered_in_pieces_that_fit(mut site: Site) {
+    site.bucket_size = 1000;
+    let (queue, rig) = (site.queue().await, site.rig("orphan_grace=0s").await);
+    let mut held = Vec::new();
+    for receipt in queue.publish_all(["x"; 96]).await {
+        let merged = queue.merge(receipt.unwrap().id(), &serde_json::json!({ "notes": "x".repeat(16_000) })).await;
+        held.push((merged.unwrap(), rig.queue().poll().await.unwrap().unwrap()));
+    }
+    rig.faults.kill().await;
+    assert_eq!(drain(&queue).await.len(), 96);
 }
 
 async fn old_workers_leave_a_new_kind_alone_through_a_crash(site: Site) {

@@ -19,6 +19,8 @@ use crate::{Amended, DigestInfo, ErrorKind, Job, Queue, Raw, ReapLimits, Unique}
 on_every_store!(
     without_a_title_equal_means_the_same_kind_and_payload,
     until_started_lets_an_equal_in_once_it_runs,
+    a_message_that_was_only_prefetched_has_not_started,
+    replacing_a_message_as_it_falls_due_fails_nothing,
     a_title_is_held_through_retries_and_freed_by_death,
     a_period_outlasts_completion_and_then_lapses,
     equals_that_are_unique_while_running_queue_up_and_never_overlap,
@@ -63,6 +65,32 @@ async fn until_started_lets_an_equal_in_once_it_runs(site: Site) {
     assert!(!second.is_duplicate());
     first.ack().await.unwrap();
     assert_eq!(publish().await.id(), second.id(), "the first one's end must not free the second's digest");
+}
+
+async fn a_message_that_was_only_prefetched_has_not_started(site: Site) {
+    let queue = site.queue().await;
+    queue.publish_all((0..200).map(|n| n.to_string())).unique(Unique::UntilStarted).await;
+    let mut subscription = queue.subscribe().await.unwrap();
+    for _ in 0..20 {
+        drop(next(&mut subscription).await.ack());
+    }
+    subscription.unsubscribe().await.unwrap();
+    assert_eq!(digests(&queue).await.len(), 180);
+}
+
+async fn replacing_a_message_as_it_falls_due_fails_nothing(site: Site) {
+    let queue = site.queue().await;
+    let _promoter = queue.subscribe().await.unwrap();
+    let debounce = async |title: usize| {
+        for round in 0..30 {
+            let delay = Duration::from_millis((title as u64 + round) % 12);
+            queue.publish(round.to_string()).title(&title.to_string()).delay(delay).replace().await.unwrap();
+            sleep(Duration::from_millis(5)).await;
+        }
+    };
+    join_all((0..8).map(debounce)).await;
+    sleep(BRIEF).await;
+    assert_eq!(drain(&queue).await, ["29"; 8]);
 }
 
 async fn a_title_is_held_through_retries_and_freed_by_death(site: Site) {
@@ -216,7 +244,7 @@ async fn the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes(site:
     }
     assert_eq!((digests(&queue).await.len(), site.nodes("running", 4).await.len()), (20, 0));
     let out_of_time = queue.reap_digests(&ReapLimits { max_time: Duration::ZERO, ..whole_pass() }).await.unwrap();
-    assert_eq!((out_of_time.examined, out_of_time.is_finished), (1, false));
+    assert!((1..10).contains(&out_of_time.examined) && !out_of_time.is_finished);
 }
 
 async fn a_stalled_reaper_cannot_remove_a_newer_digest(site: Site) {

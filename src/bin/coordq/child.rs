@@ -1,10 +1,13 @@
 //! Running a user's command on a message.
 
 use std::ffi::OsString;
+use std::pin::pin;
 use std::process::Stdio;
 use std::time::Duration;
 
 use coordq::{Job, MAX_PAYLOAD_BYTES, Raw};
+use futures::FutureExt;
+use futures::future::maybe_done;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 
 use crate::exit::{Exit, Result};
@@ -64,20 +67,21 @@ impl Program {
                 }
                 std::future::pending::<()>().await
             };
-            let collect =
-                async { tokio::join!(keep_start(stdout, &mut result), pass_on_and_keep_end(stderr, &mut complaint)) };
-            let mut collect = std::pin::pin!(futures::future::maybe_done(collect));
+            let mut read_result = pin!(maybe_done(keep_start(stdout, &mut result)));
+            let mut read_complaint = pin!(maybe_done(pass_on_and_keep_end(stderr, &mut complaint)));
             let status = tokio::select! {
                 status = child.wait() => status,
-                _ = async { tokio::join!(feed, collect.as_mut()) } => child.wait().await,
+                _ = async { tokio::join!(feed, read_result.as_mut(), read_complaint.as_mut()) } => child.wait().await,
             };
-            group.forget();
-            if self.has_result && status.as_ref().is_ok_and(|status| status.success()) {
-                // A result is never cut short, so this waits for whoever still has the pipe.
-                collect.await;
-            } else {
-                let _ = tokio::time::timeout(LAST_OUTPUT, collect).await;
+            if status.as_ref().is_ok_and(|status| status.success()) {
+                // A result is never cut short, so this waits for whoever still has that pipe.
+                tokio::select! {
+                    () = read_result => {}
+                    () = read_complaint.as_mut().then(|()| std::future::pending()) => {}
+                }
             }
+            group.forget();
+            let _ = tokio::time::timeout(LAST_OUTPUT, read_complaint).await;
             status.map_err(|error| Failed::Attempt(format!("cannot wait for {name:?}: {error}")))?
         };
 

@@ -17,8 +17,8 @@ const MAX_INLINE_BYTES: usize = 1024;
 /// A digest that a new message takes over, because it has expired or because its message is replaced.
 pub(crate) struct Supersedes {
     pub digest: Version,
-    /// A digest that is made again is back at its first version. But only its message or the reaper deletes it, and
-    /// the reaper changes the version of its shard.
+    /// A digest that is made again is back at its first version. But whoever takes over or reaps one changes the
+    /// version of its shard.
     pub shard: Version,
     pub replaced: Option<Stored>,
 }
@@ -69,7 +69,7 @@ pub(crate) fn publish(
         let (path, data) = (queue.digest(digest), codec::encode(&pointer));
         let Some(old) = old else { return Some(Op::Create { path, data }) };
         change.ops.retain(|op| *op.path() != path);
-        change.ops.push(Op::Check { path: path.parent(), version: Some(old.shard) });
+        change.ops.push(Op::Update { path: path.parent(), data: Bytes::new(), version: Some(old.shard) });
         Some(Op::Update { path, data, version: Some(old.digest) })
     });
     enter(&mut change, log, label, &record, pointer);

@@ -82,7 +82,7 @@ impl<'a> Plan<'a> {
         let mut needed: Vec<&str> = ops.iter().filter_map(Op::needed_dir).collect();
         needed.dedup();
         let mut needed: HashSet<&str> = needed.into_iter().collect();
-        for op in ops.iter().filter(|op| matches!(op, Op::Create { .. })) {
+        for op in ops.iter().filter(|op| matches!(op, Op::Create { .. } | Op::Vouch { .. })) {
             needed.remove(op.path().as_str());
         }
         self.compares.extend(needed.into_iter().map(|dir| present(self.etcd.keys.node(dir), None)));
@@ -119,6 +119,7 @@ impl<'a> Plan<'a> {
                 (Some(present(key(), *version)), Some(TxnOp::delete(key(), None)))
             }
             Op::Check { version, .. } => (Some(present(key(), *version)), None),
+            Op::Vouch { .. } => (None, None),
             Op::Absent { .. } => (Some(absent(key())), None),
         };
         self.compares.extend(compare);

@@ -91,7 +91,7 @@ impl Tree {
         };
         let is_leaf = || !self.dirs.contains_key(op.path());
         match op {
-            Op::Append { .. } => true,
+            Op::Append { .. } | Op::Vouch { .. } => true,
             Op::CreateRun { paths, .. } => {
                 let ((dir, first), (_, last)) = (paths[0].split(), paths[paths.len() - 1].split());
                 let span = (Bound::Included(first), Bound::Included(last));
@@ -142,7 +142,7 @@ impl Tree {
                 }
                 notify(path, Event::Deleted);
             }
-            Op::Check { .. } | Op::Absent { .. } => {}
+            Op::Check { .. } | Op::Absent { .. } | Op::Vouch { .. } => {}
         }
     }
 

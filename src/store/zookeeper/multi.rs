@@ -22,7 +22,7 @@ pub(super) async fn write(client: &zk::Client, ops: &[Op]) -> Result<Committed, 
     }
     let mut results = multi.commit().await.map_err(classify)?.into_iter();
     let mut committed = Committed::new(0, Version(0));
-    for op in ops {
+    for op in ops.iter().filter(|op| requests(op) > 0) {
         match (op, results.nth(requests(op) - 1)) {
             (Op::Update { .. }, Some(zk::MultiWriteResult::SetData { stat })) => {
                 // A create's stat is not valid inside a multi before 3.8.2, so the zxid comes from here.
@@ -42,6 +42,7 @@ pub(super) async fn write(client: &zk::Client, ops: &[Op]) -> Result<Committed, 
 fn requests(op: &Op) -> usize {
     match op {
         Op::CreateRun { paths, .. } => paths.len(),
+        Op::Vouch { .. } => 0,
         Op::Absent { .. } => 2,
         Op::Update { version: Some(BEFORE_WILDCARD), .. } => 2,
         _ => 1,
@@ -66,6 +67,7 @@ fn add(multi: &mut zk::MultiWriter<'_>, op: &Op) -> Result<(), zk::Error> {
         Op::Delete { version, .. } | Op::DeleteDir { version, .. } => multi.add_delete(path, expected(version)),
         Op::DeleteOwned { .. } => multi.add_delete(path, None),
         Op::Check { version, .. } => multi.add_check_version(path, expected(version).unwrap_or(-1)),
+        Op::Vouch { .. } => Ok(()),
         Op::Absent { .. } => {
             multi.add_create(path, &[], &PERSISTENT)?;
             multi.add_delete(path, None)
