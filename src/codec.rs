@@ -2,7 +2,7 @@
 //!
 //! A field may be added within a format only if an older reader can safely ignore it, and drop it on rewriting.
 
-use bytes::{BufMut, Bytes, BytesMut};
+use bytes::Bytes;
 
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::{Node, Path};
@@ -10,10 +10,10 @@ use crate::store::{Node, Path};
 const FORMAT: u8 = 1;
 
 pub(crate) fn encode(record: &impl prost::Message) -> Bytes {
-    let mut data = BytesMut::with_capacity(1 + record.encoded_len());
-    data.put_u8(FORMAT);
+    let mut data = Vec::with_capacity(1 + record.encoded_len());
+    data.push(FORMAT);
     record.encode_raw(&mut data);
-    data.freeze()
+    data.into()
 }
 
 pub(crate) fn decode<M: prost::Message + Default>(path: &Path, node: &Node) -> Result<M> {

@@ -102,6 +102,8 @@ pub struct MessageInfo {
     pub published_at: SystemTime,
     /// When it becomes ready, if it waits for a time.
     pub due_at: Option<SystemTime>,
+    /// When it becomes dead if it has not started.
+    pub expires_at: Option<SystemTime>,
     /// When its present or last run began.
     pub started_at: Option<SystemTime>,
     /// When it became dead or completed, or else when its last run ended.
@@ -189,6 +191,7 @@ fn describe(queue: &Name, message: Stored, state: State, payload: Raw, result: O
         errors: errors.collect(),
         published_at: time_from_ms(record.published_at_ms),
         due_at: record.due_at_ms.map(time_from_ms),
+        expires_at: record.expires_at_ms.map(time_from_ms),
         started_at: run.as_ref().map(|run| time_from_ms(run.started_at_ms)),
         ended_at: record.ended_at_ms.or(run.as_ref().map(|run| run.ended_at_ms)).map(time_from_ms),
         worker: run.as_ref().and_then(|run| named(&run.worker)),

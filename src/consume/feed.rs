@@ -241,7 +241,11 @@ impl Feed {
         else {
             return Err(self.source.destroyed());
         };
+        let was_paused = self.settings.0.paused;
         self.settings = (Arc::new(Settings::decode(&queue.settings(), &settings)?), settings.version);
+        if self.settings.0.paused != was_paused {
+            tracing::info!(queue = ?self.source.selection.name, "the queue is {}", if was_paused { "resumed" } else { "paused" });
+        }
         self.source.blocked.locked().clear();
         for log in logs_in(&logs).into_iter().filter(|log| log.is_ready()) {
             if !self.cursors.iter().any(|cursor| cursor.log == log) {

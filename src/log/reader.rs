@@ -1,7 +1,9 @@
 //! Reading a log from a position, one bucket at a time.
 
-use std::collections::{BTreeSet, HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+
+use foldhash::HashSet;
 
 use super::tail::open_bucket;
 use crate::error::Result;

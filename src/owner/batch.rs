@@ -1,6 +1,8 @@
 //! Joins waiting changes into one transaction.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
+
+use foldhash::HashSet;
 
 use super::ledger::Ledger;
 use super::ticket::Member;
@@ -61,8 +63,8 @@ impl<'a> Batch<'a> {
             bucket_size,
             known_shards,
             load: LANE,
-            paths: HashSet::new(),
-            dirs: HashSet::new(),
+            paths: HashSet::default(),
+            dirs: HashSet::default(),
             queues: BTreeMap::new(),
             touched: BTreeSet::new(),
             no_dir: Path::root(),

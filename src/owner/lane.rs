@@ -1,10 +1,11 @@
 //! Group commit. A lane has one transaction in flight on each of its nodes, and whatever waits when that ends goes
 //! in the next. There is no timer: a lone change goes at once, and load makes the batches.
 
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
+use foldhash::HashSet;
 use futures::StreamExt;
 use futures::future::BoxFuture;
 use futures::stream::FuturesOrdered;
@@ -57,7 +58,7 @@ impl Lane {
                 incoming,
                 waiting: VecDeque::new(),
                 tails: BTreeMap::new(),
-                known_shards: HashSet::new(),
+                known_shards: HashSet::default(),
                 locks,
                 fenced,
             },

@@ -100,7 +100,8 @@ impl Drop for Ticket {
 
 /// The lane's end.
 pub(super) struct Member {
-    pub change: Change,
+    /// Boxed, because a member is moved from queue to queue.
+    pub change: Box<Change>,
     reply: Reply,
     /// How many conflicts it has been part of for which no cause was found.
     pub strikes: u8,
@@ -133,11 +134,14 @@ impl Member {
     pub(super) fn with_ticket(change: Change) -> (Self, Ticket) {
         let (sender, outcome) = oneshot::channel();
         let progress = Arc::new(AtomicU8::new(WAITING));
-        (Self { change, reply: Reply::Ticket(sender, progress.clone()), strikes: 0 }, Ticket { outcome, progress })
+        (
+            Self { change: Box::new(change), reply: Reply::Ticket(sender, progress.clone()), strikes: 0 },
+            Ticket { outcome, progress },
+        )
     }
 
     pub(super) fn insistent(change: Change, then: impl FnOnce(Outcome) + Send + Sync + 'static) -> Self {
-        Self { change, reply: Reply::Always(Callback(Some(Box::new(then)))), strikes: 0 }
+        Self { change: Box::new(change), reply: Reply::Always(Callback(Some(Box::new(then)))), strikes: 0 }
     }
 
     pub(super) fn is_insistent(&self) -> bool {

@@ -1,9 +1,9 @@
 //! The operations of a transaction, its size, and how it can end.
 
-use std::collections::HashSet;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use foldhash::HashSet;
 
 use super::{Node, Path, Version};
 use crate::config::MAX_ROOT_BYTES;

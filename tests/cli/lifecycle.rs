@@ -47,6 +47,11 @@ async fn a_failing_command_runs_out_of_attempts_and_can_be_retried(shell: Shell)
 
 async fn a_publisher_can_wait_for_the_result(shell: Shell) {
     let job = "sh -c 'x=$(cat); case $x in bad) exit 65;; big) head -c 600000 /dev/zero;; *) sleep 100 > /dev/null & echo $! >> left; echo $x$x;; esac'";
+    shell.fails("coordq publish q x --title t --wait --timeout 100ms", 4, "time was up").await;
+    shell.fails("coordq poll q --timeout 100ms -- sleep 100", 1, "timed out after 100ms").await;
+    shell.ok("coordq poll q --wait 50s --result -- cat").await;
+    assert_eq!(shell.json("coordq get q --title t --json").await[0]["result"], "x");
+
     let _worker = shell.start(&format!("coordq work q --result -- {job}"));
     assert_eq!(shell.ok("coordq publish q ab --wait").await, "abab\n");
     shell.fails("coordq publish q bad --wait", 1, "is dead: exit status: 65").await;
@@ -81,7 +86,7 @@ async fn scheduled_and_held_messages_are_changed_by_id(shell: Shell) {
         assert_eq!(shell.json("coordq get q --title t --json").await[0]["state"], state, "{verb}");
     }
     let id = shell.ok("coordq cancel q --title t").await;
-    shell.fails(&format!("coordq hold q {id}"), 3, "nothing to hold").await;
+    shell.fails("coordq hold q --title t", 3, &format!("nothing to hold: {} is dead", id.trim())).await;
     assert!(shell.ok(&format!("coordq get q {id}")).await.contains("cancelled"));
     shell.ok(&format!("coordq complete q {id}")).await;
     assert_eq!(shell.json("coordq ls q --field ok=true --json").await[0]["state"], "completed");

@@ -4,6 +4,7 @@ use coordq::{Amended, Client, ErrorKind, MessageId, Queue, Raw};
 use serde_json::{Value, json};
 
 use crate::exit::{Code, Exit, Result, say};
+use crate::get::titled;
 use crate::output::Output;
 
 const EXITS: &str = "\
@@ -91,11 +92,16 @@ impl Command {
 }
 
 async fn retry_dead(queue: Queue<Raw>, output: &mut Output) -> Result {
+    if !queue.exists().await? {
+        return Err(Exit::no_queue(Code::NothingToDo, queue.name()));
+    }
     let (retried, left) = (queue.retry_dead().await?, queue.stats().await?.dead);
     output.result(retried, || json!({ "queue": queue.name(), "retried": retried }));
     output.flush().await?;
     if left > 0 {
-        say(format_args!("{left} are dead now: they failed again, or an equal message has been published since"));
+        say(format_args!(
+            "dead now: {left}, having failed again or lost their title to an equal; see `coordq ls --state dead`"
+        ));
     }
     if retried == 0 { Err(Exit::quiet(Code::NothingToDo)) } else { Ok(()) }
 }
@@ -112,7 +118,7 @@ impl Named {
         if let Some(title) = &self.title {
             let missing =
                 || Exit::new(Code::NothingToDo, format_args!("no message in {:?} has the title {title:?}", self.queue));
-            self.ids.push(queue.id_of(title).await?.ok_or_else(missing)?);
+            self.ids.push(titled(&queue, title).await?.ok_or_else(missing)?);
         }
         let mut code = Code::Done;
         for id in self.ids {
@@ -121,7 +127,10 @@ impl Named {
                     output.result(id, || json!({ "id": id }));
                     continue;
                 }
-                Ok(Amended::Unchanged) => format!("nothing to {verb}: {id} stays as it is"),
+                Ok(Amended::Unchanged) => {
+                    let state = queue.get(id).await.ok().flatten().map_or("gone", |message| message.state.as_str());
+                    format!("nothing to {verb}: {id} is {state}")
+                }
                 Ok(Amended::NotFound) => format!("no message in {:?} has the id {id}", self.queue),
                 Err(error) => {
                     say(&error);

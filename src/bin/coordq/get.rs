@@ -1,8 +1,10 @@
 //! `coordq get` and `coordq await`, and how a message is shown.
 
+use std::future::ready;
 use std::time::Duration;
 
-use coordq::{Client, MessageId, MessageInfo, Outcome, Queue, Raw};
+use coordq::{Client, MessageId, MessageInfo, Outcome, Queue, Raw, State};
+use futures::TryStreamExt;
 use serde_json::{Value, json};
 
 use crate::exit::{Code, Exit, Result};
@@ -41,8 +43,11 @@ impl Get {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         let queue = client.raw_queue(&self.queue)?;
         let missing = || Exit::new(Code::NothingToDo, format_args!("there is no such message in {:?}", self.queue));
+        if !queue.exists().await? {
+            return Err(Exit::no_queue(Code::Failed, &self.queue));
+        }
         let id = match &self.title {
-            Some(title) => queue.id_of(title).await?,
+            Some(title) => titled(&queue, title).await?,
             None => self.id,
         };
         let message = object(&queue.get(id.ok_or_else(missing)?).await?.ok_or_else(missing)?);
@@ -66,8 +71,26 @@ impl Get {
 
 impl Await {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        print_outcome(&client.raw_queue(&self.queue)?, self.id, self.timeout, output).await
+        let queue = client.raw_queue(&self.queue)?;
+        if !queue.exists().await? {
+            return Err(Exit::no_queue(Code::Failed, &self.queue));
+        }
+        print_outcome(&queue, self.id, self.timeout, output).await
     }
+}
+
+/// The message that has this title now or, failing that, the last that is dead or else completed and had it.
+pub async fn titled(queue: &Queue<Raw>, title: &str) -> Result<Option<MessageId>> {
+    let mut found = queue.id_of(title).await?;
+    for state in [State::Dead, State::Completed] {
+        if found.is_none() {
+            let last = |last, message: MessageInfo| {
+                ready(Ok(if message.title.as_deref() == Some(title) { Some(message.id) } else { last }))
+            };
+            found = queue.list().state(state).stream().try_fold(None, last).await?;
+        }
+    }
+    Ok(found)
 }
 
 pub async fn print_outcome(
@@ -119,6 +142,7 @@ pub fn object(message: &MessageInfo) -> Value {
         "errors": errors.collect::<Vec<_>>(),
         "published_at": timestamp(message.published_at),
         "due_at": message.due_at.map(timestamp),
+        "expires_at": message.expires_at.map(timestamp),
         "started_at": message.started_at.map(timestamp),
         "ended_at": message.ended_at.map(timestamp),
         "host": message.host,

@@ -91,8 +91,10 @@ impl Args {
     }
 
     fn print_table(&self, output: &mut Output, rows: &mut Vec<Vec<String>>) {
-        let header =
-            ["QUEUE", "ID", "STATE", "PRIORITY", "ATTEMPTS", "AGE", "KIND", "TITLE", "RUN BY", "PAYLOAD", "ERROR"];
+        let header = [
+            "QUEUE", "ID", "STATE", "PRIORITY", "ATTEMPTS", "AGE", "DUE IN", "KIND", "TITLE", "RUN BY", "PAYLOAD",
+            "ERROR",
+        ];
         let first = usize::from(self.queue.is_some());
         if !rows.is_empty() {
             output.line(table(&header[first..], rows.drain(..).map(|mut row| row.split_off(first))));
@@ -110,6 +112,7 @@ fn row(message: MessageInfo) -> Vec<String> {
         message.priority.to_string(),
         message.attempts.to_string(),
         age(message.published_at.elapsed().unwrap_or_default()),
+        or_dash(message.due_at.map(|due| age(due.duration_since(SystemTime::now()).unwrap_or_default()))),
         or_dash(message.kind),
         or_dash(message.title),
         or_dash(message.worker.or(message.host)),

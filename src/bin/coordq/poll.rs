@@ -21,6 +21,12 @@ pub struct Args {
     /// Take only this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
+    /// Kill CMD if it runs for longer, which spends an attempt
+    #[arg(long, value_name = "DURATION", requires = "command", value_parser = parse::duration)]
+    timeout: Option<Duration>,
+    /// Store CMD's stdout as the message's result
+    #[arg(long, requires = "command")]
+    result: bool,
     /// Run this on the message instead, and exit with 1 if it fails; see `work`. A signal kills it at once
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
@@ -38,14 +44,17 @@ impl Args {
             () = &mut shutdown => return Err(interrupted()),
             delivery = take => delivery?.ok_or_else(|| Exit::quiet(Code::NothingToDo))?,
         };
+        let limit = self.timeout.unwrap_or(Duration::MAX);
         let outcome = tokio::select! {
             biased;
             () = shutdown => Err(Failed::Blameless(interrupted())),
             () = delivery.lost() => Err(Failed::Blameless(Exit::failed("stopped, because the claim is in doubt"))),
-            outcome = deal_with(&delivery, self.command, output) => outcome,
+            outcome = deal_with(&delivery, self.command, self.result, output) => outcome,
+            () = tokio::time::sleep(limit) => Err(Failed::Attempt(format!("timed out after {}", humantime::format_duration(limit)))),
         };
         match outcome {
-            Ok(()) => Ok(delivery.ack().await?),
+            Ok(stdout) if self.result => Ok(delivery.ack_with(stdout).await?),
+            Ok(_) => Ok(delivery.ack().await?),
             Err(Failed::Blameless(exit)) => {
                 // Closing the client waits for it, and says so if it fails.
                 drop(delivery.release());
@@ -61,11 +70,16 @@ impl Args {
     }
 }
 
-async fn deal_with(delivery: &Delivery<Raw>, command: Vec<OsString>, output: &mut Output) -> Result<(), Failed> {
+async fn deal_with(
+    delivery: &Delivery<Raw>,
+    command: Vec<OsString>,
+    has_result: bool,
+    output: &mut Output,
+) -> Result<Raw, Failed> {
     if command.is_empty() {
         output.delivery(delivery, b"");
         let unwritten = |error| Failed::Blameless(Exit::io("cannot write to stdout, so the message stays", error));
-        return output.commit().await.map_err(unwritten);
+        return output.commit().await.map(|()| Raw::default()).map_err(unwritten);
     }
-    Program::new(command, false).map_err(Failed::Blameless)?.run(delivery).await.map(drop)
+    Program::new(command, has_result).map_err(Failed::Blameless)?.run(delivery).await
 }

@@ -10,7 +10,7 @@ use futures::stream::{self, FuturesOrdered};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
-use crate::exit::{Code, Exit, Result};
+use crate::exit::{Code, Exit, Result, say};
 use crate::get::print_outcome;
 use crate::lines::Lines;
 use crate::output::{Output, STALLED_READER};
@@ -51,6 +51,9 @@ pub struct Args {
     /// Make it dead instead of running it, if it has not started within this long
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     expires_in: Option<Duration>,
+    /// The same, if it has not started by this time
+    #[arg(long, value_name = "TIME", conflicts_with = "expires_in", value_parser = parse::time)]
+    expires_at: Option<SystemTime>,
     /// How often it may fail before it is dead [default: the queue's setting]
     #[arg(long, value_name = "N")]
     max_attempts: Option<u32>,
@@ -73,6 +76,9 @@ pub struct Args {
     /// Wait until it ends and print its result instead of its id, as `coordq await` does
     #[arg(long, conflicts_with = "lines")]
     wait: bool,
+    /// Give up waiting after this long, and exit with 4; the message stays
+    #[arg(long, value_name = "DURATION", requires = "wait", value_parser = parse::duration)]
+    timeout: Option<Duration>,
 }
 
 /// Applies the options that `Publish` and `PublishAll` have in common.
@@ -84,6 +90,7 @@ macro_rules! with_options {
         builder = $args.delay.iter().fold(builder, |builder, &delay| builder.delay(delay));
         builder = $args.at.iter().fold(builder, |builder, &time| builder.at(time));
         builder = $args.expires_in.iter().fold(builder, |builder, &lifetime| builder.expires_in(lifetime));
+        builder = $args.expires_at.iter().fold(builder, |builder, &time| builder.expires_at(time));
         builder = $args.max_attempts.iter().fold(builder, |builder, &attempts| builder.max_attempts(attempts));
         builder = $args.unique.iter().fold(builder, |builder, &unique| builder.unique(unique));
         builder = if $args.hold { builder.hold() } else { builder };
@@ -105,7 +112,10 @@ impl Args {
         let publish = with_options!(self, queue.publish(payload));
         let receipt = self.title.iter().fold(publish, |publish, title| publish.title(title)).await?;
         if self.wait {
-            return print_outcome(&queue, receipt.id(), None, output).await;
+            if receipt.is_duplicate() {
+                say(format_args!("an equal message was published first; waiting for that one, {}", receipt.id()));
+            }
+            return print_outcome(&queue, receipt.id(), self.timeout, output).await;
         }
         print(output, receipt);
         flush_ids(output).await;

@@ -25,6 +25,7 @@ pub(crate) fn claim(queue: Generation, slots: &[Slot], lock: &Lock) -> Change {
 /// Gives up the lock of a message that is leaving, or turned out to be gone. Its equals may then run.
 pub(crate) fn unlock(slot: &Slot) -> Change {
     let mut change = Change::new(slot.bucket.queue);
+    change.ops.reserve_exact(2);
     change.ops.extend([Some(slot.lock()), slot.run_lock()].into_iter().flatten().map(|path| Op::DeleteOwned { path }));
     change.tally.locks = -1;
     change.wakes = slot.label.exclusive.is_some();

@@ -3,11 +3,11 @@
 mod server;
 mod tree;
 
-use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use foldhash::{HashSet, HashSetExt};
 use futures::FutureExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
