@@ -34,7 +34,8 @@ impl<T> Queue<T> {
         Ok(cleared)
     }
 
-    /// [Retries](Self::retry) every dead message, and says how many. One whose equal has been published since stays dead.
+    /// [Retries](Self::retry) every dead message, and says how many. One whose equal has been published since stays
+    /// dead.
     pub async fn retry_dead(&self) -> Result<u64> {
         let env = &self.client.context()?.env;
         self.change_all(State::Dead, |message| transition::retry(message, env.now_ms())).await

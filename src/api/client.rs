@@ -94,8 +94,8 @@ impl Client {
     /// going on in the background.
     ///
     /// # Errors
-    /// `Unavailable` if the store is out of reach for 3 s, or all that takes longer than the request timeout. The client
-    /// is closed all the same, and other clients recover what it held as they would after a crash.
+    /// `Unavailable` if the store is out of reach for 3 s, or all that takes longer than the request timeout. The
+    /// client is closed all the same, and other clients recover what it held as they would after a crash.
     pub async fn close(&self) -> Result<()> {
         self.engine.close().await
     }

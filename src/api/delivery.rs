@@ -65,8 +65,9 @@ impl<T> Delivery<T> {
         self.settle("ack", Verdict::Complete { result: None })
     }
 
-    /// Completes the message with a result of at most 512 KiB, which is kept for [`Queue::outcome`](crate::Queue::outcome).
-    /// If the result cannot be stored, the message is dead with that error, which is also returned.
+    /// Completes the message with a result of at most 512 KiB, which is kept for
+    /// [`Queue::outcome`](crate::Queue::outcome). If the result cannot be stored, the message is dead with that error,
+    /// which is also returned.
     pub fn ack_with<R: IntoResult>(self, result: R) -> impl Future<Output = Result<()>> + Send + use<T, R> {
         let (verdict, refusal) = completion(result);
         let settled = self.settle("ack", verdict);

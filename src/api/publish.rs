@@ -48,7 +48,8 @@ pub struct Publish(Request);
 /// Many messages about to be published, in order: add options, then await it for one outcome per message.
 ///
 /// Each outcome means what it does for [`Publish`], and a message that is too large does not stop the others. If the
-/// queue is full, the store is out of reach or the future is dropped, the messages up to some point are stored and the rest are not.
+/// queue is full, the store is out of reach or the future is dropped, the messages up to some point are stored and the
+/// rest are not.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
 pub struct PublishAll(Request);

@@ -40,7 +40,8 @@ pub struct Subscription<T> {
 
 impl<T: FromPayload> Queue<T> {
     /// Claims the next ready message, or gives `None` if there is none. This is the consumer for programs that run
-    /// now and then: it also makes due messages ready and recovers those of dead owners. If the future is dropped, nothing stays claimed.
+    /// now and then: it also makes due messages ready and recovers those of dead owners. If the future is dropped,
+    /// nothing stays claimed.
     ///
     /// A payload that is not a `T` makes its message dead, with the reason, and the next one is taken.
     pub async fn poll(&self) -> Result<Option<Delivery<T>>> {

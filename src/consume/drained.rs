@@ -54,7 +54,8 @@ pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc
     }
 }
 
-/// The first bucket with a message that keeps the consumer going. Closed buckets with none of its kinds become `ignored`.
+/// The first bucket with a message that keeps the consumer going. Closed buckets with none of its kinds become
+/// `ignored`.
 async fn find_work<'a>(
     until: Until,
     sources: &'a [Arc<Source>],

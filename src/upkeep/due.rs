@@ -25,6 +25,8 @@ use crate::token::Generation;
 /// How many names that are not yet due are remembered of each bucket.
 const NAMES_AHEAD: usize = 32;
 const MESSAGES_AT_ONCE: usize = 1000;
+/// With more than this overdue at scattered times, their order gives way to the bound on memory.
+const MAX_NAMES_IN_HAND: usize = 32_000;
 const BYTES_AT_ONCE: usize = 4 << 20;
 /// How much longer each consumer waits than the one ranked before it, up to the third.
 const RANK_LAG_MS: u64 = 50;
@@ -172,15 +174,22 @@ impl<'a> Timetable<'a> {
     /// Promotes the earliest of the messages that have been due for `lag_ms`.
     async fn round(&mut self, lag_ms: u64) -> Result<Round> {
         let cutoff = self.ctx.env.now_ms().saturating_sub(lag_ms);
-        let due = |sheet: &Sheet| sheet.next.partition_point(|slot| due_ms(slot) <= cutoff);
-        while self.sheets.values().map(due).sum::<usize>() < MESSAGES_AT_ONCE {
-            let spent = self.sheets.iter().filter(|(_, sheet)| sheet.next.is_empty());
-            let earliest = spent.filter_map(|(&place, sheet)| Some((sheet.rest_ms?, place))).min();
-            let Some((_, place)) = earliest.filter(|&(rest_ms, _)| rest_ms <= cutoff) else { break };
+        // Up to which time and place the names in hand are all that there is.
+        let mut horizon;
+        loop {
+            let unlisted = self.sheets.iter().filter_map(|(&place, sheet)| Some((sheet.rest_ms?, place))).min();
+            horizon = unlisted.filter(|&(rest_ms, _)| rest_ms <= cutoff);
+            let Some((_, place)) = horizon.filter(|_| self.due(cutoff, horizon).count() < MESSAGES_AT_ONCE) else {
+                break;
+            };
+            if self.due(cutoff, None).count() >= MAX_NAMES_IN_HAND {
+                horizon = None;
+                break;
+            }
             self.list(place, cutoff).await?;
         }
 
-        let mut slots: Vec<&Slot> = self.sheets.values().flat_map(|sheet| sheet.next.iter().take(due(sheet))).collect();
+        let mut slots: Vec<&Slot> = self.due(cutoff, horizon).collect();
         if slots.is_empty() {
             return Ok(Round::NothingDue);
         }
@@ -189,6 +198,13 @@ impl<'a> Timetable<'a> {
         slots.sort_by_key(|slot| slot.bucket.place);
         let slots: Vec<Slot> = slots.into_iter().cloned().collect();
         self.promote(&slots).await
+    }
+
+    fn due(&self, cutoff: u64, horizon: Option<(u64, Place)>) -> impl Iterator<Item = &Slot> {
+        let is_due = move |slot: &&Slot| {
+            due_ms(slot) <= cutoff && horizon.is_none_or(|horizon| (due_ms(slot), slot.bucket.place) <= horizon)
+        };
+        self.sheets.values().flat_map(move |sheet| sheet.next.iter().take_while(is_due))
     }
 
     async fn list(&mut self, place: Place, cutoff: u64) -> Result<()> {
@@ -238,7 +254,12 @@ impl<'a> Timetable<'a> {
             }
             let highest = messages.iter().map(|message| message.record.priority()).max();
             messages.retain(|message| Some(message.record.priority()) == highest);
+            let wanted = messages.len();
             changes.extend(bucket.and_then(|bucket| self.largest_change(messages, &bucket)));
+            // The next bucket must not overtake what had to be left out.
+            if changes.last().is_some_and(|(_, moved)| moved.len() < wanted) {
+                break;
+            }
         }
         if changes.is_empty() {
             return Ok(Round::Lost);

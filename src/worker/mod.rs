@@ -25,8 +25,8 @@ use crate::name::Name;
 /// Runs handlers on the messages of one or more queues, which share its slots fairly.
 ///
 /// A handler that returns `Ok` completes its message, with the value as its [result](IntoResult). One that returns a
-/// [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its claim is
-/// in doubt.
+/// [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its claim
+/// is in doubt.
 ///
 /// A message that was held through two crashes is suspected of causing them, and a process runs one such at a time.
 /// So the guilty one becomes dead, and its neighbours do not.

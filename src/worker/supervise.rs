@@ -21,8 +21,8 @@ pub(super) enum Ended {
 
 type Handler = BoxFuture<'static, Result<Verdict, Failure>>;
 
-/// The handler starts after `freed`, and runs holding `turn`. However this ends, the handler is dropped before the claim, so it has
-/// stopped before its message is released.
+/// The handler starts after `freed`, and runs holding `turn`. However this ends, the handler is dropped before the
+/// claim, so it has stopped before its message is released.
 pub(super) async fn supervise(
     claim: Claim,
     handler: Handler,

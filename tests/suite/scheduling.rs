@@ -17,6 +17,7 @@ use crate::{Amended, State, StreamExt};
 on_every_store!(
     delayed_messages_come_on_time_and_never_early,
     poll_promotes_what_is_due_in_the_order_of_its_times,
+    messages_due_at_one_time_keep_their_order,
     racing_consumers_promote_each_message_once,
     a_message_deleted_during_its_promotion_stays_deleted,
     future_messages_are_neither_read_nor_listed_twice,
@@ -70,6 +71,20 @@ async fn poll_promotes_what_is_due_in_the_order_of_its_times(site: Site) {
         delivery.ack().await.unwrap();
     }
     assert_eq!(order, ["first", "second", "third", "past"]);
+}
+
+async fn messages_due_at_one_time_keep_their_order(mut site: Site) {
+    site.bucket_size = 700;
+    let queue = site.queue().await;
+    let mut subscription = queue.subscribe().await.unwrap();
+    queue.publish_all((0..2000).map(|n| n.to_string())).delay(seconds(1)).await;
+    let mut order = Vec::new();
+    while order.len() < 2000 {
+        let delivery = next(&mut subscription).await;
+        order.push(number(delivery.payload()));
+        drop(delivery.ack());
+    }
+    assert!(order.is_sorted());
 }
 
 async fn racing_consumers_promote_each_message_once(site: Site) {

@@ -1,4 +1,5 @@
-//! The memory store's data, with the stricter rule of either server: versions are 32 bits and restart when a node is created again.
+//! The memory store's data, with the stricter rule of either server: versions are 32 bits and restart when a node is
+//! created again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
