@@ -60,7 +60,8 @@ async fn a_listing_shows_each_message_in_the_order_of_delivery(site: Site) {
         [&first.title, &first.kind, &first.worker].map(Option::as_deref),
         [Some("t"), Some("k"), Some("tester")]
     );
-    assert!(first.host.is_some() && first.published_at.elapsed().unwrap().as_secs() < 600);
+    let age = queue.client.engine.ctx.env.now().duration_since(first.published_at).unwrap();
+    assert!(first.host.is_some() && age.as_secs() < 600);
     assert!(all[1..].iter().map(|info| (number(&info.payload), info.state)).eq((0..200).map(|n| (n, State::Ready))));
     assert_eq!(queue.list().state(State::Ready).await.unwrap().len(), 200);
     assert_eq!(queue.list().state(State::Running).await.unwrap().len(), 1);
