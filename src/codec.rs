@@ -2,10 +2,14 @@
 //!
 //! A field may be added within a format only if an older reader can safely ignore it, and drop it on rewriting.
 
+use std::collections::BTreeSet;
+use std::sync::Mutex;
+
 use bytes::Bytes;
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::{Node, Path};
+use crate::store::{Child, Node, Path};
+use crate::sync::Lock;
 
 const FORMAT: u8 = 1;
 
@@ -30,5 +34,36 @@ pub(crate) fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
 
 /// For a node that others can do without: says that it is being left alone, and goes on.
 pub(crate) fn or_report<T>(decoded: Result<T>) -> Option<T> {
-    decoded.inspect_err(|error| tracing::warn!(%error, "leaving a node alone")).ok()
+    /// Such nodes are met again at every look, and are reported once until there have been this many.
+    const REMEMBERED: usize = 1000;
+    static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    let report = |error: &Error| {
+        let mut reported = REPORTED.locked();
+        if reported.len() >= REMEMBERED {
+            reported.clear();
+        }
+        if reported.insert(error.to_string()) {
+            drop(reported);
+            tracing::warn!(%error, "leaving a node alone");
+        }
+    };
+    decoded.inspect_err(report).ok()
+}
+
+/// `parsed` is what was made of the name of a node in `dir`. If that is nothing, the node is reported.
+pub(crate) fn recognised<T>(dir: &Path, name: &str, parsed: Option<T>) -> Option<T> {
+    parsed.or_else(|| or_report(Err(unreadable(&dir.join(name), "coordq makes no node of that name"))))
+}
+
+/// What `parse` makes of the names in a listing of `dir`. The others are reported.
+pub(crate) fn parse_names<T>(dir: &Path, listing: &[Child], parse: impl Fn(&str) -> Option<T>) -> Vec<T> {
+    listing.iter().filter_map(|child| recognised(dir, &child.name, parse(&child.name))).collect()
+}
+
+/// For one of several things, which must not keep the others from being read.
+pub(crate) fn unless_unreadable<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() != ErrorKind::Unreadable => Err(error),
+        outcome => Ok(or_report(outcome)),
+    }
 }

@@ -5,16 +5,22 @@ use std::time::Duration;
 use percent_encoding::percent_decode_str;
 
 use crate::error::{Error, ErrorKind, Result};
+use crate::security::Security;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
     pub location: Location,
+    pub security: Security,
     pub session_timeout: Duration,
     pub orphan_grace: Duration,
     pub connect_timeout: Duration,
     pub request_timeout: Duration,
     /// etcd's `--max-txn-ops`, which a client cannot ask the server for.
     pub max_txn_ops: usize,
+    /// etcd's `--quota-backend-bytes`.
+    pub quota: Option<u64>,
+    /// How much of etcd's history to keep, if coordq is to compact it.
+    pub compact: Option<Duration>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -60,45 +66,52 @@ impl Server {
     }
 }
 
-const OPTIONS: &str = "session_timeout, orphan_grace, connect_timeout, request_timeout and, for etcd, max_txn_ops";
+const OPTIONS: &str = "session_timeout, orphan_grace, connect_timeout, request_timeout; for a server, tls, ca, cert, \
+                       key, password_file; for ZooKeeper, auth, share; for etcd, compact, quota, max_txn_ops";
 const EXAMPLES: &str = "use zk://host:2181/root, etcd://host:2379/root or memory://";
 /// The root is part of every path, and so of the size of every request.
 pub(crate) const MAX_ROOT_BYTES: usize = 200;
 /// Far past any sensible setting, and small enough to add to an `Instant` or to send as 32-bit milliseconds.
 const LONGEST: Duration = Duration::from_secs(14 * 24 * 3600);
 
-/// Errors quote only the part at fault, and only once the URL is known to hold no password.
+/// Errors quote only the part at fault, and nothing that could be a misplaced password.
 fn invalid(cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::InvalidUrl, format_args!("invalid URL: {cause}"))
 }
 
 impl Config {
     pub(crate) fn parse(url: &str) -> Result<Self> {
-        if url.contains('@') {
-            let cause = "the URL holds credentials (an @), and this version of coordq cannot log in";
-            return Err(Error::new(ErrorKind::Unsupported, cause));
-        }
         let (scheme, rest) =
             url.trim().split_once("://").ok_or_else(|| invalid(format_args!("it has no scheme; {EXAMPLES}")))?;
+        let (userinfo, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let security = Security::of_userinfo(userinfo).map_err(invalid)?;
         let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
         let address = address.trim_end_matches('/');
         let location = match scheme.to_ascii_lowercase().as_str() {
+            "memory" if !userinfo.is_empty() => return Err(invalid("memory:// takes no login")),
             "memory" => Location::Memory { name: (!address.is_empty()).then(|| address.to_owned()) },
             "zk" | "zookeeper" => Location::Cluster(Cluster::parse(Server::ZooKeeper, address)?),
             "etcd" => Location::Cluster(Cluster::parse(Server::Etcd, address)?),
+            _ if scheme.contains([':', '@']) => {
+                return Err(invalid(format_args!("it must begin with a scheme; {EXAMPLES}")));
+            }
             _ => return Err(invalid(format_args!("unknown scheme {scheme:?}; {EXAMPLES}"))),
         };
         let mut config = Self {
             location,
+            security,
             session_timeout: Duration::from_secs(6),
             orphan_grace: Duration::from_secs(6),
             connect_timeout: Duration::from_secs(10),
             request_timeout: Duration::from_secs(30),
             max_txn_ops: 128,
+            quota: None,
+            compact: None,
         };
         for (option, value) in url::form_urlencoded::parse(query.as_bytes()) {
             config.set(&option, &value)?;
         }
+        config.security.check().map_err(invalid)?;
         Ok(config)
     }
 
@@ -109,11 +122,23 @@ impl Config {
             Err(cause) => Err(invalid(format_args!("{option} takes a duration such as 6s, not {value:?}: {cause}"))),
         };
         let is_etcd = matches!(self.location, Location::Cluster(Cluster { server: Server::Etcd, .. }));
+        if matches!(self.location, Location::Cluster(_))
+            && self.security.set(option, value, !is_etcd).map_err(invalid)?
+        {
+            return Ok(());
+        }
         match option {
             "session_timeout" => self.session_timeout = duration(Duration::from_millis(100))?,
             "orphan_grace" => self.orphan_grace = duration(Duration::ZERO)?,
             "connect_timeout" => self.connect_timeout = duration(Duration::from_millis(1))?,
             "request_timeout" => self.request_timeout = duration(Duration::from_millis(1))?,
+            "compact" if is_etcd => self.compact = Some(duration(Duration::from_secs(1))?),
+            "quota" if is_etcd => {
+                let bytes = value.parse().ok().map(|size: bytesize::ByteSize| size.0).filter(|&bytes| bytes >= 1 << 20);
+                self.quota = Some(bytes.ok_or_else(|| {
+                    invalid(format_args!("quota takes a size from 1MiB, such as 8GiB, not {value:?}"))
+                })?);
+            }
             "max_txn_ops" if is_etcd => {
                 let ops = value.parse().ok().filter(|ops| (128..=65_536).contains(ops));
                 self.max_txn_ops =
@@ -141,8 +166,9 @@ fn parse_host(text: &str, server: Server) -> Result<String> {
         Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok().filter(|&port| port != 0)),
         _ => (text, Some(server.default_port())),
     };
-    let port = port.ok_or_else(|| invalid(format_args!("the port in {text:?} is not a number from 1 to 65535")))?;
-    let host = url::Host::parse(host).map_err(|cause| invalid(format_args!("bad host {text:?}: {cause}")))?;
+    let name = host.split(':').next().unwrap_or(host);
+    let port = port.ok_or_else(|| invalid(format_args!("the port after {name:?} is not a number from 1 to 65535")))?;
+    let host = url::Host::parse(host).map_err(|cause| invalid(format_args!("bad host {name:?}: {cause}")))?;
     Ok(format!("{host}:{port}"))
 }
 
@@ -195,7 +221,16 @@ mod tests {
             ("redis://h", "\"redis\""),
             ("zk://", "host is missing"),
             ("zk://a,,b", "host is missing"),
-            ("zk://h:99999", "\"h:99999\""),
+            ("zk://h:99999", "the port after \"h\""),
+            ("zk://h?cert=me.pem", "together"),
+            ("zk://h?tls=false&ca=ca.pem", "tls is false"),
+            ("zk://h?tls=yes", "true or false"),
+            ("zk://h?share=bob", "sasl:bob"),
+            ("zk://h?compact=5m", "unknown option"),
+            ("etcd://h?auth=sasl", "unknown option"),
+            ("etcd://h?quota=8", "8GiB"),
+            ("etcd://me:a/b@h", "%2F"),
+            ("memory://?tls=true", "unknown option"),
             ("zk://h h", "bad host"),
             ("zk://h/a/../b", "root path"),
             ("zk://h/zookeeper/q", "belongs to the server"),
@@ -212,9 +247,18 @@ mod tests {
     }
 
     #[test]
+    fn a_login_is_decoded_and_may_hold_an_at_sign() {
+        let security = Config::parse("etcd://m%C3%A9:p@ss:%2F@h?ca=a%40b.pem").unwrap().security;
+        assert!(security.uses_tls());
+        assert_eq!((security.user.unwrap(), security.password.unwrap().0), ("mé".into(), "p@ss:/".into()));
+    }
+
+    #[test]
     fn a_password_is_never_repeated() {
-        for url in ["etcd://me:hunter2@h", "etcd://me:hunter2/x?y@h", "me:hunter2@h", "zk://h?password=hunter2"] {
-            assert!(!format!("{:?}", Config::parse(url).unwrap_err()).contains("hunter2"), "{url}");
+        let urls = "etcd://me:hunter2@h etcd://me:hunter2/x?y@h me:hunter2@h me:hunter2@zk://h zk://h?password=hunter2 \
+                    zk://me:hunter2 zk://me:hunter2:2181 zk://me:hunter2@h?x=y zk://h?auth=me:hunter2";
+        for url in urls.split_whitespace() {
+            assert!(!format!("{:?}", Config::parse(url)).contains("hunter2"), "{url}");
         }
     }
 }

@@ -9,6 +9,7 @@ use tokio::time::timeout;
 use crate::config::Config;
 use crate::env::{Env, System};
 use crate::error::{Error, Result};
+use crate::space::Gauge;
 use crate::store::Store;
 
 /// A watch is only a hint, and servers have lost them. So whoever waits on one also looks this often.
@@ -21,6 +22,8 @@ pub(crate) struct Context {
     pub store: Arc<dyn Store>,
     pub env: Arc<dyn Env>,
     pub config: Config,
+    pub room_to_publish: Gauge,
+    pub room_to_claim: Gauge,
     pub host: String,
     /// What the user calls this client, or nothing.
     pub name: String,
@@ -34,7 +37,17 @@ impl Context {
     pub(crate) fn new(store: Arc<dyn Store>, config: Config, name: String) -> Self {
         let env = store.as_memory().map_or_else(|| Arc::new(System) as Arc<dyn Env>, |memory| Arc::new(memory.clock()));
         let host = gethostname::gethostname().to_string_lossy().into_owned();
-        Self { store, env, config, host, name, suspect_turn: SUSPECT_TURN.clone(), bucket_size: 1000 }
+        Self {
+            store,
+            env,
+            config,
+            room_to_publish: Gauge::for_publishing(),
+            room_to_claim: Gauge::for_claiming(),
+            host,
+            name,
+            suspect_turn: SUSPECT_TURN.clone(),
+            bucket_size: 1000,
+        }
     }
 
     /// Repeats `attempt` for as long as the store is unavailable, up to the request timeout.

@@ -19,7 +19,7 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The URL is malformed, or has an option that is unknown or out of range.
+    /// The URL is malformed, has an option that is unknown or out of range, or names a file that is of no use.
     InvalidUrl,
     /// A queue name, title or other name is empty or longer than 200 bytes.
     InvalidName,
@@ -35,7 +35,15 @@ pub enum ErrorKind {
     Unavailable,
     /// The URL names ZooKeeper and the server is etcd, or the other way round.
     WrongServer,
-    /// The store refused the request: no permission, or no room.
+    /// TLS failed: a certificate is not trusted or was refused, or only one side speaks TLS.
+    Tls,
+    /// The user or the password is wrong, or the store needs a login and there is none.
+    LoginFailed,
+    /// The store does not let this client read or write under the root.
+    PermissionDenied,
+    /// The store is at or near its quota. Nothing is lost, and work resumes once it has room.
+    StoreFull,
+    /// The store refused the request for some other reason.
     Refused,
     /// The write may or may not have happened, and the library could not find out in time.
     OutcomeUnknown,
@@ -89,6 +97,11 @@ impl Error {
     /// Whether the same request may succeed if it is simply made again.
     pub(crate) fn is_transient(&self) -> bool {
         self.kind == ErrorKind::Unavailable
+    }
+
+    /// Whether a publish that failed so may succeed once there is room.
+    pub(crate) fn is_for_want_of_room(&self) -> bool {
+        matches!(self.kind, ErrorKind::QueueFull | ErrorKind::StoreFull)
     }
 
     /// What kind of error this is.

@@ -82,6 +82,10 @@ impl OwnerId {
         self.record().join(&format!("stamp-{revision}"))
     }
 
+    pub(crate) fn is_stamp(name: &str) -> bool {
+        name.strip_prefix("stamp-").is_some_and(|revision| revision.parse::<u64>().is_ok())
+    }
+
     pub(crate) fn alive(self, revision: u64) -> Path {
         alive().join(&format!("{self}-{revision}"))
     }
@@ -178,6 +182,10 @@ pub(crate) fn parse_bucket(name: &str) -> Option<u64> {
 }
 
 impl Generation {
+    /// What a queue's directory holds beside its logs.
+    pub(crate) const FIXED_NAMES: [&str; 9] =
+        ["wake", "settings", "totals", "reaper", "locks", "running", "bodies", "moved", "digests"];
+
     pub(crate) fn dir(self) -> Path {
         top("q").join(&self.to_string())
     }

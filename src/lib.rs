@@ -65,6 +65,7 @@ mod settings;
 mod codec;
 mod context;
 mod layout;
+mod space;
 
 mod store;
 
@@ -72,12 +73,24 @@ mod config;
 mod env;
 mod error;
 mod name;
+mod security;
 mod sync;
 mod token;
 
 #[cfg(test)]
 #[path = "../tests/suite/mod.rs"]
 mod suite;
+
+#[cfg(test)]
+#[path = "../tests/proof/mod.rs"]
+mod proof;
+
+#[cfg(any(test, fuzzing))]
+#[path = "../tests/suite/parsers.rs"]
+mod parsers;
+
+#[cfg(fuzzing)]
+pub use parsers::parse_as_everything;
 
 /// For `.next()` on a [`Subscription`].
 #[doc(no_inline)]

@@ -72,7 +72,7 @@ pub(super) async fn discard(ctx: &Context, name: &Name, queue: Generation) -> Re
 
 pub(super) async fn names(ctx: &Context) -> Result<Vec<Name>> {
     let listing = ctx.store.list(&layout::queues(), Freshness::Latest).await?;
-    let mut names: Vec<Name> = listing.iter().filter_map(|child| Name::from_escaped(&child.name)).collect();
+    let mut names = codec::parse_names(&layout::queues(), &listing, Name::from_escaped);
     names.sort();
     Ok(names)
 }

@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::name::Name;
+use crate::security::Secret;
 use crate::store::Freshness;
 use crate::{layout, store};
 
@@ -51,7 +52,8 @@ impl Client {
     /// Nothing is written until something is published or consumed.
     ///
     /// # Errors
-    /// `InvalidUrl` or `Unsupported` at once; `Unavailable` or `WrongServer` within the connect timeout.
+    /// `InvalidUrl` or `Unsupported` at once; `Unavailable`, `WrongServer`, `Tls`, `LoginFailed` or `PermissionDenied`
+    /// within the connect timeout.
     pub fn connect(url: impl AsRef<str>) -> Connect {
         Connect { config: Config::parse(url.as_ref()), name: None }
     }
@@ -115,6 +117,14 @@ impl Connect {
     /// Names this client, so that operators can see who is running a message.
     pub fn name(mut self, name: &str) -> Self {
         self.name = Some(Name::new("worker name", name));
+        self
+    }
+
+    /// Logs in as this user, in place of any login in the URL or the environment.
+    pub fn login(mut self, user: &str, password: &str) -> Self {
+        if let Ok(Config { security, .. }) = &mut self.config {
+            (security.user, security.password) = (Some(user.to_owned()), Some(Secret(password.to_owned())));
+        }
         self
     }
 }

@@ -23,7 +23,14 @@ pub(super) async fn contest(ctx: &Context, queue: Generation, digest: &Path, rep
         return Ok(Contest::Free);
     };
     let (id, pointer) = Pointer::decode(digest, &node)?;
-    let won = |replaced| Contest::Won(Box::new(Supersedes { digest: node.version, shard: shard.version, replaced }));
+    let won = |replaced| {
+        Contest::Won(Box::new(Supersedes {
+            digest: node.version,
+            shard: shard.version,
+            was_for_a_period: pointer.expires_at_ms.is_some(),
+            replaced,
+        }))
+    };
     if pointer.has_expired(ctx.env.now_ms()) {
         return Ok(won(None));
     }

@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::walk::Walk;
 use super::{Client, MessageInfo, Queue, State, info};
+use crate::codec::unless_unreadable;
 use crate::error::Result;
 use crate::lookup::{Located, locate};
 use crate::message::MessageId;
@@ -140,6 +141,7 @@ impl List {
     /// The messages, read as they are needed, in constant memory.
     pub fn stream(self) -> BoxStream<'static, Result<MessageInfo>> {
         let Self { client, queue, kinds, state, filters } = self;
+        let is_of_all = queue.is_none();
         let walks = async move {
             let names = match queue {
                 Some(name) => vec![name.as_str().to_owned()],
@@ -153,6 +155,8 @@ impl List {
         };
         let pieces =
             stream::once(walks).try_flatten().map_ok(|walk| stream::try_unfold(walk, read_piece)).try_flatten();
+        let pieces = pieces
+            .map(move |piece| if is_of_all { unless_unreadable(piece).map(Option::unwrap_or_default) } else { piece });
         let messages = pieces.map_ok(|piece| stream::iter(piece).map(Ok)).try_flatten();
         messages.try_filter(move |info| ready(filters.iter().all(|filter| filter.passes(info)))).boxed()
     }

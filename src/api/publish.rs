@@ -114,8 +114,7 @@ impl Request {
         while !self.patience.is_zero() {
             // Whatever follows a message that finds the queue full fails with it, so the order is kept.
             let mut tried = self.client.publisher.publish(&self.queue, drafts.clone()).await;
-            let is_full =
-                |outcome: &Result<_>| outcome.as_ref().is_err_and(|error| error.kind() == ErrorKind::QueueFull);
+            let is_full = |outcome: &Result<_>| outcome.as_ref().is_err_and(Error::is_for_want_of_room);
             let done = tried.iter().position(is_full).unwrap_or(tried.len());
             let is_rest_unsent =
                 tried[done..].iter().zip(drafts.range(done..)).all(|(o, draft)| is_full(o) || draft.is_err());
@@ -229,7 +228,7 @@ macro_rules! common_options {
                 self.with(|options| options.replaces = true)
             }
 
-            /// If the queue is full, waits for room, and fails with `QueueFull` only after `patience` without any.
+            /// If the queue or the store is full, waits for room, and fails only after `patience` without any.
             /// Later publishes may go ahead of it meanwhile.
             pub fn wait_for_room(self, patience: Duration) -> Self {
                 Self(Request { patience, ..self.0 })

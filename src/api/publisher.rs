@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::equals::{Contest, contest};
-use super::room::{Measured, Room};
+use super::room::{Measured, Need, Room};
 use super::{Receipt, catalog};
 use crate::codec;
 use crate::context::Context;
@@ -17,7 +17,7 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{Bucket, Place};
 use crate::message::{Draft, MessageId, Pointer, Unique, transition};
 use crate::name::Name;
-use crate::owner::{Outcome, Owner, Presence, Rejection, Ticket};
+use crate::owner::{Convoy, Outcome, Owner, Presence, Rejection, Ticket};
 use crate::store::Path;
 use crate::token::{Digest, Generation, Uids};
 use crate::upkeep::Trimmer;
@@ -63,6 +63,7 @@ impl Publisher {
             uids: Uids::default(),
             last_stored: Instant::now(),
             owner: None,
+            convoy: Convoy::default(),
             abandoned: None,
         };
         engine.tasks.spawn(task.run(incoming, engine.closing.clone()));
@@ -100,6 +101,7 @@ struct Task {
     last_stored: Instant,
     /// The owner that messages were last given to.
     owner: Option<Arc<Owner>>,
+    convoy: Convoy,
     /// The last message given up on. Until the lane lets go of it, more would only pile up there.
     abandoned: Option<Ticket>,
 }
@@ -218,7 +220,7 @@ impl Task {
     /// Sends the first unsent entry, or finds it a duplicate. `false` if it has to wait for those in flight.
     async fn send(&mut self, name: &Name, now: Instant) -> Result<bool> {
         let Entry::Open(open) = &self.window[self.sent] else { return Ok(true) };
-        let (bytes, contested, replaces) = (open.draft.bytes(), open.contested.clone(), open.replaces);
+        let (need, contested, replaces) = (Need::of(&open.draft), open.contested.clone(), open.replaces);
         // An earlier one that has to be sent again would otherwise replace this.
         if replaces.is_some() && self.in_flight().any(|open| open.replaces == replaces) {
             return Ok(false);
@@ -227,6 +229,13 @@ impl Task {
             ticket.let_go().await;
             self.abandoned = None;
         }
+        // Before registering, so that a publish which is refused writes nothing.
+        if !self.ctx.room_to_publish.is_open(now) {
+            match self.ctx.patiently(|| self.ctx.room_to_publish.open(&*self.ctx.store)).await {
+                Err(error) if error.is_for_want_of_room() => return self.settle_if_duplicate(name, error).await,
+                opened => opened?,
+            }
+        }
         if self.owner.as_ref().is_none_or(|owner| !owner.is_taking_changes()) {
             // What the last owner still holds will be sent again, and must not be overtaken.
             if self.in_flight().next().is_some() {
@@ -234,8 +243,8 @@ impl Task {
             }
             self.owner = Some(self.presence.owner().await?);
         }
-        if !self.rooms.get_mut(name).is_some_and(|room| room.fits(bytes, now)) {
-            match self.find_room(name, bytes).await {
+        if !self.rooms.get_mut(name).is_some_and(|room| room.fits(need, now)) {
+            match self.find_room(name, need).await {
                 Ok(true) => {}
                 Err(error) if error.kind() == ErrorKind::QueueFull => {
                     return self.settle_if_duplicate(name, error).await;
@@ -250,7 +259,10 @@ impl Task {
             }
             match self.ctx.patiently(|| contest(&self.ctx, room.queue, digest, replaces.is_some())).await? {
                 Contest::Free => {}
-                Contest::Won(supersedes) => old = Some(supersedes),
+                Contest::Won(supersedes) => {
+                    tracing::trace!("a publish takes over a digest");
+                    old = Some(supersedes);
+                }
                 Contest::Duplicate(id) => {
                     self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));
                     return Ok(true);
@@ -268,11 +280,12 @@ impl Task {
             transition::publish(room.queue, &open.draft, uid, self.ctx.env.now_ms(), old.as_deref());
         change.settings = Some(room.settings);
         let origin = Place { log, bucket: 0 };
-        room.take(bytes);
+        room.take(need);
+        self.ctx.room_to_publish.spend(1, open.draft.bytes());
         open.flight = Some(Flight {
             queue: room.queue,
             id: MessageId { origin, uid },
-            ticket: owner.publish(change),
+            ticket: owner.publish(change, Some(self.convoy.clone())),
             vacated: old.and_then(|old| Some(old.replaced?.slot.bucket)),
         });
         Ok(true)
@@ -301,7 +314,7 @@ impl Task {
     }
 
     /// Counts the queue, making it if need be. `false` if the answer depends on those in flight.
-    async fn find_room(&mut self, name: &Name, bytes: usize) -> Result<bool> {
+    async fn find_room(&mut self, name: &Name, need: Need) -> Result<bool> {
         let pending = self.in_flight().filter(|open| open.call.queue == *name);
         let pending = pending.fold((0, 0), |(count, bytes), open| (count + 1, bytes + open.draft.bytes() as u64));
         let (ctx, mut known) = (&self.ctx, self.rooms.get(name).map(|room| room.queue));
@@ -312,7 +325,7 @@ impl Task {
                 None if pending.0 > 0 => return Ok(false),
                 None => ctx.patiently(|| catalog::find_or_create(ctx, name)).await?,
             };
-            match ctx.patiently(|| Room::measure(ctx, queue, bytes, pending)).await? {
+            match ctx.patiently(|| Room::measure(ctx, queue, need, pending)).await? {
                 Measured::Room(room) => {
                     if self.rooms.len() >= MAX_ROOMS {
                         self.rooms.clear();
@@ -360,7 +373,7 @@ impl Task {
             let outcome = outcome.unwrap_or_else(|_| flight.ticket.give_up(self.ctx.timed_out()));
             self.decide(index, outcome);
         }
-        self.sent = 0;
+        (self.sent, self.convoy) = (0, Convoy::default());
     }
 
     /// `false` if the message is known not to be stored, and is now unsent again.
@@ -382,7 +395,12 @@ impl Task {
                 found => found.map(|(id, _)| Receipt { id, is_duplicate: true }),
             },
             Err(Rejection::Conflict { path, found: None }) => Err(codec::unreadable(&path, "it is missing")),
-            Err(Rejection::Failed(error)) => Err(error),
+            Err(Rejection::Failed(error)) => {
+                if error.is_for_want_of_room() {
+                    open.call.failure.get_or_init(|| error.clone());
+                }
+                Err(error)
+            }
             Err(Rejection::Fenced) => return false,
             Err(Rejection::QueueGone | Rejection::Outdated) => {
                 self.rooms.retain(|_, room| room.queue != queue);

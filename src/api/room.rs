@@ -7,10 +7,11 @@ use tokio::time::Instant;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
+use crate::message::{Draft, Unique};
 use crate::owner::Census;
 use crate::store::Version;
 use crate::token::Generation;
-use crate::upkeep::evict;
+use crate::upkeep::{ReapLimits, evict, reap};
 
 /// A count is good for a large share of the room for this long, and after that for one batch.
 const FRESH: Duration = Duration::from_secs(1);
@@ -23,7 +24,25 @@ pub(super) struct Room {
     pub settings: Version,
     messages: u64,
     bytes: u64,
+    lasting_digests: u64,
     counted: Instant,
+}
+
+/// What one message takes.
+#[derive(Clone, Copy)]
+pub(super) struct Need {
+    bytes: u64,
+    /// 1 if it is unique for a period. Such digests have the same limit as messages, and a count of their own.
+    lasting_digests: u64,
+}
+
+impl Need {
+    pub(super) fn of(draft: &Draft) -> Self {
+        Self {
+            bytes: draft.bytes() as u64,
+            lasting_digests: matches!(draft.options.unique, Some(Unique::For(_))).into(),
+        }
+    }
 }
 
 pub(super) enum Measured {
@@ -34,40 +53,60 @@ pub(super) enum Measured {
 }
 
 impl Room {
-    pub(super) fn fits(&mut self, bytes: usize, now: Instant) -> bool {
+    pub(super) fn fits(&mut self, need: Need, now: Instant) -> bool {
         if now > self.counted + FRESH {
             (self.messages, self.bytes) = (self.messages.min(BATCH_MESSAGES), self.bytes.min(BATCH_BYTES));
         }
-        self.messages > 0 && self.bytes >= bytes as u64
+        self.messages > 0 && self.bytes >= need.bytes && self.lasting_digests >= need.lasting_digests
     }
 
-    pub(super) fn take(&mut self, bytes: usize) {
-        (self.messages, self.bytes) = (self.messages - 1, self.bytes - bytes as u64);
+    pub(super) fn take(&mut self, need: Need) {
+        (self.messages, self.bytes) = (self.messages - 1, self.bytes - need.bytes);
+        self.lasting_digests -= need.lasting_digests;
     }
 
-    /// Finds room for a message of `bytes`, evicting kept completions if need be. `pending` are this publisher's
+    /// Finds room for a message, evicting kept completions and expired digests if need be. `pending` are this publisher's
     /// messages and bytes that the count may not include.
     pub(super) async fn measure(
         ctx: &Context,
         queue: Generation,
-        bytes: usize,
+        Need { bytes, lasting_digests }: Need,
         pending: (u64, u64),
     ) -> Result<Measured> {
-        let bytes = bytes as u64;
         loop {
             let Some(census) = Census::take(&*ctx.store, queue).await? else { return Ok(Measured::QueueGone) };
             let (limits, used) = (&census.settings, census.tally.total());
             let free_messages = limits.max_messages.saturating_sub(used.0.saturating_add(pending.0));
             let free_bytes = limits.max_bytes.saturating_sub(used.1.saturating_add(pending.1));
-            if free_messages > 0 && free_bytes >= bytes {
+            let lasting = census.tally.lasting.max(0) as u64;
+            let free_digests = limits.max_messages.saturating_sub(lasting.saturating_add(pending.0));
+            if free_messages > 0 && free_bytes >= bytes && free_digests >= lasting_digests {
                 // Every other owner may be doing the same.
                 let shares = 2 * census.owners.max(1) as u64;
                 let (messages, bytes) = ((free_messages / shares).max(1), (free_bytes / shares).max(bytes));
-                let room = Self { queue, settings: census.settings_version, messages, bytes, counted: Instant::now() };
+                let lasting_digests = (free_digests / shares).max(lasting_digests);
+                let room = Self {
+                    queue,
+                    settings: census.settings_version,
+                    messages,
+                    bytes,
+                    lasting_digests,
+                    counted: Instant::now(),
+                };
                 return Ok(Measured::Room(room));
             }
             if pending.0 > 0 {
                 return Ok(Measured::Undecided);
+            }
+            if free_digests < lasting_digests {
+                if reap(ctx, queue, &ReapLimits::default()).await?.expired > 0 {
+                    continue;
+                }
+                let cause = format!(
+                    "the queue is full: max_messages is {}, and it remembers {lasting} messages that are unique for a period",
+                    limits.max_messages
+                );
+                return Err(Error::new(ErrorKind::QueueFull, cause));
             }
             // A few at once, so that a queue at its limit is not counted for every message.
             let (kept, kept_bytes) = census.tally.of(Log::Completed);

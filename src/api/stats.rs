@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Client, Queue, State};
+use crate::codec::unless_unreadable;
 use crate::context::Context;
 use crate::error::Result;
 use crate::layout::Log;
@@ -82,10 +83,13 @@ impl<'a> std::iter::Sum<&'a Self> for Stats {
 }
 
 impl Client {
-    /// The name and counts of each queue, in the order of the names. Dropping the future has no effect.
+    /// The name and counts of each queue, in the order of the names. One that cannot be read is reported and left out.
+    /// Dropping the future has no effect.
     pub async fn stats(&self) -> Result<Vec<(String, Stats)>> {
-        let count = |name: String| async { self.raw_queue(&name)?.stats().await.map(|stats| (name, stats)) };
-        stream::iter(self.queue_names().await?).map(count).buffered(QUEUES_AT_ONCE).try_collect().await
+        let count =
+            |name: String| async { unless_unreadable(self.raw_queue(&name)?.stats().await.map(|stats| (name, stats))) };
+        let counts = stream::iter(self.queue_names().await?).map(count).buffered(QUEUES_AT_ONCE);
+        counts.try_filter_map(|counted| std::future::ready(Ok(counted))).try_collect().await
     }
 }
 
@@ -129,7 +133,8 @@ impl<T> Queue<T> {
 async fn oldest_ready_ms(ctx: &Context, queue: Generation) -> Result<Option<u64>> {
     let store = &*ctx.store;
     let mut firsts = Vec::new();
-    for log in logs_in(&store.list(&queue.dir(), Freshness::Monotonic).await?).into_iter().filter(|log| log.is_ready())
+    for log in
+        logs_in(queue, &store.list(&queue.dir(), Freshness::Monotonic).await?).into_iter().filter(|log| log.is_ready())
     {
         let mut reader = Reader::new(queue, log);
         while let Some(page) = reader.next_page(store).await? {

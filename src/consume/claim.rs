@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::sync::oneshot;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::source::Source;
@@ -17,7 +17,11 @@ use crate::message::{self, Change, Slot, Stored};
 use crate::name::Name;
 use crate::owner::{Outcome, Rejection, Standing, Term};
 use crate::settings::Settings;
+use crate::store::{Freshness, Space};
 use crate::sync::Lock as _;
+
+/// How long a settle that has timed out spends on finding out whether the store is full.
+const ASK_WHY: std::time::Duration = std::time::Duration::from_millis(200);
 
 /// A message that this client has locked and read.
 pub(crate) struct Claim {
@@ -229,7 +233,10 @@ impl Settling {
         let outcome = match ctx.in_time(self.outcome).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err(Rejection::unknown(Error::closed())),
-            Err(timed_out) => Err(Rejection::unknown(timed_out)),
+            Err(timed_out) => match timeout(ASK_WHY, ctx.store.space(Freshness::Monotonic)).await {
+                Ok(Ok(Some(Space { is_alarmed: true, .. }))) => Err(Rejection::unknown(Space::alarm())),
+                _ => Err(Rejection::unknown(timed_out)),
+            },
         };
         outcome.map(drop).map_err(|rejection| match rejection {
             Rejection::Fenced if closing.is_cancelled() => Error::closed(),

@@ -48,6 +48,9 @@ pub(super) async fn claim(
         // Only a fenced owner is left in doubt, and recovery releases whatever it locked.
         Err(Rejection::Failed(error)) if error.kind() != ErrorKind::OutcomeUnknown => return Err(error),
         Err(rejection) => {
+            if matches!(rejection, Rejection::Conflict { .. }) {
+                tracing::trace!("lost a race for locks");
+            }
             source.inbox.count_claim(matches!(rejection, Rejection::Conflict { .. }));
             if matches!(rejection, Rejection::Outdated) || slots.iter().any(|slot| slot.label.exclusive.is_some()) {
                 source.ask_for_restart();
@@ -69,6 +72,7 @@ pub(super) async fn claim(
         let node = nodes.next().flatten();
         let body = slot.label.has_body.then(|| nodes.next().flatten()).flatten();
         let Some(node) = node else {
+            tracing::trace!("claimed a message that was gone");
             haul.is_stale = true;
             lock.give_back();
             continue;

@@ -9,6 +9,7 @@ use tokio::time::{sleep, timeout};
 use super::duties::promote_due;
 use super::inbox::Inbox;
 use super::source::Source;
+use crate::codec;
 use crate::error::Result;
 use crate::layout::{Log, Place};
 use crate::log::Scan;
@@ -48,6 +49,7 @@ pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc
                     let _ = timeout(LOOK_AGAIN, watch).await;
                 }
             }
+            Err(_) => sleep(LOOK_AGAIN / 4).await,
             _ => {}
         }
         sleep(SETTLE_DOWN).await;
@@ -68,10 +70,11 @@ async fn find_work<'a>(
     for source in sources {
         let (store, queue) = (source.store(), source.queue());
         let settings = store.read(&queue.settings(), Freshness::Latest).await?.ok_or_else(|| source.destroyed())?;
-        if until == Until::Idle && Settings::decode(&queue.settings(), &settings)?.paused {
+        let Some(settings) = codec::or_report(Settings::decode(&queue.settings(), &settings)) else { continue };
+        if until == Until::Idle && settings.paused {
             continue;
         }
-        if promote_due(&source.engine, queue).await? {
+        if promote_due(source).await? {
             return Ok(Some((source, queue.dir())));
         }
         for pass in passes {

@@ -20,7 +20,7 @@ use super::inbox::{Batching, Reservation};
 use super::share::Peers;
 use super::source::Source;
 use crate::context::LOOK_ANYWAY;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Place;
 use crate::log::logs_in;
 use crate::owner::{CLAIM_LANES, SeatGuard};
@@ -35,6 +35,9 @@ const MAX_CLAIM: usize = 512;
 const SHORTEST_IDLE_WAIT: Duration = Duration::from_millis(10);
 /// With other consumers about, a listing older than this is likely to lose the race.
 const LISTING_LIFE: Duration = Duration::from_millis(250);
+
+/// How often to see whether a full store has room, or a damaged queue is mended.
+const TRY_AGAIN: Duration = Duration::from_millis(500);
 
 pub(super) struct Feed {
     source: Arc<Source>,
@@ -60,6 +63,10 @@ pub(super) struct Feed {
     /// Whether a claim was refused since the cursors last went back.
     has_missed: bool,
     max_runs: usize,
+    /// Whether the consumer has other queues, which a fault in this one must not stop.
+    has_siblings: bool,
+    /// Whether it has been refused, and has claimed nothing since.
+    is_held_up: bool,
 }
 
 struct Landing {
@@ -70,7 +77,7 @@ struct Landing {
 }
 
 impl Feed {
-    pub(super) fn new(source: Arc<Source>, stay: Stay, observer: Option<Arc<Observer>>) -> Self {
+    pub(super) fn new(source: Arc<Source>, stay: Stay, observer: Option<Arc<Observer>>, has_siblings: bool) -> Self {
         let kinds = source.kinds.iter().map(|kind| kind.bits() as u32).collect();
         Self {
             stay,
@@ -86,6 +93,8 @@ impl Feed {
             in_flight: FuturesOrdered::new(),
             stale: Vec::new(),
             has_missed: false,
+            has_siblings,
+            is_held_up: false,
             max_runs: max_runs(source.store()),
             source,
         }
@@ -109,7 +118,18 @@ impl Feed {
                     self.next_restart = Instant::now();
                     backoff.get_or_insert_with(|| self.source.engine.ctx.env.backoff()).wait().await;
                 }
-                Err(error) => return Err(error),
+                Err(error) => {
+                    let until = match error.kind() {
+                        ErrorKind::StoreFull if self.stay == Stay::Seated => "the store has room",
+                        ErrorKind::Unreadable if self.has_siblings => "the queue can be read",
+                        _ => return Err(error),
+                    };
+                    if !std::mem::replace(&mut self.is_held_up, true) {
+                        tracing::warn!(queue = ?self.source.selection.name, %error, "not claiming until {until}");
+                    }
+                    self.next_restart = Instant::now();
+                    tokio::time::sleep(TRY_AGAIN).await;
+                }
             }
         }
     }
@@ -247,7 +267,7 @@ impl Feed {
             tracing::info!(queue = ?self.source.selection.name, "the queue is {}", if was_paused { "resumed" } else { "paused" });
         }
         self.source.blocked.locked().clear();
-        for log in logs_in(&logs).into_iter().filter(|log| log.is_ready()) {
+        for log in logs_in(queue, &logs).into_iter().filter(|log| log.is_ready()) {
             if !self.cursors.iter().any(|cursor| cursor.log == log) {
                 self.cursors.push(Cursor::new(&self.source, log));
             }
@@ -282,11 +302,14 @@ impl Feed {
     }
 
     async fn launch(&mut self, mut reservation: Reservation) -> Result<()> {
+        let ctx = self.source.engine.ctx.clone();
+        ctx.room_to_claim.open(&*ctx.store).await?;
         let standing = self.source.standing().await?;
         let Some(index) = self.catch_up(true).await? else { return Ok(()) };
         let slots = self.cursors[index].take(&self.source, reservation.messages, self.max_runs, reservation.bytes);
         let Some(place) = slots.first().map(|slot| slot.bucket.place) else { return Ok(()) };
         reservation.resize(slots.len(), slots.iter().map(|slot| slot.label.weight()).sum());
+        ctx.room_to_claim.spend(slots.len(), 0);
         let (source, settings) = (self.source.clone(), self.settings.clone());
         self.in_flight.push_back(self.source.engine.tasks.spawn(async move {
             let sent = Instant::now();
@@ -306,11 +329,15 @@ impl Feed {
     async fn land(&mut self, landing: Result<Landing, JoinError>) -> Result<()> {
         let Landing { haul, place, reservation, round_trip } = landing.map_err(|_| Error::closed())?;
         let Haul { claims, is_stale } = haul?;
+        if std::mem::take(&mut self.is_held_up) {
+            tracing::info!(queue = ?self.source.selection.name, "claiming again");
+        }
         // A lone consumer keeps its order, so nothing may overtake what an earlier claim failed to get.
         let would_overtake = self.peers.is_alone() && self.has_missed;
         self.has_missed |= is_stale && claims.is_empty();
         self.stale.extend(is_stale.then_some(place));
         if would_overtake || claims.first().is_some_and(|claim| !claim.task.tenure.holds()) {
+            tracing::debug!(would_overtake, "handing back claims that cannot be delivered");
             release_all(claims).await;
             return Ok(());
         }
@@ -323,6 +350,7 @@ impl Feed {
     async fn review(&mut self) -> Result<()> {
         self.next_review = self.source.inbox.expiry(&self.source);
         if self.next_review.is_some_and(|expiry| expiry <= Instant::now()) {
+            tracing::debug!("handing back what was claimed ahead");
             // All of it, or later messages would overtake those handed back.
             self.land_all().await?;
             release_all(self.source.inbox.take_back(&self.source)).await;

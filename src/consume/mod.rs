@@ -64,11 +64,12 @@ impl Consumer {
             let watch = drained::end_when(until, sources.clone(), inbox.clone(), observer);
             engine.tasks.spawn(stop.clone().run_until_cancelled_owned(watch));
         }
+        let has_siblings = sources.len() > 1;
         for source in sources {
             if stay != Stay::Glance {
                 engine.tasks.spawn(stop.clone().run_until_cancelled_owned(duties::run(source.clone())));
             }
-            engine.tasks.spawn(Feed::new(source, stay, observer.clone()).run(stop.clone()));
+            engine.tasks.spawn(Feed::new(source, stay, observer.clone(), has_siblings).run(stop.clone()));
         }
         Self { inbox, _stop_on_drop: stop.drop_guard() }
     }

@@ -92,7 +92,7 @@ mod tests {
     const MS: Duration = Duration::from_millis(1);
 
     #[test]
-    fn long_jobs_earn_nothing() {
+    fn slow_jobs_earn_nothing() {
         let start = Instant::now();
         let mut prefetch = Prefetch::new(start);
         (0..100).for_each(|_| prefetch.settled(500 * MS, start));

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use tokio_util::sync::CancellationToken;
 
 use super::inbox::Inbox;
+use crate::codec;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Page;
@@ -79,10 +80,7 @@ impl Source {
 
     /// The label of a node, if that is a message that this consumer may want.
     pub(super) fn wanted(&self, name: &str) -> Option<Label> {
-        let Some(label) = Label::parse(name) else {
-            tracing::warn!(queue = ?self.selection.name, ?name, "leaving alone a node that is not a message");
-            return None;
-        };
+        let label = Label::parse(name).or_else(|| codec::recognised(&self.queue().dir(), name, None))?;
         let is_my_kind = self.kinds.is_empty() || label.kind.is_some_and(|kind| self.kinds.contains(&kind));
         (is_my_kind && !self.selection.set_aside.locked().contains(&label.uid)).then_some(label)
     }

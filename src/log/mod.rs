@@ -5,7 +5,7 @@
 mod reader;
 mod tail;
 
-pub(crate) use self::reader::{Page, Reader, Scan, logs_in};
+pub(crate) use self::reader::{Page, Reader, Scan, buckets, logs_in};
 pub(crate) use self::tail::{Tail, open_bucket};
 use crate::error::Result;
 use crate::layout::Bucket;

@@ -6,16 +6,23 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::tail::open_bucket;
+use crate::codec;
 use crate::error::Result;
 use crate::layout::{Bucket, Log, Place, parse_bucket};
 use crate::store::{Child, Freshness, Store};
-use crate::token::Generation;
+use crate::token::{Generation, Uid};
 
 /// The logs in a listing of a queue's directory: the ready ones, highest priority first, and then the others.
-pub(crate) fn logs_in(listing: &[Child]) -> Vec<Log> {
-    let mut logs: Vec<Log> = listing.iter().filter_map(|child| Log::parse(&child.name)).collect();
+pub(crate) fn logs_in(queue: Generation, listing: &[Child]) -> Vec<Log> {
+    let parse = |name: &str| Log::parse(name).map(Some).or(Generation::FIXED_NAMES.contains(&name).then_some(None));
+    let mut logs: Vec<Log> = codec::parse_names(&queue.dir(), listing, parse).into_iter().flatten().collect();
     logs.sort_by(|a, b| if a.is_ready() && b.is_ready() { b.cmp(a) } else { a.cmp(b) });
     logs
+}
+
+pub(crate) async fn buckets(store: &(dyn Store + 'static), queue: Generation, log: Log) -> Result<BTreeSet<u64>> {
+    let listing = store.list(&queue.log(log), Freshness::Monotonic).await?;
+    Ok(codec::parse_names(&queue.log(log), &listing, parse_bucket).into_iter().collect())
 }
 
 pub(crate) struct Reader {
@@ -90,8 +97,7 @@ impl Reader {
 
     async fn find_buckets(&mut self, store: &(dyn Store + 'static)) -> Result<()> {
         if self.known.is_empty() {
-            let listing = store.list(&self.queue.log(self.place.log), Freshness::Monotonic).await?;
-            let buckets: BTreeSet<u64> = listing.iter().filter_map(|child| parse_bucket(&child.name)).collect();
+            let buckets = buckets(store, self.queue, self.place.log).await?;
             self.ignored.retain(|bucket| buckets.contains(bucket));
             self.known = buckets.range(self.place.bucket..).filter(|n| !self.ignored.contains(n)).copied().collect();
         }
@@ -106,10 +112,14 @@ impl Reader {
         let bucket = self.queue.bucket(Place { bucket: number, ..self.place });
         // One snapshot: a listing made before the bucket closed could miss its last messages.
         let dirs = [bucket.messages.clone(), bucket.locks.clone()];
-        let ([Some(head)], [messages, locks]) = store.view([log.clone()], dirs, Freshness::Monotonic).await? else {
+        let ([Some(head)], [mut messages, locks]) = store.view([log.clone()], dirs, Freshness::Monotonic).await? else {
             return Ok(None);
         };
-        let is_closed = open_bucket(&log, &head)? > number;
+        // Without a head to go by, a bucket is closed if there was one after it.
+        let is_closed = codec::or_report(open_bucket(&log, &head)).map_or(self.known.len() > 1, |open| open > number);
+        // A foreign name may end in any number, which must not move the reader past the messages.
+        let uid = |name: &str| Uid::parse(name.split(['-', '.']).next()?);
+        messages.retain(|child| codec::recognised(&bucket.messages, &child.name, uid(&child.name)).is_some());
 
         let after = self.after.filter(|_| number == self.place.bucket);
         let (held, last) = (messages.len(), messages.last().map(|child| child.order));
@@ -141,7 +151,11 @@ impl Scan {
     ) -> Result<Option<Self>> {
         let ([wake], [logs]) = store.view([queue.wake()], [queue.dir()], Freshness::Latest).await?;
         Ok(wake.map(|_| Self {
-            readers: logs_in(&logs).into_iter().filter(|&log| picks(log)).map(|log| Reader::new(queue, log)).collect(),
+            readers: logs_in(queue, &logs)
+                .into_iter()
+                .filter(|&log| picks(log))
+                .map(|log| Reader::new(queue, log))
+                .collect(),
         }))
     }
 

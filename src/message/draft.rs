@@ -46,7 +46,7 @@ pub(crate) enum When {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Unique {
-    /// Until it is claimed. An equal can then be published, and may run at the same time.
+    /// Until it is handed to a consumer. An equal can then be published, and may run at the same time.
     UntilStarted,
     /// Until it is completed, dead or deleted. This is what a title means by itself.
     UntilEnded,

@@ -12,6 +12,8 @@ pub(crate) struct Tally {
     pub locks: i64,
     /// Messages ever completed, kept or not.
     pub completed: i64,
+    /// Digests that last for a period, and so may outlast their messages.
+    pub lasting: i64,
 }
 
 /// A tally as it is stored.
@@ -25,6 +27,8 @@ pub(crate) struct TallyRecord {
     locks: i64,
     #[prost(sint64, tag = "4")]
     completed: i64,
+    #[prost(sint64, tag = "5")]
+    lasting: i64,
 }
 
 fn row(log: Log) -> usize {
@@ -39,6 +43,10 @@ fn row(log: Log) -> usize {
 }
 
 impl Tally {
+    pub(crate) fn of_lasting_digests(lasting: i64) -> Self {
+        Self { lasting, ..Self::default() }
+    }
+
     /// Notes that `count` messages of `bytes` each enter the log, or leave it if that is negative.
     pub(super) fn note(&mut self, log: Log, count: i64, bytes: usize) {
         self.messages[row(log)] += count;
@@ -64,19 +72,20 @@ impl std::ops::AddAssign for Tally {
             self.bytes[row] = self.bytes[row].wrapping_add(other.bytes[row]);
         }
         self.locks = self.locks.wrapping_add(other.locks);
+        self.lasting = self.lasting.wrapping_add(other.lasting);
         self.completed = self.completed.wrapping_add(other.completed);
     }
 }
 
 impl From<Tally> for TallyRecord {
-    fn from(Tally { messages, bytes, locks, completed }: Tally) -> Self {
-        Self { messages: messages.into(), bytes: bytes.into(), locks, completed }
+    fn from(Tally { messages, bytes, locks, completed, lasting }: Tally) -> Self {
+        Self { messages: messages.into(), bytes: bytes.into(), locks, completed, lasting }
     }
 }
 
 impl From<TallyRecord> for Tally {
-    fn from(TallyRecord { messages, bytes, locks, completed }: TallyRecord) -> Self {
+    fn from(TallyRecord { messages, bytes, locks, completed, lasting }: TallyRecord) -> Self {
         let rows = |stored: Vec<i64>| std::array::from_fn(|row| stored.get(row).copied().unwrap_or(0));
-        Self { messages: rows(messages), bytes: rows(bytes), locks, completed }
+        Self { messages: rows(messages), bytes: rows(bytes), locks, completed, lasting }
     }
 }

@@ -91,6 +91,7 @@ impl Lane {
 
     /// A cause can vanish before it is read. One that is never found must not hold up the lane for ever.
     fn strike(&mut self, sent: usize) {
+        tracing::debug!("a conflict's cause was gone before it could be read");
         self.waiting.iter_mut().take(sent).for_each(|member| member.strikes += 1);
         if let Some(member) = self.take_first_if(|member| member.strikes >= STRIKES_TO_FAIL) {
             let cause = "the store keeps refusing this change; were the queue's nodes changed by hand?";

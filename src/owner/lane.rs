@@ -72,7 +72,10 @@ impl Lane {
                 backoff = None;
                 continue;
             };
-            if !error.is_transient() {
+            if error.kind() == ErrorKind::StoreFull {
+                // A settle waits for room, and nobody else should wait behind it.
+                self.refuse(|member| !member.is_insistent(), &Rejection::Failed(error));
+            } else if !error.is_transient() {
                 // The others may be about other queues, or fine without this one.
                 match self.take_first_if(|member| !member.is_insistent()) {
                     Some(member) => member.finish(Err(Rejection::Failed(error))),
@@ -164,7 +167,9 @@ impl Lane {
             tail.version = self.ctx.store.next_version(tail.version)?;
         }
         let after = self.writers[writer].sent_has_committed()?;
-        self.depart(1 - writer, Some((after, &tails)), replies)
+        let follower = self.depart(1 - writer, Some((after, &tails)), replies)?;
+        tracing::trace!("sent a second transaction behind the first");
+        Some(follower)
     }
 
     /// Sends as many waiting members as fit. A follower comes with its condition, and the tails as they will then be.
@@ -172,6 +177,10 @@ impl Lane {
         let ledger = &self.writers[writer].ledger;
         let mut batch = Batch::new(&*self.ctx.store, self.ctx.bucket_size, &self.known_shards, ledger.clone());
         while let Some(next) = self.waiting.front() {
+            if next.would_overtake() {
+                self.waiting.pop_front().into_iter().for_each(|member| member.finish(Err(Rejection::Outdated)));
+                continue;
+            }
             let goes_alone = next.strikes >= STRIKES_TO_GO_ALONE;
             let tail = log_of(&next.change)
                 .map(|key| follows.as_ref().and_then(|(_, tails)| tails.get(&key)).or(self.tails.get(&key)));
@@ -211,7 +220,7 @@ impl Lane {
             }
             Verdict::NotApplied(error) => {
                 let sent = self.put_back(plan.members);
-                if error.kind() != ErrorKind::Refused || self.waiting.iter().take(sent).any(Member::is_insistent) {
+                if error.is_transient() || self.waiting.iter().take(sent).any(Member::is_insistent) {
                     return Err(error);
                 }
                 self.waiting.drain(..sent).for_each(|member| member.finish(Err(Rejection::Failed(error.clone()))));
@@ -275,14 +284,27 @@ impl Lane {
         if self.tails.len() >= MAX_CACHED {
             self.tails.clear();
         }
-        if let Some(tail) = Tail::open(&*self.ctx.store, key.0, key.1).await? {
-            self.tails.insert(key, tail);
-            return Ok(());
-        }
-        let (gone, others) = self.waiting.drain(..).partition(|member| member.change.queue == key.0);
-        self.waiting = others;
-        gone.into_iter().for_each(|member: Member| member.finish(Err(Rejection::QueueGone)));
+        let rejection = match Tail::open(&*self.ctx.store, key.0, key.1).await {
+            Ok(Some(tail)) => {
+                self.tails.insert(key, tail);
+                return Ok(());
+            }
+            Ok(None) => Rejection::QueueGone,
+            // Not even a settle waits for a damaged log, or it would hold up those of every other.
+            Err(error) if error.kind() == ErrorKind::Unreadable => {
+                tracing::error!(%error, "nothing can enter this log");
+                Rejection::Failed(error)
+            }
+            Err(error) => return Err(error),
+        };
+        self.refuse(|member| log_of(&member.change) == Some(key), &rejection);
         Ok(())
+    }
+
+    fn refuse(&mut self, picks: impl Fn(&Member) -> bool, rejection: &Rejection) {
+        let (refused, others) = self.waiting.drain(..).partition(picks);
+        self.waiting = others;
+        refused.into_iter().for_each(|member: Member| member.finish(Err(rejection.clone())));
     }
 
     /// Empties the ledger into the queues' totals.

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::lane::Lane;
-use super::ticket::{Member, Outcome, Rejection, Ticket};
+use super::ticket::{Convoy, Member, Outcome, Rejection, Ticket};
 use super::writer::Writer;
 use crate::context::Context;
 use crate::message::Change;
@@ -55,13 +55,13 @@ impl Owner {
     }
 
     /// Changes given to this commit in the order of the calls.
-    pub(crate) fn publish(&self, change: Change) -> Ticket {
-        self.with_ticket(PUBLISH_LANE, change)
+    pub(crate) fn publish(&self, change: Change, convoy: Option<Convoy>) -> Ticket {
+        self.with_ticket(PUBLISH_LANE, change, convoy)
     }
 
     /// A change made on request to a message that this owner does not hold.
     pub(crate) fn amend(&self, change: Change) -> Ticket {
-        self.with_ticket(SETTLE_LANE, change)
+        self.with_ticket(SETTLE_LANE, change, None)
     }
 
     /// The lane tries until the change commits or cannot, and then calls `then`.
@@ -70,11 +70,11 @@ impl Owner {
     }
 
     pub(crate) fn claim(&self, change: Change) -> Ticket {
-        self.with_ticket(FIRST_CLAIM_LANE + self.claims.fetch_add(1, Ordering::Relaxed) % CLAIM_LANES, change)
+        self.with_ticket(FIRST_CLAIM_LANE + self.claims.fetch_add(1, Ordering::Relaxed) % CLAIM_LANES, change, None)
     }
 
-    fn with_ticket(&self, lane: usize, change: Change) -> Ticket {
-        let (member, ticket) = Member::with_ticket(change);
+    fn with_ticket(&self, lane: usize, change: Change, convoy: Option<Convoy>) -> Ticket {
+        let (member, ticket) = Member::with_ticket(change, convoy);
         self.send(lane, member);
         ticket
     }

@@ -49,6 +49,11 @@ impl OwnerRecord {
     /// Keeps a damaged record from asking for a read without end.
     const MAX_LANES: u32 = 16;
 
+    /// Whether all that was the owner's is gone, and this stays only for a foreign node under it.
+    pub(crate) fn is_husk(&self) -> bool {
+        self.is_fenced && self.lane_count == 0
+    }
+
     pub(crate) fn grace(&self) -> Duration {
         Duration::from_millis(self.grace_ms.into())
     }

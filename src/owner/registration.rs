@@ -61,7 +61,11 @@ pub(super) async fn reassert(store: &(dyn Store + 'static), id: OwnerId, record:
     ops.push(Op::Ephemeral { path: id.alive(revision) });
     // The last session's node may still be there.
     let old_alive = store.read(&id.alive(old.revision), Freshness::Monotonic).await?.map(|_| id.alive(old.revision));
-    let stale = stamps.iter().map(|stamp| path.join(&stamp.name)).chain(old_alive);
+    let stale = stamps
+        .iter()
+        .filter(|child| OwnerId::is_stamp(&child.name))
+        .map(|stamp| path.join(&stamp.name))
+        .chain(old_alive);
     ops.extend(stale.map(|path| Op::DeleteOwned { path }));
     match store.try_commit(&ops).await? {
         true => Ok(Some(revision)),

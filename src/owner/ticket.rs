@@ -1,7 +1,7 @@
 //! A change on its way through a lane, as its sender and as the lane hold it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
@@ -29,7 +29,7 @@ pub(crate) enum Rejection {
         found: Option<Node>,
     },
     QueueGone,
-    /// The queue's settings have changed since it was planned.
+    /// The queue's settings have changed since it was planned, or its convoy has halted.
     Outdated,
     /// The owner's lanes are gone or closed.
     Fenced,
@@ -40,6 +40,13 @@ impl Rejection {
     pub(crate) fn unknown(cause: impl std::fmt::Display) -> Self {
         Self::Failed(Error::new(ErrorKind::OutcomeUnknown, format_args!("it may or may not have happened: {cause}")))
     }
+}
+
+/// Changes that must commit in their order. Once one is turned back for anything but a conflict of its own, the rest
+/// are `Outdated`, so that none overtakes it while it is planned again.
+#[derive(Clone, Default)]
+pub(crate) struct Convoy {
+    has_halted: Arc<AtomicBool>,
 }
 
 const WAITING: u8 = 0;
@@ -103,6 +110,7 @@ pub(super) struct Member {
     /// Boxed, because a member is moved from queue to queue.
     pub change: Box<Change>,
     reply: Reply,
+    convoy: Option<Convoy>,
     /// How many conflicts it has been part of for which no cause was found.
     pub strikes: u8,
 }
@@ -131,17 +139,22 @@ impl Drop for Callback {
 }
 
 impl Member {
-    pub(super) fn with_ticket(change: Change) -> (Self, Ticket) {
+    pub(super) fn with_ticket(change: Change, convoy: Option<Convoy>) -> (Self, Ticket) {
         let (sender, outcome) = oneshot::channel();
         let progress = Arc::new(AtomicU8::new(WAITING));
         (
-            Self { change: Box::new(change), reply: Reply::Ticket(sender, progress.clone()), strikes: 0 },
+            Self { change: Box::new(change), reply: Reply::Ticket(sender, progress.clone()), convoy, strikes: 0 },
             Ticket { outcome, progress },
         )
     }
 
     pub(super) fn insistent(change: Change, then: impl FnOnce(Outcome) + Send + Sync + 'static) -> Self {
-        Self { change: Box::new(change), reply: Reply::Always(Callback(Some(Box::new(then)))), strikes: 0 }
+        Self {
+            change: Box::new(change),
+            reply: Reply::Always(Callback(Some(Box::new(then)))),
+            convoy: None,
+            strikes: 0,
+        }
     }
 
     pub(super) fn is_insistent(&self) -> bool {
@@ -150,6 +163,10 @@ impl Member {
 
     pub(super) fn is_withdrawn(&self) -> bool {
         matches!(&self.reply, Reply::Ticket(_, progress) if progress.load(SeqCst) == WITHDRAWN)
+    }
+
+    pub(super) fn would_overtake(&self) -> bool {
+        self.convoy.as_ref().is_some_and(|convoy| convoy.has_halted.load(SeqCst))
     }
 
     /// From here on the sender cannot hold it back. `false` if it already has.
@@ -170,6 +187,9 @@ impl Member {
     }
 
     pub(super) fn finish(self, outcome: Outcome) {
+        if let Some(convoy) = self.convoy.filter(|_| !matches!(outcome, Ok(_) | Err(Rejection::Conflict { .. }))) {
+            convoy.has_halted.store(true, SeqCst);
+        }
         match self.reply {
             Reply::Ticket(sender, _) => drop(sender.send(outcome)),
             Reply::Always(mut then) => then.call(|| outcome),

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::ledger::Ledger;
 use crate::context::Context;
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::store::{CommitError, Committed, Freshness, Node, Op, Path, Version};
 
 pub(super) struct Writer {
@@ -66,7 +66,15 @@ impl Writer {
             }
             Err(CommitError::Conflict) => Verdict::Conflict,
             Err(CommitError::NotApplied(error)) => Verdict::NotApplied(error),
-            Err(CommitError::Unknown(cause)) => self.resolve(cause).await,
+            Err(CommitError::Unknown(cause)) => {
+                let verdict = self.resolve(cause).await;
+                tracing::debug!(lane = ?self.path, "{}", match verdict {
+                    Verdict::Committed { .. } => "the write had committed",
+                    Verdict::FencedInDoubt => "the lane that would have told is gone",
+                    Verdict::Conflict | Verdict::NotApplied(_) => "the write is shut out",
+                });
+                verdict
+            }
         };
         if matches!(verdict, Verdict::Committed { .. }) {
             self.ledger = ledger;
@@ -91,7 +99,12 @@ impl Writer {
         self.turn += 1;
         let (mut backoff, mut has_reported) = (self.ctx.env.backoff(), false);
         loop {
-            match self.ctx.store.commit(&[self.step(&self.ledger)]).await {
+            let race = match cause.kind() {
+                // The store has finished with that try, and would refuse this write too.
+                ErrorKind::StoreFull => Err(CommitError::Conflict),
+                _ => self.ctx.store.commit(&[self.step(&self.ledger)]).await,
+            };
+            match race {
                 Ok(committed) => {
                     self.version = committed.updated[0];
                     return Verdict::NotApplied(cause);

@@ -1,5 +1,9 @@
 //! What ZooKeeper and etcd have in common: a tree of small nodes with transactions, snapshots, watches and sessions.
 
+#[cfg(any(feature = "zookeeper", feature = "etcd"))]
+mod connect;
+#[cfg(any(feature = "zookeeper", feature = "etcd"))]
+mod credentials;
 #[cfg(feature = "etcd")]
 mod etcd;
 #[cfg(any(feature = "zookeeper", feature = "etcd"))]
@@ -7,6 +11,7 @@ mod keeper;
 pub(crate) mod memory;
 mod open;
 mod path;
+#[cfg(any(feature = "zookeeper", feature = "etcd"))]
 mod probe;
 mod session;
 mod txn;
@@ -24,7 +29,7 @@ pub(crate) use self::open::open;
 pub(crate) use self::path::Path;
 pub(crate) use self::session::Session;
 pub(crate) use self::txn::{CommitError, Committed, Load, Op};
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 
 /// A connection to one store, confined to one root. Every call ends within the request timeout, and none is retried.
 #[async_trait]
@@ -48,6 +53,11 @@ pub(crate) trait Store: Send + Sync {
     /// Creates the node `path` if it is missing, and says whether it has stood for `age` by the store's own clock.
     /// Says no if the parent is missing.
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool>;
+
+    /// How full the store is, if it has a quota and will tell. The latest figure is slow to get, and may cost a write.
+    async fn space(&self, _: Freshness) -> Result<Option<Space>> {
+        Ok(None)
+    }
 
     /// Creates the root, with its ancestors, unless it exists.
     async fn create_root(&self) -> Result<()>;
@@ -112,6 +122,23 @@ pub(crate) enum Freshness {
     Monotonic,
     /// Includes whatever was committed before the call.
     Latest,
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Space {
+    pub used: u64,
+    pub quota: u64,
+    /// Whether the store has reached its quota, and takes no writes until an operator says so.
+    pub is_alarmed: bool,
+}
+
+impl Space {
+    pub(crate) fn alarm() -> Error {
+        let cause = "etcd has raised its NOSPACE alarm, and takes no writes from anyone. Run `etcdctl compact`, \
+                     `etcdctl defrag --cluster` and `etcdctl alarm disarm`; if its quota is under 2GiB, say so with quota=";
+        Error::new(ErrorKind::StoreFull, cause)
+    }
 }
 
 #[derive(Debug, Default)]

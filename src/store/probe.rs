@@ -1,41 +1,103 @@
 //! Finds out why a cluster does not answer. Neither client library says.
 
+use std::io;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
-use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 
+use super::credentials::{Tls, config_builder};
 use crate::config::{Cluster, Server};
 use crate::error::{Error, ErrorKind};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const REPLY_BYTES: u64 = 1024;
 
-/// The cause, if every host refuses connections or is the other kind of server.
-pub(super) async fn why_hopeless(cluster: &Cluster) -> Option<Error> {
-    let causes = join_all(cluster.hosts.iter().map(|host| probe(host, cluster.server))).await;
+/// The cause, if every host refuses connections, fails TLS, or is the other kind of server.
+pub(super) async fn why_hopeless(cluster: &Cluster, tls: Option<&Tls>) -> Option<Error> {
+    let causes = join_all(cluster.hosts.iter().map(|host| probe(host, cluster.server, tls))).await;
     let causes: Vec<Error> = causes.into_iter().collect::<Option<_>>()?;
-    let wrong_server = causes.iter().find(|cause| cause.kind() == ErrorKind::WrongServer).cloned();
-    wrong_server
-        .or_else(|| Some(Error::unavailable(causes.iter().map(Error::to_string).collect::<Vec<_>>().join("; "))))
+    let lasting = causes.iter().find(|cause| !cause.is_transient()).cloned();
+    lasting.or_else(|| Some(Error::unavailable(causes.iter().map(Error::to_string).collect::<Vec<_>>().join("; "))))
 }
 
-async fn probe(host: &str, expected: Server) -> Option<Error> {
+async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error> {
     let (other, question, mark) = match expected {
         Server::ZooKeeper => (Server::Etcd, "GET /version HTTP/1.0\r\n\r\n", "etcdserver"),
         Server::Etcd => (Server::ZooKeeper, "srvr", "zookeeper"),
     };
-    let mut stream = match TcpStream::connect(host).await {
+    let stream = match TcpStream::connect(host).await {
         Ok(stream) => stream,
         Err(cause) => return Some(Error::unavailable(format_args!("{host}: {cause}"))),
     };
-    let mut reply = Vec::new();
-    stream.write_all(question.as_bytes()).await.ok()?;
-    let _ = timeout(REPLY_TIMEOUT, stream.take(REPLY_BYTES).read_to_end(&mut reply)).await;
-    String::from_utf8_lossy(&reply).to_lowercase().contains(mark).then(|| {
+    let reply = match tls {
+        None => ask(stream, question).await.unwrap_or_default(),
+        // Under TLS 1.3 a server refuses a client's certificate only after the handshake.
+        Some(tls) => match handshake(host, stream, tls.config.clone()).await? {
+            Ok(stream) => match ask(stream, question).await {
+                Err(error) if tls_error(&error).is_some() => return Some(explain(host, &error, tls)),
+                reply => reply.unwrap_or_default(),
+            },
+            Err(error) => return Some(explain(host, &error, tls)),
+        },
+    };
+    if reply.contains(mark) {
         let cause = format!("the server at {host} is {}; use {}:// in the URL", other.name(), other.scheme());
-        Error::new(ErrorKind::WrongServer, cause)
-    })
+        return Some(Error::new(ErrorKind::WrongServer, cause));
+    }
+    let cause = format!("the server at {host} speaks TLS; add tls=true or ca=FILE to the URL");
+    (tls.is_none() && speaks_tls(host).await?).then(|| Error::new(ErrorKind::Tls, cause))
+}
+
+/// The reply, in lower case.
+async fn ask(mut stream: impl AsyncRead + AsyncWrite + Unpin, question: &str) -> io::Result<String> {
+    let mut reply = Vec::new();
+    // If this fails, the read says why.
+    let _ = (stream.write_all(question.as_bytes()).await, stream.flush().await);
+    match timeout(REPLY_TIMEOUT, stream.take(REPLY_BYTES).read_to_end(&mut reply)).await {
+        Ok(Err(error)) if reply.is_empty() => Err(error),
+        _ => Ok(String::from_utf8_lossy(&reply).to_lowercase()),
+    }
+}
+
+/// `None` if the server is silent.
+async fn handshake(
+    host: &str,
+    stream: TcpStream,
+    config: Arc<ClientConfig>,
+) -> Option<io::Result<TlsStream<TcpStream>>> {
+    let name = ServerName::try_from(host.rsplit_once(':')?.0.trim_matches(['[', ']']).to_owned()).ok()?;
+    timeout(2 * REPLY_TIMEOUT, TlsConnector::from(config).connect(name, stream)).await.ok()
+}
+
+async fn speaks_tls(host: &str) -> Option<bool> {
+    let trusts_none = config_builder().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
+    let error = handshake(host, TcpStream::connect(host).await.ok()?, Arc::new(trusts_none)).await?.err()?;
+    Some(matches!(tls_error(&error)?, rustls::Error::InvalidCertificate(_)))
+}
+
+fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
+    error.get_ref()?.downcast_ref()
+}
+
+fn explain(host: &str, error: &io::Error, tls: &Tls) -> Error {
+    use rustls::CertificateError::{BadSignature, UnknownIssuer};
+    use rustls::Error::{AlertReceived, InvalidCertificate};
+    let cause = match tls_error(error) {
+        Some(InvalidCertificate(UnknownIssuer | BadSignature)) => {
+            "its certificate is not signed by a trusted CA; name the right one with ca=FILE"
+        }
+        Some(InvalidCertificate(_)) => "its certificate is not valid",
+        Some(AlertReceived(_)) if tls.identity.is_some() => "it refused the client certificate",
+        Some(AlertReceived(_)) => "it refused a client with no certificate; add cert=FILE&key=FILE",
+        _ => "it broke off the handshake, so it may not speak TLS on this port",
+    };
+    Error::new(ErrorKind::Tls, format_args!("TLS with {host} failed: {cause} ({error})"))
 }

@@ -244,7 +244,7 @@ pub(crate) enum CommitError {
     Conflict,
     /// Nothing changed, and nothing will.
     NotApplied(Error),
-    /// It may have been applied, and may still be applied later.
+    /// It may have been applied. Unless the error is `StoreFull`, it may also be applied later.
     #[cfg_attr(not(any(feature = "zookeeper", feature = "etcd")), allow(dead_code))]
     Unknown(Error),
 }

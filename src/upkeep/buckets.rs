@@ -8,7 +8,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::context::Context;
-use crate::layout::{Bucket, Place};
+use crate::error::Result;
+use crate::layout::{Bucket, Log, Place};
 use crate::log;
 use crate::sync::Lock;
 use crate::token::Generation;
@@ -33,6 +34,22 @@ impl Trimmer {
         if self.noted.locked().insert((bucket.queue, bucket.place)) {
             self.has_work.notify_one();
         }
+    }
+
+    /// No consumer reads the held and the dead, so nobody would come by a bucket there that a dead client emptied.
+    pub(crate) async fn note_some_unread(&self, queue: Generation) -> Result<()> {
+        const AT_ONCE: usize = 8;
+        for log in [Log::Held, Log::Dead] {
+            let buckets = log::buckets(&*self.ctx.store, queue, log).await?;
+            let closed = buckets.iter().rev().skip(1);
+            let first = self.ctx.env.random() as usize % buckets.len().max(1);
+            closed
+                .cycle()
+                .skip(first)
+                .take(AT_ONCE)
+                .for_each(|&bucket| self.note(&queue.bucket(Place { log, bucket })));
+        }
+        Ok(())
     }
 
     /// The queue may have more or older completions than it is to keep.

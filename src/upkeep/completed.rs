@@ -1,5 +1,6 @@
 //! Removes kept completions that are too old or too many, or whose room is needed.
 
+use crate::codec;
 use crate::context::Context;
 use crate::error::Result;
 use crate::layout::Log;
@@ -42,7 +43,10 @@ pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Re
                 ops.extend(change.ops);
                 removed += change.tally;
             }
-            ops.push(add_to_totals(queue.totals(), &totals, removed)?);
+            let Some(count) = codec::or_report(add_to_totals(queue.totals(), &totals, removed)) else {
+                return Ok(evicted);
+            };
+            ops.push(count);
             if doomed > 0 && !store.try_commit(&ops).await? {
                 conflicts += 1;
                 if conflicts < MAX_CONFLICTS { continue } else { return Ok(evicted) }

@@ -10,7 +10,8 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::layout::Place;
 use crate::lookup::locate;
-use crate::message::{Pointer, RunLock};
+use crate::message::{Pointer, RunLock, Tally};
+use crate::owner::ledger::add_to_totals;
 use crate::store::{Freshness, Node, Op, Path};
 use crate::token::Generation;
 
@@ -166,14 +167,23 @@ impl Reaper {
         if doomed.is_empty() {
             return Ok(());
         }
-        let paths: Vec<Path> = doomed.iter().map(|(path, ..)| path).chain([dir]).cloned().collect();
+        let paths: Vec<Path> =
+            doomed.iter().map(|(path, ..)| path).cloned().chain([self.queue.totals(), dir.clone()]).collect();
         let mut nodes = ctx.store.read_all(&paths, Freshness::Monotonic).await?;
-        let Some(dir_node) = nodes.pop().flatten() else { return Ok(()) };
+        let (Some(dir_node), Some(totals)) = (nodes.pop().flatten(), nodes.pop().flatten()) else { return Ok(()) };
         let same: Vec<_> = doomed.into_iter().zip(nodes).filter(|((_, was, _), is)| Some(was) == is.as_ref()).collect();
         let mut ops = vec![Op::Update { path: dir.clone(), data: dir_node.data, version: Some(dir_node.version) }];
         ops.extend(
             same.iter().map(|((path, node, _), _)| Op::Delete { path: path.clone(), version: Some(node.version) }),
         );
+        let expired = same.iter().filter(|((.., why), _)| *why == Why::Expired).count() as i64;
+        if expired > 0 {
+            ops.extend(codec::or_report(add_to_totals(
+                self.queue.totals(),
+                &totals,
+                Tally::of_lasting_digests(-expired),
+            )));
+        }
         ops.extend((*dir == self.queue.run_locks()).then(|| Op::touch(self.queue.wake())));
         if !same.is_empty() && ctx.store.try_commit(&ops).await? {
             for ((.., why), _) in same {

@@ -4,23 +4,24 @@
 //! names in each bucket, and reads no message before its time. A closed bucket only ever loses messages, so a note on
 //! it that nothing there is due before some time stays true, and spares everyone else the listing.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::{join_all, select_all};
+use prost::Message as _;
 use tokio::time::{sleep, timeout};
 
 use super::Trimmer;
 use crate::codec;
 use crate::context::{Context, LOOK_ANYWAY};
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::layout::{Bucket, Log, Place, parse_bucket};
 use crate::log::open_bucket;
 use crate::message::{Change, Slot, Stored, transition};
 use crate::owner::{Presence, Rejection};
 use crate::store::{Freshness, Load, Node, Op, Path, Target, Watch};
-use crate::token::Generation;
+use crate::token::{Generation, Uid};
 
 /// How many names that are not yet due are remembered of each bucket.
 const NAMES_AHEAD: usize = 32;
@@ -49,6 +50,8 @@ pub(crate) struct Timetable<'a> {
     trimmer: &'a Trimmer,
     queue: Generation,
     sheets: BTreeMap<Place, Sheet>,
+    /// Messages that are due, and will never be promoted.
+    pub unreadable: BTreeSet<Uid>,
 }
 
 /// What is known of one bucket.
@@ -76,7 +79,7 @@ fn due_ms(slot: &Slot) -> u64 {
 
 impl<'a> Timetable<'a> {
     pub(crate) fn new(ctx: &'a Context, presence: &'a Presence, trimmer: &'a Trimmer, queue: Generation) -> Self {
-        Self { ctx, presence, trimmer, queue, sheets: BTreeMap::new() }
+        Self { ctx, presence, trimmer, queue, sheets: BTreeMap::new(), unreadable: BTreeSet::new() }
     }
 
     /// Promotes what is due now, up to a limit, and returns whether it stopped at that.
@@ -142,10 +145,9 @@ impl<'a> Timetable<'a> {
         let (mut known, mut open, mut unknown) = (std::mem::take(&mut self.sheets), Vec::new(), Vec::new());
         for (index, log) in Log::TIMED.into_iter().enumerate() {
             let Some(head) = &heads[index] else { continue };
-            let last = open_bucket(&logs[index], head)?;
-            for place in
-                listings[index].iter().filter_map(|child| Some(Place { log, bucket: parse_bucket(&child.name)? }))
-            {
+            let buckets = codec::parse_names(&logs[index], &listings[index], parse_bucket);
+            let last = codec::or_report(open_bucket(&logs[index], head)).or(buckets.iter().max().copied()).unwrap_or(0);
+            for place in buckets.into_iter().map(|bucket| Place { log, bucket }) {
                 let sheet = known.remove(&place).filter(|sheet| sheet.is_final).unwrap_or_else(|| {
                     let bucket = Arc::new(self.queue.bucket(place));
                     if place.bucket < last {
@@ -212,10 +214,11 @@ impl<'a> Timetable<'a> {
         let (log, dir) = (self.queue.log(place.log), sheet.bucket.messages.clone());
         let ([head, node], [listing]) =
             self.ctx.store.view([log.clone(), dir.clone()], [dir.clone()], Freshness::Monotonic).await?;
-        let mut slots: Vec<Slot> = listing.iter().filter_map(|child| Slot::new(&sheet.bucket, &child.name)).collect();
+        let mut slots = codec::parse_names(&dir, &listing, |name| Slot::new(&sheet.bucket, name));
+        slots.retain(|slot| !self.unreadable.contains(&slot.label.uid));
         slots.sort_by_key(due_ms);
         let kept = slots.len().min(slots.partition_point(|slot| due_ms(slot) <= cutoff) + NAMES_AHEAD);
-        sheet.is_final = head.map(|head| open_bucket(&log, &head)).transpose()?.is_none_or(|open| open > place.bucket);
+        sheet.is_final = head.is_none_or(|head| open_bucket(&log, &head).is_ok_and(|open| open > place.bucket));
         sheet.rest_ms = slots.get(kept).map(due_ms);
         sheet.next = slots.drain(..kept).collect();
 
@@ -223,7 +226,11 @@ impl<'a> Timetable<'a> {
         match sheet.next.front().map(due_ms) {
             None => self.trimmer.note(&sheet.bucket),
             // A note that is about to be out of date is not worth a write, which would make a promoter conflict.
-            Some(first) if first > cutoff + 1000 && noted_ms(&sheet.bucket, &node) != Some(first) => {
+            Some(first)
+                if first > cutoff + 1000
+                    && self.unreadable.is_empty()
+                    && noted_ms(&sheet.bucket, &node) != Some(first) =>
+            {
                 let data = codec::encode(&Note { nothing_due_before_ms: first });
                 self.ctx.store.try_commit(&[Op::Update { path: dir, data, version: Some(node.version) }]).await?;
             }
@@ -243,7 +250,11 @@ impl<'a> Timetable<'a> {
         let mut changes = Vec::new();
         for group in groups {
             let bucket = nodes.next().flatten();
-            let read = |(slot, node): (&Slot, Option<Node>)| codec::or_report(Stored::decode(slot.clone(), &node?));
+            let read = |(slot, node): (&Slot, Option<Node>)| {
+                let message = codec::or_report(Stored::decode(slot.clone(), &node?));
+                self.unreadable.extend(message.is_none().then_some(slot.label.uid));
+                message
+            };
             let mut messages: Vec<Stored> = group.iter().zip(nodes.by_ref()).filter_map(read).collect();
             // What is gone or unreadable is forgotten. The rest stay in the sheet until they have moved.
             let Some(sheet) = self.sheets.get_mut(&group[0].bucket.place) else { continue };
@@ -265,9 +276,12 @@ impl<'a> Timetable<'a> {
             return Ok(Round::Lost);
         }
 
+        self.ctx.room_to_claim.open(&*self.ctx.store).await?;
+        let moved = changes.iter().flat_map(|(_, moved)| moved);
+        self.ctx.room_to_claim.spend(moved.clone().count(), moved.map(|message| message.record.encoded_len()).sum());
         let owner = self.presence.owner().await?;
         let send = |(change, moved): (Change, Vec<Stored>)| {
-            let mut ticket = owner.publish(change);
+            let mut ticket = owner.publish(change, None);
             async move { (ticket.outcome().await, moved) }
         };
         let mut round = Round::Promoted;
@@ -279,6 +293,11 @@ impl<'a> Timetable<'a> {
                     if sheet.next.is_empty() {
                         self.trimmer.note(&sheet.bucket);
                     }
+                }
+                // One priority's log that is damaged must not hold up the others.
+                (Err(Rejection::Failed(error)), Some(sheet)) if error.kind() == ErrorKind::Unreadable => {
+                    self.unreadable.extend(moved.iter().map(|message| message.slot.label.uid));
+                    sheet.next.retain(|slot| !self.unreadable.contains(&slot.label.uid));
                 }
                 (Err(Rejection::Failed(error)), _) => return Err(error),
                 _ => round = Round::Lost,

@@ -63,11 +63,12 @@ pub(crate) async fn recover_stamped(store: &(dyn Store + 'static)) -> Result<()>
 /// The owners that are alive, with their revisions, and the suspects.
 async fn look(store: &(dyn Store + 'static)) -> Result<(BTreeMap<OwnerId, u64>, Vec<Suspect>)> {
     let living = |listing: &[Child]| -> BTreeMap<OwnerId, u64> {
-        listing.iter().filter_map(|child| OwnerId::parse_alive(&child.name)).collect()
+        codec::parse_names(&layout::alive(), listing, OwnerId::parse_alive).into_iter().collect()
     };
     let ([], [owners, alive]) = store.view([], [layout::owners(), layout::alive()], Freshness::Monotonic).await?;
     let alive = living(&alive);
-    let absent = owners.iter().filter_map(|child| OwnerId::parse(&child.name)).filter(|id| !alive.contains_key(id));
+    let absent =
+        codec::parse_names(&layout::owners(), &owners, OwnerId::parse).into_iter().filter(|id| !alive.contains_key(id));
     // More would overflow the timer at every look, and then none would ever be recovered.
     let absent: Vec<OwnerId> = absent.take(GraceTimer::<SuspectKey>::CAPACITY).collect();
     let mut suspects = Vec::new();
@@ -78,7 +79,7 @@ async fn look(store: &(dyn Store + 'static)) -> Result<(BTreeMap<OwnerId, u64>, 
         let returned = living(&snapshot.dirs.concat());
         for ((&owner, path), node) in owners.iter().zip(&paths).zip(snapshot.nodes) {
             let Some(node) = node.filter(|_| !returned.contains_key(&owner)) else { continue };
-            let record = codec::or_report(codec::decode(path, &node));
+            let record = codec::or_report(codec::decode(path, &node)).filter(|record: &OwnerRecord| !record.is_husk());
             suspects.extend(record.map(|record| Suspect { owner, record, version: node.version }));
         }
     }
@@ -102,13 +103,17 @@ impl Suspect {
     }
 
     async fn recover_if_stamped(&self, store: &(dyn Store + 'static)) -> Result<()> {
-        if self.stamp(store).await? { self.recover(store).await } else { Ok(()) }
+        if !self.stamp(store).await? {
+            return Ok(());
+        }
+        tracing::debug!(owner = %self.owner, "an owner's stamp is older than its grace");
+        self.recover(store).await
     }
 
     async fn recover(&self, store: &(dyn Store + 'static)) -> Result<()> {
         let OwnerRecord { name, host, pid, .. } = &self.record;
         match dissolve(store, self.owner, Some(self.version), Locks::Crashed).await? {
-            None => {}
+            None => tracing::debug!(owner = %self.owner, "a recovery was overtaken"),
             Some(0) => tracing::info!(owner = %self.owner, ?name, ?host, pid, "removed an owner that is gone"),
             Some(messages) => {
                 tracing::warn!(owner = %self.owner, ?name, ?host, pid, messages, "recovered the messages of a dead owner");

@@ -17,8 +17,9 @@ const MAX_FRUITLESS_PASSES: usize = 8;
 pub(crate) async fn empty_trash(store: &(dyn Store + 'static)) -> Result<()> {
     for child in store.list(&layout::trash(), Freshness::Latest).await? {
         let Some(queue) = Generation::parse(&child.name) else { continue };
-        remove_tree(store, queue.dir(), 2).await?;
-        store.try_commit(&[Op::Delete { path: queue.trash(), version: None }]).await?;
+        if codec::unless_unreadable(remove_tree(store, queue.dir(), 2).await)?.is_some() {
+            store.try_commit(&[Op::Delete { path: queue.trash(), version: None }]).await?;
+        }
     }
     Ok(())
 }
@@ -35,9 +36,10 @@ fn remove_tree<'a>(store: &'a (dyn Store + 'static), dir: Path, levels: usize) -
             fruitless = if children.len() < fewest { 0 } else { fruitless + 1 };
             fewest = fewest.min(children.len());
             let paths: Vec<Path> = children.iter().map(|child| dir.join(&child.name)).collect();
-            if levels > 0 {
+            // On ZooKeeper, a foreign node under a message keeps its whole batch from being deleted.
+            if levels > 0 || fruitless > 1 {
                 for path in paths {
-                    remove_tree(store, path, levels - 1).await?;
+                    codec::unless_unreadable(remove_tree(store, path, levels.saturating_sub(1)).await)?;
                 }
             } else {
                 for paths in paths.chunks(DELETES_AT_ONCE) {

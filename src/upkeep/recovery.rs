@@ -82,9 +82,16 @@ impl Recovery<'_> {
     async fn run(&mut self) -> Result<(), Stop> {
         let mut queues = self.record.queues.clone();
         loop {
-            let Remains { mut ops, is_all, has_stamps } = self.remains().await?;
+            let Remains { mut ops, is_all, has_stamps, has_foreign } = self.remains().await?;
             // An owner that holds no locks usually goes in this one transaction.
-            if is_all && !has_stamps && queues.is_empty() {
+            let is_last = is_all && !has_stamps && queues.is_empty();
+            if is_last && has_foreign {
+                let lane_count = std::mem::take(&mut self.record.lane_count);
+                if self.fenced_commit(ops).await? {
+                    return Ok(());
+                }
+                self.record.lane_count = lane_count;
+            } else if is_last {
                 ops.push(Op::DeleteDir { path: self.owner.record(), version: Some(self.version) });
                 if self.attempt(&ops).await?.is_some() {
                     return Ok(());
@@ -105,7 +112,9 @@ impl Recovery<'_> {
         let mut snapshot = self.store.snapshot(&paths, std::slice::from_ref(&record), Freshness::Monotonic).await?;
         let mut found = paths.into_iter().zip(snapshot.nodes);
         let alive = found.next_back().and_then(|(path, node)| node.map(|_| path));
-        let stamps: Vec<Path> = snapshot.dirs.drain(..).flatten().map(|stamp| record.join(&stamp.name)).collect();
+        let children = snapshot.dirs.pop().unwrap_or_default();
+        let stamps = codec::parse_names(&record, &children, |name| OwnerId::is_stamp(name).then(|| record.join(name)));
+        let has_foreign = stamps.len() < children.len();
 
         let (mut ledger, mut is_all, has_stamps) = (Ledger::default(), true, !stamps.is_empty());
         let mut ops: Vec<Op> = stamps.into_iter().chain(alive).map(|path| Op::DeleteOwned { path }).collect();
@@ -120,7 +129,7 @@ impl Recovery<'_> {
             ops.push(Op::Delete { path, version: Some(node.version) });
         }
         ops.extend(ledger.fold(self.store).await?);
-        Ok(Remains { ops, is_all, has_stamps })
+        Ok(Remains { ops, is_all, has_stamps, has_foreign })
     }
 
     async fn release_queue(&mut self, queue: Generation) -> Result<(), Stop> {
@@ -218,4 +227,5 @@ struct Remains {
     /// Whether no lane is left after `ops`.
     is_all: bool,
     has_stamps: bool,
+    has_foreign: bool,
 }

@@ -28,6 +28,8 @@ mod shell;
 
 mod large;
 mod lifecycle;
+#[cfg(feature = "zookeeper")]
+mod logins;
 mod messages;
 mod usage;
 mod working;

@@ -10,7 +10,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
 use crate::store::{
-    CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch,
+    CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version, Watch,
 };
 use crate::sync::Lock;
 
@@ -40,6 +40,8 @@ pub struct Faulty {
     next: Mutex<Option<Vec<Op>>>,
     late: Mutex<Option<Vec<Op>>>,
     is_dead: AtomicBool,
+    /// What to say of the store's room, in place of the truth.
+    pub space: Mutex<Option<Space>>,
     pub writes: AtomicUsize,
     pub reads: AtomicUsize,
     /// The most that any one reply held, in bytes of names and data.
@@ -55,6 +57,7 @@ impl Faulty {
             next: Mutex::default(),
             late: Mutex::default(),
             is_dead: AtomicBool::new(false),
+            space: Mutex::default(),
             writes: AtomicUsize::new(0),
             reads: AtomicUsize::new(0),
             largest_reply: AtomicUsize::new(0),
@@ -147,6 +150,11 @@ impl Store for Faulty {
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
         self.writes.fetch_add(1, SeqCst);
         self.alive()?.stamp(path, age).await
+    }
+
+    async fn space(&self, freshness: Freshness) -> Result<Option<Space>> {
+        let space = *self.space.locked();
+        if space.is_some() { Ok(space) } else { self.alive()?.space(freshness).await }
     }
 
     async fn create_root(&self) -> Result<()> {

@@ -8,6 +8,7 @@ use crate::config::Config;
 use crate::layout::{Log, Place};
 use crate::message::{KindHash, Label};
 use crate::name::{Name, Priority};
+use crate::parsers::parse_as_everything;
 use crate::token::{Digest, Uid, Uids};
 
 proptest! {
@@ -39,6 +40,22 @@ proptest! {
         let name = Name::new("name", &text).unwrap();
         prop_assert!(name.escaped().bytes().all(|byte| byte.is_ascii_alphanumeric() || b"%-_".contains(&byte)));
         prop_assert_eq!(Name::from_escaped(&name.escaped()), Some(name));
+    }
+
+    #[test]
+    fn stored_records_with_bytes_changed_cause_no_panic(changes in prop::collection::vec(any::<(usize, u8)>(), 0..4), cut: usize) {
+        for line in include_str!("../data/format-1.txt").lines().filter_map(|line| line.split_once(' ')) {
+            let mut data: Vec<u8> = percent_encoding::percent_decode_str(line.1).collect();
+            let length = data.len();
+            changes.iter().for_each(|&(at, byte)| data[at % length] = byte);
+            parse_as_everything(&data);
+            parse_as_everything(&data[..cut % length]);
+        }
+    }
+
+    #[test]
+    fn no_text_causes_a_panic(text in "(r4-0-|dead-1-)?[0-9a-h]{0,16}([-.:,/?&=%@\\[\\]]|ca=|quota=|share=|[kbwmdx][0-9]{0,22}|\\PC){0,12}") {
+        parse_as_everything(text.as_bytes());
     }
 
     #[test]

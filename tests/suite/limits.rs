@@ -6,10 +6,16 @@ use futures::future::join_all;
 use tokio::time::sleep;
 
 use super::common::{PATIENCE, eventually, soon};
-use super::site::{Site, close, drain, next, number, publish_numbers, seconds};
-use crate::{Amended, ErrorKind, Settings, State};
+use super::faulty::Fault;
+use super::site::{Site, close, drain, next, number, publish_numbers, seconds, text};
+use crate::store::Space;
+use crate::sync::Lock;
+use crate::{Amended, ErrorKind, Settings, State, Unique};
 
 on_every_store!(
+    a_store_that_is_nearly_full_refuses_publishes_and_then_claims,
+    digests_that_outlast_their_messages_are_limited_too,
+    publishes_keep_their_order_across_a_change_of_settings,
     settings_are_stored_checked_and_never_lost_to_a_race,
     a_full_queue_says_what_takes_the_room_and_refuses_only_publishes,
     a_lower_limit_holds_at_once_for_a_client_that_has_counted,
@@ -108,4 +114,65 @@ async fn kept_completions_make_way_for_new_messages(site: Site) {
     publish_numbers(&queue, 10..14).await;
     let kept = queue.list().state(State::Completed).await.unwrap();
     assert!(kept.iter().map(|info| number(&info.payload)).eq(4..10));
+}
+
+async fn a_store_that_is_nearly_full_refuses_publishes_and_then_claims(site: Site) {
+    let rig = site.rig("").await;
+    let queue = rig.queue();
+    let fill = async |percent: u64| {
+        *rig.faults.space.locked() = Some(Space { used: percent << 20, quota: 100 << 20, is_alarmed: false });
+        tokio::time::sleep(seconds(1)).await;
+    };
+    fill(71).await;
+    assert_eq!(queue.publish("refused").await.unwrap_err().kind(), ErrorKind::StoreFull);
+    assert!(site.tree().await.is_empty(), "a refused publish writes nothing");
+    fill(69).await;
+    queue.publish("first").title("title").await.unwrap();
+    queue.publish("second").await.unwrap();
+
+    fill(89).await;
+    assert!(queue.publish("again").title("title").await.unwrap().is_duplicate());
+    let running = queue.poll().await.unwrap().unwrap();
+    fill(91).await;
+    assert_eq!(queue.poll().await.unwrap_err().kind(), ErrorKind::StoreFull);
+    running.ack().await.unwrap();
+    let mut subscription = queue.subscribe().await.unwrap();
+    assert!(tokio::time::timeout(seconds(1), next(&mut subscription)).await.is_err());
+    fill(10).await;
+    assert_eq!(text(next(&mut subscription).await.payload()), "second");
+}
+
+async fn digests_that_outlast_their_messages_are_limited_too(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.max_messages = 2).await.unwrap();
+    let publish = |title: &str, period| queue.publish("").title(title).unique(Unique::For(period)).into_future();
+    for (title, period) in [("brief", seconds(1) / 100), ("first", seconds(3600)), ("second", seconds(3600))] {
+        publish(title, period).await.unwrap();
+        let _ = queue.clear(State::Ready).await.unwrap();
+        tokio::time::sleep(seconds(1) / 20).await;
+    }
+    let error = publish("third", seconds(3600)).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::QueueFull && error.to_string().contains("remembers 2"), "{error}");
+    assert!(publish("first", seconds(3600)).await.unwrap().is_duplicate());
+    queue.publish("plain").await.unwrap();
+}
+
+async fn publishes_keep_their_order_across_a_change_of_settings(site: Site) {
+    let rig = site.rig("").await;
+    let (queue, gate) = (rig.queue(), tokio_util::sync::CancellationToken::new());
+    queue.configure(|settings| settings.max_messages = 4).await.unwrap();
+    publish_numbers(&queue, 0..1).await;
+    // This uses up the publisher's share of the room, so the next is planned by the new settings.
+    rig.faults.trap_nth(0, Fault::Stall(gate.clone()));
+    let meddle = async {
+        rig.faults.sprung.cancelled().await;
+        site.queue().await.configure(|settings| settings.max_messages = 100).await.unwrap();
+        let open = async {
+            tokio::time::sleep(seconds(1) / 4).await;
+            gate.cancel();
+        };
+        tokio::join!(publish_numbers(&queue, 2..3), open);
+    };
+    tokio::join!(publish_numbers(&queue, 1..2), meddle);
+    assert_eq!(drain(&queue).await, ["0", "1", "2"]);
 }

@@ -35,13 +35,15 @@ macro_rules! on_servers {
 }
 
 #[path = "../common/mod.rs"]
-mod common;
+pub mod common;
 mod faulty;
-mod proxy;
-mod site;
+pub mod proxy;
+pub mod site;
 
 mod agents;
 mod consuming;
+mod damage;
+mod fixture;
 mod formats;
 mod inspecting;
 mod large;

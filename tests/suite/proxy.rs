@@ -1,38 +1,35 @@
 //! A TCP proxy on loopback that a test can break.
 
-use std::sync::Arc;
+use std::net::SocketAddr;
 
+use tokio::io::{copy, sink};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(not(all(feature = "zookeeper", feature = "etcd")), allow(dead_code))]
 pub enum Mode {
     Open,
     /// Connections are closed, as by a server that has stopped.
     Cut,
     /// Connections stay up and carry nothing, as across a partition.
-    #[cfg_attr(not(all(feature = "zookeeper", feature = "etcd")), allow(dead_code))]
     Silent,
+    /// Requests arrive, and replies are dropped.
+    Deaf,
 }
 
 pub struct Proxy {
     pub address: String,
-    mode: Arc<watch::Sender<Mode>>,
+    mode: watch::Sender<Mode>,
     _task: AbortOnDropHandle<()>,
 }
 
 impl Proxy {
     pub async fn to(server: String) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (address, mode) = (listener.local_addr().unwrap().to_string(), Arc::new(watch::Sender::new(Mode::Open)));
-        let modes = mode.subscribe();
-        let task = tokio::spawn(async move {
-            while let Ok((client, _)) = listener.accept().await {
-                tokio::spawn(carry(client, server.clone(), modes.clone()));
-            }
-        });
-        Self { address, mode, _task: AbortOnDropHandle::new(task) }
+        let (address, (mode, modes)) = (listener.local_addr().unwrap().to_string(), watch::channel(Mode::Open));
+        Self { address, mode, _task: relay(listener, server, move |_| modes.clone()) }
     }
 
     pub fn set(&self, mode: Mode) {
@@ -40,13 +37,41 @@ impl Proxy {
     }
 }
 
+/// Carries each connection in the mode that goes with where it comes from.
+pub fn relay(
+    listener: TcpListener,
+    server: String,
+    mode_of: impl Fn(SocketAddr) -> watch::Receiver<Mode> + Send + 'static,
+) -> AbortOnDropHandle<()> {
+    AbortOnDropHandle::new(tokio::spawn(async move {
+        while let Ok((client, from)) = listener.accept().await {
+            tokio::spawn(carry(client, server.clone(), mode_of(from)));
+        }
+    }))
+}
+
 async fn carry(mut client: TcpStream, server: String, mut mode: watch::Receiver<Mode>) {
     let Ok(mut server) = TcpStream::connect(server).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
+    let ((mut requests, mut to_client), (mut replies, mut to_server)) = (client.split(), server.split());
+    let mut later = mode.clone();
+    let answer = async {
+        tokio::select! {
+            biased;
+            _ = later.wait_for(|&mode| mode == Mode::Deaf) => {}
+            _ = copy(&mut replies, &mut to_client) => return,
+        }
+        let mut nowhere = sink();
+        tokio::select! {
+            _ = later.wait_for(|&mode| mode != Mode::Deaf) => {}
+            _ = copy(&mut replies, &mut nowhere) => {}
+        }
+    };
     tokio::select! {
         biased;
-        _ = mode.wait_for(|&mode| mode != Mode::Open) => {}
-        _ = tokio::io::copy_bidirectional(&mut client, &mut server) => return,
+        _ = mode.wait_for(|mode| matches!(mode, Mode::Cut | Mode::Silent)) => {}
+        () = answer => return,
+        _ = copy(&mut requests, &mut to_server) => return,
     }
     let _ = mode.wait_for(|&mode| mode != Mode::Silent).await;
 }

@@ -122,14 +122,8 @@ impl Site {
         listing.iter().map(|child| dir.join(&child.name)).collect()
     }
 
-    /// Every path under the root.
     pub async fn tree(&self) -> Vec<Path> {
-        let (mut paths, mut visited) = (self.children(&Path::root()).await, 0);
-        while let Some(dir) = paths.get(visited).cloned() {
-            paths.extend(self.children(&dir).await);
-            visited += 1;
-        }
-        paths
+        tree(&*self.store).await
     }
 
     /// The paths that are `depth` names long and pass through a directory called `dir`.
@@ -147,22 +141,38 @@ impl Site {
         self.children(&crate::layout::alive()).await.len()
     }
 
-    /// All that may be left when every message is gone and every client closed: the bare queues, each log with its
-    /// open bucket.
+    /// For when every message is gone and every client closed.
     pub async fn assert_tidy(&self) {
         let tree = self.tree().await;
-        let mut logs = std::collections::HashSet::new();
-        for path in &tree {
-            let is_fine = match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
-                [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "bodies" | "digests" | "moved", _] => true,
-                ["q", queue, "locks", bucket] => logs.insert((queue, "locks", bucket.split('-').next().unwrap())),
-                ["q", _, "running", _] => false,
-                ["q", queue, log, _] => logs.insert((queue, "messages", log)),
-                _ => false,
-            };
-            assert!(is_fine, "{path:?} was left behind, in {tree:#?}");
-        }
+        assert_eq!(leftovers(&tree), [] as [&Path; 0], "in {tree:#?}");
     }
+}
+
+/// Every path under the root.
+pub async fn tree(store: &(dyn Store + 'static)) -> Vec<Path> {
+    let (mut paths, mut visited) = (vec![Path::root()], 0);
+    while visited < paths.len() {
+        let dirs = paths[visited..paths.len().min(visited + 100)].to_vec();
+        let listings = store.snapshot(&[], &dirs, Freshness::Latest).await.unwrap().dirs;
+        paths.extend(
+            dirs.iter().zip(&listings).flat_map(|(dir, names)| names.iter().map(|child| dir.join(&child.name))),
+        );
+        visited += dirs.len();
+    }
+    paths.split_off(1)
+}
+
+/// What is in `tree` beyond the bare queues, each log with its open bucket.
+pub fn leftovers(tree: &[Path]) -> Vec<&Path> {
+    let mut logs = std::collections::HashSet::new();
+    let mut is_fine = |path: &'_ Path| match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
+        [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "bodies" | "digests" | "moved", _] => true,
+        ["q", queue, "locks", bucket] => logs.insert(format!("{queue} locks {}", bucket.split('-').next().unwrap())),
+        ["q", _, "running", _] => false,
+        ["q", queue, log, _] => logs.insert(format!("{queue} {log}")),
+        _ => false,
+    };
+    tree.iter().filter(|path| !is_fine(path)).collect()
 }
 
 impl Rig {

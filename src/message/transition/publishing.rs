@@ -20,6 +20,7 @@ pub(crate) struct Supersedes {
     /// A digest that is made again is back at its first version. But whoever takes over or reaps one changes the
     /// version of its shard.
     pub shard: Version,
+    pub was_for_a_period: bool,
     pub replaced: Option<Stored>,
 }
 
@@ -66,6 +67,8 @@ pub(crate) fn publish(
                 record.unique = Some(Box::new(Uniqueness { digest: digest.to_string(), ends_at_start }));
             }
         }
+        change.tally.lasting =
+            i64::from(pointer.expires_at_ms.is_some()) - i64::from(old.is_some_and(|old| old.was_for_a_period));
         let (path, data) = (queue.digest(digest), codec::encode(&pointer));
         let Some(old) = old else { return Some(Op::Create { path, data }) };
         change.ops.retain(|op| *op.path() != path);

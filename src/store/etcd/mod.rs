@@ -1,6 +1,9 @@
 //! The store on etcd. A tree is laid over its flat keys, and a lease is the session.
 
+mod errors;
+mod history;
 mod keys;
+mod member;
 mod read;
 mod session;
 mod write;
@@ -13,12 +16,15 @@ use async_trait::async_trait;
 use etcd_client::{WatchFilterType, WatchOptions, WatchResponse};
 use futures::FutureExt;
 use tokio::sync::watch;
+use tokio_util::task::AbortOnDropHandle;
 
+use self::history::History;
 use self::keys::Keys;
-use self::session::Member;
+use self::member::Member;
+use super::credentials::Credentials;
 use super::keeper::Keeper;
 use super::{
-    Child, CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch,
+    Child, CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version, Watch,
     in_order,
 };
 use crate::config::{Cluster, Config};
@@ -28,7 +34,9 @@ use crate::error::{Error, ErrorKind, Result};
 const MAX_REQUEST_BYTES: usize = 1400 * 1024;
 
 pub(super) struct Etcd {
-    keeper: Keeper<Arc<Member>>,
+    keeper: Arc<Keeper<Arc<Member>>>,
+    history: History,
+    _compactor: Option<AbortOnDropHandle<()>>,
     keys: Keys,
     max_txn_ops: usize,
     /// The highest revision in any reply. A member that is behind it may not answer a read by itself.
@@ -36,11 +44,41 @@ pub(super) struct Etcd {
 }
 
 impl Etcd {
-    pub(super) fn start(cluster: &Cluster, config: &Config) -> Self {
+    pub(super) fn start(cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
-        let keys = Keys::new(&cluster.root);
-        tokio::spawn(session::keep(cluster.hosts.clone(), keys.node(""), config.session_timeout, reporter));
-        Self { keeper, keys, max_txn_ops: config.max_txn_ops, seen: AtomicI64::new(0) }
+        let (keeper, keys) = (Arc::new(keeper), Keys::new(&cluster.root));
+        tokio::spawn(session::keep(
+            cluster.hosts.clone(),
+            credentials,
+            keys.node(""),
+            config.session_timeout,
+            reporter,
+        ));
+        let compactor = config.compact.map(|age| history::compact_regularly(keeper.clone(), keys.node(""), age));
+        Self {
+            keeper,
+            history: History::new(config),
+            _compactor: compactor.map(|task| AbortOnDropHandle::new(tokio::spawn(task))),
+            keys,
+            max_txn_ops: config.max_txn_ops,
+            seen: AtomicI64::new(0),
+        }
+    }
+
+    /// `prefix` is the length of the key, if the event is to name what was added under that.
+    async fn arm(&self, member: &Member, key: &str, options: &WatchOptions, prefix: Option<usize>) -> Result<Watch> {
+        let mut stream = member.watch.clone().watch(key, Some(options.clone())).await.map_err(|e| member.failed(e))?;
+        match stream.message().await.map_err(|error| member.failed(error))? {
+            Some(reply) if reply.created() && !reply.canceled() => {
+                self.observe(reply.header());
+                // An event, a cancellation and a broken stream all mean: look again.
+                Ok(async move { added(stream.message().await.ok().flatten(), prefix) }.boxed())
+            }
+            reply => match reply.as_ref().map_or("the stream ended", |reply| reply.cancel_reason()) {
+                reason if errors::is_about_access(reason) => Err(member.denied()),
+                reason => Err(Error::unavailable(format_args!("etcd did not start a watch: {reason}"))),
+            },
+        }
     }
 
     /// Notes the revision of a reply, and returns it.
@@ -54,7 +92,9 @@ impl Etcd {
 #[async_trait]
 impl Store for Etcd {
     async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
-        self.keeper.call(|member| async move { self.write(&member, ops, then_read).await }).await?
+        self.keeper
+            .call(|member| async move { member.authorised(|| self.write(&member, ops, then_read)).await })
+            .await?
     }
 
     fn fits(&self, load: Load) -> bool {
@@ -66,7 +106,9 @@ impl Store for Etcd {
     }
 
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {
-        self.keeper.call(|member| async move { self.read(&member, nodes, dirs, freshness).await }).await?
+        let read =
+            |member: Arc<Member>| async move { member.authorised(|| self.read(&member, nodes, dirs, freshness)).await };
+        self.keeper.call(read).await?
     }
 
     /// Each watch starts from now. One from an earlier revision would wait for the server's catch-up loop, and could
@@ -81,17 +123,14 @@ impl Store for Etcd {
         };
         let prefix = matches!(target, Target::Additions(_)).then_some(key.len());
         let arm = |member: Arc<Member>| async move {
-            let mut stream = member.watch.clone().watch(key, Some(options)).await.map_err(|e| member.failed(e))?;
-            match stream.message().await.map_err(|error| member.failed(error))? {
-                Some(reply) if reply.created() && !reply.canceled() => {
-                    self.observe(reply.header());
-                    // An event, a cancellation and a broken stream all mean: look again.
-                    Ok(async move { added(stream.message().await.ok().flatten(), prefix) }.boxed())
+            let logins = member.logins();
+            match self.arm(&member, &key, &options, prefix).await {
+                // To a watch, etcd says the same of a token that has expired.
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    member.log_in(logins).await?;
+                    self.arm(&member, &key, &options, prefix).await
                 }
-                reply => {
-                    let reason = reply.as_ref().map_or("the stream ended", |reply| reply.cancel_reason());
-                    Err(Error::unavailable(format_args!("etcd did not start a watch: {reason}")))
-                }
+                armed => armed,
             }
         };
         self.keeper.watch(arm).await
@@ -103,7 +142,11 @@ impl Store for Etcd {
         if let Some(node) = <dyn Store>::read(store, path, Freshness::Latest).await? {
             let lease = node.data.as_ref().try_into().map_or(0, i64::from_be_bytes);
             let ask = |member: Arc<Member>| async move {
-                member.lease.clone().time_to_live(lease, None).await.map_err(|error| member.failed(error))
+                member
+                    .authorised(|| async {
+                        member.client.lease_client().time_to_live(lease, None).await.map_err(|e| member.failed(e))
+                    })
+                    .await
             };
             return Ok(self.keeper.call(ask).await??.granted_ttl() <= 0);
         }
@@ -111,6 +154,10 @@ impl Store for Etcd {
         let lease = self.keeper.call(grant).await??.id();
         let create = Op::Create { path: path.clone(), data: lease.to_be_bytes().to_vec().into() };
         Ok(store.try_commit(&[create]).await? && age.is_zero())
+    }
+
+    async fn space(&self, freshness: Freshness) -> Result<Option<Space>> {
+        self.keeper.call(|member| async move { self.history.space(&member, freshness).await }).await?
     }
 
     /// The root is only a prefix of the keys.
@@ -132,25 +179,4 @@ fn added(reply: Option<WatchResponse>, prefix: Option<usize>) -> Vec<Child> {
     let Some((reply, prefix)) = reply.zip(prefix) else { return Vec::new() };
     let created = reply.events().iter().filter_map(|event| event.kv()).filter(|key| key.version() == 1);
     in_order(created.map(|key| read::child(key, prefix)))
-}
-
-/// etcd uses one status code for errors with different meanings, so they are told apart by their text.
-fn says_any(error: &etcd_client::Error, phrases: &[&str]) -> bool {
-    matches!(error, etcd_client::Error::GRpcStatus(status) if phrases.iter().any(|p| status.message().contains(p)))
-}
-
-/// Errors that the server raises before it proposes a write, and that a second try would meet again.
-const REFUSALS: &[&str] =
-    &["permission denied", "user name is empty", "too many operations", "request is too large", "duplicate key"];
-
-fn translate(error: &etcd_client::Error) -> Error {
-    let text = match error {
-        etcd_client::Error::GRpcStatus(status) => status.message().trim_start_matches("etcdserver: ").to_owned(),
-        other => other.to_string(),
-    };
-    if says_any(error, REFUSALS) || says_any(error, &["space exceeded"]) {
-        Error::new(ErrorKind::Refused, format_args!("etcd refused the request: {text}"))
-    } else {
-        Error::unavailable(format_args!("etcd: {text}"))
-    }
 }

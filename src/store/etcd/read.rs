@@ -6,7 +6,7 @@ use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse, TxnResponse};
 use futures::future::try_join_all;
 
 use super::Etcd;
-use super::session::Member;
+use super::member::Member;
 use super::write::POSITION_BITS;
 use crate::error::Result;
 use crate::store::{Child, Freshness, Node, Path, Snapshot, Version, appended_number, in_order};

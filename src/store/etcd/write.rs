@@ -4,9 +4,9 @@ use std::collections::HashSet;
 
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse};
 
+use super::member::Member;
 use super::read::{keys_of, node};
-use super::session::Member;
-use super::{Etcd, REFUSALS, says_any};
+use super::{Etcd, errors};
 use crate::error::Error;
 use crate::store::{CommitError, Committed, Load, Op, Path, Version};
 
@@ -42,9 +42,7 @@ impl Etcd {
         plan.writes.extend(then_read.iter().map(|path| TxnOp::get(self.keys.node(path.as_str()), None)));
         let appended: Vec<&Path> = plan.appends.iter().map(|&(dir, _)| dir).collect();
         let reply = member.kv.clone().txn(plan.finish()).await.map_err(|error| {
-            let is_unsent = says_any(&error, REFUSALS) || says_any(&error, &["too many requests", "lease not found"]);
-            // Anything else, even "space exceeded", can be reported for a write that is applied.
-            if is_unsent {
+            if errors::is_unapplied(&error) {
                 CommitError::NotApplied(member.failed(error))
             } else {
                 CommitError::Unknown(member.failed(error))

@@ -108,16 +108,12 @@ impl Store for Memory {
     }
 
     fn next_version(&self, version: Version) -> Option<Version> {
-        Some(Version((version.0 as i32).wrapping_add(1).into()))
+        Some(next_version(version))
     }
 
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], _: Freshness) -> Result<Snapshot> {
         self.reach().await?;
-        let tree = &self.server.locked().tree;
-        Ok(Snapshot {
-            nodes: nodes.iter().map(|path| tree.read(path)).collect(),
-            dirs: dirs.iter().map(|dir| tree.list(dir)).collect(),
-        })
+        Ok(self.server.locked().snapshot(nodes, dirs))
     }
 
     async fn watch(&self, target: Target) -> Result<Watch> {
@@ -152,6 +148,10 @@ impl Store for Memory {
     fn as_memory(&self) -> Option<&Memory> {
         Some(self)
     }
+}
+
+pub(crate) fn next_version(version: Version) -> Version {
+    Version((version.0 as i32).wrapping_add(1).into())
 }
 
 impl Drop for Memory {

@@ -8,31 +8,32 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::tree::{Event, Tree};
-use crate::store::{Committed, Op, Path, Target};
+use crate::store::{Committed, Op, Path, Snapshot, Target};
 use crate::sync::Lock;
 
 /// A named store lasts as long as the process, as a server outlasts its clients.
 static NAMED: Mutex<BTreeMap<String, Arc<Mutex<MemoryServer>>>> = Mutex::new(BTreeMap::new());
 
 pub(crate) struct MemoryServer {
-    pub(super) tree: Tree,
+    pub(crate) tree: Tree,
     watches: BTreeMap<Path, Vec<(Target, oneshot::Sender<()>)>>,
     sessions: u64,
     pub(super) started: (SystemTime, Instant),
 }
 
 impl MemoryServer {
+    pub(crate) fn new() -> Self {
+        Self {
+            tree: Tree::default(),
+            watches: BTreeMap::new(),
+            sessions: 0,
+            started: (SystemTime::now(), Instant::now()),
+        }
+    }
+
     /// The store of that name, or a new one if there is no name.
     pub(crate) fn named(name: Option<&str>) -> Arc<Mutex<Self>> {
-        let new = || {
-            let server = Self {
-                tree: Tree::default(),
-                watches: BTreeMap::new(),
-                sessions: 0,
-                started: (SystemTime::now(), Instant::now()),
-            };
-            Arc::new(Mutex::new(server))
-        };
+        let new = || Arc::new(Mutex::new(Self::new()));
         name.map_or_else(new, |name| NAMED.locked().entry(name.to_owned()).or_insert_with(new).clone())
     }
 
@@ -50,7 +51,7 @@ impl MemoryServer {
         self.commit(&deletes, session);
     }
 
-    pub(super) fn commit(&mut self, ops: &[Op], session: u64) -> Option<Committed> {
+    pub(crate) fn commit(&mut self, ops: &[Op], session: u64) -> Option<Committed> {
         let watches = &mut self.watches;
         let mut fire = |path: &str, wanted: &dyn Fn(&Target) -> bool| {
             let Some(waiting) = watches.get_mut(path) else { return };
@@ -69,7 +70,14 @@ impl MemoryServer {
         })
     }
 
-    pub(super) fn watch(&mut self, target: Target) -> oneshot::Receiver<()> {
+    pub(crate) fn snapshot(&self, nodes: &[Path], dirs: &[Path]) -> Snapshot {
+        Snapshot {
+            nodes: nodes.iter().map(|path| self.tree.read(path)).collect(),
+            dirs: dirs.iter().map(|dir| self.tree.list(dir)).collect(),
+        }
+    }
+
+    pub(crate) fn watch(&mut self, target: Target) -> oneshot::Receiver<()> {
         let (Target::Node(path) | Target::Children(path) | Target::Additions(path)) = &target;
         let waiting = self.watches.entry(path.clone()).or_default();
         waiting.retain(|(_, sender)| !sender.is_closed());

@@ -12,7 +12,7 @@ use crate::store::{Child, Committed, Node, Op, Path, Version, appended_number, i
 const FIRST_VERSION: i32 = i32::MAX - 2;
 const FIRST_COMMIT: u64 = i32::MAX as u64 - 20;
 
-pub(super) struct Tree {
+pub(crate) struct Tree {
     /// The children of each directory that has any, by name.
     dirs: BTreeMap<Path, BTreeMap<Box<str>, Entry>>,
     commits: u64,
@@ -42,17 +42,17 @@ impl Default for Tree {
 }
 
 impl Tree {
-    pub(super) fn read(&self, path: &Path) -> Option<Node> {
+    pub(crate) fn read(&self, path: &Path) -> Option<Node> {
         let entry = self.entry(path.as_str())?;
         Some(Node { data: entry.data.clone(), version: Version(entry.version.into()), commit: entry.commit })
     }
 
-    pub(super) fn list(&self, dir: &Path) -> Vec<Child> {
+    pub(crate) fn list(&self, dir: &Path) -> Vec<Child> {
         let names = self.dirs.get(dir).into_iter().flat_map(BTreeMap::keys);
         in_order(names.map(|name| Child { order: appended_number(name), name: name.to_string() }))
     }
 
-    pub(super) fn ephemerals(&self, session: u64) -> Vec<Path> {
+    pub(crate) fn ephemerals(&self, session: u64) -> Vec<Path> {
         let owned = |(dir, children): (&Path, &BTreeMap<Box<str>, Entry>)| {
             let names = children.iter().filter(|(_, entry)| entry.session == Some(session));
             names.map(|(name, _)| dir.join(name)).collect::<Vec<_>>()

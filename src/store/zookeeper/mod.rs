@@ -1,5 +1,6 @@
 //! The store on ZooKeeper. A transaction is a multi, and a snapshot is a multi-read.
 
+mod access;
 mod multi;
 mod session;
 
@@ -10,28 +11,31 @@ use futures::FutureExt;
 use tokio::sync::watch;
 use zookeeper_client as zk;
 
+use self::access::Access;
+use super::credentials::Credentials;
 use super::keeper::Keeper;
 use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch};
 use crate::config::{Cluster, Config};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::Result;
 
 /// The server drops the connection, with no error code, on a request of 1 MiB. Its own log record of a multi is a
 /// little larger than the request and has the same limit, so this leaves a margin.
 const MAX_REQUEST_BYTES: usize = 960 * 1024;
-const PERSISTENT: zk::CreateOptions = zk::CreateMode::Persistent.with_acls(zk::Acls::anyone_all());
 
 pub(super) struct ZooKeeper {
     /// Lends a client that is confined to the root.
     keeper: Keeper<zk::Client>,
+    access: Access,
     root: String,
 }
 
 impl ZooKeeper {
-    pub(super) fn start(cluster: &Cluster, config: &Config) -> Self {
+    pub(super) fn start(cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
         let address = cluster.hosts.join(",") + &cluster.root;
-        tokio::spawn(session::keep(address, config.session_timeout, reporter));
-        Self { keeper, root: cluster.root.clone() }
+        let access = Access::new(&credentials);
+        tokio::spawn(session::keep(address, credentials, config.session_timeout, reporter));
+        Self { keeper, access, root: cluster.root.clone() }
     }
 }
 
@@ -41,14 +45,14 @@ impl Store for ZooKeeper {
         let transact = |client: zk::Client| async move {
             // A session's requests are served in order, so the read can go before the write is answered.
             let (committed, read) =
-                tokio::join!(biased; multi::write(&client, ops), multi::read(&client, then_read, &[]));
+                tokio::join!(biased; multi::write(&client, &self.access, ops), multi::read(&client, then_read, &[]));
             Ok(Committed { read: read.ok().map(|snapshot| snapshot.nodes), ..committed? })
         };
         self.keeper.call(transact).await?
     }
 
     fn fits(&self, load: Load) -> bool {
-        load.bytes <= MAX_REQUEST_BYTES
+        load.bytes + load.steps * self.access.acl_bytes <= MAX_REQUEST_BYTES
     }
 
     fn next_version(&self, version: Version) -> Option<Version> {
@@ -62,12 +66,12 @@ impl Store for ZooKeeper {
             }
             multi::read(&client, nodes, dirs).await
         };
-        self.keeper.call(read).await?.map_err(translate)
+        self.keeper.call(read).await?.map_err(|error| self.access.translate(error))
     }
 
     async fn watch(&self, target: Target) -> Result<Watch> {
         let arm = |client: zk::Client| async move {
-            let watcher = arm(&client, &target).await.map_err(translate)?;
+            let watcher = arm(&client, &target).await.map_err(|error| self.access.translate(error))?;
             Ok(watcher.changed().map(|_| Vec::new()).boxed())
         };
         self.keeper.watch(arm).await
@@ -75,7 +79,7 @@ impl Store for ZooKeeper {
 
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
         let stamp = |client: zk::Client| async move {
-            match client.create(path.as_str(), &[], &PERSISTENT).await {
+            match client.create(path.as_str(), &[], &self.access.create(zk::CreateMode::Persistent)).await {
                 Ok(_) => Ok(age.is_zero()),
                 // Writing to the node is the only way to read the leader's clock.
                 Err(zk::Error::NodeExists) => {
@@ -87,7 +91,7 @@ impl Store for ZooKeeper {
         };
         match self.keeper.call(stamp).await? {
             Err(zk::Error::NoNode) => Ok(false),
-            outcome => outcome.map_err(translate),
+            outcome => outcome.map_err(|error| self.access.translate(error)),
         }
     }
 
@@ -97,9 +101,18 @@ impl Store for ZooKeeper {
                 return Ok(());
             }
             let (Ok(unconfined) | Err(unconfined)) = client.chroot("/");
-            unconfined.mkdir(&self.root, &PERSISTENT).await
+            // What lies above the root is not coordq's, so others are not shut out of it.
+            if let Some((parent, _)) = self.root.rsplit_once('/').filter(|(parent, _)| !parent.is_empty())
+                && matches!(unconfined.check_stat(parent).await, Ok(None))
+            {
+                unconfined.mkdir(parent, &zk::CreateMode::Persistent.with_acls(zk::Acls::anyone_all())).await?;
+            }
+            match unconfined.create(&self.root, &[], &self.access.create(zk::CreateMode::Persistent)).await {
+                Err(zk::Error::NodeExists) => Ok(()),
+                created => created.map(drop),
+            }
         };
-        self.keeper.call(create).await?.map_err(translate)
+        self.keeper.call(create).await?.map_err(|error| self.access.translate(error))
     }
 
     fn session(&self) -> watch::Receiver<Session> {
@@ -131,14 +144,4 @@ async fn arm(client: &zk::Client, target: &Target) -> Result<zk::OneshotWatcher,
 
 fn wire(path: &Path) -> &str {
     if path.as_str().is_empty() { "/" } else { path.as_str() }
-}
-
-fn translate(error: zk::Error) -> Error {
-    use zk::Error::{AuthFailed, BadArguments, InvalidAcl, NoAuth, QuotaExceeded, Unimplemented};
-    match error {
-        NoAuth | AuthFailed | InvalidAcl | QuotaExceeded | Unimplemented | BadArguments(_) => {
-            Error::new(ErrorKind::Refused, format_args!("ZooKeeper refused the request: {error}"))
-        }
-        _ => Error::unavailable(format_args!("ZooKeeper: {error}")),
-    }
 }

@@ -2,11 +2,9 @@
 
 use zookeeper_client as zk;
 
-use super::{PERSISTENT, translate, wire};
+use super::access::Access;
+use super::wire;
 use crate::store::{Child, CommitError, Committed, Node, Op, Path, Snapshot, Version, appended_number, in_order};
-
-const SEQUENTIAL: zk::CreateOptions = zk::CreateMode::PersistentSequential.with_acls(zk::Acls::anyone_all());
-const EPHEMERAL: zk::CreateOptions = zk::CreateMode::Ephemeral.with_acls(zk::Acls::anyone_all());
 
 /// Versions wrap round, and a check for -1 matches anything. So an update from here writes twice, to step over it.
 const BEFORE_WILDCARD: Version = Version(-2);
@@ -15,12 +13,12 @@ pub(super) fn next_version(version: Version) -> Option<Version> {
     (version != BEFORE_WILDCARD).then(|| Version((version.0 as i32).wrapping_add(1).into()))
 }
 
-pub(super) async fn write(client: &zk::Client, ops: &[Op]) -> Result<Committed, CommitError> {
+pub(super) async fn write(client: &zk::Client, access: &Access, ops: &[Op]) -> Result<Committed, CommitError> {
     let mut multi = client.new_multi_writer();
     for op in ops {
-        add(&mut multi, op).map_err(|error| CommitError::NotApplied(translate(error)))?;
+        add(&mut multi, access, op).map_err(|error| CommitError::NotApplied(access.translate(error)))?;
     }
-    let mut results = multi.commit().await.map_err(classify)?.into_iter();
+    let mut results = multi.commit().await.map_err(|error| classify(access, error))?.into_iter();
     let mut committed = Committed::new(0, Version(0));
     for op in ops.iter().filter(|op| requests(op) > 0) {
         match (op, results.nth(requests(op) - 1)) {
@@ -49,17 +47,21 @@ fn requests(op: &Op) -> usize {
     }
 }
 
-fn add(multi: &mut zk::MultiWriter<'_>, op: &Op) -> Result<(), zk::Error> {
+fn add(multi: &mut zk::MultiWriter<'_>, access: &Access, op: &Op) -> Result<(), zk::Error> {
     let expected = |version: &Option<Version>| version.map(|Version(version)| version as i32);
-    let path = op.path().as_str();
+    let (path, persistent) = (op.path().as_str(), access.create(zk::CreateMode::Persistent));
     match op {
         Op::WriteOwned { data, is_new: false, .. } => multi.add_set_data(path, data, None),
-        Op::Create { data, .. } | Op::WriteOwned { data, .. } => multi.add_create(path, data, &PERSISTENT),
+        Op::Create { data, .. } | Op::WriteOwned { data, .. } => multi.add_create(path, data, &persistent),
         Op::CreateRun { paths, data } => {
-            paths.iter().try_for_each(|path| multi.add_create(path.as_str(), data, &PERSISTENT))
+            paths.iter().try_for_each(|path| multi.add_create(path.as_str(), data, &persistent))
         }
-        Op::Append { label, data, .. } => multi.add_create(&[path, "/", label, "."].concat(), data, &SEQUENTIAL),
-        Op::Ephemeral { .. } => multi.add_create(path, &[], &EPHEMERAL),
+        Op::Append { label, data, .. } => multi.add_create(
+            &[path, "/", label, "."].concat(),
+            data,
+            &access.create(zk::CreateMode::PersistentSequential),
+        ),
+        Op::Ephemeral { .. } => multi.add_create(path, &[], &access.create(zk::CreateMode::Ephemeral)),
         Op::Update { data, version, .. } => {
             multi.add_set_data(path, data, expected(version))?;
             (1..requests(op)).try_for_each(|_| multi.add_set_data(path, data, None))
@@ -69,19 +71,20 @@ fn add(multi: &mut zk::MultiWriter<'_>, op: &Op) -> Result<(), zk::Error> {
         Op::Check { version, .. } => multi.add_check_version(path, expected(version).unwrap_or(-1)),
         Op::Vouch { .. } => Ok(()),
         Op::Absent { .. } => {
-            multi.add_create(path, &[], &PERSISTENT)?;
+            multi.add_create(path, &[], &persistent)?;
             multi.add_delete(path, None)
         }
     }
 }
 
-fn classify(error: zk::MultiWriteError) -> CommitError {
+fn classify(access: &Access, error: zk::MultiWriteError) -> CommitError {
     use zk::Error::{BadVersion, NoNode, NodeExists, NotEmpty};
     use zk::MultiWriteError::{OperationFailed, RequestFailed};
     match error {
         OperationFailed { source: NoNode | NodeExists | BadVersion | NotEmpty, .. } => CommitError::Conflict,
-        OperationFailed { source, .. } => CommitError::NotApplied(translate(source)),
-        RequestFailed { source } => CommitError::Unknown(translate(source)),
+        OperationFailed { source, .. } => CommitError::NotApplied(access.translate(source)),
+        RequestFailed { source: zk::Error::NoAuth } => CommitError::NotApplied(access.translate(zk::Error::NoAuth)),
+        RequestFailed { source } => CommitError::Unknown(access.translate(source)),
     }
 }
 

@@ -5,22 +5,31 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 use zookeeper_client as zk;
 
-use super::translate;
+use super::access::Access;
 use crate::error::Error;
-use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter};
+use crate::store::credentials::Credentials;
+use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
-pub(super) async fn keep(address: String, session_timeout: Duration, reporter: Reporter<zk::Client>) {
+pub(super) async fn keep(
+    address: String,
+    mut credentials: Credentials,
+    session_timeout: Duration,
+    reporter: Reporter<zk::Client>,
+) {
+    let access = Access::new(&credentials);
     let sessions = async {
         loop {
             let connector = zk::Client::connector().with_session_timeout(session_timeout).with_fail_eagerly();
-            let cause = match connector.connect(&address).await {
-                Ok(client) => serve(&client, &reporter).await,
-                Err(error) => translate(error),
+            let cause = match access.connect(connector, &address, &credentials).await {
+                Ok(client) => serve(&client, &access, &reporter).await,
+                Err(error) => error,
             };
+            let pause = pause_after(&cause, RETRY_PAUSE);
             reporter.disconnected(cause);
-            sleep(RETRY_PAUSE).await;
+            sleep(pause).await;
+            credentials.reload();
         }
     };
     reporter.stop.run_until_cancelled(sessions).await;
@@ -33,7 +42,7 @@ pub(super) async fn keep(address: String, session_timeout: Duration, reporter: R
 }
 
 /// Proves the session alive again and again, and returns why it ended.
-async fn serve(client: &zk::Client, reporter: &Reporter<zk::Client>) -> Error {
+async fn serve(client: &zk::Client, access: &Access, reporter: &Reporter<zk::Client>) -> Error {
     let granted = client.session_timeout();
     // A follower reports a session to the leader every half tick, and a timeout is at least two ticks. So the leader
     // may have last heard of us this long before a `sync`.
@@ -59,7 +68,10 @@ async fn serve(client: &zk::Client, reporter: &Reporter<zk::Client>) -> Error {
                     lost = Some(Error::unavailable("ZooKeeper: the connection broke"));
                 }
             }
-            Err(error) => lost = Some(translate(error)),
+            Err(error) => match access.translate(error) {
+                cause if cause.is_transient() => lost = Some(cause),
+                refusal => return refusal,
+            },
         }
         if let Some(cause) = lost {
             is_lent = false;
@@ -68,5 +80,5 @@ async fn serve(client: &zk::Client, reporter: &Reporter<zk::Client>) -> Error {
         }
     }
     tracing::warn!("the ZooKeeper session has ended; starting a new one");
-    translate(zk::Error::SessionExpired)
+    access.translate(zk::Error::SessionExpired)
 }

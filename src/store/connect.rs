@@ -1,0 +1,48 @@
+//! Waits for a cluster's first answer, or for the reason why there will be none.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+
+use super::credentials::Credentials;
+use super::{Session, Store, probe};
+use crate::config::{Cluster, Config};
+use crate::error::{Error, Result};
+
+/// A healthy cluster answers well within this, and so is never probed.
+const PROBE_AFTER: Duration = Duration::from_secs(1);
+
+pub(super) async fn connect<S: Store + 'static>(
+    cluster: &Cluster,
+    config: &Config,
+    start: fn(&Cluster, &Config, Credentials) -> S,
+) -> Result<Arc<dyn Store>> {
+    let credentials = Credentials::load(&config.security)?;
+    let (tls, store) = (credentials.tls.clone(), start(cluster, config, credentials));
+    let is_decided = |session: &Session| session.link > 0 && !session.trouble.as_ref().is_some_and(Error::is_transient);
+    let mut session = store.session();
+    let decided = async { session.wait_for(is_decided).await.map(|session| session.trouble.clone()) };
+    let hopeless = async {
+        sleep(PROBE_AFTER.min(config.connect_timeout / 2)).await;
+        match probe::why_hopeless(cluster, tls.as_ref()).await {
+            Some(cause) => cause,
+            None => std::future::pending().await,
+        }
+    };
+    let cause = tokio::select! {
+        biased;
+        outcome = timeout(config.connect_timeout, decided) => match outcome {
+            Ok(Ok(None)) => return Ok(Arc::new(store)),
+            Ok(Ok(Some(refusal))) => refusal,
+            _ => {
+                let waited = humantime::format_duration(config.connect_timeout);
+                let trouble = store.session().borrow().trouble.clone();
+                let detail = trouble.map(|cause| format!(" ({cause})")).unwrap_or_default();
+                Error::unavailable(format_args!("no member was ready within {waited}{detail}"))
+            }
+        },
+        cause = hopeless => cause,
+    };
+    Err(cause.during(format_args!("cannot connect to {} at {}", cluster.server.name(), cluster.hosts.join(","))))
+}

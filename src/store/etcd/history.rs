@@ -1,0 +1,112 @@
+//! How much room etcd's history takes, and compacting it if the URL asks for that.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use etcd_client::CompactionOptions;
+use tokio::time::{Instant, sleep};
+
+use super::errors::says_any;
+use super::member::Member;
+use crate::config::Config;
+use crate::error::{ErrorKind, Result};
+use crate::store::keeper::Keeper;
+use crate::store::{Freshness, Space};
+use crate::sync::Lock;
+
+/// Before 3.6 a client cannot ask.
+const DEFAULT_QUOTA: u64 = 2 << 30;
+/// How often to compact while the store is over half full.
+const COMPACT_AGAIN: Duration = Duration::from_secs(2);
+/// A little over the time between etcd's commits to its file.
+const FILE_COMMIT: Duration = Duration::from_millis(120);
+
+pub(super) struct History {
+    quota: Option<u64>,
+    compacts: bool,
+    /// When this client last compacted for want of room.
+    pressed: Mutex<Option<Instant>>,
+}
+
+impl History {
+    pub(super) fn new(config: &Config) -> Self {
+        Self { quota: config.quota, compacts: config.compact.is_some(), pressed: Mutex::default() }
+    }
+
+    /// `None` if this client may not ask, which on some versions takes the root role.
+    pub(super) async fn space(&self, member: &Member, freshness: Freshness) -> Result<Option<Space>> {
+        let Some((space, revision)) = self.status(member).await? else { return Ok(None) };
+        let is_due =
+            freshness == Freshness::Latest || self.pressed.locked().is_none_or(|at| at.elapsed() > COMPACT_AGAIN);
+        if self.compacts && space.used > space.quota / 2 && is_due {
+            *self.pressed.locked() = Some(Instant::now());
+            compact(member, revision).await?;
+        }
+        if freshness == Freshness::Monotonic || space.is_alarmed {
+            return Ok(Some(space));
+        }
+        // What a compaction frees is counted only after further writes, which a full store would never get. Granting
+        // and revoking a lease are writes that leave no history.
+        let lease = member.grant(COMPACT_AGAIN).await?.id();
+        sleep(FILE_COMMIT).await;
+        member.revoke(lease).await?;
+        sleep(FILE_COMMIT).await;
+        Ok(self.status(member).await?.map(|(space, _)| space))
+    }
+
+    async fn status(&self, member: &Member) -> Result<Option<(Space, i64)>> {
+        let ask = || async { member.client.maintenance_client().status().await.map_err(|error| member.failed(error)) };
+        let status = match member.authorised(ask).await {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(None),
+            status => status?,
+        };
+        let told = u64::try_from(status.db_size_quota()).ok().filter(|&quota| quota > 0);
+        let space = Space {
+            used: status.raft_used_db_size().max(0) as u64,
+            quota: self.quota.or(told).unwrap_or(DEFAULT_QUOTA),
+            is_alarmed: status.errors().iter().any(|alarm| alarm.contains("NOSPACE")),
+        };
+        Ok(Some((space, status.header().map_or(0, |header| header.revision()))))
+    }
+}
+
+/// Keeps between one and two times `age` of history. With no new revisions it writes nothing.
+pub(super) async fn compact_regularly(keeper: Arc<Keeper<Arc<Member>>>, probe_key: String, age: Duration) {
+    let (mut old, mut compacted, probe_key) = (0, 0, probe_key.as_str());
+    loop {
+        let step = |member: Arc<Member>| async move {
+            let ask = || async { member.kv.clone().get(probe_key, None).await.map_err(|error| member.failed(error)) };
+            let now = member.authorised(ask).await?.header().map_or(0, |header| header.revision());
+            if old > compacted {
+                compact(&member, old).await?;
+            }
+            Ok(now) as Result<i64>
+        };
+        match keeper.call(step).await {
+            Ok(Ok(now)) => (compacted, old) = (old, now),
+            _ => {
+                sleep(age.min(COMPACT_AGAIN)).await;
+                continue;
+            }
+        }
+        sleep(age).await;
+    }
+}
+
+/// Returns once the room is free. A refusal is only reported, since the queue works without.
+async fn compact(member: &Member, revision: i64) -> Result<()> {
+    let ask = || async {
+        match member.kv.clone().compact(revision, Some(CompactionOptions::new().with_physical())).await {
+            Err(error) if !says_any(&error, &["has been compacted"]) => Err(member.failed(error)),
+            _ => Ok(()),
+        }
+    };
+    match member.authorised(ask).await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+            tracing::warn!("compact= is set, but etcd lets only the root role compact");
+        }
+        outcome => outcome?,
+    }
+    tracing::debug!(revision, "compacted etcd's history");
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! A connection to one member of the cluster, and the login that goes with it.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use etcd_client::{Certificate, ConnectOptions, Identity, KvClient, LeaseGrantResponse, TlsOptions, WatchClient};
+use tokio::sync::{Mutex, Notify};
+
+use super::errors::{says_any, translate};
+use crate::error::{Error, ErrorKind, Result};
+use crate::store::CommitError;
+use crate::store::credentials::Credentials;
+
+/// Callers keep their replies far smaller; the library's own 4 MiB is not enough for a batch of large payloads.
+const MAX_REPLY_BYTES: usize = 256 << 20;
+/// Stands for "no lease" in etcd's own protocol too.
+pub(super) const NO_LEASE: i64 = 0;
+
+pub(super) struct Member {
+    pub client: etcd_client::Client,
+    pub kv: KvClient,
+    pub watch: WatchClient,
+    credentials: Credentials,
+    /// How many logins there have been, and the turn to make another.
+    logins: (AtomicU64, Mutex<()>),
+    session_lease: Arc<AtomicI64>,
+    /// Asks for the member to be checked now rather than at the next renewal.
+    pub suspected: Notify,
+}
+
+/// The error of a request, which may be that its token was refused before anything was done.
+pub(super) trait Failure {
+    fn is_of_token(&self) -> bool;
+    fn unsent(cause: Error) -> Self;
+}
+
+impl Failure for Error {
+    fn is_of_token(&self) -> bool {
+        self.kind() == ErrorKind::LoginFailed
+    }
+
+    fn unsent(cause: Error) -> Self {
+        cause
+    }
+}
+
+impl Failure for CommitError {
+    fn is_of_token(&self) -> bool {
+        matches!(self, Self::NotApplied(cause) if cause.is_of_token())
+    }
+
+    fn unsent(cause: Error) -> Self {
+        Self::NotApplied(cause)
+    }
+}
+
+impl Member {
+    /// Touches no server yet.
+    pub(super) async fn new(host: &str, credentials: Credentials, session_lease: Arc<AtomicI64>) -> Result<Self> {
+        // Renewals notice a dead connection, so there are no HTTP/2 pings, which the server barely tolerates.
+        // Without `require_leader`, a member that is cut off keeps its watches open and silent.
+        let mut options = ConnectOptions::new().with_keep_alive_while_idle(false).with_require_leader(true);
+        if let Some(tls) = &credentials.tls {
+            let trusting = TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.ca));
+            let identity = tls.identity.iter().map(|(cert, key)| Identity::from_pem(cert, &key.0));
+            options = options.with_tls(identity.fold(trusting, TlsOptions::identity));
+        }
+        let client = etcd_client::Client::connect([host], Some(options)).await;
+        let client = client.map_err(|error| translate(&error, &credentials))?;
+        Ok(Self {
+            kv: client.kv_client().max_decoding_message_size(MAX_REPLY_BYTES),
+            watch: client.watch_client().max_decoding_message_size(MAX_REPLY_BYTES),
+            client,
+            credentials,
+            logins: Default::default(),
+            session_lease,
+            suspected: Notify::new(),
+        })
+    }
+
+    /// Makes a request, and again after a new login for as long as its token is refused. Tokens expire, and also lapse
+    /// whenever a user or a role changes, which the client library's own renewal misses.
+    pub(super) async fn authorised<T, E: Failure, F>(&self, request: impl Fn() -> F) -> Result<T, E>
+    where
+        F: Future<Output = Result<T, E>>,
+    {
+        let mut pause = Duration::ZERO;
+        loop {
+            let logins = self.logins();
+            match request().await {
+                Err(failure) if failure.is_of_token() && self.credentials.login.is_some() => {
+                    tokio::time::sleep(std::mem::replace(&mut pause, Duration::from_millis(100))).await;
+                    self.log_in(logins).await.map_err(E::unsent)?;
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    pub(super) fn logins(&self) -> u64 {
+        self.logins.0.load(SeqCst)
+    }
+
+    /// Does nothing if there have been more than `logins` by now, since a login is slow by design.
+    pub(super) async fn log_in(&self, logins: u64) -> Result<()> {
+        let _turn = self.logins.1.lock().await;
+        let Some(login) = self.credentials.login.clone().filter(|_| self.logins() == logins) else { return Ok(()) };
+        match self.client.clone().update_user(Some((login.user, login.password.0))).await {
+            // So that clients can be given their logins before the cluster asks for them.
+            Err(error) if !says_any(&error, &["authentication is not enabled"]) => return Err(self.failed(error)),
+            _ => self.logins.0.fetch_add(1, SeqCst),
+        };
+        Ok(())
+    }
+
+    pub(super) fn translate(&self, error: etcd_client::Error) -> Error {
+        translate(&error, &self.credentials)
+    }
+
+    pub(super) fn denied(&self) -> Error {
+        super::errors::denied(&self.credentials)
+    }
+
+    pub(super) fn failed(&self, error: etcd_client::Error) -> Error {
+        self.suspected.notify_one();
+        self.translate(error)
+    }
+
+    pub(super) fn session_lease(&self) -> Result<i64> {
+        match self.session_lease.load(SeqCst) {
+            NO_LEASE => Err(Error::unavailable("etcd has granted no lease; is its NOSPACE alarm raised?")),
+            lease => Ok(lease),
+        }
+    }
+
+    pub(super) async fn revoke(&self, lease: i64) -> Result<()> {
+        let revoke = || async { self.client.lease_client().revoke(lease).await.map_err(|error| self.translate(error)) };
+        self.authorised(revoke).await.map(drop)
+    }
+
+    pub(super) async fn grant(&self, ttl: Duration) -> Result<LeaseGrantResponse> {
+        let seconds = ttl.as_millis().div_ceil(1000).max(1) as i64;
+        self.authorised(|| async {
+            self.client.lease_client().grant(seconds, None).await.map_err(|e| self.translate(e))
+        })
+        .await
+    }
+}

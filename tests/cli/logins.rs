@@ -1,0 +1,24 @@
+//! Where a login can come from. ZooKeeper's digest scheme needs no setting on the server.
+
+use crate::shell::Shell;
+
+#[tokio::test]
+#[ignore = "needs ZooKeeper: run scripts/test"]
+async fn a_password_comes_from_the_url_a_file_or_the_environment_and_is_never_shown() {
+    let shell = Shell::on("zk");
+    shell.write("password", "\u{feff}hunter2 é\r\n\r\n");
+    shell.ok("COORDQ_USER=me COORDQ_PASSWORD='hunter2 é' coordq publish q hello").await;
+    for line in [
+        "COORDQ_USER=me COORDQ_PASSWORD_FILE=password coordq",
+        r#"coordq --url "zk://me@${COORDQ_URL#zk://}?password_file=password""#,
+        r#"COORDQ_USER=other COORDQ_PASSWORD=wrong coordq --url "zk://me:hunter2%20%C3%A9@${COORDQ_URL#zk://}""#,
+    ] {
+        let ran = shell.run(&format!("COORDQ_LOG=coordq=trace {line} ls q")).await;
+        assert!(ran.stdout.contains("hello") && !ran.stderr.contains("hunter2"), "{line}: {ran:?}");
+    }
+    shell.fails("coordq ls q", 1, "denies a client with no login").await;
+    shell.fails("COORDQ_USER=me COORDQ_PASSWORD=wrong coordq ls q", 1, "the password is wrong").await;
+    shell.fails("COORDQ_USER=me coordq ls q", 2, "no password").await;
+    shell.fails("COORDQ_PASSWORD=x coordq ls q", 2, "no user").await;
+    shell.fails("COORDQ_USER=me COORDQ_PASSWORD_FILE=missing coordq ls q", 2, "\"missing\": No such file").await;
+}

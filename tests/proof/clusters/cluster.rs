@@ -1,0 +1,128 @@
+//! A cluster that one test starts with `scripts/dev-cluster`, and that ends with it.
+
+use std::process::Command;
+use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::time::Duration;
+
+use rustix::process::{Pid, Signal, kill_process};
+use tempfile::TempDir;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::timeout;
+
+use crate::Client;
+use crate::config::Server;
+use crate::suite::common::eventually;
+
+const PORTS: u16 = 60;
+
+pub struct Cluster {
+    pub server: Server,
+    pub members: usize,
+    /// The first of [`PORTS`] that are its own. Member `i`, from 0, serves clients on the one `i + 1` after it.
+    pub port: u16,
+    pub dir: TempDir,
+    pub env: Vec<(&'static str, String)>,
+}
+
+impl Cluster {
+    /// Not yet started.
+    pub fn new(server: Server, members: usize) -> Self {
+        static NEXT: AtomicU16 = AtomicU16::new(0);
+        let is_free =
+            |&first: &u16| (first..first + PORTS).all(|port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok());
+        // Below the ports that the system hands out, and from a place that another run is unlikely to be at.
+        let next = || 10_000 + (NEXT.fetch_add(1, Relaxed) + (std::process::id() % 10) as u16 * 18) % 180 * PORTS;
+        let port = std::iter::repeat_with(next).take(180).find(is_free).expect("no ports are free");
+        Self { server, members, port, dir: TempDir::new().unwrap(), env: Vec::new() }
+    }
+
+    /// `options` are etcd's flags, or lines of zoo.cfg.
+    pub async fn start(mut self, options: &[String]) -> Self {
+        self.env.push(("COORDQ_SERVER_OPTIONS", options.join("\n")));
+        self.run("start").await;
+        self
+    }
+
+    fn command(&self, action: &str) -> Command {
+        let mut command = Command::new(concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/dev-cluster"));
+        command.args([action, self.server.scheme(), &self.members.to_string()]).envs(self.env.clone());
+        command.env("COORDQ_CLUSTER_DIR", self.dir.path()).env("COORDQ_CLUSTER_PORT", self.port.to_string());
+        command
+    }
+
+    pub async fn run(&self, action: &str) {
+        let output = tokio::process::Command::from(self.command(action)).output().await.unwrap();
+        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    }
+
+    pub fn address(&self, offset: usize) -> String {
+        format!("127.0.0.1:{}", usize::from(self.port) + offset)
+    }
+
+    pub fn hosts(&self) -> Vec<String> {
+        (1..=self.members).map(|offset| self.address(offset)).collect()
+    }
+
+    pub fn url(&self, options: &str) -> String {
+        format!("{}://{}/app/queues?{options}", self.server.scheme(), self.hosts().join(","))
+    }
+
+    pub async fn etcd(&self, member: usize) -> etcd_client::Client {
+        etcd_client::Client::connect([self.address(member + 1)], None).await.unwrap()
+    }
+
+    /// Compacts all of etcd's history.
+    pub async fn compact(&self) {
+        let mut etcd = self.etcd(0).await;
+        let revision = etcd.get("any", None).await.unwrap().header().unwrap().revision();
+        etcd.compact(revision, Some(etcd_client::CompactionOptions::new().with_physical())).await.unwrap();
+    }
+
+    pub fn pid_file(&self, member: usize) -> std::path::PathBuf {
+        self.dir.path().join(format!("{}/{}/pid", self.server.scheme(), member + 1))
+    }
+
+    pub fn signal(&self, member: usize, signal: Signal) {
+        let pid = std::fs::read_to_string(self.pid_file(member)).unwrap().trim().parse().unwrap();
+        kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+    }
+
+    /// One of the figures that a member reports, by ZooKeeper's name for it or by etcd's.
+    pub async fn figure(&self, member: usize, [on_zookeeper, on_etcd]: [&str; 2]) -> Option<String> {
+        let (question, name) = match self.server {
+            Server::ZooKeeper => (if on_zookeeper.starts_with("zk_") { "mntr" } else { "srvr" }, on_zookeeper),
+            Server::Etcd => ("GET /metrics HTTP/1.0\r\n\r\n", on_etcd),
+        };
+        let (mut stream, mut reply) = (TcpStream::connect(self.address(member + 1)).await.ok()?, String::new());
+        stream.write_all(question.as_bytes()).await.ok()?;
+        timeout(Duration::from_secs(2), stream.read_to_string(&mut reply)).await.ok()?.ok()?;
+        reply.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
+    }
+
+    /// Waits until every member answers through the leader, and returns that.
+    pub async fn leader(&self) -> usize {
+        let mut leader = None;
+        eventually("the cluster is whole", async || {
+            leader = None;
+            for (member, host) in self.hosts().iter().enumerate() {
+                let Ok(client) = Client::connect(format!("{}://{host}?connect_timeout=1s", self.server.scheme())).await
+                else {
+                    return false;
+                };
+                let _ = client.close().await;
+                let role = self.figure(member, ["Mode:", "etcd_server_is_leader "]).await;
+                leader = leader.or(matches!(role.as_deref(), Some("leader" | "1")).then_some(member));
+            }
+            leader.is_some()
+        })
+        .await;
+        leader.unwrap()
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let _ = self.command("stop").status();
+    }
+}

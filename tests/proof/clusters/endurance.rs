@@ -1,0 +1,101 @@
+//! What grows over a long time, and what a full queue takes.
+
+use futures::{StreamExt, stream};
+
+use super::cluster::Cluster;
+use crate::config::Server;
+use crate::suite::common::eventually;
+use crate::suite::site::counts;
+use crate::{Client, ErrorKind, Job, Raw, Settings};
+
+on_own_clusters!(long_five_million_messages_leave_everything_flat);
+
+fn resident_kib() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse().ok()).unwrap()
+}
+
+async fn long_five_million_messages_leave_everything_flat(server: Server) {
+    const ROUND: u64 = 25_000;
+    let (option, compact) = match server {
+        Server::ZooKeeper => ("4lw.commands.whitelist=srvr,mntr", ""),
+        Server::Etcd => ("--auto-compaction-retention=0", "compact=20s"),
+    };
+    let cluster = Cluster::new(server, 3).start(&[option.into()]).await;
+    let connect = async || Client::connect(cluster.url(compact)).await.unwrap().raw_queue("q").unwrap();
+    let queue = connect().await;
+    queue.configure(|settings| settings.min_backoff = std::time::Duration::from_millis(1)).await.unwrap();
+    for _ in 0..2 {
+        // Some are retried, so that more than the ready log is in use.
+        let handler = |job: Job<Raw>| async move {
+            if fastrand::u8(..) == 0 && job.attempt() == 1 { Err("again".into()) } else { Ok(()) }
+        };
+        let consumer = connect().await;
+        tokio::spawn(
+            consumer.client.worker().handle(&consumer, handler).concurrency(64).run_until(std::future::pending()),
+        );
+    }
+    let total = async |names| {
+        let mut sum = 0.0;
+        for member in 0..3 {
+            sum += cluster.figure(member, names).await.unwrap().parse::<f64>().unwrap();
+        }
+        sum as u64
+    };
+    let mut samples = Vec::new();
+    for round in 1..=200 {
+        queue.publish_all((0..ROUND).map(|_| [0; 256])).await.into_iter().for_each(|outcome| _ = outcome.unwrap());
+        eventually("the round is done", async || counts(&queue).await == (0, 0, round * ROUND)).await;
+        if round % 20 == 0 {
+            tokio::time::sleep(std::time::Duration::from_secs(2)).await;
+            let watches = total(["zk_watch_count", "etcd_debugging_mvcc_watcher_total "]).await;
+            let nodes = crate::suite::site::tree(&*queue.client.engine.ctx.store).await;
+            // Shards are made on first use, and there are only so many.
+            let nodes = nodes.iter().filter(|path| !crate::layout::is_shard(path)).count() as u64;
+            let all = total(["zk_znode_count", "etcd_debugging_mvcc_keys_total "]).await / 3;
+            samples.push([nodes, watches, resident_kib()]);
+            println!(
+                "{}: {} messages, {nodes} nodes ({all} by the server), {watches} watches, {} KiB",
+                server.name(),
+                round * ROUND,
+                resident_kib()
+            );
+        }
+    }
+    let (early, last) = (samples[1], samples[samples.len() - 1]);
+    assert!(early.iter().zip(last).all(|(early, last)| last <= early + early / 4 + 8), "{samples:?}");
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "starts ZooKeeper: run scripts/test"]
+async fn long_a_full_queue_fits_a_heap_of_1_gib() {
+    let cluster = Cluster::new(Server::ZooKeeper, 1).start(&[]).await;
+    let queue = Client::connect(cluster.url("session_timeout=30s")).await.unwrap().raw_queue("q").unwrap();
+    let Settings { max_messages, max_bytes, .. } = Settings::default();
+    // At its worst: both limits reached, the longest names, and a digest and an index node for each message.
+    let (payload, kind) = (vec![0; (max_bytes / max_messages) as usize], "k".repeat(200));
+    let publish = |number: u64| {
+        queue
+            .publish(&payload)
+            .title(&format!("{number:0200}"))
+            .kind(&kind)
+            .delay(std::time::Duration::from_millis(1))
+            .into_future()
+    };
+    stream::iter(0..max_messages).map(publish).buffered(4000).for_each(async |outcome| _ = outcome.unwrap()).await;
+    assert_eq!(publish(max_messages).await.unwrap_err().kind(), ErrorKind::QueueFull);
+    let promoter = queue.only_kinds(["another"]).unwrap().subscribe().await.unwrap();
+    eventually("all are ready", async || counts(&queue).await.0 == max_messages).await;
+    drop(promoter);
+
+    let pid = std::fs::read_to_string(cluster.pid_file(0)).unwrap();
+    if let Ok(histogram) = std::process::Command::new("jcmd").args([pid.trim(), "GC.class_histogram"]).output() {
+        println!(
+            "objects and bytes alive: {}",
+            String::from_utf8_lossy(&histogram.stdout).lines().last().unwrap_or_default()
+        );
+    }
+    let log =
+        queue.client.worker().handle(&queue, |_| async { Ok(()) }).concurrency(64).run_until_empty().await.unwrap();
+    assert_eq!(log.processed, max_messages);
+}

@@ -1,0 +1,30 @@
+//! Tests on clusters of their own, which they break, fill or lock. Those called `long` run only when named.
+
+/// Makes each `async fn(Server)` into a test on each server.
+macro_rules! on_own_clusters {
+    ($($test:ident),* $(,)?) => {$(
+        mod $test {
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            #[ignore = "starts ZooKeeper: run scripts/test"]
+            async fn zookeeper() {
+                super::$test(crate::config::Server::ZooKeeper).await;
+            }
+
+            #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+            #[ignore = "starts etcd: run scripts/test"]
+            async fn etcd() {
+                super::$test(crate::config::Server::Etcd).await;
+            }
+        }
+    )*};
+}
+
+mod cluster;
+mod partition;
+mod troupe;
+
+mod chaos;
+mod endurance;
+mod logins;
+mod room;
+mod tls;

@@ -1,0 +1,148 @@
+//! What happened in a run: what each process saw, and what was done to it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::MessageId;
+
+/// One life of a program. [`EVERYONE`] stands for the store and the harness.
+pub type Process = u32;
+pub const EVERYONE: Process = 0;
+
+/// The number in a message's payload: its publisher, and then a count of that publisher's calls.
+pub type Number = u64;
+
+pub type Recorder = Arc<dyn Fn(What) + Send + Sync>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    /// Since the start of the run.
+    pub at: Duration,
+    pub process: Process,
+    pub what: What,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum What {
+    Publishing {
+        message: Number,
+        queue: usize,
+        style: Style,
+    },
+    Published {
+        message: Number,
+        answer: Answer,
+    },
+    Started {
+        message: Number,
+        id: MessageId,
+        token: u64,
+        crashes: u32,
+    },
+    Stopped {
+        message: Number,
+        token: u64,
+        ending: Ending,
+    },
+    /// The store has confirmed the settle of that run. A worker does not tell.
+    Settled {
+        message: Number,
+        token: u64,
+    },
+    /// An operator is about to change the message.
+    Amending {
+        message: Number,
+        deletes: bool,
+    },
+    /// The process has begun to shut down, which may cancel its handlers.
+    Leaving,
+    /// The library gave an error that no fault accounts for.
+    Surprised {
+        error: String,
+    },
+
+    Killed,
+    Frozen {
+        until: Duration,
+    },
+    /// The process may be out of touch with the store.
+    Disturbed {
+        until: Duration,
+    },
+    /// From now until `Storm`, the store is stable and a consumer has free slots.
+    Calm,
+    Storm,
+
+    /// The store has appended the message for the first time. Only the simulation sees this and the next three.
+    Committed {
+        message: Number,
+    },
+    /// After some commit, the message was in this many places, or was back after having been in none.
+    Misplaced {
+        uid: String,
+        places: i32,
+    },
+    LongestListing {
+        names: usize,
+        allowed: usize,
+    },
+    WroteWhileIdle {
+        path: String,
+    },
+
+    /// For people who read a history.
+    Wrote {
+        steps: String,
+        has_committed: bool,
+    },
+
+    /// Still there once the queue has had every chance to finish.
+    Found {
+        message: Number,
+        id: MessageId,
+        is_finished: bool,
+        is_completed: bool,
+    },
+    /// The counts at that time, and a recount, of each state.
+    Counted {
+        queue: usize,
+        counts: Vec<(u64, u64)>,
+        completed: u64,
+    },
+    /// Still there once all messages are removed and all clients closed.
+    LeftBehind {
+        path: String,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Style {
+    Plain {
+        priority: u8,
+    },
+    Delayed,
+    Held,
+    /// Unique until it ends.
+    Titled(u8),
+    /// Unique for a shorter time, and perhaps replacing its equal.
+    Contested(u8),
+    /// Never runs beside its equals.
+    Exclusive(u8),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Answer {
+    Stored(MessageId),
+    NotStored,
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    Acked,
+    /// Failed, rejected, snoozed or released.
+    PutBack,
+    Cancelled,
+}

@@ -1,0 +1,11 @@
+//! Shows that the promises hold under faults. The same [`actors`] run in a [`simulation`] and on real clusters, and
+//! the same [`checker`] reads the [`history`] of either.
+
+mod actors;
+#[cfg_attr(not(all(target_os = "linux", feature = "zookeeper", feature = "etcd")), allow(dead_code))]
+mod checker;
+#[cfg(all(target_os = "linux", feature = "zookeeper", feature = "etcd"))]
+mod clusters;
+mod history;
+mod simulation;
+mod story;

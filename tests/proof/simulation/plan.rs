@@ -1,0 +1,106 @@
+//! What a seed decides before its run. Each leaves out some kinds of fault, so that the others get room to combine.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+
+use crate::proof::actors::{Role, Script};
+use crate::proof::checker::Terms;
+
+#[derive(Debug)]
+pub struct Plan {
+    pub cast: Vec<Role>,
+    pub script: Script,
+    pub terms: Terms,
+    pub habits: Habits,
+    pub request_timeout: Duration,
+    pub bucket_size: u64,
+    /// The longest that a request or a reply ordinarily takes.
+    pub latency_ms: u64,
+    pub storm_ms: u64,
+    /// What may befall a request, and one in how many.
+    pub mishaps: Vec<Mishap>,
+    pub mishap_odds: u32,
+    /// What may strike at any time, or at a write, and about how often.
+    pub faults: Vec<Fault>,
+    pub fault_gap_ms: u64,
+}
+
+/// Where the servers differ.
+#[derive(Clone, Copy, Debug)]
+pub struct Habits {
+    /// Steps that another guards go unchecked, watches name what was added, and no version is known beforehand.
+    pub is_like_etcd: bool,
+    pub max_conditions: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Mishap {
+    Delayed,
+    ReplyDelayed,
+    RequestLost,
+    ReplyLost,
+    /// The client is told that the reply was lost, and the request arrives after that.
+    LandsLate,
+    WatchDropped,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    Kill,
+    Freeze,
+    /// Cut off, for long enough to lose its session or its claims, or neither.
+    Cut,
+    Outage,
+    StaleReads,
+    SpuriousWatches,
+    ClockStep,
+    Shutdown,
+    FullStore,
+}
+
+impl Plan {
+    pub fn draw(dice: &mut Rng) -> Self {
+        use Fault::{ClockStep, Cut, Freeze, FullStore, Kill, Outage, Shutdown, SpuriousWatches, StaleReads};
+        use Mishap::{Delayed, LandsLate, ReplyDelayed, ReplyLost, RequestLost, WatchDropped};
+        let ms = Duration::from_millis;
+        let (session_timeout, grace) = (ms(1600), ms([0, 800, 2400, 2400][dice.usize(..4)]));
+        let is_orderly = dice.u8(..6) == 0;
+
+        let mut cast = vec![Role::Publisher];
+        cast.extend([Role::Publisher, Role::Operator].into_iter().filter(|_| dice.bool()));
+        if is_orderly {
+            cast.push(Role::Worker { slots: 1 });
+        } else {
+            let consumers = [Role::Worker { slots: 1 }, Role::Worker { slots: 4 }, Role::Subscriber, Role::Poller];
+            cast.extend((0..dice.usize(1..=4)).map(|_| consumers[dice.usize(..4)]));
+        }
+        let mishaps = [Delayed, ReplyDelayed, RequestLost, ReplyLost, LandsLate, WatchDropped];
+        let faults =
+            [Kill, Kill, Freeze, Freeze, Cut, Cut, Outage, StaleReads, SpuriousWatches, ClockStep, Shutdown, FullStore];
+        Self {
+            cast,
+            script: Script {
+                queues: dice.usize(1..=3),
+                gap: ms([500, 1500, 2500][dice.usize(..3)]),
+                burst: [1, 3, 8][dice.usize(..3)],
+                long_job: ms(7000),
+                long_job_odds: [0, 3, 8, 30][dice.usize(..4)],
+                long_jobs: 3,
+                max_messages: [12, 40, 1000][dice.usize(..3)],
+                pauses: dice.bool(),
+            },
+            // Less the time between proofs of life, the margin, and what it takes to return.
+            terms: Terms { session_timeout, grace, tolerated: (session_timeout + grace) - ms(1300), is_orderly },
+            habits: Habits { is_like_etcd: dice.bool(), max_conditions: [20, 112][dice.usize(..2)] },
+            request_timeout: ms([2000, 30_000][dice.usize(..2)]),
+            bucket_size: dice.u64(2..=6),
+            latency_ms: [1, 4, 12][dice.usize(..3)],
+            storm_ms: dice.u64(2000..12_000),
+            mishaps: mishaps.into_iter().filter(|_| dice.bool()).collect(),
+            mishap_odds: [5, 15, 60][dice.usize(..3)],
+            faults: faults.into_iter().filter(|_| dice.bool()).collect(),
+            fault_gap_ms: [600, 1500, 4000][dice.usize(..3)],
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! A simulated process. Each has a runtime and a paused clock of its own, so it can be frozen or killed whole.
+
+use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, SystemTime};
+
+use fastrand::Rng;
+use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinHandle;
+use tokio::time::{Instant, advance, sleep_until};
+use tokio_util::sync::CancellationToken;
+
+use super::link::Link;
+use super::plan::Plan;
+use crate::Client;
+use crate::config::Config;
+use crate::context::Context;
+use crate::env::Env;
+use crate::proof::actors::{Actor, Role};
+use crate::proof::history::{self, Event};
+use crate::sync::Lock;
+
+pub type Journal = Arc<Mutex<Vec<Event>>>;
+
+pub struct Process {
+    pub id: history::Process,
+    pub role: Role,
+    pub stop: CancellationToken,
+    pub clock: Arc<Clock>,
+    pub frozen_until_ms: u64,
+    /// How far its runtime's clock has got.
+    ran_until_ms: u64,
+    is_dead: Arc<AtomicBool>,
+    main: JoinHandle<()>,
+    runtime: Runtime,
+}
+
+pub struct Clock {
+    /// The instant of its birth on its own clock, and the world's time then.
+    born: (Instant, u64),
+    pub error_ms: AtomicI64,
+    dice: Mutex<Rng>,
+}
+
+impl Clock {
+    pub fn instant(&self, world_ms: u64) -> Instant {
+        self.born.0 + Duration::from_millis(world_ms - self.born.1)
+    }
+
+    fn world_time(&self) -> Duration {
+        self.born.0.elapsed() + Duration::from_millis(self.born.1)
+    }
+}
+
+impl Env for Clock {
+    fn now(&self) -> SystemTime {
+        let start_ms = 1_900_000_000_000_u64.saturating_add_signed(self.error_ms.load(Relaxed));
+        SystemTime::UNIX_EPOCH + Duration::from_millis(start_ms) + self.world_time()
+    }
+
+    fn random(&self) -> u64 {
+        self.dice.locked().u64(..)
+    }
+}
+
+pub struct Birth<'a> {
+    pub id: history::Process,
+    pub role: Role,
+    pub now_ms: u64,
+    pub plan: &'a Plan,
+    pub link: Arc<Link>,
+    pub journal: Journal,
+    pub dice: Rng,
+}
+
+impl Process {
+    pub fn start(Birth { id, role, now_ms, plan, link, journal, mut dice }: Birth<'_>) -> Self {
+        let mut builder = Builder::new_current_thread();
+        builder.enable_time().start_paused(true);
+        // Tokio wakes the receivers of a watch in a random order, and only its unstable API can seed that.
+        #[cfg(tokio_unstable)]
+        builder
+            .rng_seed(tokio::runtime::RngSeed::from_bytes(&dice.u64(..).to_le_bytes()))
+            .unhandled_panic(tokio::runtime::UnhandledPanic::ShutdownRuntime);
+        let runtime = builder.build().unwrap();
+        let _entered = runtime.enter();
+
+        let born = (Instant::now(), now_ms);
+        let clock = Arc::new(Clock { born, error_ms: AtomicI64::new(0), dice: Mutex::new(dice.fork()) });
+        let config = Config {
+            session_timeout: plan.terms.session_timeout,
+            orphan_grace: plan.terms.grace,
+            request_timeout: plan.request_timeout,
+            ..Config::parse("memory://").unwrap()
+        };
+        let ctx = Context {
+            env: clock.clone(),
+            bucket_size: plan.bucket_size,
+            suspect_turn: Arc::default(),
+            ..Context::new(link, config, String::new())
+        };
+        let (stop, is_dead) = (CancellationToken::new(), Arc::new(AtomicBool::new(false)));
+        let record = Arc::new({
+            let (clock, is_dead) = (clock.clone(), is_dead.clone());
+            move |what| {
+                if !is_dead.load(Relaxed) {
+                    journal.locked().push(Event { at: clock.world_time(), process: id, what });
+                }
+            }
+        });
+        let (client, dice) = (Client::start(ctx), Mutex::new(dice));
+        let actor =
+            Actor { client, process: id, script: plan.script, record, dice, stop: stop.clone(), long_jobs: 0.into() };
+        let main = tokio::spawn(actor.play(role));
+        drop(_entered);
+        Self { id, role, stop, clock, frozen_until_ms: 0, ran_until_ms: now_ms, is_dead, main, runtime }
+    }
+
+    /// Runs it from one time to another. One that was frozen finds the clock moved on before any timer has fired.
+    pub fn run(&mut self, from_ms: u64, to_ms: u64) {
+        if self.frozen_until_ms > from_ms {
+            return;
+        }
+        let (missed, until) = (Duration::from_millis(from_ms - self.ran_until_ms), self.clock.instant(to_ms));
+        self.runtime.block_on(async {
+            if !missed.is_zero() {
+                advance(missed).await;
+            }
+            sleep_until(until).await;
+        });
+        self.ran_until_ms = to_ms;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.main.is_finished()
+    }
+}
+
+/// Its tasks are dropped after this. Nothing that they then record or send is heard.
+impl Drop for Process {
+    fn drop(&mut self) {
+        self.is_dead.store(true, Relaxed);
+    }
+}

@@ -1,0 +1,89 @@
+//! A tree that a released version stored, which every later version must open whole. Its file is never changed.
+//!
+//! Each line of `tests/data/format-1.txt` is a path and, after a space, the node's data with bytes escaped as in a URL.
+//! A message's name ends in `.N`, and its lock's in the same, where N is the store's to choose.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use percent_encoding::percent_decode_str;
+
+use super::site::{Site, drain, text};
+use crate::store::{Op, Path};
+use crate::{Settings, State};
+
+on_every_store!(a_tree_of_format_1_opens_whole);
+
+async fn load(site: &Site, tree: &str) {
+    site.store.create_root().await.unwrap();
+    let mut names = BTreeMap::new();
+    for (path, data) in tree.lines().map(|line| line.split_once(' ').unwrap_or((line, ""))) {
+        let (path, data) = (Path::root().join(&path[1..]), Vec::from_iter(percent_decode_str(data)).into());
+        let (dir, label) = (path.parent(), path.split().1.strip_suffix(".N"));
+        let op = match label {
+            None => Op::Create { path: path.clone(), data },
+            Some(label) if dir.as_str().contains("/locks/") => {
+                Op::Create { path: dir.join(names.get(label).map_or("", String::as_str)), data }
+            }
+            Some(label) => Op::Append { dir: dir.clone(), label: label.into(), data },
+        };
+        site.store.commit(&[op]).await.unwrap();
+        if let Some(label) = label {
+            names.insert(label.to_owned(), site.children(&dir).await.pop().unwrap().split().1.to_owned());
+        }
+    }
+}
+
+async fn a_tree_of_format_1_opens_whole(site: Site) {
+    load(&site, include_str!("../data/format-1.txt")).await;
+    let client = site.client().await;
+    assert_eq!(client.queue_names().await.unwrap(), ["a/é"]);
+    let queue = client.raw_queue("a/é").unwrap();
+    let century = Duration::from_secs(100 * 365 * 86_400);
+    let settings = Settings {
+        max_attempts: 7,
+        min_backoff: century,
+        max_backoff: century,
+        max_completed_age: century,
+        ..Settings::default()
+    };
+    assert_eq!(queue.settings().await.unwrap(), settings);
+
+    let (found, stats) = (queue.list().await.unwrap(), queue.stats().await.unwrap());
+    let shown: Vec<String> = found.iter().map(|info| format!("{} {}", info.state, &text(&info.payload)[..4])).collect();
+    let states = [
+        "ready high",
+        "running runn",
+        "ready larg",
+        "ready alon",
+        "scheduled sche",
+        "retrying retr",
+        "held held",
+        "dead dead",
+        "completed comp",
+    ];
+    assert_eq!(shown, states);
+    assert_eq!(State::ALL.iter().map(|&state| stats.count(state)).collect::<Vec<_>>(), [3, 1, 1, 1, 1, 1, 1]);
+    for info in &found {
+        assert_eq!(queue.get(info.id).await.unwrap().unwrap().payload, info.payload);
+    }
+    let [high, running, large, _, scheduled, retrying, held, dead, completed] = &found[..] else { panic!("{found:?}") };
+    assert_eq!((high.priority, high.kind.as_deref(), &*high.headers["trace"]), (9, Some("kind"), "1"));
+    assert!(high.expires_at.is_some() && scheduled.due_at > Some(scheduled.published_at + century / 2));
+    assert_eq!((running.worker.as_deref(), large.payload.len()), (Some("tester"), 1200));
+    assert_eq!((retrying.attempts, &*retrying.errors[0].text, &*dead.errors[0].text), (1, "failed", "rejected"));
+    assert_eq!((text(completed.result.as_ref().unwrap()), &completed.fields["field"]), ("42".into(), &true.into()));
+    for (title, holder) in [("title", held), ("for a period", completed)] {
+        assert_eq!(queue.publish("again").title(title).await.unwrap().id(), holder.id);
+    }
+
+    // Its owner is dead, so the running message is recovered.
+    for waiting in [scheduled, retrying, dead] {
+        let _ = queue.retry(waiting.id).await.unwrap();
+    }
+    let _ = queue.unhold(held.id).await.unwrap();
+    assert_eq!(drain(&queue).await.len(), 8);
+    assert_eq!(queue.clear_all().await.unwrap(), 1);
+    let stats = queue.stats().await.unwrap();
+    assert_eq!((stats.completed, stats.bytes), (9, 0));
+}

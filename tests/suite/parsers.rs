@@ -1,0 +1,81 @@
+//! Feeds any bytes to everything that parses. The property tests and the fuzzer both call this.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::config::Config;
+use crate::env::System;
+use crate::layout::{Log, Place};
+use crate::message::transition::{self, Grip, Occasion, Verdict};
+use crate::message::{Label, Lock, Pointer, Record, RunLock, Slot, Stored, Tally, TallyRecord, fields};
+use crate::name::Name;
+use crate::owner::OwnerRecord;
+use crate::owner::ledger::{Ledger, add_to_totals};
+use crate::store::{Node, Path};
+use crate::token::{Generation, OwnerId, Uid};
+use crate::{MessageId, Settings, codec};
+
+/// Panics if a parser does, or if what it accepts does not read back the same.
+pub fn parse_as_everything(data: &[u8]) {
+    if let Ok(text) = std::str::from_utf8(data) {
+        parse_text(text);
+    }
+    parse_record(&Path::root(), &Node { data: Bytes::copy_from_slice(data), version: Default::default(), commit: 0 });
+}
+
+fn parse_text(text: &str) {
+    for scheme in ["", "zk://", "etcd://h?", "memory://"] {
+        let _ = Config::parse(&format!("{scheme}{text}"));
+    }
+    for password in [format!("zk://me:hunter2{text}@h"), format!("etcd://{text}:hunter2@h")] {
+        assert!(
+            text.contains("hunter2")
+                || text.contains('@')
+                || !format!("{:?}", Config::parse(&password)).contains("hunter2")
+        );
+    }
+    if let Ok(id) = text.parse::<MessageId>() {
+        assert_eq!(id.to_string(), text.trim().to_ascii_lowercase());
+    }
+    if let Some(label) = Label::parse(text) {
+        assert_eq!(Label::parse(&format!("{label}.0")), Some(label));
+    }
+    assert!(Place::parse(text).is_none_or(|place| place.to_string() == text));
+    assert!(Name::from_escaped(text).is_none_or(|name| name.escaped() == text));
+    let _ = OwnerId::parse_alive(text);
+}
+
+fn parse_record(path: &Path, node: &Node) {
+    let bucket = Arc::new(Generation(0).bucket(Place { log: Log::Dead, bucket: 0 }));
+    if let Ok(message) = Stored::decode(Slot::labelled(&bucket, "", Label::new(Uid::new(0_u8))), node) {
+        let again = Node { data: codec::encode(&message.record), ..node.clone() };
+        assert_eq!(codec::decode::<Record>(path, &again).unwrap(), message.record);
+        move_every_way(&message, node);
+    }
+    if let Ok(settings) = Settings::decode(path, node) {
+        assert_eq!(Settings::decode(path, &Node { data: settings.encode(), ..node.clone() }).unwrap(), settings);
+        assert!(settings.backoff(u32::MAX, 999) >= settings.min_backoff);
+    }
+    if let Ok((_, mut ledger)) = Ledger::decode(path, node) {
+        ledger.merge(&ledger.clone());
+    }
+    if let Ok(tally) = codec::decode::<TallyRecord>(path, node).map(Tally::from) {
+        let _ = (tally.total(), add_to_totals(path.clone(), node, tally));
+    }
+    if let Ok(owner) = codec::decode::<OwnerRecord>(path, node) {
+        assert!(owner.lanes(OwnerId(0)).count() <= 16);
+    }
+    let _ = (Pointer::decode(path, node), codec::decode::<RunLock>(path, node), crate::log::open_bucket(path, node));
+}
+
+fn move_every_way(message: &Stored, node: &Node) {
+    let _ = (message.id(), message.payload(None), fields::merge(&message.record.fields, Default::default()));
+    let _ = (transition::delete(message), transition::retry(message, 0), transition::promote(message, &[], node));
+    let _ = (transition::crash(message, &Lock::default()), transition::merge(message, "{}".into()));
+    let fail = Verdict::Fail { error: "error".into(), backoff: None };
+    for verdict in [Verdict::Complete { result: None }, fail] {
+        let occasion = Occasion { env: &System, settings: &Settings::default(), host: "", run: None, fields: None };
+        transition::settle(message, Grip::Lock, verdict, occasion);
+    }
+}
