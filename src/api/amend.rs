@@ -117,6 +117,7 @@ impl<T> Queue<T> {
                     return Err(Error::new(ErrorKind::Running, "it is running; try again when it is not"));
                 }
                 let is_kept = change.log() == Some(Log::Completed);
+                make_room(ctx, [&change]).await?;
                 let ticket = ctx.in_time(self.client.engine.presence.owner()).await??.amend(change);
                 match outcome(ctx, ticket).await {
                     Ok(_) => {
@@ -145,6 +146,16 @@ impl<T> Queue<T> {
         };
         amend.await.map_err(|error| error.during(format_args!("cannot {verb} {id}")))
     }
+}
+
+/// In a store that is nearly full, only deletions go ahead.
+pub(super) async fn make_room(ctx: &Context, changes: impl IntoIterator<Item = &Change>) -> Result<()> {
+    let sizes: Vec<usize> = changes.into_iter().map(Change::stored_bytes).filter(|&bytes| bytes > 0).collect();
+    if !sizes.is_empty() {
+        ctx.patiently(|| ctx.room_to_claim.open(&*ctx.store)).await?;
+        ctx.room_to_claim.spend(sizes.len(), sizes.iter().sum());
+    }
+    Ok(())
 }
 
 /// Waits for a lane's answer, up to the request timeout.

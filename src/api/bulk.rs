@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 
-use super::amend::outcome;
+use super::amend::{make_room, outcome};
 use super::walk::Walk;
 use super::{Queue, State};
 use crate::error::{Error, Result};
@@ -54,9 +54,11 @@ impl<T> Queue<T> {
             while !slots.is_empty() {
                 let mut messages = ctx.patiently(|| read_messages(&*ctx.store, &slots)).await?;
                 messages.retain(|message| self.takes_kind(message.record.kind.as_deref()));
+                let (sent, changes): (Vec<&Stored>, Vec<Change>) =
+                    messages.iter().filter_map(|message| Some((message, plan(message)?))).unzip();
+                make_room(ctx, &changes).await?;
                 let owner = ctx.in_time(engine.presence.owner()).await??;
-                let send = |message| Some((message, outcome(ctx, owner.amend(plan(message)?))));
-                let (sent, outcomes): (Vec<&Stored>, Vec<_>) = messages.iter().filter_map(send).unzip();
+                let outcomes: Vec<_> = changes.into_iter().map(|change| outcome(ctx, owner.amend(change))).collect();
                 slots.clear();
                 for (message, outcome) in sent.into_iter().zip(join_all(outcomes).await) {
                     match outcome {

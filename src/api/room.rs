@@ -99,12 +99,14 @@ impl Room {
                 return Ok(Measured::Undecided);
             }
             if free_digests < lasting_digests {
-                if reap(ctx, queue, &ReapLimits::default()).await?.expired > 0 {
+                // Briefly, since the client's other publishes wait meanwhile.
+                let limits = ReapLimits { max_time: Duration::from_millis(50), ..ReapLimits::default() };
+                if reap(ctx, queue, &limits).await?.expired > 0 {
                     continue;
                 }
                 let cause = format!(
                     "the queue is full: max_messages is {}, and it remembers {lasting} messages that are unique for a period",
-                    limits.max_messages
+                    census.settings.max_messages
                 );
                 return Err(Error::new(ErrorKind::QueueFull, cause));
             }

@@ -83,6 +83,12 @@ impl Change {
         self.ops.iter().map(Op::load).chain(appends).fold(Load::of_reads(&self.then_read), |sum, load| sum + load)
     }
 
+    /// The bytes of data that it stores, which for a deletion is none.
+    pub(crate) fn stored_bytes(&self) -> usize {
+        let updated = self.ops.iter().map(|op| if let Op::Update { data, .. } = op { data.len() } else { 0 });
+        self.appends.iter().flat_map(|appends| &appends.nodes).map(|(_, data)| data.len()).chain(updated).sum()
+    }
+
     pub(crate) fn log(&self) -> Option<Log> {
         self.appends.as_ref().map(|appends| appends.log)
     }

@@ -50,7 +50,7 @@ impl Credentials {
         Ok(credentials)
     }
 
-    /// For a new connection, since files are rotated. One that is caught half written leaves things as they were.
+    /// For a new connection or login, since files are rotated. One that is caught half written leaves things as they were.
     pub(super) fn reload(&mut self) {
         if let Ok(fresh) = Self::load(&self.security) {
             *self = fresh;

@@ -29,10 +29,8 @@ pub(super) async fn why_hopeless(cluster: &Cluster, tls: Option<&Tls>) -> Option
 }
 
 async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error> {
-    let (other, question, mark) = match expected {
-        Server::ZooKeeper => (Server::Etcd, "GET /version HTTP/1.0\r\n\r\n", "etcdserver"),
-        Server::Etcd => (Server::ZooKeeper, "srvr", "zookeeper"),
-    };
+    let other = if expected == Server::Etcd { Server::ZooKeeper } else { Server::Etcd };
+    let (question, mark) = greeting(other);
     let stream = match TcpStream::connect(host).await {
         Ok(stream) => stream,
         Err(cause) => return Some(Error::unavailable(format_args!("{host}: {cause}"))),
@@ -45,7 +43,13 @@ async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error>
                 Err(error) if tls_error(&error).is_some() => return Some(explain(host, &error, tls)),
                 reply => reply.unwrap_or_default(),
             },
-            Err(error) => return Some(explain(host, &error, tls)),
+            Err(error) if tls_error(&error).is_some() => return Some(explain(host, &error, tls)),
+            // A server that is busy or starting hangs up too.
+            Err(error) => {
+                let (question, mark) = greeting(expected);
+                let reply = ask(TcpStream::connect(host).await.ok()?, question).await.ok()?;
+                return reply.contains(mark).then(|| explain(host, &error, tls));
+            }
         },
     };
     if reply.contains(mark) {
@@ -54,6 +58,14 @@ async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error>
     }
     let cause = format!("the server at {host} speaks TLS; add tls=true or ca=FILE to the URL");
     (tls.is_none() && speaks_tls(host).await?).then(|| Error::new(ErrorKind::Tls, cause))
+}
+
+/// What to ask a server of that kind, and what only its reply holds.
+fn greeting(server: Server) -> (&'static str, &'static str) {
+    match server {
+        Server::Etcd => ("GET /version HTTP/1.0\r\n\r\n", "etcdserver"),
+        Server::ZooKeeper => ("srvr", "zookeeper"),
+    }
 }
 
 /// The reply, in lower case.

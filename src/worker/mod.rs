@@ -18,7 +18,7 @@ use self::run::Run;
 pub use self::signal::shutdown_signal;
 use crate::api::{Client, FromPayload, IntoResult, Job, Queue, completion};
 use crate::consume::{Claim, Consumer, Ending, Selection, Stay, Until};
-use crate::error::{Error, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::transition::Verdict;
 use crate::name::Name;
 
@@ -262,19 +262,24 @@ impl Worker {
 
 /// One selection for each queue, with the kinds of all its routes.
 async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
-    let mut selections: Vec<Selection> = Vec::new();
+    let (mut selections, mut unreadable): (Vec<Selection>, _) = (Vec::new(), None);
     for Route { queue, .. } in routes {
         match selections.iter_mut().find(|selection| selection.name == queue.name) {
             Some(selection) if selection.kinds.is_empty() || queue.kinds.is_empty() => selection.kinds.clear(),
             Some(selection) => selection.kinds.extend(queue.kinds.iter().cloned()),
-            None => selections.push(Selection {
-                set_aside: Default::default(),
-                isolates_suspects: true,
-                ..queue.find_or_create().await?
-            }),
+            None => match queue.find_or_create().await {
+                Ok(found) => {
+                    selections.push(Selection { set_aside: Default::default(), isolates_suspects: true, ..found })
+                }
+                Err(error) if error.kind() == ErrorKind::Unreadable => {
+                    tracing::error!(queue = ?queue.name, %error, "leaving a queue out");
+                    unreadable = Some(error);
+                }
+                Err(error) => return Err(error),
+            },
         }
     }
-    Ok(selections)
+    unreadable.filter(|_| selections.is_empty()).map_or(Ok(selections), Err)
 }
 
 impl Route {

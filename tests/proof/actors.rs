@@ -4,6 +4,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
+use futures::FutureExt;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
@@ -296,12 +297,19 @@ impl Actor {
     }
 
     async fn handle(&self, delivery: Delivery<Payload>) {
-        let settled = What::Settled { message: delivery.payload().number, token: delivery.token() };
+        let (message, token) = (delivery.payload().number, delivery.token());
         let verb = tokio::select! {
             biased;
-            () = delivery.lost() => return,
-            verb = self.run(&delivery) => verb,
+            () = delivery.lost() => None,
+            verb = self.run(&delivery) => Some(verb),
         };
+        // A program may take its time over noticing, and settle after someone else has begun.
+        let verb = match verb {
+            Some(verb) => verb,
+            None if self.below(2) == 0 => return,
+            None => sleep(self.up_to(1000 * MS)).map(|()| Verb::Fail).await,
+        };
+        (self.record)(What::Settling { message, token });
         let outcome = match verb {
             Verb::Ack => delivery.ack().await,
             Verb::AckWithResult => delivery.ack_with("a result").await,
@@ -311,7 +319,7 @@ impl Actor {
             Verb::Release => delivery.release().await,
         };
         if self.tolerate(outcome).is_some() {
-            (self.record)(settled);
+            (self.record)(What::Settled { message, token });
         }
     }
 

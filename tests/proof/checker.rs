@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::actors::DOOMED;
 use super::history::{Answer, Ending, Event, Number, Style, What};
 use super::story::{Message, Run, Story};
+use crate::MessageId;
 
 /// How the clients of a run were set up.
 #[derive(Clone, Copy, Debug)]
@@ -107,7 +108,7 @@ impl<'a> Checker<'a> {
                 {
                     Some(format!("has a token that did not rise: {earlier:?}, {later:?}"))
                 } else {
-                    let was_final = earlier.ending == Some(Ending::Acked) || earlier.time.end > later.time.start;
+                    let was_final = earlier.ending == Some(Ending::Acked) || earlier.settling > later.time.start;
                     (earlier.is_confirmed && was_final).then(|| format!("was settled by {earlier:?} despite {later:?}"))
                 }
             })
@@ -176,6 +177,15 @@ impl<'a> Checker<'a> {
                 && last.time.start > run.time.start
             {
                 breaches.push(format!("{run:?} overtook {last:?}"));
+            }
+        }
+        // Without the commits to go by, a receipt still names the bucket.
+        let mut last_buckets = BTreeMap::new();
+        for (number, message) in self.story.messages.iter().filter(|(_, message)| message.is_plain()) {
+            if let Answer::Stored(MessageId { origin, .. }) = message.answer
+                && last_buckets.insert((number >> 32, message.queue, origin.log), origin.bucket) > Some(origin.bucket)
+            {
+                breaches.push(format!("message {number} is in an earlier bucket than the one before it"));
             }
         }
         breaches

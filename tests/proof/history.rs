@@ -46,6 +46,10 @@ pub enum What {
         token: u64,
         ending: Ending,
     },
+    Settling {
+        message: Number,
+        token: u64,
+    },
     /// The store has confirmed the settle of that run. A worker does not tell.
     Settled {
         message: Number,

@@ -44,6 +44,8 @@ pub struct Run {
     pub time: Range<Duration>,
     /// `None` if its process was killed first.
     pub ending: Option<Ending>,
+    /// When its settle was sent, if it says.
+    pub settling: Duration,
     pub is_confirmed: bool,
 }
 
@@ -96,15 +98,29 @@ impl Story {
                 }
             }
             What::Started { message, id, token, crashes } => {
-                let run = Run { message, process, token, crashes, time: at..NEVER, ending: None, is_confirmed: false };
+                let run = Run {
+                    message,
+                    process,
+                    token,
+                    crashes,
+                    time: at..NEVER,
+                    ending: None,
+                    settling: NEVER,
+                    is_confirmed: false,
+                };
                 self.message(message).runs.push(run);
                 self.message(message).ids.push(id);
             }
             What::Stopped { message, token, ending } => {
-                let run = self.run(message, process, token);
+                let run = self.run(message, process, token).unwrap();
                 (run.time.end, run.ending) = (at, Some(ending));
             }
-            What::Settled { message, token } => self.run(message, process, token).is_confirmed = true,
+            What::Settling { message, token } => {
+                self.run(message, process, token).into_iter().for_each(|run| run.settling = at)
+            }
+            What::Settled { message, token } => {
+                self.run(message, process, token).into_iter().for_each(|run| run.is_confirmed = true)
+            }
             What::Amending { message, deletes } => {
                 let message = self.message(message);
                 message.first_amended = message.first_amended.min(at);
@@ -126,8 +142,8 @@ impl Story {
         self.messages.get_mut(&number).unwrap_or_else(|| panic!("message {number} came from nowhere"))
     }
 
-    fn run(&mut self, message: Number, process: Process, token: u64) -> &mut Run {
-        self.message(message).runs.iter_mut().rfind(|run| (run.process, run.token) == (process, token)).unwrap()
+    fn run(&mut self, message: Number, process: Process, token: u64) -> Option<&mut Run> {
+        self.message(message).runs.iter_mut().rfind(|run| (run.process, run.token) == (process, token))
     }
 
     /// Whether the process was frozen at some time in `span`, or has only just thawed.

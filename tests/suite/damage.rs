@@ -124,9 +124,12 @@ async fn a_damaged_node_of_any_kind_is_left_alone_and_stops_nothing_else(site: S
 
 async fn a_worker_goes_on_with_its_other_queues_when_one_is_damaged(site: Site) {
     let client = site.client().await;
-    let [bad, worse, good] = ["bad", "worse", "good"].map(|name| client.raw_queue(name).unwrap());
+    let [bad, worse, worst, good] = ["bad", "worse", "worst", "good"].map(|name| client.raw_queue(name).unwrap());
+    good.resume().await.unwrap();
+    site.store.commit(&[Op::Create { path: crate::layout::queue(&worst.name), data: "\x02".into() }]).await.unwrap();
     let handler = |job: Job<Raw>| async move { if &job.payload()[..] == b"fails" { Err("no".into()) } else { Ok(()) } };
-    let worker = [&bad, &worse, &good].into_iter().fold(client.worker(), |worker, queue| worker.handle(queue, handler));
+    let worker =
+        [&bad, &worse, &worst, &good].into_iter().fold(client.worker(), |worker, queue| worker.handle(queue, handler));
     let worker = tokio::spawn(worker.limit(3).run_until(std::future::pending()));
     eventually("it is at work", async || good.stats().await.unwrap().consumers == 1).await;
 

@@ -135,6 +135,8 @@ async fn a_store_that_is_nearly_full_refuses_publishes_and_then_claims(site: Sit
     let running = queue.poll().await.unwrap().unwrap();
     fill(91).await;
     assert_eq!(queue.poll().await.unwrap_err().kind(), ErrorKind::StoreFull);
+    let ready = queue.list().state(State::Ready).await.unwrap()[0].id;
+    assert_eq!(queue.hold(ready).await.unwrap_err().kind(), ErrorKind::StoreFull);
     running.ack().await.unwrap();
     let mut subscription = queue.subscribe().await.unwrap();
     assert!(tokio::time::timeout(seconds(1), next(&mut subscription)).await.is_err());

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use etcd_client::CompactionOptions;
-use tokio::time::{Instant, sleep};
+use tokio::time::{sleep, timeout};
 
 use super::errors::says_any;
 use super::member::Member;
@@ -16,42 +16,52 @@ use crate::sync::Lock;
 
 /// Before 3.6 a client cannot ask.
 const DEFAULT_QUOTA: u64 = 2 << 30;
-/// How often to compact while the store is over half full.
-const COMPACT_AGAIN: Duration = Duration::from_secs(2);
+/// How long to wait for a compaction, which on a large store goes on for much longer, or after one has failed.
+const PATIENCE: Duration = Duration::from_secs(2);
 /// A little over the time between etcd's commits to its file.
 const FILE_COMMIT: Duration = Duration::from_millis(120);
 
 pub(super) struct History {
     quota: Option<u64>,
     compacts: bool,
-    /// When this client last compacted for want of room.
-    pressed: Mutex<Option<Instant>>,
+    /// The revision at which this client last compacted for want of room, and the least that was in use since.
+    pressed: Mutex<(i64, u64)>,
 }
 
 impl History {
     pub(super) fn new(config: &Config) -> Self {
-        Self { quota: config.quota, compacts: config.compact.is_some(), pressed: Mutex::default() }
+        Self { quota: config.quota, compacts: config.compact.is_some(), pressed: Mutex::new((0, u64::MAX)) }
     }
 
     /// `None` if this client may not ask, which on some versions takes the root role.
     pub(super) async fn space(&self, member: &Member, freshness: Freshness) -> Result<Option<Space>> {
         let Some((space, revision)) = self.status(member).await? else { return Ok(None) };
-        let is_due =
-            freshness == Freshness::Latest || self.pressed.locked().is_none_or(|at| at.elapsed() > COMPACT_AGAIN);
-        if self.compacts && space.used > space.quota / 2 && is_due {
-            *self.pressed.locked() = Some(Instant::now());
-            compact(member, revision).await?;
+        let is_last_resort = freshness == Freshness::Latest;
+        if self.is_pressed(space, revision, is_last_resort) {
+            timeout(PATIENCE, compact(member, revision, is_last_resort)).await.unwrap_or(Ok(()))?;
         }
         if freshness == Freshness::Monotonic || space.is_alarmed {
             return Ok(Some(space));
         }
         // What a compaction frees is counted only after further writes, which a full store would never get. Granting
         // and revoking a lease are writes that leave no history.
-        let lease = member.grant(COMPACT_AGAIN).await?.id();
+        let lease = member.grant(PATIENCE).await?.id();
         sleep(FILE_COMMIT).await;
         member.revoke(lease).await?;
         sleep(FILE_COMMIT).await;
         Ok(self.status(member).await?.map(|(space, _)| space))
+    }
+
+    /// A compaction walks all that is stored, so it is not repeated for a store that is simply full of live data.
+    fn is_pressed(&self, space: Space, revision: i64, is_last_resort: bool) -> bool {
+        let (compacted, least) = &mut *self.pressed.locked();
+        *least = space.used.min(*least);
+        let has_grown = if is_last_resort { revision > *compacted } else { space.used - *least > space.quota / 20 };
+        let is_pressed = self.compacts && space.used > space.quota / 2 && has_grown;
+        if is_pressed {
+            (*compacted, *least) = (revision, space.used);
+        }
+        is_pressed
     }
 
     async fn status(&self, member: &Member) -> Result<Option<(Space, i64)>> {
@@ -78,14 +88,14 @@ pub(super) async fn compact_regularly(keeper: Arc<Keeper<Arc<Member>>>, probe_ke
             let ask = || async { member.kv.clone().get(probe_key, None).await.map_err(|error| member.failed(error)) };
             let now = member.authorised(ask).await?.header().map_or(0, |header| header.revision());
             if old > compacted {
-                compact(&member, old).await?;
+                compact(&member, old, false).await?;
             }
             Ok(now) as Result<i64>
         };
         match keeper.call(step).await {
             Ok(Ok(now)) => (compacted, old) = (old, now),
             _ => {
-                sleep(age.min(COMPACT_AGAIN)).await;
+                sleep(age.min(PATIENCE)).await;
                 continue;
             }
         }
@@ -93,10 +103,10 @@ pub(super) async fn compact_regularly(keeper: Arc<Keeper<Arc<Member>>>, probe_ke
     }
 }
 
-/// Returns once the room is free. A refusal is only reported, since the queue works without.
-async fn compact(member: &Member, revision: i64) -> Result<()> {
+/// With `waits`, returns once the room is free. A refusal is only reported, since the queue works without.
+async fn compact(member: &Member, revision: i64, waits: bool) -> Result<()> {
     let ask = || async {
-        match member.kv.clone().compact(revision, Some(CompactionOptions::new().with_physical())).await {
+        match member.kv.clone().compact(revision, waits.then(|| CompactionOptions::new().with_physical())).await {
             Err(error) if !says_any(&error, &["has been compacted"]) => Err(member.failed(error)),
             _ => Ok(()),
         }

@@ -105,7 +105,12 @@ impl Member {
     /// Does nothing if there have been more than `logins` by now, since a login is slow by design.
     pub(super) async fn log_in(&self, logins: u64) -> Result<()> {
         let _turn = self.logins.1.lock().await;
-        let Some(login) = self.credentials.login.clone().filter(|_| self.logins() == logins) else { return Ok(()) };
+        if self.logins() != logins {
+            return Ok(());
+        }
+        let mut credentials = self.credentials.clone();
+        credentials.reload();
+        let Some(login) = credentials.login else { return Ok(()) };
         match self.client.clone().update_user(Some((login.user, login.password.0))).await {
             // So that clients can be given their logins before the cluster asks for them.
             Err(error) if !says_any(&error, &["authentication is not enabled"]) => return Err(self.failed(error)),

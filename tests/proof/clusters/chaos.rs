@@ -76,12 +76,20 @@ async fn run(server: Server, options: &str, length: Duration) {
             let longest = recovery + seconds(2);
             let lasts = match fault {
                 _ if !length.is_zero() => longest.mul_f64(fastrand::f64() * 1.3),
-                FreezeWorker | CutOffMember => longest,
+                FreezeWorker | FreezeFollower | CutOffMember => longest,
                 _ => seconds(2),
             };
             chaos.strike(fault, lasts).await;
             *struck.entry(fault).or_default() += 1;
-            chaos.carry_on(if fault == KillWorker { recovery + seconds(4) } else { seconds(1) }).await;
+            chaos
+                .carry_on(if fault == KillWorker {
+                    recovery + seconds(4)
+                } else if length.is_zero() {
+                    seconds(1)
+                } else {
+                    recovery.mul_f64(fastrand::f64())
+                })
+                .await;
         }
     }
     chaos.finish(options).await;
@@ -168,7 +176,16 @@ impl Chaos {
                 self.cluster.leader().await;
                 // Clients take a moment to find their way back.
                 self.carry_on(seconds(1)).await;
-                self.stage.record(since, EVERYONE, What::Disturbed { until: self.stage.now() });
+                // Whoever knows of another member must ride out the loss of a follower.
+                let disturbed = match fault {
+                    Fault::KillFollower | Fault::FreezeFollower if self.cluster.leader().await == leader => {
+                        (member == 0).then_some(self.players[0].process)
+                    }
+                    _ => Some(EVERYONE),
+                };
+                disturbed
+                    .into_iter()
+                    .for_each(|who| self.stage.record(since, who, What::Disturbed { until: self.stage.now() }));
             }
         }
         self.stage.record(self.stage.now(), EVERYONE, What::Calm);

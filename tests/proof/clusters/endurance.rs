@@ -5,8 +5,8 @@ use futures::{StreamExt, stream};
 use super::cluster::Cluster;
 use crate::config::Server;
 use crate::suite::common::eventually;
-use crate::suite::site::counts;
-use crate::{Client, ErrorKind, Job, Raw, Settings};
+use crate::suite::site::{counts, seconds};
+use crate::{Client, ErrorKind, Job, Raw, Settings, Unique};
 
 on_own_clusters!(long_five_million_messages_leave_everything_flat);
 
@@ -72,7 +72,11 @@ async fn long_a_full_queue_fits_a_heap_of_1_gib() {
     let cluster = Cluster::new(Server::ZooKeeper, 1).start(&[]).await;
     let queue = Client::connect(cluster.url("session_timeout=30s")).await.unwrap().raw_queue("q").unwrap();
     let Settings { max_messages, max_bytes, .. } = Settings::default();
-    // At its worst: both limits reached, the longest names, and a digest and an index node for each message.
+    let remember =
+        |number: u64| queue.publish("").title(&number.to_string()).unique(Unique::For(seconds(3600))).into_future();
+    stream::iter(0..max_messages).map(remember).buffered(4000).for_each(async |outcome| _ = outcome.unwrap()).await;
+    queue.clear_all().await.unwrap();
+    // At its worst: every limit reached, the longest names, and a digest and an index node for each message.
     let (payload, kind) = (vec![0; (max_bytes / max_messages) as usize], "k".repeat(200));
     let publish = |number: u64| {
         queue

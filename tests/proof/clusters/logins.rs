@@ -71,14 +71,15 @@ async fn an_etcd_user_needs_only_the_root_path_and_outlasts_its_tokens() {
     let queue = queue_of(&cluster, "app", "").await;
     does_everything(&queue).await;
     let (mut subscription, publisher) = (queue.subscribe().await.unwrap(), queue_of(&cluster, "app", "").await);
+    let root = ConnectOptions::new().with_user("root", PASSWORD);
+    let as_root = async || etcd_client::Client::connect(cluster.hosts(), Some(root.clone())).await.unwrap();
     for round in 0..2 {
         publish_numbers(&publisher, 0..1).await;
         let delivery = next(&mut subscription).await;
         if round == 0 {
             tokio::time::sleep(seconds(3)).await;
         } else {
-            let as_root = Some(ConnectOptions::new().with_user("root", PASSWORD));
-            etcd_client::Client::connect(cluster.hosts(), as_root).await.unwrap().role_add("another").await.unwrap();
+            as_root().await.role_add("another").await.unwrap();
         }
         delivery.ack().await.unwrap();
     }
@@ -86,6 +87,13 @@ async fn an_etcd_user_needs_only_the_root_path_and_outlasts_its_tokens() {
     let store = &queue.client.engine.ctx.store;
     assert!(store.watch(crate::store::Target::Node(crate::layout::queues())).await.is_ok());
     queue.client.close().await.unwrap();
+
+    let file = cluster.dir.path().join("password");
+    std::fs::write(&file, PASSWORD).unwrap();
+    let rotating = Client::connect(url(&cluster, "app@", &format!("password_file={}", file.display()))).await.unwrap();
+    std::fs::write(&file, "rotated").unwrap();
+    as_root().await.user_change_password("app", "rotated").await.unwrap();
+    rotating.health().await.unwrap();
 
     is_refused(&url(&cluster, "app:hunter2@", ""), ErrorKind::LoginFailed, "wrong user or password").await;
     is_refused(&url(&cluster, "", ""), ErrorKind::LoginFailed, "needs a login").await;

@@ -244,7 +244,16 @@ impl World {
         for mut request in requests {
             let is_write = matches!(request, Request::Transact { .. });
             // Reads are many, and their mishaps teach less.
-            let mishap = self.draw_mishap().filter(|_| is_write || self.dice.u8(..4) == 0);
+            let mut mishap = self.draw_mishap().filter(|_| is_write || self.dice.u8(..4) == 0);
+            // A recovery's are few, and it is when they stall that others step in.
+            if let Request::Transact { ops, .. } = &request
+                && ops.iter().any(|op| op.path().as_str().contains("/locks/"))
+                && ops.iter().any(|op| op.path().split().1 == "totals")
+                && self.is_stormy
+                && self.dice.bool()
+            {
+                mishap = Some([Mishap::Delayed, Mishap::LandsLate][self.dice.usize(..2)]);
+            }
             let mut delay_ms = self.dice.u64(..=self.plan.latency_ms);
             match (mishap, &mut request) {
                 (Some(Mishap::RequestLost), _) => {
