@@ -144,7 +144,12 @@ impl Config {
                 self.max_txn_ops =
                     ops.ok_or_else(|| invalid(format_args!("max_txn_ops must be from 128 to 65536, not {value:?}")))?;
             }
-            _ => return Err(invalid(format_args!("unknown option {option:?}; the options are {OPTIONS}"))),
+            "compact" | "quota" | "max_txn_ops" => return Err(invalid(format_args!("{option} is only for etcd"))),
+            "auth" | "share" => return Err(invalid(format_args!("{option} is only for ZooKeeper"))),
+            _ => {
+                let option = option.split(':').next().unwrap_or_default();
+                return Err(invalid(format_args!("unknown option {option:?}; the options are {OPTIONS}")));
+            }
         }
         Ok(())
     }
@@ -226,8 +231,8 @@ mod tests {
             ("zk://h?tls=false&ca=ca.pem", "tls is false"),
             ("zk://h?tls=yes", "true or false"),
             ("zk://h?share=bob", "sasl:bob"),
-            ("zk://h?compact=5m", "unknown option"),
-            ("etcd://h?auth=sasl", "unknown option"),
+            ("zk://h?share=digest:bob:secret", "not the password"),
+            ("etcd://h?auth=sasl", "only for ZooKeeper"),
             ("etcd://h?quota=8", "8GiB"),
             ("etcd://me:a/b@h", "%2F"),
             ("memory://?tls=true", "unknown option"),
@@ -235,7 +240,7 @@ mod tests {
             ("zk://h/a/../b", "root path"),
             ("zk://h/zookeeper/q", "belongs to the server"),
             ("zk://h?grace=1s", "orphan_grace"),
-            ("zk://h?max_txn_ops=200", "unknown option"),
+            ("zk://h?max_txn_ops=200", "only for etcd"),
             ("zk://h?session_timeout=6", "such as 6s"),
             ("zk://h?request_timeout=0s", "from 1ms"),
             ("memory://?orphan_grace=900years", "14 days"),
@@ -256,7 +261,7 @@ mod tests {
     #[test]
     fn a_password_is_never_repeated() {
         let urls = "etcd://me:hunter2@h etcd://me:hunter2/x?y@h me:hunter2@h me:hunter2@zk://h zk://h?password=hunter2 \
-                    zk://me:hunter2 zk://me:hunter2:2181 zk://me:hunter2@h?x=y zk://h?auth=me:hunter2";
+                    zk://me:hunter2 zk://me:hunter2:2181 zk://me:hunter2@h?x=y zk://h?auth=me:hunter2 zk://h?password:hunter2";
         for url in urls.split_whitespace() {
             assert!(!format!("{:?}", Config::parse(url)).contains("hunter2"), "{url}");
         }

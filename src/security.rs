@@ -63,16 +63,7 @@ impl Security {
             ("auth", scheme @ ("digest" | "sasl")) if is_zookeeper => self.uses_sasl = scheme == "sasl",
             ("auth", _) if is_zookeeper => return Err("auth takes digest or sasl".into()),
             ("share", "anyone") if is_zookeeper => self.share.push(("world".into(), "anyone".into())),
-            ("share", _) if is_zookeeper => {
-                let (scheme, id) =
-                    value.split_once(':').ok_or("share takes anyone, or an identity such as sasl:bob")?;
-                // A digest ends in base 64, whose + a query reads as a space.
-                let id = match id.rsplit_once(':').filter(|_| scheme == "digest") {
-                    Some((user, hash)) => format!("{user}:{}", hash.replace(' ', "+")),
-                    None => id.to_owned(),
-                };
-                self.share.push((scheme.to_owned(), id));
-            }
+            ("share", _) if is_zookeeper => self.share.push(identity(value)?),
             _ => return Ok(false),
         }
         Ok(true)
@@ -92,7 +83,25 @@ impl Security {
         self.tls == Some(true) || self.ca.is_some() || self.cert.is_some()
     }
 
-    pub(crate) fn share_bytes(&self) -> usize {
+    fn share_bytes(&self) -> usize {
         self.share.iter().map(|(scheme, id)| 12 + scheme.len() + id.len()).sum()
     }
+}
+
+fn identity(text: &str) -> Result<(String, String), &'static str> {
+    const HASH_DIGITS: usize = 28;
+    let (scheme, id) = text.split_once(':').unwrap_or_default();
+    let id = match (scheme, id.rsplit_once(':')) {
+        // A query reads the + of base 64 as a space.
+        ("digest", Some((user, hash))) if hash.len() == HASH_DIGITS && hash.ends_with('=') => {
+            format!("{user}:{}", hash.replace(' ', "+"))
+        }
+        ("digest", _) => {
+            return Err("share=digest: takes USER:HASH, with a hash of 28 characters and not the password");
+        }
+        ("x509", _) if id.contains('=') => id.to_owned(),
+        ("sasl" | "ip", _) if !id.is_empty() && !id.contains(',') => id.to_owned(),
+        _ => return Err("share takes anyone, or one identity such as sasl:bob, x509:CN=bob or ip:10.0.0.0/8"),
+    };
+    Ok((scheme.to_owned(), id))
 }

@@ -85,7 +85,8 @@ impl Gauge {
                 ErrorKind::StoreFull,
                 format_args!(
                     "the store has {} in use, over {}% of its quota of {}. Compact it: run etcd with \
-                     --auto-compaction-retention, or add compact=5m to the URL. If its quota is larger, say so with quota=",
+                     --auto-compaction-retention, or add compact=5m to the URL. If it is the backlog that fills it, \
+                     consume or clear some first. If its quota is larger, say so with quota=",
                     ByteSize(used),
                     self.limit_percent,
                     ByteSize(quota),

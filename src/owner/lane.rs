@@ -72,7 +72,9 @@ impl Lane {
                 backoff = None;
                 continue;
             };
-            if error.kind() == ErrorKind::StoreFull {
+            if !error.is_transient() && draining.is_cancelled() {
+                self.refuse(|_| true, &Rejection::Failed(error));
+            } else if error.kind() == ErrorKind::StoreFull {
                 // A settle waits for room, and nobody else should wait behind it.
                 self.refuse(|member| !member.is_insistent(), &Rejection::Failed(error));
             } else if !error.is_transient() {

@@ -22,6 +22,7 @@ pub(super) struct Credentials {
 pub(super) struct Login {
     pub user: String,
     pub password: Secret,
+    source: &'static str,
 }
 
 /// As PEM, which is what both client libraries take.
@@ -61,6 +62,10 @@ impl Credentials {
         self.login.is_some() || self.security.cert.is_some()
     }
 
+    pub(super) fn wrong_login(&self) -> String {
+        format!("wrong user or password{}", self.login.as_ref().map_or("", |login| login.source))
+    }
+
     /// For errors.
     pub(super) fn who(&self) -> String {
         match &self.login {
@@ -77,8 +82,8 @@ fn variable(name: &str) -> Result<Option<String>> {
 }
 
 fn read(what: &str, path: &Path) -> Result<String> {
-    let text =
-        std::fs::read_to_string(path).map_err(|cause| invalid(format_args!("cannot read {what} {path:?}: {cause}")))?;
+    let text = std::fs::read_to_string(path)
+        .map_err(|cause| invalid(format_args!("cannot read {what} {path:?} as UTF-8 text: {cause}")))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 
@@ -87,16 +92,16 @@ fn login(security: &Security) -> Result<Option<Login>> {
         let password = read("the password file", path)?.lines().find(|line| !line.is_empty()).map(str::to_owned);
         password.map(Secret).ok_or_else(|| invalid(format_args!("the password file {path:?} is empty")))
     };
-    let password = match (&security.password, &security.password_file) {
-        (Some(password), _) => Some(password.clone()),
-        (None, Some(path)) => Some(in_file(path)?),
-        (None, None) => match variable("COORDQ_PASSWORD")? {
-            Some(password) => Some(Secret(password)),
-            None => variable("COORDQ_PASSWORD_FILE")?.map(|path| in_file(path.as_ref())).transpose()?,
+    let (password, source) = match (&security.password, &security.password_file) {
+        (Some(password), _) => (Some(password.clone()), ""),
+        (None, Some(path)) => (Some(in_file(path)?), " (from password_file)"),
+        (None, None) => match (variable("COORDQ_PASSWORD")?, variable("COORDQ_PASSWORD_FILE")?) {
+            (Some(password), _) => (Some(Secret(password)), " (from COORDQ_PASSWORD)"),
+            (None, path) => (path.map(|path| in_file(path.as_ref())).transpose()?, " (from COORDQ_PASSWORD_FILE)"),
         },
     };
     match (security.user.clone().or(variable("COORDQ_USER")?), password) {
-        (Some(user), Some(password)) => Ok(Some(Login { user, password })),
+        (Some(user), Some(password)) => Ok(Some(Login { user, password, source })),
         (None, None) => Ok(None),
         (None, Some(_)) => Err(invalid("there is a password but no user: put USER@ in the URL, or set COORDQ_USER")),
         (Some(_), None) => Err(invalid(
@@ -106,9 +111,13 @@ fn login(security: &Security) -> Result<Option<Login>> {
 }
 
 fn tls(security: &Security) -> Result<Tls> {
-    let ca_path: PathBuf = (security.ca.clone().or_else(|| openssl_probe::probe().cert_file))
-        .ok_or_else(|| invalid("this system has no file of trusted certificates; name one with ca="))?;
-    let (ca, mut roots) = (read("the ca file", &ca_path)?, RootCertStore::empty());
+    let ca_path: PathBuf = (security
+        .ca
+        .clone()
+        .or(variable("SSL_CERT_FILE")?.map(PathBuf::from))
+        .or_else(|| openssl_probe::probe().cert_file))
+    .ok_or_else(|| invalid("this system has no file of trusted certificates; name one with ca="))?;
+    let (ca, mut roots) = (read("the PEM file", &ca_path)?, RootCertStore::empty());
     if roots.add_parsable_certificates(certificates(&ca, &ca_path)?).0 == 0 {
         return Err(invalid(format_args!("no certificate in {ca_path:?} is valid")));
     }
@@ -116,12 +125,14 @@ fn tls(security: &Security) -> Result<Tls> {
     let Some((cert_path, key_path)) = security.cert.as_ref().zip(security.key.as_ref()) else {
         return Ok(Tls { ca, identity: None, config: Arc::new(builder.with_no_client_auth()) });
     };
-    let (cert, key) = (read("the cert file", cert_path)?, read("the key file", key_path)?);
+    let (cert, key) = (read("the PEM file", cert_path)?, read("the PEM file", key_path)?);
     let private = PrivateKeyDer::from_pem_slice(key.as_bytes())
         .map_err(|_| invalid(format_args!("{key_path:?} holds no private key in PEM format, or an encrypted one")))?;
-    let config = builder
-        .with_client_auth_cert(certificates(&cert, cert_path)?, private)
-        .map_err(|cause| invalid(format_args!("cannot use the key {key_path:?} with {cert_path:?}: {cause}")))?;
+    let config = builder.with_client_auth_cert(certificates(&cert, cert_path)?, private).map_err(|cause| {
+        invalid(format_args!(
+            "cannot use the key {key_path:?} with {cert_path:?}, which must be its X.509 v3 certificate: {cause}"
+        ))
+    })?;
     Ok(Tls { ca, identity: Some((cert, Secret(key))), config: Arc::new(config) })
 }
 

@@ -135,8 +135,8 @@ pub(crate) struct Space {
 
 impl Space {
     pub(crate) fn alarm() -> Error {
-        let cause = "etcd has raised its NOSPACE alarm, and takes no writes from anyone. Run `etcdctl compact`, \
-                     `etcdctl defrag --cluster` and `etcdctl alarm disarm`; if its quota is under 2GiB, say so with quota=";
+        let cause = "etcd has raised its NOSPACE alarm, and takes no writes from anyone. Compact and defragment it, then run \
+                     `etcdctl alarm disarm`. If its quota is under 2GiB, say so with quota= in the URL";
         Error::new(ErrorKind::StoreFull, cause)
     }
 }

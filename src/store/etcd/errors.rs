@@ -24,8 +24,9 @@ pub(super) fn is_about_access(reason: &str) -> bool {
 
 pub(super) fn denied(credentials: &Credentials) -> Error {
     let who = credentials.who();
-    let cause =
-        format!("etcd denies {who} permission; its role needs readwrite on the root path and a slash, as a prefix");
+    let cause = format!(
+        "etcd denies {who} permission; its role needs readwrite on the URL's root as a prefix, such as /coordq/"
+    );
     Error::new(ErrorKind::PermissionDenied, cause)
 }
 
@@ -36,7 +37,10 @@ pub(super) fn translate(error: &etcd_client::Error, credentials: &Credentials) -
     };
     let says = |phrases: &[&str]| says_any(error, phrases);
     if says(&["authentication failed"]) {
-        Error::new(ErrorKind::LoginFailed, format_args!("etcd refused {}: wrong user or password", credentials.who()))
+        Error::new(
+            ErrorKind::LoginFailed,
+            format_args!("etcd refused {}: {}", credentials.who(), credentials.wrong_login()),
+        )
     } else if says(BAD_TOKEN) && credentials.login.is_none() {
         Error::new(ErrorKind::LoginFailed, "etcd needs a login: put USER:PASSWORD@ in the URL, or set COORDQ_USER")
     } else if says(BAD_TOKEN) {

@@ -9,13 +9,15 @@ use tokio::sync::{Mutex, Notify};
 
 use super::errors::{says_any, translate};
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::CommitError;
 use crate::store::credentials::Credentials;
+use crate::store::{CommitError, Space};
 
 /// Callers keep their replies far smaller; the library's own 4 MiB is not enough for a batch of large payloads.
 const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Stands for "no lease" in etcd's own protocol too.
 pub(super) const NO_LEASE: i64 = 0;
+/// None was granted, because the store is full.
+pub(super) const REFUSED_LEASE: i64 = -1;
 
 pub(super) struct Member {
     pub client: etcd_client::Client,
@@ -134,7 +136,8 @@ impl Member {
 
     pub(super) fn session_lease(&self) -> Result<i64> {
         match self.session_lease.load(SeqCst) {
-            NO_LEASE => Err(Error::unavailable("etcd has granted no lease; is its NOSPACE alarm raised?")),
+            NO_LEASE => Err(Error::unavailable("etcd has not granted a lease")),
+            REFUSED_LEASE => Err(Space::alarm()),
             lease => Ok(lease),
         }
     }

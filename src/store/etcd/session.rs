@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::member::{Member, NO_LEASE};
+use super::member::{Member, NO_LEASE, REFUSED_LEASE};
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
 use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
@@ -66,17 +66,12 @@ impl Renewer {
             }
             outcome => drop(outcome?),
         }
-        let (mut is_lent, mut is_full) = (false, false);
+        let mut is_lent = false;
         loop {
             match self.promptly(self.renew(&member)).await {
                 // A store that is full grants no lease, and can still be read.
-                Err(cause) if cause.kind() == ErrorKind::StoreFull => {
-                    if !std::mem::replace(&mut is_full, true) {
-                        tracing::warn!(%cause, "this client can only read");
-                    }
-                }
-                Err(cause) => return Err(cause),
-                Ok(()) => is_full = false,
+                Err(cause) if cause.kind() == ErrorKind::StoreFull => self.lease.store(REFUSED_LEASE, Ordering::SeqCst),
+                renewed => renewed?,
             }
             if !std::mem::replace(&mut is_lent, true) {
                 self.reporter.connected(member.clone());

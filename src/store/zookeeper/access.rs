@@ -1,5 +1,7 @@
 //! Logging in to ZooKeeper, who may use the nodes that are made, and what its refusals mean.
 
+use std::sync::OnceLock;
+
 use zookeeper_client as zk;
 
 use crate::error::{Error, ErrorKind, Result};
@@ -8,12 +10,13 @@ use crate::store::credentials::Credentials;
 /// The server's log holds the creator's identities in full, and a certificate's name can be long.
 const CREATOR_BYTES: usize = 300;
 
-#[derive(Clone)]
 pub(super) struct Access {
-    acls: Vec<zk::Acl>,
-    /// What they add to each node that is created.
-    pub acl_bytes: usize,
+    /// What the URL asks for, and the same with the root's own once that is known.
+    asked: Vec<zk::Acl>,
+    inherited: OnceLock<Vec<zk::Acl>>,
+    is_open: bool,
     who: String,
+    wrong_login: String,
     is_digest: bool,
     uses_sasl: bool,
 }
@@ -23,23 +26,50 @@ impl Access {
         let (security, grant) = (&credentials.security, |id| zk::Acl::new(zk::Permission::ALL, id));
         let is_open = !credentials.has_identity() || security.share.iter().any(|(scheme, _)| scheme == "world");
         let others = security.share.iter().map(|(scheme, id)| zk::AuthId::new(scheme, id));
-        let (acls, acl_bytes) = match is_open {
-            true => (vec![grant(zk::AuthId::anyone())], 0),
-            false => {
-                (others.chain([zk::AuthId::authed()]).map(grant).collect(), CREATOR_BYTES + security.share_bytes())
-            }
-        };
         Self {
-            acls,
-            acl_bytes,
+            asked: if is_open {
+                vec![grant(zk::AuthId::anyone())]
+            } else {
+                others.chain([zk::AuthId::authed()]).map(grant).collect()
+            },
+            inherited: OnceLock::new(),
+            is_open,
             who: credentials.who(),
-            uses_sasl: security.uses_sasl,
+            wrong_login: credentials.wrong_login(),
             is_digest: credentials.login.is_some() && !security.uses_sasl,
+            uses_sasl: security.uses_sasl,
         }
     }
 
+    /// Whoever is named on the root gets the same rights to each new node, so one client that leaves out `share` does
+    /// not shut the others out of the queue. This also shows a wrong login.
+    pub(super) async fn inherit(&self, client: &zk::Client) -> Result<(), zk::Error> {
+        if self.is_open {
+            return Ok(());
+        }
+        let root = match client.get_acl("/").await {
+            Err(zk::Error::NoNode) => return Ok(()),
+            root => root?.0,
+        };
+        // A digest is masked for a client that may not administer the node.
+        let is_usable =
+            |acl: &zk::Acl| acl.scheme() != "world" && !acl.id().ends_with(":x") && !self.asked.contains(acl);
+        self.inherited.get_or_init(|| root.into_iter().filter(is_usable).chain(self.asked.clone()).collect());
+        Ok(())
+    }
+
+    fn acls(&self) -> &[zk::Acl] {
+        self.inherited.get().unwrap_or(&self.asked)
+    }
+
+    /// What they add to each node that is created.
+    pub(super) fn acl_bytes(&self) -> usize {
+        let named = || self.acls().iter().map(|acl| 12 + acl.scheme().len() + acl.id().len()).sum::<usize>();
+        if self.is_open { 0 } else { CREATOR_BYTES + named() }
+    }
+
     pub(super) fn create(&self, mode: zk::CreateMode) -> zk::CreateOptions<'_> {
-        mode.with_acls(zk::Acls::new(&self.acls))
+        mode.with_acls(zk::Acls::new(self.acls()))
     }
 
     pub(super) fn translate(&self, error: zk::Error) -> Error {
@@ -54,13 +84,15 @@ impl Access {
             NoAuth => {
                 (ErrorKind::PermissionDenied, format!("denies {who} permission: the nodes are not shared with it"))
             }
-            AuthFailed if self.uses_sasl => (ErrorKind::LoginFailed, format!("refused {who}: wrong user or password")),
+            AuthFailed if self.uses_sasl => (ErrorKind::LoginFailed, format!("refused {who}: {}", self.wrong_login)),
             AuthFailed => {
                 (ErrorKind::LoginFailed, format!("does not admit {who}: it needs USER:PASSWORD@ and auth=sasl"))
             }
             InvalidAcl => (
                 ErrorKind::Refused,
-                format!("gave {who} no identity to own nodes, or does not know one in share=; share=anyone needs none"),
+                format!(
+                    "gave {who} no identity, as when it has no SASL or asks for no certificates; or it refused an identity in share="
+                ),
             ),
             QuotaExceeded => (ErrorKind::StoreFull, "has a quota on the root path, and it is used up".into()),
             Unimplemented | BadArguments(_) => (ErrorKind::Refused, format!("refused the request: {error}")),
@@ -93,10 +125,7 @@ impl Access {
                     connector.with_tls(options).secure_connect(address).await?
                 }
             };
-            // So that a wrong login shows now, and not at the first use.
-            if credentials.has_identity() && matches!(client.get_data("/").await, Err(zk::Error::NoAuth)) {
-                return Err(zk::Error::NoAuth);
-            }
+            self.inherit(&client).await?;
             Ok(client)
         };
         connect.await.map_err(|error| self.translate(error))

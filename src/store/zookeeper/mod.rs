@@ -4,6 +4,7 @@ mod access;
 mod multi;
 mod session;
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -25,7 +26,7 @@ const MAX_REQUEST_BYTES: usize = 960 * 1024;
 pub(super) struct ZooKeeper {
     /// Lends a client that is confined to the root.
     keeper: Keeper<zk::Client>,
-    access: Access,
+    access: Arc<Access>,
     root: String,
 }
 
@@ -33,8 +34,8 @@ impl ZooKeeper {
     pub(super) fn start(cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
         let address = cluster.hosts.join(",") + &cluster.root;
-        let access = Access::new(&credentials);
-        tokio::spawn(session::keep(address, credentials, config.session_timeout, reporter));
+        let access = Arc::new(Access::new(&credentials));
+        tokio::spawn(session::keep(address, access.clone(), credentials, config.session_timeout, reporter));
         Self { keeper, access, root: cluster.root.clone() }
     }
 }
@@ -52,7 +53,7 @@ impl Store for ZooKeeper {
     }
 
     fn fits(&self, load: Load) -> bool {
-        load.bytes + load.steps * self.access.acl_bytes <= MAX_REQUEST_BYTES
+        load.bytes + load.steps * self.access.acl_bytes() <= MAX_REQUEST_BYTES
     }
 
     fn next_version(&self, version: Version) -> Option<Version> {
@@ -98,9 +99,9 @@ impl Store for ZooKeeper {
     async fn create_root(&self) -> Result<()> {
         let create = |client: zk::Client| async move {
             if client.check_stat("/").await?.is_some() {
-                return Ok(());
+                return self.access.inherit(&client).await;
             }
-            let (Ok(unconfined) | Err(unconfined)) = client.chroot("/");
+            let (Ok(unconfined) | Err(unconfined)) = client.clone().chroot("/");
             // What lies above the root is not coordq's, so others are not shut out of it.
             if let Some((parent, _)) = self.root.rsplit_once('/').filter(|(parent, _)| !parent.is_empty())
                 && matches!(unconfined.check_stat(parent).await, Ok(None))
@@ -108,7 +109,7 @@ impl Store for ZooKeeper {
                 unconfined.mkdir(parent, &zk::CreateMode::Persistent.with_acls(zk::Acls::anyone_all())).await?;
             }
             match unconfined.create(&self.root, &[], &self.access.create(zk::CreateMode::Persistent)).await {
-                Err(zk::Error::NodeExists) => Ok(()),
+                Err(zk::Error::NodeExists) => self.access.inherit(&client).await,
                 created => created.map(drop),
             }
         };

@@ -1,5 +1,6 @@
 //! Keeps a ZooKeeper session. The client library fails over within a session; this replaces one that has expired.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
@@ -14,11 +15,11 @@ const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) async fn keep(
     address: String,
+    access: Arc<Access>,
     mut credentials: Credentials,
     session_timeout: Duration,
     reporter: Reporter<zk::Client>,
 ) {
-    let access = Access::new(&credentials);
     let sessions = async {
         loop {
             let connector = zk::Client::connector().with_session_timeout(session_timeout).with_fail_eagerly();

@@ -134,13 +134,15 @@ async fn zookeeper_nodes_belong_to_their_creator_unless_shared() {
     is_refused(&url(&cluster, "app:hunter2@", ""), ErrorKind::PermissionDenied, "the password is wrong").await;
     is_refused(&url(&cluster, "", ""), ErrorKind::PermissionDenied, "no login").await;
 
-    for (share, login, options) in [("sasl:other", "other:hunter2@", "auth=sasl&share=anyone"), ("anyone", "", "")] {
+    for (share, login, options) in [("sasl:other", "other:hunter2@", "auth=sasl"), ("anyone", "", "")] {
         let root = |url: String| url.replace("/app/queues", &format!("/shared{}", share.len()));
         let owner =
             Client::connect(root(url(&cluster, "app:secret@", &format!("auth=sasl&share={share}")))).await.unwrap();
         publish_numbers(&owner.raw_queue("q").unwrap(), 0..1).await;
         let guest = Client::connect(root(url(&cluster, login, options))).await.unwrap();
         assert_eq!(drain(&guest.raw_queue("q").unwrap()).await, ["0"]);
+        publish_numbers(&guest.raw_queue("q").unwrap(), 1..2).await;
+        assert_eq!(drain(&owner.raw_queue("q").unwrap()).await, ["1"], "the guest's nodes have the root's rights");
     }
 }
 

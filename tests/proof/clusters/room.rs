@@ -94,10 +94,11 @@ async fn publishing_stops_short_of_the_alarm_and_resumes_after_a_compaction() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts etcd: run scripts/test"]
 async fn near_the_quota_nothing_is_claimed_and_what_runs_is_settled() {
-    let (cluster, queue) = small_etcd("quota=16MiB").await;
+    // Half of the real quota, so that filling it too far raises no alarm.
+    let (cluster, queue) = small_etcd("quota=8MiB").await;
     assert!(queue.publish_all(["running", "ready"]).await.iter().all(Result::is_ok));
     let running = queue.poll().await.unwrap().unwrap();
-    fill(&cluster, 91).await;
+    fill(&cluster, 46).await;
     tokio::time::sleep(seconds(1)).await;
     says(queue.poll().await, ErrorKind::StoreFull, "over 90%");
     let (handled, _worker) = work(&queue);
@@ -148,9 +149,9 @@ async fn an_alarm_that_another_raised_is_named_and_outlasted() {
         says(queue.publish("refused").await, ErrorKind::StoreFull, "alarm disarm");
         says(queue.poll().await, ErrorKind::StoreFull, "NOSPACE");
         assert_eq!(counts(queue).await, (1, 1, 0));
+        // This is never held back, so the write itself is refused.
+        says(queue.clear(crate::State::Ready).await, ErrorKind::StoreFull, "NOSPACE");
     }
-    // As when a client has not yet looked: the write itself is refused.
-    says(queue.delete(queue.list().await.unwrap()[1].id).await, ErrorKind::StoreFull, "NOSPACE");
     let (handled, _worker) = work(&newcomer);
 
     cluster.compact().await;
