@@ -16,6 +16,7 @@
 //!     bodies/SHARD/UID[-result]     a payload too large to go in its message, or a result
 //!     moved/SHARD/UID               where a message is that has left the bucket that its id names
 //!     digests/SHARD/DIGEST          the id of a unique message
+//!     imports/SOURCE-RANDOM         the messages of one transaction of an import that is not finished
 //! trash/GENERATION                  a destroyed queue whose nodes are still being removed
 //! owners/OWNER                      who it is, its grace, and the queues that it claims from
 //!     stamp-REVISION                since when it has been seen without its ephemeral node
@@ -46,7 +47,7 @@ pub(crate) fn shards(parent: &Path) -> impl Iterator<Item = Path> {
 }
 
 pub(crate) fn top_dirs() -> [Path; 6] {
-    [queues(), top("q"), trash(), owners(), alive(), top("lanes")]
+    [queues(), generations(), trash(), owners(), alive(), lanes()]
 }
 
 fn top(name: &str) -> Path {
@@ -59,6 +60,14 @@ pub(crate) fn queues() -> Path {
 
 pub(crate) fn queue(name: &Name) -> Path {
     queues().join(&name.escaped())
+}
+
+pub(crate) fn generations() -> Path {
+    top("q")
+}
+
+pub(crate) fn lanes() -> Path {
+    top("lanes")
 }
 
 pub(crate) fn trash() -> Path {
@@ -97,7 +106,7 @@ impl OwnerId {
     }
 
     pub(crate) fn lane(self, number: u32) -> Path {
-        top("lanes").join(&format!("{self}-{number}"))
+        lanes().join(&format!("{self}-{number}"))
     }
 }
 
@@ -182,12 +191,15 @@ pub(crate) fn parse_bucket(name: &str) -> Option<u64> {
 }
 
 impl Generation {
-    /// What a queue's directory holds beside its logs.
-    pub(crate) const FIXED_NAMES: [&str; 9] =
-        ["wake", "settings", "totals", "reaper", "locks", "running", "bodies", "moved", "digests"];
+    /// Reads a name in a queue's directory: a log's, or `Some(None)` for one of the other nodes.
+    pub(crate) fn parse_child(name: &str) -> Option<Option<Log>> {
+        let others =
+            ["wake", "settings", "totals", "reaper", "locks", "running", "bodies", "moved", "digests", "imports"];
+        Log::parse(name).map(Some).or(others.contains(&name).then_some(None))
+    }
 
     pub(crate) fn dir(self) -> Path {
-        top("q").join(&self.to_string())
+        generations().join(&self.to_string())
     }
 
     pub(crate) fn trash(self) -> Path {
@@ -212,7 +224,7 @@ impl Generation {
 
     /// The directories that a queue is made with.
     pub(crate) fn fixed_dirs(self) -> [Path; 5] {
-        [self.locks(), self.run_locks(), self.digests(), self.dir().join("bodies"), self.dir().join("moved")]
+        [self.locks(), self.run_locks(), self.digests(), self.bodies(), self.indexes()]
     }
 
     pub(crate) fn log(self, log: Log) -> Path {
@@ -230,6 +242,18 @@ impl Generation {
             messages: self.log(place.log).join(&place.bucket.to_string()),
             locks: self.locks().join(&place.to_string()),
         }
+    }
+
+    pub(crate) fn imports(self) -> Path {
+        self.dir().join("imports")
+    }
+
+    pub(crate) fn bodies(self) -> Path {
+        self.dir().join("bodies")
+    }
+
+    pub(crate) fn indexes(self) -> Path {
+        self.dir().join("moved")
     }
 
     pub(crate) fn body(self, uid: Uid) -> Path {

@@ -46,6 +46,7 @@ mod worker;
 
 mod api;
 
+mod audit;
 mod consume;
 
 mod engine;
@@ -97,9 +98,11 @@ pub use parsers::parse_as_everything;
 pub use futures::StreamExt;
 
 pub use crate::api::{
-    Amended, Client, Connect, Delivery, DigestInfo, ErrorInfo, FromPayload, Health, IntoPayload, IntoResult, Job, List,
-    MessageInfo, Outcome, Publish, PublishAll, Queue, Raw, Receipt, State, Stats, Subscribe, Subscription,
+    Amended, Client, Connect, Delivery, DigestInfo, ErrorInfo, FromPayload, Health, Import, Imported, IntoPayload,
+    IntoResult, Job, List, Liveness, MemberInfo, MessageInfo, Outcome, Publish, PublishAll, Queue, Raw, Receipt, State,
+    Stats, Subscribe, Subscription, WorkerInfo,
 };
+pub use crate::audit::Finding;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId, Unique};
 pub use crate::settings::Settings;

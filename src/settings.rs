@@ -53,8 +53,10 @@ impl Default for Settings {
     }
 }
 
-#[derive(Clone, PartialEq, prost::Message)]
-struct SettingsRecord {
+/// As they are stored, and exported.
+#[derive(Clone, PartialEq, prost::Message, serde::Serialize, serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct SettingsRecord {
     #[prost(uint64, tag = "1")]
     max_messages: u64,
     #[prost(uint64, tag = "2")]
@@ -77,9 +79,10 @@ struct SettingsRecord {
     paused: bool,
 }
 
-impl Settings {
-    pub(crate) fn decode(path: &Path, node: &Node) -> Result<Self> {
-        let record: SettingsRecord = codec::decode(path, node)?;
+impl TryFrom<SettingsRecord> for Settings {
+    type Error = Error;
+
+    fn try_from(record: SettingsRecord) -> Result<Self> {
         let settings = Self {
             max_messages: record.max_messages,
             max_bytes: record.max_bytes,
@@ -92,23 +95,35 @@ impl Settings {
             max_completed_age: Duration::from_millis(record.max_completed_age_ms),
             paused: record.paused,
         };
-        settings.check().map(|()| settings).map_err(|cause| codec::unreadable(path, cause))
+        settings.check().map(|()| settings)
+    }
+}
+
+impl From<&Settings> for SettingsRecord {
+    fn from(settings: &Settings) -> Self {
+        let ms = |duration: Duration| duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
+        Self {
+            max_messages: settings.max_messages,
+            max_bytes: settings.max_bytes,
+            max_attempts: settings.max_attempts,
+            max_crashes: settings.max_crashes,
+            min_backoff_ms: ms(settings.min_backoff),
+            max_backoff_ms: ms(settings.max_backoff),
+            keep_completed: settings.keep_completed,
+            max_completed: settings.max_completed,
+            max_completed_age_ms: ms(settings.max_completed_age),
+            paused: settings.paused,
+        }
+    }
+}
+
+impl Settings {
+    pub(crate) fn decode(path: &Path, node: &Node) -> Result<Self> {
+        codec::decode::<SettingsRecord>(path, node)?.try_into().map_err(|cause| codec::unreadable(path, cause))
     }
 
     pub(crate) fn encode(&self) -> Bytes {
-        let ms = |duration: Duration| duration.as_nanos().div_ceil(1_000_000).try_into().unwrap_or(u64::MAX);
-        codec::encode(&SettingsRecord {
-            max_messages: self.max_messages,
-            max_bytes: self.max_bytes,
-            max_attempts: self.max_attempts,
-            max_crashes: self.max_crashes,
-            min_backoff_ms: ms(self.min_backoff),
-            max_backoff_ms: ms(self.max_backoff),
-            keep_completed: self.keep_completed,
-            max_completed: self.max_completed,
-            max_completed_age_ms: ms(self.max_completed_age),
-            paused: self.paused,
-        })
+        codec::encode(&SettingsRecord::from(self))
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -113,8 +113,14 @@ impl<T> JobBuilder<T> {
         if self.is_lost {
             tenure.destroyed.cancel();
         }
-        let task =
-            Task { message, queue: Name::new("queue name", "test")?, token: 1, tenure, fields: Mutex::new(None) };
+        let task = Task {
+            message,
+            queue: Name::new("queue name", "test")?,
+            token: 1,
+            max_attempts: crate::Settings::default().max_attempts,
+            tenure,
+            fields: Mutex::new(None),
+        };
         Ok(Job { payload: self.payload, task: Arc::new(task) })
     }
 }

@@ -96,6 +96,13 @@ random_id! {
     OwnerId, 12
 }
 
+impl Generation {
+    /// Stands in for the queue of lines that come from none.
+    pub(crate) fn of(fingerprint: Uid) -> Self {
+        Self(Token::<8>::new(fingerprint.bits()).bits() as u64)
+    }
+}
+
 /// What equal messages have in common: the start of a hash of their title, or of their kind and payload.
 pub(crate) type Digest = Token<25>;
 

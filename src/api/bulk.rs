@@ -1,79 +1,145 @@
-//! Changing all the messages in a state.
+//! Changing all the messages that a listing would show.
 
-use futures::future::join_all;
+use std::collections::BTreeMap;
+
+use futures::future::{join_all, ready};
+use futures::stream::{self, BoxStream};
+use futures::{StreamExt, TryStreamExt};
 
 use super::amend::{make_room, outcome};
+use super::list::Filters;
 use super::walk::Walk;
-use super::{Queue, State};
+use super::{List, Queue, State, Stats, info};
 use crate::error::{Error, Result};
 use crate::lookup::read_messages;
-use crate::message::{Change, Slot, Stored, transition};
+use crate::message::{Change, MessageId, Slot, Stored, transition};
 use crate::owner::Rejection;
 
-/// These go through the messages a piece at a time, and take only the [kinds](Self::only_kinds) of the handle.
-/// If the future is dropped or fails, some have been changed.
+/// Given a message and the time.
+type Plan = fn(&Stored, u64) -> Option<Change>;
+
+/// These take only the [kinds](Self::only_kinds) of the handle. If the future is dropped or fails, some have been changed.
 impl<T> Queue<T> {
     /// Deletes the messages in `state`, and says how many.
     ///
     /// # Errors
     /// `InvalidArgument` for [`State::Running`].
     pub async fn clear(&self, state: State) -> Result<u64> {
-        if state == State::Running {
-            return Err(Error::invalid("running messages cannot be cleared; pause the queue and let them finish"));
-        }
-        self.change_all(state, |message| Some(transition::delete(message))).await
+        count(self.list().state(state).delete()).await
     }
 
     /// Deletes the messages in every state but running, and says how many. The queue and its settings stay.
     pub async fn clear_all(&self) -> Result<u64> {
-        let mut cleared = 0;
-        // Those that become ready by themselves go before the ready ones.
-        for state in [State::Scheduled, State::Retrying, State::Held, State::Ready, State::Dead, State::Completed] {
-            cleared += self.clear(state).await?;
-        }
-        Ok(cleared)
+        count(self.list().delete()).await
     }
 
     /// [Retries](Self::retry) every dead message, and says how many. One whose equal has been published since stays
     /// dead.
     pub async fn retry_dead(&self) -> Result<u64> {
-        let env = &self.client.context()?.env;
-        self.change_all(State::Dead, |message| transition::retry(message, env.now_ms())).await
+        count(self.list().state(State::Dead).retry()).await
+    }
+}
+
+async fn count(changed: BoxStream<'_, Result<MessageId>>) -> Result<u64> {
+    changed.try_fold(0, |count, _| ready(Ok(count + 1))).await
+}
+
+/// These give the id of each message that they have changed, and work a piece at a time as the stream is read. A message
+/// that is claimed or moved first is left alone, and they end however many more come meanwhile.
+impl List {
+    /// Deletes the messages, but for those that are running.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the query asks for [`State::Running`].
+    pub fn delete(self) -> BoxStream<'static, Result<MessageId>> {
+        // Those that become ready by themselves go before the ready ones.
+        let states = [State::Scheduled, State::Retrying, State::Held, State::Ready, State::Dead, State::Completed];
+        self.change_all("deleted", &states, |message, _| Some(transition::delete(message)))
     }
 
-    async fn change_all(&self, state: State, plan: impl Fn(&Stored) -> Option<Change>) -> Result<u64> {
-        let (ctx, engine) = (self.client.context()?, &self.client.engine);
-        // No more than there are now, or this could chase for ever those that enter the state meanwhile.
-        let mut left = self.stats().await?.count(state);
-        let (mut walk, mut changed) = (Walk::new(self.untyped(), Some(state)), 0);
-        while left > 0 {
-            let Some(piece) = walk.next_piece().await? else { break };
-            let mut slots: Vec<Slot> =
-                piece.into_iter().map(|(slot, _)| slot).take(usize::try_from(left).unwrap_or(usize::MAX)).collect();
-            left -= slots.len() as u64;
-            while !slots.is_empty() {
-                let mut messages = ctx.patiently(|| read_messages(&*ctx.store, &slots)).await?;
-                messages.retain(|message| self.takes_kind(message.record.kind.as_deref()));
-                let (sent, changes): (Vec<&Stored>, Vec<Change>) =
-                    messages.iter().filter_map(|message| Some((message, plan(message)?))).unzip();
-                make_room(ctx, &changes).await?;
-                let owner = ctx.in_time(engine.presence.owner()).await??;
-                let outcomes: Vec<_> = changes.into_iter().map(|change| outcome(ctx, owner.amend(change))).collect();
-                slots.clear();
-                for (message, outcome) in sent.into_iter().zip(join_all(outcomes).await) {
-                    match outcome {
-                        Ok(_) => changed += 1,
-                        Err(Rejection::Fenced) => slots.push(message.slot.clone()),
-                        Err(Rejection::Failed(error)) => {
-                            return Err(error.during(format_args!("stopped after {changed} messages")));
-                        }
-                        // It was claimed, moved or removed first.
-                        Err(Rejection::Conflict { .. } | Rejection::QueueGone | Rejection::Outdated) => {}
-                    }
-                    engine.trimmer.note(&message.slot.bucket);
+    /// [Retries](Queue::retry) those that are dead, retrying or scheduled.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the query asks for another state.
+    pub fn retry(self) -> BoxStream<'static, Result<MessageId>> {
+        self.change_all("retried", &[State::Dead, State::Retrying, State::Scheduled], transition::retry)
+    }
+
+    fn change_all(self, verb: &str, possible: &[State], plan: Plan) -> BoxStream<'static, Result<MessageId>> {
+        if let Some(state) = self.states.iter().find(|state| !possible.contains(state)) {
+            return stream::iter([Err(Error::invalid(format_args!("{state} messages cannot be {verb}")))]).boxed();
+        }
+        let states: Vec<State> =
+            possible.iter().copied().filter(|state| self.states.is_empty() || self.states.contains(state)).collect();
+        let filters = self.filters.clone();
+        let sweeps = self.queues().and_then(move |queue| {
+            let (states, filters) = (states.clone(), filters.clone());
+            async move {
+                let sweep = move |state| Sweep {
+                    walk: Walk::new(queue.clone(), vec![state]),
+                    state,
+                    left: None,
+                    filters: filters.clone(),
+                    plan,
+                };
+                Ok(stream::iter(states).map(sweep).map(|sweep| stream::try_unfold(sweep, Sweep::step)).flatten())
+            }
+        });
+        sweeps.try_flatten().map_ok(stream::iter).try_flatten().boxed()
+    }
+}
+
+/// One pass over one state of one queue.
+struct Sweep {
+    walk: Walk,
+    state: State,
+    /// No more than there were at the start, or this could chase for ever those that enter the state meanwhile.
+    left: Option<u64>,
+    filters: Filters,
+    plan: Plan,
+}
+
+impl Sweep {
+    async fn step(mut self) -> Result<Option<(Vec<Result<MessageId>>, Self)>> {
+        let left = match self.left {
+            Some(left) => left,
+            None => Stats::count(&self.walk.queue.stats().await?, self.state),
+        };
+        let Some(mut piece) = (if left > 0 { self.walk.next_piece().await? } else { None }) else { return Ok(None) };
+        piece.truncate(usize::try_from(left).unwrap_or(usize::MAX));
+        self.left = Some(left - piece.len() as u64);
+
+        let queue = &self.walk.queue;
+        let (ctx, engine) = (queue.client.context()?, &queue.client.engine);
+        let mut slots: Vec<Slot> = piece.iter().map(|(slot, _)| slot.clone()).collect();
+        if !self.filters.is_empty() {
+            let found = ctx.patiently(|| info::read(&*ctx.store, &queue.name, &piece)).await?;
+            let passes: BTreeMap<_, _> = found.iter().map(|info| (info.id.uid, self.filters.pass(info))).collect();
+            slots.retain(|slot| passes.get(&slot.label.uid) == Some(&true));
+        }
+        let (mut changed, mut failure) = (Vec::new(), None);
+        while !slots.is_empty() && failure.is_none() {
+            let mut messages = ctx.patiently(|| read_messages(&*ctx.store, &slots)).await?;
+            messages.retain(|message| queue.kinds.take(message.record.kind.as_deref()));
+            let planned =
+                messages.iter().filter_map(|message| Some((message, (self.plan)(message, ctx.env.now_ms())?)));
+            let (sent, changes): (Vec<&Stored>, Vec<Change>) = planned.unzip();
+            make_room(ctx, &changes).await?;
+            let owner = ctx.in_time(engine.presence.owner()).await??;
+            let outcomes: Vec<_> = changes.into_iter().map(|change| outcome(ctx, owner.amend(change))).collect();
+            slots.clear();
+            for (message, outcome) in sent.into_iter().zip(join_all(outcomes).await) {
+                match outcome {
+                    Ok(_) => changed.push(Ok(message.id())),
+                    Err(Rejection::Fenced) => slots.push(message.slot.clone()),
+                    Err(Rejection::Failed(error)) => failure = Some(error),
+                    // It was claimed, moved or removed first.
+                    Err(Rejection::Conflict { .. } | Rejection::QueueGone | Rejection::Outdated) => {}
                 }
+                engine.trimmer.note(&message.slot.bucket);
             }
         }
-        Ok(changed)
+        changed.extend(failure.map(Err));
+        Ok(Some((changed, self)))
     }
 }

@@ -70,6 +70,21 @@ pub(super) async fn discard(ctx: &Context, name: &Name, queue: Generation) -> Re
     Ok(())
 }
 
+/// Each queue that can be read, in the order of the names.
+pub(super) async fn all(ctx: &Context) -> Result<Vec<(Name, Generation)>> {
+    let mut queues = Vec::new();
+    for names in names(ctx).await?.chunks(1000) {
+        let paths: Vec<_> = names.iter().map(layout::queue).collect();
+        for ((name, path), node) in
+            names.iter().zip(&paths).zip(ctx.store.read_all(&paths, Freshness::Monotonic).await?)
+        {
+            let record = node.and_then(|node| codec::or_report(codec::decode::<QueueRecord>(path, &node)));
+            queues.extend(record.map(|record| (name.clone(), Generation(record.generation))));
+        }
+    }
+    Ok(queues)
+}
+
 pub(super) async fn names(ctx: &Context) -> Result<Vec<Name>> {
     let listing = ctx.store.list(&layout::queues(), Freshness::Latest).await?;
     let mut names = codec::parse_names(&layout::queues(), &listing, Name::from_escaped);

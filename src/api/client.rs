@@ -33,7 +33,7 @@ pub struct Client {
 #[must_use = "nothing happens until this is awaited"]
 #[derive(Debug)]
 pub struct Connect {
-    config: Result<Config>,
+    pub(super) config: Result<Config>,
     name: Option<Result<Name>>,
 }
 

@@ -175,6 +175,11 @@ impl<T> Job<T> {
         self.record().attempts.saturating_add(1)
     }
 
+    /// If this attempt or a later one fails, the message is dead.
+    pub fn max_attempts(&self) -> u32 {
+        self.task.max_attempts
+    }
+
     /// How many times a consumer has died while holding it.
     pub fn crashes(&self) -> u32 {
         self.record().crashes

@@ -57,13 +57,13 @@ impl State {
     /// Its name, in lower case.
     pub fn as_str(self) -> &'static str {
         match self {
-            Self::Ready => "ready",
+            Self::Ready => Log::Ready(Default::default()).state(),
             Self::Running => "running",
-            Self::Scheduled => "scheduled",
-            Self::Retrying => "retrying",
-            Self::Held => "held",
-            Self::Dead => "dead",
-            Self::Completed => "completed",
+            Self::Scheduled => Log::Scheduled.state(),
+            Self::Retrying => Log::Retrying.state(),
+            Self::Held => Log::Held.state(),
+            Self::Dead => Log::Dead.state(),
+            Self::Completed => Log::Completed.state(),
         }
     }
 }
@@ -132,29 +132,48 @@ pub struct ErrorInfo {
     pub text: String,
 }
 
-/// Reads messages whole. Those that are gone are left out, and those that cannot be read are reported too.
-pub(super) async fn read(
-    store: &(dyn Store + 'static),
-    queue: &Name,
-    slots: &[(Slot, State)],
-) -> Result<Vec<MessageInfo>> {
+/// A message with all that belongs to it.
+pub(super) struct Whole {
+    pub message: Stored,
+    pub state: State,
+    pub payload: Raw,
+    pub result: Option<Raw>,
+    lock: Option<Lock>,
+}
+
+/// Leaves out those that are gone, and reports and counts those that cannot be read.
+pub(super) async fn read_whole(store: &(dyn Store + 'static), slots: &[(Slot, State)]) -> Result<(Vec<Whole>, usize)> {
     let parts = |(slot, state): &(Slot, State)| {
         let result = (*state == State::Completed).then(|| slot.bucket.queue.result(slot.label.uid));
         [Some(slot.path.clone()), slot.body(), result, (*state == State::Running).then(|| slot.lock())]
     };
     let paths: Vec<Path> = slots.iter().flat_map(parts).flatten().collect();
     let mut nodes = store.read_all(&paths, Freshness::Monotonic).await?.into_iter();
-    let mut found = Vec::new();
+    let (mut found, mut unreadable) = (Vec::new(), 0);
     for listed @ (slot, state) in slots {
-        let [node, body, result, lock] = parts(listed).map(|path| path.and_then(|_| nodes.next()?));
-        let Some(message) = node.and_then(|node| codec::or_report(Stored::decode(slot.clone(), &node))) else {
+        let [Some(node), body, result, lock] = parts(listed).map(|path| path.and_then(|_| nodes.next()?)) else {
             continue;
         };
-        let Some(payload) = codec::or_report(message.payload(body)) else { continue };
-        let lock = lock.and_then(|lock| codec::or_report(codec::decode::<Lock>(&slot.lock(), &lock)));
-        found.push((describe(queue, message, *state, Raw(payload), result.map(|node| Raw(node.data))), lock));
+        let decoded =
+            Stored::decode(slot.clone(), &node).and_then(|message| Ok((Raw(message.payload(body)?), message)));
+        let Some((payload, message)) = codec::or_report(decoded) else {
+            unreadable += 1;
+            continue;
+        };
+        let lock = lock.and_then(|lock| codec::or_report(codec::decode(&slot.lock(), &lock)));
+        found.push(Whole { message, state: *state, payload, result: result.map(|node| Raw(node.data)), lock });
     }
+    Ok((found, unreadable))
+}
 
+pub(super) async fn read(
+    store: &(dyn Store + 'static),
+    queue: &Name,
+    slots: &[(Slot, State)],
+) -> Result<Vec<MessageInfo>> {
+    let describe =
+        |Whole { message, state, payload, result, lock }| (describe(queue, message, state, payload, result), lock);
+    let found: Vec<_> = read_whole(store, slots).await?.0.into_iter().map(describe).collect();
     let owners: BTreeSet<OwnerId> = found.iter().filter_map(|(_, lock)| Some(OwnerId(lock.as_ref()?.owner))).collect();
     let owners: BTreeMap<OwnerId, OwnerRecord> =
         read_records(store, &Vec::from_iter(owners)).await?.into_iter().collect();
@@ -170,7 +189,7 @@ pub(super) async fn read(
     Ok(found.into_iter().map(with_present_run).collect())
 }
 
-fn named(worker: &str) -> Option<String> {
+pub(super) fn named(worker: &str) -> Option<String> {
     (!worker.is_empty()).then(|| worker.to_owned())
 }
 

@@ -13,13 +13,13 @@ use super::{Client, MessageInfo, Queue, State, info};
 use crate::codec::unless_unreadable;
 use crate::error::Result;
 use crate::lookup::{Located, locate};
-use crate::message::MessageId;
+use crate::message::{Kinds, MessageId};
 use crate::name::Name;
 
 type Times = (Bound<SystemTime>, Bound<SystemTime>);
 
-/// A query about to be made: add filters, then call [`stream`](Self::stream) or await it for a `Vec`.
-/// Dropping either has no effect.
+/// A query about to be made: add filters, then call [`stream`](Self::stream) or await it for a `Vec`. Dropping either
+/// has no effect. [`retry`](Self::retry) and [`delete`](Self::delete) change what it finds.
 ///
 /// Ready and running messages come first, in the order of delivery, and then each other state in the order in which
 /// they entered it. It reads a bucket at a time, so it is not a snapshot: a message that moves meanwhile may be missed
@@ -30,16 +30,21 @@ pub struct List {
     client: Client,
     /// `None` means all.
     queue: Option<Name>,
-    kinds: Result<Vec<Name>>,
-    state: Option<State>,
-    filters: Vec<Filter>,
+    kinds: Result<Kinds>,
+    /// None means all.
+    pub(super) states: Vec<State>,
+    pub(super) filters: Filters,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
+pub(super) struct Filters(Vec<Filter>);
+
+#[derive(Clone, Debug)]
 enum Filter {
     Host(String),
     Worker(String),
     HasErrors(bool),
+    ErrorContains(String),
     Field(String, Value),
     Published(Times),
     Started(Times),
@@ -49,7 +54,13 @@ enum Filter {
 impl Client {
     /// Lists the messages of all queues, in the order of the queues' names.
     pub fn list(&self) -> List {
-        List { client: self.clone(), queue: None, kinds: Ok(Vec::new()), state: None, filters: Vec::new() }
+        List {
+            client: self.clone(),
+            queue: None,
+            kinds: Ok(Kinds::default()),
+            states: Vec::new(),
+            filters: Filters::default(),
+        }
     }
 }
 
@@ -86,14 +97,16 @@ impl<T> Queue<T> {
 }
 
 impl List {
-    /// Only those in this state.
-    pub fn state(self, state: State) -> Self {
-        Self { state: Some(state), ..self }
+    /// Only those in this state, or in any of the states if called more than once.
+    pub fn state(mut self, state: State) -> Self {
+        self.states.push(state);
+        self
     }
 
     /// Only those of this kind, or of any of the kinds if called more than once.
     pub fn kind(self, kind: &str) -> Self {
-        let kinds = self.kinds.and_then(|kinds| Ok([kinds, vec![Name::new("kind", kind)?]].concat()));
+        let kinds =
+            self.kinds.and_then(|mut kinds| Name::new("kind", kind).map(|kind| kinds.push(kind)).map(|()| kinds));
         Self { kinds, ..self }
     }
 
@@ -110,6 +123,11 @@ impl List {
     /// Only those that have met an error, or only those that have not.
     pub fn has_errors(self, has_errors: bool) -> Self {
         self.filter(Filter::HasErrors(has_errors))
+    }
+
+    /// Only those whose last error has this text in it.
+    pub fn error_contains(self, text: &str) -> Self {
+        self.filter(Filter::ErrorContains(text.to_owned()))
     }
 
     /// Only those in which this field has this value. The merged fields are looked at first, and then the payload, if
@@ -134,31 +152,40 @@ impl List {
     }
 
     fn filter(mut self, filter: Filter) -> Self {
-        self.filters.push(filter);
+        self.filters.0.push(filter);
         self
     }
 
-    /// The messages, read as they are needed, in constant memory.
-    pub fn stream(self) -> BoxStream<'static, Result<MessageInfo>> {
-        let Self { client, queue, kinds, state, filters } = self;
-        let is_of_all = queue.is_none();
-        let walks = async move {
+    /// A handle to each queue that is asked about, with the kinds.
+    pub(super) fn queues(self) -> BoxStream<'static, Result<Queue<()>>> {
+        let Self { client, queue, kinds, .. } = self;
+        let handles = async move {
             let names = match queue {
                 Some(name) => vec![name.as_str().to_owned()],
                 None => client.queue_names().await?,
             };
             let kinds = kinds?;
-            let walk = move |name: String| -> Result<Walk> {
-                Ok(Walk::new(client.queue(&name)?.only_kinds(kinds.iter().map(Name::as_str))?, state))
+            let handle = move |name: String| {
+                let mut queue = client.queue(&name)?;
+                queue.kinds = kinds.clone();
+                Ok(queue)
             };
-            Ok(stream::iter(names).map(walk)) as Result<_>
+            Ok(stream::iter(names).map(handle)) as Result<_>
         };
-        let pieces =
-            stream::once(walks).try_flatten().map_ok(|walk| stream::try_unfold(walk, read_piece)).try_flatten();
+        stream::once(handles).try_flatten().boxed()
+    }
+
+    /// The messages, read as they are needed, in constant memory.
+    pub fn stream(self) -> BoxStream<'static, Result<MessageInfo>> {
+        let (states, filters, is_of_all) = (self.states.clone(), self.filters.clone(), self.queue.is_none());
+        let pieces = self
+            .queues()
+            .map_ok(move |queue| stream::try_unfold(Walk::new(queue, states.clone()), read_piece))
+            .try_flatten();
         let pieces = pieces
             .map(move |piece| if is_of_all { unless_unreadable(piece).map(Option::unwrap_or_default) } else { piece });
         let messages = pieces.map_ok(|piece| stream::iter(piece).map(Ok)).try_flatten();
-        messages.try_filter(move |info| ready(filters.iter().all(|filter| filter.passes(info)))).boxed()
+        messages.try_filter(move |info| ready(filters.pass(info))).boxed()
     }
 }
 
@@ -166,12 +193,22 @@ async fn read_piece(mut walk: Walk) -> Result<Option<(Vec<MessageInfo>, Walk)>> 
     let Some(slots) = walk.next_piece().await? else { return Ok(None) };
     let ctx = walk.queue.client.context()?;
     let mut piece = ctx.patiently(|| info::read(&*ctx.store, &walk.queue.name, &slots)).await?;
-    piece.retain(|info| walk.queue.takes_kind(info.kind.as_deref()));
+    piece.retain(|info| walk.queue.kinds.take(info.kind.as_deref()));
     Ok(Some((piece, walk)))
 }
 
 fn bounds(times: impl RangeBounds<SystemTime>) -> Times {
     (times.start_bound().cloned(), times.end_bound().cloned())
+}
+
+impl Filters {
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(super) fn pass(&self, info: &MessageInfo) -> bool {
+        self.0.iter().all(|filter| filter.passes(info))
+    }
 }
 
 impl Filter {
@@ -180,6 +217,7 @@ impl Filter {
             Self::Host(host) => info.host.as_ref() == Some(host),
             Self::Worker(worker) => info.worker.as_ref() == Some(worker),
             Self::HasErrors(has_errors) => info.errors.is_empty() != *has_errors,
+            Self::ErrorContains(text) => info.errors.last().is_some_and(|error| error.text.contains(text)),
             Self::Field(name, value) => {
                 let find = |object: Value| {
                     if name.starts_with('/') { object.pointer(name) } else { object.get(name) }.cloned()

@@ -10,13 +10,9 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::{Client, IntoPayload, Queue};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::message::{Draft, MessageId, Options, Unique, When};
 use crate::name::{Name, Priority};
-
-/// They are part of the record, which every move copies and etcd loads for every listing.
-const MAX_HEADER_BYTES: usize = 8 * 1024;
-const MAX_HEADERS: usize = 64;
 
 /// Proof that a message is stored.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,7 +102,7 @@ impl Request {
     }
 
     async fn send(self) -> Vec<Result<Receipt>> {
-        let options = self.options.and_then(check).map(Arc::new);
+        let options = self.options.and_then(Options::checked).map(Arc::new);
         let draft = |payload: Result<Bytes>| Ok(Draft { payload: payload?, options: options.clone()? });
         let mut drafts: VecDeque<Result<Draft>> = self.payloads.into_iter().map(draft).collect();
         let mut outcomes = Vec::new();
@@ -138,21 +134,6 @@ impl Request {
             *error = error.clone().during(format_args!("cannot publish to {:?}", self.queue));
         }
         outcomes
-    }
-}
-
-fn check(options: Options) -> Result<Options> {
-    let is_unique = options.unique.map_or(options.title.is_some(), |unique| unique != Unique::WhileRunning);
-    if options.replaces && !is_unique {
-        Err(Error::invalid("only a message that is unique by its title or payload can replace another"))
-    } else if options.header_bytes() > MAX_HEADER_BYTES || options.headers.len() > MAX_HEADERS {
-        Err(Error::new(ErrorKind::TooLarge, "a message takes at most 64 headers, of 8 KiB in all"))
-    } else if options.max_attempts == Some(0) {
-        Err(Error::invalid("max_attempts must be more than 0"))
-    } else if options.unique == Some(Unique::For(Duration::ZERO)) {
-        Err(Error::invalid("a message must be unique for longer than 0 s"))
-    } else {
-        Ok(options)
     }
 }
 

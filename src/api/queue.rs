@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 use super::{Client, catalog};
 use crate::consume::{Selection, SetAside};
 use crate::error::{Error, Result};
+use crate::message::Kinds;
 use crate::name::Name;
 use crate::token::Generation;
 use crate::upkeep::empty_trash;
@@ -17,15 +18,15 @@ use crate::upkeep::empty_trash;
 pub struct Queue<T> {
     pub(crate) client: Client,
     pub(crate) name: Name,
-    /// Which kinds consumers of this handle take. Empty means all.
-    pub(crate) kinds: Vec<Name>,
+    /// Which kinds consumers of this handle take.
+    pub(crate) kinds: Kinds,
     pub(crate) set_aside: SetAside,
     payload: PhantomData<fn(T) -> T>,
 }
 
 impl<T> Queue<T> {
     pub(super) fn new(client: Client, name: Name) -> Self {
-        Self { client, name, kinds: Vec::new(), set_aside: SetAside::default(), payload: PhantomData }
+        Self { client, name, kinds: Kinds::default(), set_aside: SetAside::default(), payload: PhantomData }
     }
 
     /// The queue's name.
@@ -39,8 +40,11 @@ impl<T> Queue<T> {
     /// # Errors
     /// `InvalidName` unless each kind is 1 to 200 bytes long.
     pub fn only_kinds(&self, kinds: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
-        let kinds = kinds.into_iter().map(|kind| Name::new("kind", kind.as_ref())).collect::<Result<_>>()?;
-        Ok(Self { kinds, ..Self::new(self.client.clone(), self.name.clone()) })
+        let mut queue = Self::new(self.client.clone(), self.name.clone());
+        for kind in kinds {
+            queue.kinds.push(Name::new("kind", kind.as_ref())?);
+        }
+        Ok(queue)
     }
 
     /// Removes the queue and all its messages, running ones too, and says whether it existed. Its subscriptions and
@@ -84,10 +88,6 @@ impl<T> Queue<T> {
             set_aside: self.set_aside.clone(),
             isolates_suspects: false,
         }
-    }
-
-    pub(crate) fn takes_kind(&self, kind: Option<&str>) -> bool {
-        self.kinds.is_empty() || self.kinds.iter().any(|taken| Some(taken.as_str()) == kind)
     }
 
     /// The same handle, for code that does not care about the payload's type.

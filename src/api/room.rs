@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
-use crate::message::{Draft, Unique};
+use crate::message::{Draft, Row, Tally, Unique};
 use crate::owner::Census;
 use crate::store::Version;
 use crate::token::Generation;
@@ -78,7 +78,7 @@ impl Room {
             let (limits, used) = (&census.settings, census.tally.total());
             let free_messages = limits.max_messages.saturating_sub(used.0.saturating_add(pending.0));
             let free_bytes = limits.max_bytes.saturating_sub(used.1.saturating_add(pending.1));
-            let lasting = census.tally.lasting.max(0) as u64;
+            let lasting = census.tally.count(Row::LastingDigests).max(0) as u64;
             let free_digests = limits.max_messages.saturating_sub(lasting.saturating_add(pending.0));
             if free_messages > 0 && free_bytes >= bytes && free_digests >= lasting_digests {
                 // Every other owner may be doing the same.
@@ -104,11 +104,7 @@ impl Room {
                 if reap(ctx, queue, &limits).await?.expired > 0 {
                     continue;
                 }
-                let cause = format!(
-                    "the queue is full: max_messages is {}, and it remembers {lasting} messages that are unique for a period",
-                    census.settings.max_messages
-                );
-                return Err(Error::new(ErrorKind::QueueFull, cause));
+                return Err(remembers_too_many(&census));
             }
             // A few at once, so that a queue at its limit is not counted for every message.
             let (kept, kept_bytes) = census.tally.of(Log::Completed);
@@ -122,6 +118,24 @@ impl Room {
             tracing::info!(evicted, "removed kept completions to make room in a full queue");
         }
     }
+}
+
+/// Whether the queue could hold `tally`.
+pub(super) fn check_limits(census: &Census, tally: &Tally) -> Result<()> {
+    let (limits, (messages, bytes)) = (&census.settings, tally.total());
+    if messages > limits.max_messages || bytes > limits.max_bytes {
+        Err(full(census, messages > limits.max_messages))
+    } else if tally.count(Row::LastingDigests).max(0) as u64 > limits.max_messages {
+        Err(remembers_too_many(census))
+    } else {
+        Ok(())
+    }
+}
+
+fn remembers_too_many(census: &Census) -> Error {
+    let (limit, count) = (census.settings.max_messages, census.tally.count(Row::LastingDigests));
+    let cause = format!("max_messages is {limit}, and it remembers {count} messages that are unique for a period");
+    Error::new(ErrorKind::QueueFull, format_args!("the queue is full: {cause}"))
 }
 
 fn full(census: &Census, by_count: bool) -> Error {

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::layout::Log;
 use crate::log::{Reader, logs_in};
 use crate::lookup::read_messages;
-use crate::message::Slot;
+use crate::message::{Row, Slot};
 use crate::owner::Census;
 use crate::store::Freshness;
 use crate::token::Generation;
@@ -34,6 +34,8 @@ pub struct Stats {
     pub held: u64,
     /// Messages given up on.
     pub dead: u64,
+    /// Messages published or imported since the queue was made.
+    pub published: u64,
     /// Messages completed since the queue was made.
     pub completed: u64,
     /// Those among them that are kept.
@@ -72,6 +74,7 @@ impl<'a> std::iter::Sum<&'a Self> for Stats {
             retrying: sum.retrying.saturating_add(one.retrying),
             held: sum.held.saturating_add(one.held),
             dead: sum.dead.saturating_add(one.dead),
+            published: sum.published.saturating_add(one.published),
             completed: sum.completed.saturating_add(one.completed),
             kept: sum.kept.saturating_add(one.kept),
             bytes: sum.bytes.saturating_add(one.bytes),
@@ -105,7 +108,7 @@ impl<T> Queue<T> {
         };
         let queued = tally.of(Log::Ready(Default::default())).0;
         // A lock on a message that is gone lasts until its claimant has read that.
-        let running = queued.min(tally.locks.max(0) as u64);
+        let running = queued.min(tally.count(Row::Locks).max(0) as u64);
         let [scheduled, retrying, held, dead, kept] = Log::NOT_READY.map(|log| tally.of(log).0);
         Ok(Stats {
             ready: queued - running,
@@ -114,6 +117,7 @@ impl<T> Queue<T> {
             retrying,
             held,
             dead,
+            published: tally.published.max(0) as u64,
             completed: tally.completed.max(0) as u64,
             kept,
             bytes: tally.total().1,

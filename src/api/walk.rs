@@ -7,14 +7,14 @@ use tokio::sync::Mutex;
 use super::{Queue, State};
 use crate::error::Result;
 use crate::log::Scan;
-use crate::message::{KindHash, Slot};
+use crate::message::Slot;
 
 const PIECE_MESSAGES: usize = 512;
 const PIECE_BYTES: usize = 4 << 20;
 
 pub(super) struct Walk {
     pub queue: Queue<()>,
-    state: Option<State>,
+    states: Vec<State>,
     /// Locked only to lend it to each try at a read.
     scan: Option<Mutex<Scan>>,
     slots: VecDeque<(Slot, State)>,
@@ -23,9 +23,9 @@ pub(super) struct Walk {
 }
 
 impl Walk {
-    /// Over the messages in `state`, or in any, whose names say that they may be of the handle's kinds.
-    pub(super) fn new(queue: Queue<()>, state: Option<State>) -> Self {
-        Self { queue, state, scan: None, slots: VecDeque::new(), piece: 1 }
+    /// Over the messages in `states`, or with none in any, whose names say that they may be of the handle's kinds.
+    pub(super) fn new(queue: Queue<()>, states: Vec<State>) -> Self {
+        Self { queue, states, scan: None, slots: VecDeque::new(), piece: 1 }
     }
 
     pub(super) async fn next_piece(&mut self) -> Result<Option<Vec<(Slot, State)>>> {
@@ -40,26 +40,22 @@ impl Walk {
     }
 
     async fn turn_page(&mut self) -> Result<bool> {
-        let (ctx, wanted) = (self.queue.client.context()?, self.state);
+        let (ctx, is_wanted) =
+            (self.queue.client.context()?, |state| self.states.is_empty() || self.states.contains(&state));
         if self.scan.is_none()
             && let Some(queue) = self.queue.find().await?
         {
-            let picks =
-                |log| wanted.is_none_or(|state| [false, true].iter().any(|&locked| State::of(log, locked) == state));
+            let picks = |log| [false, true].into_iter().any(|is_locked| is_wanted(State::of(log, is_locked)));
             self.scan = ctx.patiently(|| Scan::start(&*ctx.store, queue, picks)).await?.map(Mutex::new);
         }
         let Some(scan) = &self.scan else { return Ok(false) };
         let Some(page) = ctx.patiently(|| async { scan.lock().await.next_page(&*ctx.store).await }).await? else {
             return Ok(false);
         };
-        let kinds: Vec<KindHash> =
-            self.queue.kinds.iter().map(|kind| KindHash::digest(kind.as_str().as_bytes())).collect();
         for entry in page.entries {
             let state = State::of(page.bucket.place.log, entry.is_locked);
-            let slot = Slot::new(&page.bucket, &entry.name).filter(|slot| {
-                wanted.is_none_or(|wanted| wanted == state)
-                    && (kinds.is_empty() || slot.label.kind.is_some_and(|kind| kinds.contains(&kind)))
-            });
+            let slot = Slot::new(&page.bucket, &entry.name)
+                .filter(|slot| is_wanted(state) && self.queue.kinds.may_take(&slot.label));
             self.slots.extend(slot.map(|slot| (slot, state)));
         }
         Ok(true)

@@ -37,6 +37,7 @@ pub(crate) struct Task {
     pub message: Stored,
     pub queue: Name,
     pub token: u64,
+    pub max_attempts: u32,
     pub tenure: Arc<Tenure>,
     /// The message's fields, once the handler has changed them.
     pub fields: Mutex<Option<String>>,
@@ -92,9 +93,10 @@ impl Grant {
 
 impl Claim {
     pub(super) fn new(lock: Lock, message: Stored, payload: Bytes) -> Self {
-        let Grant { source, tenure, token, .. } = &*lock.grant;
+        let Grant { source, tenure, token, settings, .. } = &*lock.grant;
         let (queue, tenure) = (source.selection.name.clone(), tenure.clone());
-        let task = Task { message, queue, token: *token, tenure, fields: Mutex::new(None) };
+        let max_attempts = message.record.max_attempts.unwrap_or(settings.max_attempts);
+        let task = Task { message, queue, token: *token, max_attempts, tenure, fields: Mutex::new(None) };
         Self { task: Arc::new(task), payload, fails_on_drop: false, lock }
     }
 

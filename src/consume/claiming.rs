@@ -78,7 +78,7 @@ pub(super) async fn claim(
             continue;
         };
         match Stored::decode(slot, &node).and_then(|message| Ok((message.payload(body)?, message))) {
-            Ok((payload, message)) if source.takes_kind(message.record.kind.as_deref()) => {
+            Ok((payload, message)) if source.selection.kinds.take(message.record.kind.as_deref()) => {
                 if let Some(reason) = why_dead(&message.record, &grant) {
                     tracing::warn!(queue = ?source.selection.name, id = %message.id(), reason, "a message is dead");
                     Claim::new(lock, message, payload).settle(Verdict::Bury { reason });

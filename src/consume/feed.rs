@@ -78,7 +78,7 @@ struct Landing {
 
 impl Feed {
     pub(super) fn new(source: Arc<Source>, stay: Stay, observer: Option<Arc<Observer>>, has_siblings: bool) -> Self {
-        let kinds = source.kinds.iter().map(|kind| kind.bits() as u32).collect();
+        let kinds = source.selection.kinds.hashes().map(|kind| kind.bits() as u32).collect();
         Self {
             stay,
             seat: (stay == Stay::Seated).then(|| source.engine.presence.seat(source.queue(), kinds)),

@@ -11,7 +11,7 @@ use crate::codec;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Page;
-use crate::message::{KindHash, Label};
+use crate::message::{Kinds, Label};
 use crate::name::Name;
 use crate::owner::{Stake, Standing};
 use crate::store::Store;
@@ -26,8 +26,7 @@ pub(crate) type SetAside = Arc<Mutex<BTreeSet<Uid>>>;
 pub(crate) struct Selection {
     pub name: Name,
     pub queue: Generation,
-    /// Empty means all.
-    pub kinds: Vec<Name>,
+    pub kinds: Kinds,
     pub set_aside: SetAside,
     /// Whether the consumer runs one suspect at a time, and says so in its lock before it starts each.
     pub isolates_suspects: bool,
@@ -38,7 +37,6 @@ pub(super) struct Source {
     pub engine: Arc<Engine>,
     pub inbox: Arc<Inbox>,
     pub selection: Selection,
-    pub kinds: Vec<KindHash>,
     /// Taken on first need, so that polling an empty queue writes nothing.
     stake: OnceLock<Stake>,
     /// Says at once what the `wake` node's watch would say a moment later, which keeps one consumer's order.
@@ -56,7 +54,6 @@ impl Source {
         Arc::new(Self {
             engine: engine.clone(),
             inbox: inbox.clone(),
-            kinds: selection.kinds.iter().map(|kind| KindHash::digest(kind.as_str().as_bytes())).collect(),
             stake: OnceLock::new(),
             selection,
             needs_restart: AtomicBool::new(false),
@@ -81,13 +78,8 @@ impl Source {
     /// The label of a node, if that is a message that this consumer may want.
     pub(super) fn wanted(&self, name: &str) -> Option<Label> {
         let label = Label::parse(name).or_else(|| codec::recognised(&self.queue().dir(), name, None))?;
-        let is_my_kind = self.kinds.is_empty() || label.kind.is_some_and(|kind| self.kinds.contains(&kind));
+        let is_my_kind = self.selection.kinds.may_take(&label);
         (is_my_kind && !self.selection.set_aside.locked().contains(&label.uid)).then_some(label)
-    }
-
-    pub(super) fn takes_kind(&self, kind: Option<&str>) -> bool {
-        let kinds = &self.selection.kinds;
-        kinds.is_empty() || kinds.iter().any(|taken| Some(taken.as_str()) == kind)
     }
 
     /// Closed buckets that were emptied by a client that then died are trimmed by whoever comes by.

@@ -14,8 +14,8 @@ use crate::token::{Generation, Uid};
 
 /// The logs in a listing of a queue's directory: the ready ones, highest priority first, and then the others.
 pub(crate) fn logs_in(queue: Generation, listing: &[Child]) -> Vec<Log> {
-    let parse = |name: &str| Log::parse(name).map(Some).or(Generation::FIXED_NAMES.contains(&name).then_some(None));
-    let mut logs: Vec<Log> = codec::parse_names(&queue.dir(), listing, parse).into_iter().flatten().collect();
+    let mut logs: Vec<Log> =
+        codec::parse_names(&queue.dir(), listing, Generation::parse_child).into_iter().flatten().collect();
     logs.sort_by(|a, b| if a.is_ready() && b.is_ready() { b.cmp(a) } else { a.cmp(b) });
     logs
 }

@@ -64,6 +64,18 @@ impl Change {
         self.makes_dirs = true;
     }
 
+    /// Takes in the writes of another change, whose appends go to the same log.
+    pub(crate) fn absorb(&mut self, other: Self) {
+        if let Some(Appends { log, nodes, pointers }) = other.appends {
+            let appends = self.appends.get_or_insert_with(|| Appends { log, nodes: Vec::new(), pointers: Vec::new() });
+            appends.nodes.extend(nodes);
+            appends.pointers.extend(pointers.into_iter().map(|pointer| pointer + self.ops.len()));
+        }
+        self.ops.extend(other.ops);
+        self.tally += other.tally;
+        self.makes_dirs |= other.makes_dirs;
+    }
+
     /// Allows for a node that it owns not being as it should: missing, or there already.
     pub(crate) fn mend(&mut self, path: &Path) {
         let Some(index) = self.ops.iter().position(|op| op.path() == path) else { return };

@@ -13,6 +13,9 @@ use crate::token::Digest;
 
 /// The largest payload or result: 512 KiB.
 pub const MAX_PAYLOAD_BYTES: usize = 512 * 1024;
+/// They are part of the record, which every move copies and etcd loads for every listing.
+const MAX_HEADER_BYTES: usize = 8 * 1024;
+const MAX_HEADERS: usize = 64;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Draft {
@@ -66,9 +69,24 @@ impl When {
 }
 
 impl Options {
-    pub(crate) fn header_bytes(&self) -> usize {
-        self.headers.iter().map(|(name, value)| name.len() + value.len()).sum()
+    pub(crate) fn checked(self) -> Result<Self> {
+        let is_unique = self.unique.map_or(self.title.is_some(), |unique| unique != Unique::WhileRunning);
+        if self.replaces && !is_unique {
+            Err(Error::invalid("only a message that is unique by its title or payload can replace another"))
+        } else if header_bytes(&self.headers) > MAX_HEADER_BYTES || self.headers.len() > MAX_HEADERS {
+            Err(Error::new(ErrorKind::TooLarge, "a message takes at most 64 headers, of 8 KiB in all"))
+        } else if self.max_attempts == Some(0) {
+            Err(Error::invalid("max_attempts must be more than 0"))
+        } else if self.unique == Some(Unique::For(Duration::ZERO)) {
+            Err(Error::invalid("a message must be unique for longer than 0 s"))
+        } else {
+            Ok(self)
+        }
     }
+}
+
+pub(super) fn header_bytes(headers: &BTreeMap<String, String>) -> usize {
+    headers.iter().map(|(name, value)| name.len() + value.len()).sum()
 }
 
 impl Draft {
@@ -81,7 +99,7 @@ impl Draft {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.payload.len() + self.options.header_bytes()
+        self.payload.len() + header_bytes(&self.options.headers)
     }
 
     pub(crate) fn uniqueness(&self) -> Option<(Unique, Digest)> {

@@ -106,7 +106,7 @@ impl Record {
 
     /// What counts against the queue's limit: everything whose size is up to the user.
     pub(crate) fn bytes(&self) -> usize {
-        let headers: usize = self.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+        let headers = super::draft::header_bytes(&self.headers);
         let errors: usize = self.errors.iter().map(|error| error.text.len()).sum();
         self.payload_bytes() + headers + errors + self.fields.len() + self.result_bytes.unwrap_or(0) as usize
     }

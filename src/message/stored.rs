@@ -41,6 +41,11 @@ impl Slot {
         totals.take_while(|&total| total <= bytes).count().max(1)
     }
 
+    /// Cuts `slots` into pieces that are small enough to read at once.
+    pub(crate) fn pieces(mut slots: &[Self]) -> impl Iterator<Item = &[Self]> {
+        std::iter::from_fn(move || slots.split_off(..Self::within(slots.iter(), 1 << 20)))
+    }
+
     pub(crate) fn lock(&self) -> Path {
         self.bucket.locks.join(self.path.split().1)
     }

@@ -2,18 +2,28 @@
 
 use crate::layout::Log;
 
-const ROWS: usize = 6;
+const LOGS: usize = 6;
+const ROWS: usize = LOGS + 2;
+
+/// One thing that is counted.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Row {
+    /// The messages in all logs like this one. Ready ones count whether or not they are locked.
+    Log(Log),
+    Locks,
+    /// Digests that last for a period, and so may outlast their messages.
+    LastingDigests,
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Tally {
-    /// For each kind of log. Ready messages count whether or not they are locked.
-    messages: [i64; ROWS],
-    bytes: [i64; ROWS],
-    pub locks: i64,
-    /// Messages ever completed, kept or not.
+    counts: [i64; ROWS],
+    bytes: [i64; LOGS],
+    /// How many ever came into each row, by which a recount can allow for what changed while it ran.
+    arrivals: [u32; ROWS],
+    /// Messages ever published, and ever completed whether kept or not.
+    pub published: i64,
     pub completed: i64,
-    /// Digests that last for a period, and so may outlast their messages.
-    pub lasting: i64,
 }
 
 /// A tally as it is stored.
@@ -28,64 +38,119 @@ pub(crate) struct TallyRecord {
     #[prost(sint64, tag = "4")]
     completed: i64,
     #[prost(sint64, tag = "5")]
-    lasting: i64,
+    lasting_digests: i64,
+    #[prost(uint32, repeated, tag = "6")]
+    arrivals: Vec<u32>,
+    #[prost(sint64, tag = "7")]
+    published: i64,
 }
 
-fn row(log: Log) -> usize {
-    match log {
-        Log::Ready(_) => 0,
-        Log::Scheduled => 1,
-        Log::Retrying => 2,
-        Log::Held => 3,
-        Log::Dead => 4,
-        Log::Completed => 5,
+impl Row {
+    pub(crate) fn all() -> impl Iterator<Item = Self> {
+        let logs = [Log::Ready(Default::default())].into_iter().chain(Log::NOT_READY);
+        logs.map(Self::Log).chain([Self::Locks, Self::LastingDigests])
+    }
+
+    fn index(self) -> usize {
+        match self {
+            Self::Log(Log::Ready(_)) => 0,
+            Self::Log(Log::Scheduled) => 1,
+            Self::Log(Log::Retrying) => 2,
+            Self::Log(Log::Held) => 3,
+            Self::Log(Log::Dead) => 4,
+            Self::Log(Log::Completed) => 5,
+            Self::Locks => LOGS,
+            Self::LastingDigests => LOGS + 1,
+        }
     }
 }
 
 impl Tally {
-    pub(crate) fn of_lasting_digests(lasting: i64) -> Self {
-        Self { lasting, ..Self::default() }
+    /// Notes that `count` come into the row, or leave it if that is negative.
+    pub(crate) fn add(&mut self, row: Row, count: i64) {
+        let index = row.index();
+        self.counts[index] = self.counts[index].wrapping_add(count);
+        self.arrivals[index] = self.arrivals[index].wrapping_add(count.max(0) as u32);
     }
 
-    /// Notes that `count` messages of `bytes` each enter the log, or leave it if that is negative.
-    pub(super) fn note(&mut self, log: Log, count: i64, bytes: usize) {
-        self.messages[row(log)] += count;
-        self.bytes[row(log)] += count * bytes as i64;
+    /// The same for messages of `bytes` each.
+    pub(crate) fn note(&mut self, log: Log, count: i64, bytes: usize) {
+        self.add(Row::Log(log), count);
+        self.bytes[Row::Log(log).index()] += count * bytes as i64;
+    }
+
+    pub(crate) fn count(&self, row: Row) -> i64 {
+        self.counts[row.index()]
     }
 
     /// The messages in all logs like this one, and their bytes.
     pub(crate) fn of(&self, log: Log) -> (u64, u64) {
-        (self.messages[row(log)].max(0) as u64, self.bytes[row(log)].max(0) as u64)
+        let index = Row::Log(log).index();
+        (self.counts[index].max(0) as u64, self.bytes[index].max(0) as u64)
     }
 
     /// The messages in every state, and their bytes.
     pub(crate) fn total(&self) -> (u64, u64) {
-        let sum = |counts: [i64; ROWS]| counts.into_iter().fold(0, i64::wrapping_add).max(0) as u64;
-        (sum(self.messages), sum(self.bytes))
+        let sum = |counts: &[i64]| counts.iter().copied().fold(0, i64::wrapping_add).max(0) as u64;
+        (sum(&self.counts[..LOGS]), sum(&self.bytes))
+    }
+
+    /// What must be added to a row, given a `recount` that was made between this tally and a `later` one.
+    ///
+    /// What stayed throughout was counted once, and what came or went at most once. So on a busy queue this is the
+    /// least that the row is off by, and on a quiet one it is exact, and covers the bytes too if those `are_known`.
+    pub(crate) fn correction(&self, later: &Self, recount: &Self, row: Row, are_known: bool) -> Self {
+        let (index, mut correction) = (row.index(), Self::default());
+        let came = i64::from(later.arrivals[index].wrapping_sub(self.arrivals[index]));
+        let (least, most) = (later.counts[index].saturating_sub(came), self.counts[index].saturating_add(came));
+        let found = recount.counts[index];
+        correction.add(row, found.saturating_sub(found.clamp(least.min(most), most)));
+        if index < LOGS && are_known && came == 0 && least == most && self.bytes[index] == later.bytes[index] {
+            correction.bytes[index] = recount.bytes[index].wrapping_sub(self.bytes[index]);
+        }
+        correction
+    }
+
+    /// Whether every row is at 0.
+    pub(crate) fn is_empty(&self) -> bool {
+        self.counts == [0; ROWS] && self.bytes == [0; LOGS]
     }
 }
 
 impl std::ops::AddAssign for Tally {
     fn add_assign(&mut self, other: Self) {
-        for row in 0..ROWS {
-            self.messages[row] = self.messages[row].wrapping_add(other.messages[row]);
-            self.bytes[row] = self.bytes[row].wrapping_add(other.bytes[row]);
-        }
-        self.locks = self.locks.wrapping_add(other.locks);
-        self.lasting = self.lasting.wrapping_add(other.lasting);
+        self.counts = std::array::from_fn(|row| self.counts[row].wrapping_add(other.counts[row]));
+        self.bytes = std::array::from_fn(|row| self.bytes[row].wrapping_add(other.bytes[row]));
+        self.arrivals = std::array::from_fn(|row| self.arrivals[row].wrapping_add(other.arrivals[row]));
+        self.published = self.published.wrapping_add(other.published);
         self.completed = self.completed.wrapping_add(other.completed);
     }
 }
 
 impl From<Tally> for TallyRecord {
-    fn from(Tally { messages, bytes, locks, completed, lasting }: Tally) -> Self {
-        Self { messages: messages.into(), bytes: bytes.into(), locks, completed, lasting }
+    fn from(Tally { counts, bytes, arrivals, published, completed }: Tally) -> Self {
+        let [messages @ .., locks, lasting_digests] = counts;
+        Self {
+            messages: messages.into(),
+            bytes: bytes.into(),
+            locks,
+            completed,
+            lasting_digests,
+            arrivals: arrivals.into(),
+            published,
+        }
     }
 }
 
 impl From<TallyRecord> for Tally {
-    fn from(TallyRecord { messages, bytes, locks, completed, lasting }: TallyRecord) -> Self {
-        let rows = |stored: Vec<i64>| std::array::from_fn(|row| stored.get(row).copied().unwrap_or(0));
-        Self { messages: rows(messages), bytes: rows(bytes), locks, completed, lasting }
+    fn from(
+        TallyRecord { messages, bytes, locks, completed, lasting_digests, arrivals, published }: TallyRecord,
+    ) -> Self {
+        fn rows<T: Copy + Default, const N: usize>(stored: &[T]) -> [T; N] {
+            std::array::from_fn(|row| stored.get(row).copied().unwrap_or_default())
+        }
+        let mut counts = rows(&messages);
+        [counts[LOGS], counts[LOGS + 1]] = [locks, lasting_digests];
+        Self { counts, bytes: rows(&bytes), arrivals: rows(&arrivals), published, completed }
     }
 }

@@ -15,7 +15,7 @@ use crate::token::Generation;
 /// Larger transactions are no faster, and hold up the store's other users for longer.
 const MAX_MEMBERS: usize = 1024;
 /// The lane's own step, with a full ledger, and the check of the transaction before.
-const LANE: Load = Load { steps: 3, conditions: 2, bytes: 8 * 1024, appended_dirs: 0 };
+const LANE: Load = Load { steps: 3, conditions: 2, bytes: 16 * 1024, appended_dirs: 0 };
 
 pub(super) type LogKey = (Generation, Log);
 
@@ -99,7 +99,10 @@ impl<'a> Batch<'a> {
         }
         // A full bucket is closed by the transaction that next appends to its log.
         let opening = tail.filter(|_| joined.is_none()).map(|tail| match tail.filled >= self.bucket_size {
-            true => (tail.roll().0.to_vec(), tail.roll().1),
+            true => {
+                let (ops, next) = tail.roll();
+                (ops.to_vec(), next)
+            }
             false => (vec![tail.guard()], tail.clone()),
         });
         let tail = joined.or(opening.as_ref().map(|(_, tail)| tail));

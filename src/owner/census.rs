@@ -18,6 +18,8 @@ pub(crate) struct Census {
     pub settings: Settings,
     pub settings_version: Version,
     pub totals: Node,
+    /// `false` if some lane was missed, or could not be read.
+    pub is_exact: bool,
     pub owners: usize,
     /// The seats of owners that are alive.
     pub consumers: usize,
@@ -37,16 +39,19 @@ impl Census {
             let snapshot = store.snapshot(&paths, &[layout::owners(), layout::alive()], Freshness::Monotonic).await?;
             let present = ids(&snapshot.dirs[0]);
             tries += 1;
-            if tries < TRIES && present.iter().any(|owner| !owners.contains(owner)) {
+            let has_newcomer = present.iter().any(|owner| !owners.contains(owner));
+            if tries < TRIES && has_newcomer {
                 owners = present;
                 continue;
             }
 
             let [Some(settings), Some(totals), lanes @ ..] = &snapshot.nodes[..] else { return Ok(None) };
-            let mut tally =
-                Tally::from(codec::or_report(codec::decode::<TallyRecord>(&paths[1], totals)).unwrap_or_default());
-            for (path, lane) in paths[2..].iter().zip(lanes) {
-                let ledger = lane.as_ref().and_then(|lane| codec::or_report(Ledger::decode(path, lane)));
+            let stored = codec::or_report(codec::decode::<TallyRecord>(&paths[1], totals));
+            let mut is_exact = stored.is_some() && present.iter().all(|id| records.iter().any(|(read, _)| read == id));
+            let mut tally = Tally::from(stored.unwrap_or_default());
+            for (path, lane) in paths[2..].iter().zip(lanes).filter_map(|(path, lane)| Some((path, lane.as_ref()?))) {
+                let ledger = codec::or_report(Ledger::decode(path, lane));
+                is_exact &= ledger.is_some();
                 tally += ledger.map(|(_, ledger)| ledger.get(queue)).unwrap_or_default();
             }
             let alive: Vec<_> =
@@ -57,6 +62,7 @@ impl Census {
                 settings: Settings::decode(&paths[0], settings)?,
                 settings_version: settings.version,
                 totals: totals.clone(),
+                is_exact,
                 owners: present.len(),
                 consumers: seats.filter(|seat| seat.queue == queue.0).count(),
             }));

@@ -20,7 +20,7 @@ use super::writer::{Reply, Verdict, Writer};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Tail;
-use crate::message::Change;
+use crate::message::{Change, Row};
 use crate::store::{Committed, Op, Path};
 
 /// Tails and known shards are only caches, which must not grow with the number of queues ever used.
@@ -251,7 +251,10 @@ impl Lane {
             self.known_shards.clear();
         }
         self.known_shards.extend(plan.shards);
-        self.locks.fetch_add(plan.members.iter().map(|(member, _)| member.change.tally.locks).sum(), Ordering::SeqCst);
+        self.locks.fetch_add(
+            plan.members.iter().map(|(member, _)| member.change.tally.count(Row::Locks)).sum(),
+            Ordering::SeqCst,
+        );
         let mut nodes = details.as_mut().and_then(|details| details.read.take()).map(Vec::into_iter);
         for (member, bucket) in plan.members {
             let read = nodes.as_mut().map(|nodes| nodes.take(member.change.then_read.len()).collect());

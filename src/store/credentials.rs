@@ -83,7 +83,7 @@ fn variable(name: &str) -> Result<Option<String>> {
 
 fn read(what: &str, path: &Path) -> Result<String> {
     let text = std::fs::read_to_string(path)
-        .map_err(|cause| invalid(format_args!("cannot read {what} {path:?} as UTF-8 text: {cause}")))?;
+        .map_err(|cause| invalid(format_args!("cannot read {what} {path:?}, which must be UTF-8: {cause}")))?;
     Ok(text.trim_start_matches('\u{feff}').to_owned())
 }
 

@@ -54,6 +54,14 @@ pub(crate) trait Store: Send + Sync {
     /// Says no if the parent is missing.
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool>;
 
+    /// How long until a stamp has stood for `age`, if it is there. It writes nothing, and so is only near the truth.
+    async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>>;
+
+    /// What the first host says of itself. To read its clock, it may touch `spare`, a node that nobody reads or watches.
+    async fn describe(&self, _spare: &Path) -> Result<Description> {
+        Ok(Description::default())
+    }
+
     /// How full the store is, if it has a quota and will tell. The latest figure is slow to get, and may cost a write.
     async fn space(&self, _: Freshness) -> Result<Option<Space>> {
         Ok(None)
@@ -122,6 +130,14 @@ pub(crate) enum Freshness {
     Monotonic,
     /// Includes whatever was committed before the call.
     Latest,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Description {
+    pub version: Option<String>,
+    pub is_leader: Option<bool>,
+    pub clock_ahead_s: Option<f64>,
+    pub is_compacted: Option<bool>,
 }
 
 /// In bytes.

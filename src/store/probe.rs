@@ -1,8 +1,8 @@
-//! Finds out why a cluster does not answer. Neither client library says.
+//! Asks a server what neither client library tells: why it does not answer, and what it is.
 
 use std::io;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
@@ -60,22 +60,52 @@ async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error>
     (tls.is_none() && speaks_tls(host).await?).then(|| Error::new(ErrorKind::Tls, cause))
 }
 
+/// One host, and how to reach it.
+pub(super) struct Greeter {
+    pub host: String,
+    pub tls: Option<Tls>,
+}
+
+impl Greeter {
+    /// What the server says to its own kind's greeting, or nothing.
+    pub(super) async fn greet(&self, server: Server) -> String {
+        let reply = async {
+            let (stream, question) = (TcpStream::connect(&self.host).await.ok()?, greeting(server).0);
+            match &self.tls {
+                Some(tls) => ask(handshake(&self.host, stream, tls.config.clone()).await?.ok()?, question).await.ok(),
+                None => ask(stream, question).await.ok(),
+            }
+        };
+        reply.await.unwrap_or_default()
+    }
+}
+
+/// The rest of the line of a reply that begins with `name`.
+pub(super) fn field<'a>(reply: &'a str, name: &str) -> Option<&'a str> {
+    reply.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
+}
+
+/// By how many seconds `theirs`, which was read at some time since `asked`, is ahead of this machine's clock.
+pub(super) fn seconds_ahead(theirs: SystemTime, asked: SystemTime) -> f64 {
+    let ours = asked + asked.elapsed().unwrap_or_default() / 2;
+    theirs.duration_since(ours).map_or_else(|behind| -behind.duration().as_secs_f64(), |ahead| ahead.as_secs_f64())
+}
+
 /// What to ask a server of that kind, and what only its reply holds.
 fn greeting(server: Server) -> (&'static str, &'static str) {
     match server {
         Server::Etcd => ("GET /version HTTP/1.0\r\n\r\n", "etcdserver"),
-        Server::ZooKeeper => ("srvr", "zookeeper"),
+        Server::ZooKeeper => ("srvr", "Zoo"),
     }
 }
 
-/// The reply, in lower case.
 async fn ask(mut stream: impl AsyncRead + AsyncWrite + Unpin, question: &str) -> io::Result<String> {
     let mut reply = Vec::new();
     // If this fails, the read says why.
     let _ = (stream.write_all(question.as_bytes()).await, stream.flush().await);
     match timeout(REPLY_TIMEOUT, stream.take(REPLY_BYTES).read_to_end(&mut reply)).await {
         Ok(Err(error)) if reply.is_empty() => Err(error),
-        _ => Ok(String::from_utf8_lossy(&reply).to_lowercase()),
+        _ => Ok(String::from_utf8_lossy(&reply).into_owned()),
     }
 }
 

@@ -1,6 +1,7 @@
 //! The reaper: removes digests that have expired, and digests and run locks whose message was removed by hand.
 //! All others go in the same transaction as their message.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use tokio::time::Instant;
@@ -10,10 +11,10 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::layout::Place;
 use crate::lookup::locate;
-use crate::message::{Pointer, RunLock, Tally};
+use crate::message::{Pointer, Row, RunLock, Tally};
 use crate::owner::ledger::add_to_totals;
 use crate::store::{Freshness, Node, Op, Path};
-use crate::token::Generation;
+use crate::token::{Generation, Uid};
 
 const AT_ONCE: usize = 64;
 
@@ -71,7 +72,7 @@ pub(crate) async fn reap(ctx: &Context, queue: Generation, limits: &ReapLimits) 
     let path = queue.reaper();
     let stored = ctx.store.read(&path, Freshness::Monotonic).await?;
     let bookmark = stored.as_ref().and_then(|node| codec::decode(&path, node).ok()).unwrap_or_default();
-    let mut reaper = Reaper { queue, bookmark };
+    let mut reaper = Reaper::at(queue, bookmark);
     let reaped = reaper.run_once(ctx, limits).await?;
     let data = codec::encode(&reaper.bookmark);
     let keep_place = match (stored, reaped.is_finished) {
@@ -88,12 +89,23 @@ pub(crate) async fn reap(ctx: &Context, queue: Generation, limits: &ReapLimits) 
 pub(crate) struct Reaper {
     queue: Generation,
     bookmark: Bookmark,
+    /// For an audit: messages known to be there, and whether only to count the orphans.
+    seen: BTreeSet<Uid>,
+    only_counts: bool,
 }
 
 impl Reaper {
     /// Starts anywhere, so that consumers which do not live long still cover all the shards between them.
     pub(crate) fn new(ctx: &Context, queue: Generation) -> Self {
-        Self { queue, bookmark: Bookmark { shard: format!("{:02x}", ctx.env.random() as u8), digest: String::new() } }
+        Self::at(queue, Bookmark { shard: format!("{:02x}", ctx.env.random() as u8), digest: String::new() })
+    }
+
+    pub(crate) fn for_audit(queue: Generation, seen: BTreeSet<Uid>, repairs: bool) -> Self {
+        Self { seen, only_counts: !repairs, ..Self::at(queue, Bookmark::default()) }
+    }
+
+    fn at(queue: Generation, bookmark: Bookmark) -> Self {
+        Self { queue, bookmark, seen: BTreeSet::new(), only_counts: false }
     }
 
     pub(crate) async fn run_once(&mut self, ctx: &Context, limits: &ReapLimits) -> Result<Reaped> {
@@ -145,7 +157,9 @@ impl Reaper {
         if digest.expires_at_ms.is_some() {
             return Ok(digest.has_expired(now_ms).then_some(Why::Expired));
         }
-        if Duration::from_millis(now_ms.saturating_sub(digest.made_at_ms)) < limits.min_age {
+        if Duration::from_millis(now_ms.saturating_sub(digest.made_at_ms)) < limits.min_age
+            || self.seen.contains(&id.uid)
+        {
             return Ok(None);
         }
         match locate(&*ctx.store, self.queue, id).await {
@@ -178,14 +192,12 @@ impl Reaper {
         );
         let expired = same.iter().filter(|((.., why), _)| *why == Why::Expired).count() as i64;
         if expired > 0 {
-            ops.extend(codec::or_report(add_to_totals(
-                self.queue.totals(),
-                &totals,
-                Tally::of_lasting_digests(-expired),
-            )));
+            let mut tally = Tally::default();
+            tally.add(Row::LastingDigests, -expired);
+            ops.extend(codec::or_report(add_to_totals(self.queue.totals(), &totals, tally)));
         }
         ops.extend((*dir == self.queue.run_locks()).then(|| Op::touch(self.queue.wake())));
-        if !same.is_empty() && ctx.store.try_commit(&ops).await? {
+        if !same.is_empty() && (self.only_counts || ctx.store.try_commit(&ops).await?) {
             for ((.., why), _) in same {
                 *(if why == Why::Expired { &mut reaped.expired } else { &mut reaped.orphaned }) += 1;
             }

@@ -3,11 +3,9 @@
 //! Every transaction rewrites the record, on condition that it is as it was before anything else was read. So a
 //! recovery that has stalled cannot delete a later claimant's lock, and anyone may finish what another began.
 
-use std::sync::Arc;
-
 use crate::codec;
 use crate::error::Result;
-use crate::layout::Place;
+use crate::lookup::held_locks;
 use crate::message::{Lock, Slot, Stored, transition};
 use crate::owner::OwnerRecord;
 use crate::owner::ledger::{Ledger, MAX_QUEUES};
@@ -18,7 +16,6 @@ use crate::token::{Generation, OwnerId};
 const LOCKS_AT_ONCE: usize = 96;
 /// Each record is written again, and may be large.
 const BYTES_AT_ONCE: usize = 512 * 1024;
-const BUCKETS_AT_ONCE: usize = 16;
 /// Conflicts come from others' progress, unless a node was changed by hand.
 const MAX_CONFLICTS_IN_A_ROW: usize = 32;
 
@@ -133,30 +130,14 @@ impl Recovery<'_> {
     }
 
     async fn release_queue(&mut self, queue: Generation) -> Result<(), Stop> {
-        let dirs = self.store.list(&queue.locks(), Freshness::Monotonic).await?;
-        let buckets: Vec<_> = dirs
-            .iter()
-            .filter_map(|dir| {
-                Some(Arc::new(queue.bucket(Place::parse(&dir.name).filter(|place| place.log.is_ready())?)))
-            })
-            .collect();
-        for buckets in buckets.chunks(BUCKETS_AT_ONCE) {
-            let dirs: Vec<Path> = buckets.iter().map(|bucket| bucket.locks.clone()).collect();
-            let listings = self.store.snapshot(&[], &dirs, Freshness::Monotonic).await?.dirs;
-            for (bucket, listing) in buckets.iter().zip(listings) {
-                let slots: Vec<Slot> = listing.iter().filter_map(|lock| Slot::new(bucket, &lock.name)).collect();
-                let locks: Vec<Path> = slots.iter().map(Slot::lock).collect();
-                let nodes = self.store.read_all(&locks, Freshness::Monotonic).await?;
-                let held = |((slot, path), node): ((Slot, &Path), Option<Node>)| {
-                    let lock: Lock = codec::or_report(codec::decode(path, &node?))?;
-                    (lock.owner == self.owner.0).then_some((slot, lock))
-                };
-                let held: Vec<(Slot, Lock)> = slots.into_iter().zip(&locks).zip(nodes).filter_map(held).collect();
-                let mut rest = &held[..];
-                while !rest.is_empty() {
-                    rest = &rest[self.release(queue, &rest[..rest.len().min(LOCKS_AT_ONCE)]).await?..];
-                }
-            }
+        let own = |(slot, node): (Slot, Node)| {
+            let lock: Lock = codec::or_report(codec::decode(&slot.lock(), &node))?;
+            (lock.owner == self.owner.0).then_some((slot, lock))
+        };
+        let held: Vec<(Slot, Lock)> = held_locks(self.store, queue).await?.into_iter().filter_map(own).collect();
+        let mut rest = &held[..];
+        while !rest.is_empty() {
+            rest = &rest[self.release(queue, &rest[..rest.len().min(LOCKS_AT_ONCE)]).await?..];
         }
         Ok(())
     }

@@ -20,7 +20,6 @@ use crate::api::{Client, FromPayload, IntoResult, Job, Queue, completion};
 use crate::consume::{Claim, Consumer, Ending, Selection, Stay, Until};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::transition::Verdict;
-use crate::name::Name;
 
 /// Runs handlers on the messages of one or more queues, which share its slots fairly.
 ///
@@ -265,8 +264,7 @@ async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
     let (mut selections, mut unreadable): (Vec<Selection>, _) = (Vec::new(), None);
     for Route { queue, .. } in routes {
         match selections.iter_mut().find(|selection| selection.name == queue.name) {
-            Some(selection) if selection.kinds.is_empty() || queue.kinds.is_empty() => selection.kinds.clear(),
-            Some(selection) => selection.kinds.extend(queue.kinds.iter().cloned()),
+            Some(selection) => selection.kinds.widen(&queue.kinds),
             None => match queue.find_or_create().await {
                 Ok(found) => {
                     selections.push(Selection { set_aside: Default::default(), isolates_suspects: true, ..found })
@@ -285,11 +283,9 @@ async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
 impl Route {
     fn check(&self, client: &Client, others: &[Self]) -> Result<()> {
         let Queue { name, kinds, .. } = &self.queue;
-        let overlaps =
-            |theirs: &[Name]| kinds.is_empty() && theirs.is_empty() || kinds.iter().any(|k| theirs.contains(k));
         if !std::sync::Arc::ptr_eq(&self.queue.client.engine, &client.engine) {
             Err(Error::invalid(format_args!("the queue {name:?} belongs to another client than the worker")))
-        } else if others.iter().any(|other| other.queue.name == *name && overlaps(&other.queue.kinds)) {
+        } else if others.iter().any(|other| other.queue.name == *name && kinds.clash_with(&other.queue.kinds)) {
             Err(Error::invalid(format_args!("the worker has two handlers for the same messages of {name:?}")))
         } else {
             Ok(())

@@ -35,7 +35,7 @@ pub(super) struct Run {
 impl Run {
     pub(super) fn new(engine: Arc<Engine>, mut routes: Vec<Route>, pace: Pace, rule: Option<Rule>) -> Self {
         // A handler for certain kinds comes before one for all.
-        routes.sort_by_key(|route| route.queue.kinds.is_empty());
+        routes.sort_by_key(|route| route.queue.kinds.are_all());
         Self { engine, routes, pace, rule, handlers: JoinSet::new(), resting: VecDeque::new(), log: WorkLog::default() }
     }
 
@@ -106,7 +106,7 @@ impl Run {
     fn start(&mut self, mut claim: Claim) {
         let freed = claim.free_digest();
         let (name, kind) = (&claim.task.queue, claim.task.message.record.kind.as_deref());
-        let route = self.routes.iter().find(|Route { queue, .. }| queue.name == *name && queue.takes_kind(kind));
+        let route = self.routes.iter().find(|Route { queue, .. }| queue.name == *name && queue.kinds.take(kind));
         if let Some((claim, handler)) = route.and_then(|route| (route.handler)(claim)) {
             let turn = claim.task.message.is_suspect().then(|| self.engine.ctx.suspect_turn.clone());
             self.handlers.spawn(supervise(claim, handler, freed, turn, self.pace));

@@ -30,7 +30,11 @@ async fn a_failing_command_runs_out_of_attempts_and_can_be_retried(shell: Shell)
     dead.sort();
     assert_eq!(
         dead,
-        [r#"[1,"exit status: 65: reject 1"]"#, r#"[2,"exit status: 3: fail 2"]"#, r#"[2,"timed out after 2s"]"#]
+        [
+            r#"[1,"exit status: 65: reject 1"]"#,
+            r#"[2,"exit status: 3: fail 2"]"#,
+            r#"[2,"timed out after 2s: hang 2"]"#
+        ]
     );
 
     assert_eq!(shell.ok("coordq retry q --dead").await, "3\n");

@@ -20,5 +20,5 @@ async fn a_password_comes_from_the_url_a_file_or_the_environment_and_is_never_sh
     shell.fails("COORDQ_USER=me COORDQ_PASSWORD=wrong coordq ls q", 1, "the password is wrong").await;
     shell.fails("COORDQ_USER=me coordq ls q", 2, "no password").await;
     shell.fails("COORDQ_PASSWORD=x coordq ls q", 2, "no user").await;
-    shell.fails("COORDQ_USER=me COORDQ_PASSWORD_FILE=missing coordq ls q", 2, "\"missing\": No such file").await;
+    shell.fails("COORDQ_USER=me COORDQ_PASSWORD_FILE=missing coordq ls q", 2, "No such file").await;
 }

@@ -30,6 +30,8 @@ mod large;
 mod lifecycle;
 #[cfg(feature = "zookeeper")]
 mod logins;
+mod manual;
 mod messages;
+mod operating;
 mod usage;
 mod working;

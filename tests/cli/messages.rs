@@ -62,6 +62,7 @@ async fn bad_input_says_what_was_stored(shell: Shell) {
     shell.fails("coordq publish q < large", 1, "512 KiB").await;
     shell.fails("coordq publish q < /dev/zero", 1, "512 KiB").await;
     shell.fails("coordq publish q --lines < utf16", 1, "UTF-16").await;
+    shell.fails("printf 'a\\rb\\r' | coordq publish q --lines", 1, "CR alone").await;
     shell.fails("coordq publish '' x", 2, "queue name").await;
     shell.fails("echo x | coordq publish q --lines --kind ''", 2, "nothing is stored").await;
     assert_eq!(shell.ok("coordq stats --json").await, "");

@@ -15,6 +15,10 @@ async fn wrong_usage_exits_with_2_and_names_the_cause() {
         ("coordq poll q --wait 5", "unit"),
         ("coordq publish q x --at tomorrow", "2030-01-31"),
         ("coordq retry q", "<ID>"),
+        ("coordq publish q x --delay 5M", "m for minutes"),
+        ("coordq delete q", "<ID>"),
+        ("coordq delete q --title t --state dead", "cannot be used with"),
+        ("coordq zk://me:hunter2@127.0.0.1 stats", "zk://me:***@127.0.0.1"),
         ("coordq work q", "<CMD>"),
         ("coordq delete q 42", "not a message id"),
     ] {

@@ -10,6 +10,8 @@ on_servers!(
     a_command_that_cannot_start_stops_the_worker,
     a_signal_lets_the_command_finish,
     the_command_and_its_children_end_with_the_worker,
+    a_command_gets_sigterm_and_then_sigkill,
+    each_message_has_one_log_line_and_a_stalled_log_stops_nothing,
     a_frozen_worker_cannot_settle_what_another_took_over,
 );
 
@@ -35,7 +37,7 @@ async fn a_failed_command_runs_again(shell: Shell) {
     shell.ok("coordq publish q x").await;
     shell.fails("coordq poll q -- false", 1, "exit status: 1").await;
     let second_time = "sh -c 'echo run >> runs; test $(wc -l < runs) = 2'";
-    shell.fails(&format!("coordq work q --until-empty -- {second_time}"), 0, "a handler failed").await;
+    shell.fails(&format!("coordq work q --until-empty -- {second_time}"), 0, "WARN retrying").await;
     assert_eq!((shell.lines("runs").len(), shell.counts().await), (2, [0, 0, 1]));
 }
 
@@ -95,4 +97,45 @@ async fn a_frozen_worker_cannot_settle_what_another_took_over(shell: Shell) {
     assert_eq!(shell.counts().await, [0, 1, 0]);
     shell.write("second", "");
     assert_eq!((successor.finish().await.code, shell.counts().await), (0, [0, 0, 1]));
+}
+
+async fn a_command_gets_sigterm_and_then_sigkill(shell: Shell) {
+    shell.write(
+        "stubborn",
+        "exec 2> /dev/null; trap 'echo TERM > signalled' TERM; echo $$ > child; while true; do sleep 0.02; done",
+    );
+    shell.ok("coordq publish q x").await;
+    let endings = [
+        ("--shutdown-timeout 0s", Some(Signal::TERM), "released=1"),
+        ("--timeout 3s --backoff 0s --count 1", None, "timed out after 3s"),
+        ("", Some(Signal::KILL), ""),
+    ];
+    for (flags, signal, said) in endings {
+        shell.ok("rm -f child signalled").await;
+        let worker = shell.start(&format!("coordq work q --kill-after 1s {flags} -- sh stubborn 2> log"));
+        shell.await_lines("child", 1).await;
+        signal.into_iter().for_each(|signal| worker.signal(signal));
+        worker.finish().await;
+        shell.await_end_of("child").await;
+        assert!(
+            shell.lines("signalled") == ["TERM"] && shell.lines("log").concat().contains(said),
+            "{:?}",
+            shell.lines("log")
+        );
+    }
+}
+
+async fn each_message_has_one_log_line_and_a_stalled_log_stops_nothing(shell: Shell) {
+    shell.ok("printf '0\\n1\\n65\\n' | coordq publish q --lines --max-attempts 2").await;
+    let log = shell.json("coordq work q --json --until-empty --backoff 0s -- sh -c 'exit $(cat)' 2>&1").await;
+    let mut outcomes: Vec<_> =
+        log.iter().filter(|line| line["id"].is_string()).map(|line| line["message"].as_str().unwrap()).collect();
+    outcomes.sort_unstable();
+    assert_eq!(outcomes, ["completed", "dead", "dead", "retrying"]);
+
+    // The first command fills the pipe, which nobody reads, and goes on writing.
+    shell.ok("seq 20 | coordq publish q --lines && mkfifo unread").await;
+    let job = "sh -c 'test $(cat) != 1 || yes >&2'";
+    shell.ok(&format!("coordq work q --count 20 --concurrency 2 --timeout 3s -- {job} 2<> unread")).await;
+    assert_eq!(shell.counts().await, [0, 0, 20]);
 }

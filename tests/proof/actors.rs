@@ -334,10 +334,19 @@ impl Actor {
                 4 => {
                     queue.reap_digests(&ReapLimits { min_age: Duration::ZERO, ..ReapLimits::default() }).await.map(drop)
                 }
+                5 => self.audit().await,
                 _ => self.amend(&queue).await,
             };
             self.tolerate(outcome);
         }
+    }
+
+    /// Nothing is wrong, however busy the queues are, so a repair must find nothing to do.
+    async fn audit(&self) -> Result<()> {
+        for finding in self.client.repair().await?.into_iter().filter(|finding| finding.is_harmful) {
+            (self.record)(What::Surprised { error: format!("{finding:?}") });
+        }
+        Ok(())
     }
 
     async fn amend(&self, queue: &Queue<Payload>) -> Result<()> {

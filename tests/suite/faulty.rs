@@ -152,6 +152,10 @@ impl Store for Faulty {
         self.alive()?.stamp(path, age).await
     }
 
+    async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>> {
+        self.alive()?.stamp_left(path, age).await
+    }
+
     async fn space(&self, freshness: Freshness) -> Result<Option<Space>> {
         let space = *self.space.locked();
         if space.is_some() { Ok(space) } else { self.alive()?.space(freshness).await }

@@ -41,6 +41,7 @@ pub mod proxy;
 pub mod site;
 
 mod agents;
+mod auditing;
 mod consuming;
 mod damage;
 mod fixture;
@@ -49,6 +50,7 @@ mod inspecting;
 mod large;
 mod limits;
 mod lost_replies;
+mod moving;
 #[cfg(all(feature = "zookeeper", feature = "etcd"))]
 mod network;
 mod publishing;

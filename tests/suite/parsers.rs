@@ -7,6 +7,7 @@ use bytes::Bytes;
 use crate::config::Config;
 use crate::env::System;
 use crate::layout::{Log, Place};
+use crate::message::portable::Line;
 use crate::message::transition::{self, Grip, Occasion, Verdict};
 use crate::message::{Label, Lock, Pointer, Record, RunLock, Slot, Stored, Tally, TallyRecord, fields};
 use crate::name::Name;
@@ -44,6 +45,10 @@ fn parse_text(text: &str) {
     assert!(Place::parse(text).is_none_or(|place| place.to_string() == text));
     assert!(Name::from_escaped(text).is_none_or(|name| name.escaped() == text));
     let _ = OwnerId::parse_alive(text);
+    let id = MessageId { origin: Place { log: Log::Dead, bucket: 0 }, uid: Uid::new(0_u8) };
+    if let Ok(Line::Message(message)) = Line::parse(text.as_bytes(), id, 0) {
+        transition::restore(Generation(0), &message, u16::MAX, false);
+    }
 }
 
 fn parse_record(path: &Path, node: &Node) {

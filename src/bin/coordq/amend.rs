@@ -1,27 +1,20 @@
-//! The commands that change messages by id: `retry`, `hold`, `unhold`, `cancel`, `complete`, `fail`, `merge`, `delete`.
+//! The commands that change messages by id: `hold`, `unhold`, `cancel`, `complete`, `fail`, `merge`.
 
 use coordq::{Amended, Client, ErrorKind, MessageId, Queue, Raw};
 use serde_json::{Value, json};
 
-use crate::exit::{Code, Exit, Result, say};
+use crate::existing;
+use crate::exit::{Code, Exit, Result};
 use crate::get::titled;
+use crate::log::say;
 use crate::output::Output;
 
 const EXITS: &str = "\
-The id of each message that was changed is printed. The exit code is 1 if one is running, and 3 if one is not there or \
+With ids, each that was changed is printed. The exit code is 1 if one is running, and 3 if one is not there or \
 there was nothing to do.";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Make dead, retrying or scheduled messages ready now; a dead one gets its attempts back
-    #[command(mut_arg("ids", |ids| ids.required_unless_present("dead")))]
-    Retry {
-        #[command(flatten)]
-        named: Named,
-        /// Retry every dead message, and print how many
-        #[arg(long, conflicts_with_all = ["ids", "title"])]
-        dead: bool,
-    },
     /// Hold messages until they are let go
     Hold(Named),
     /// Let held messages go
@@ -52,15 +45,13 @@ pub enum Command {
         #[arg(long, value_name = "JSON", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
         fields: Value,
     },
-    /// Delete messages
-    Delete(Named),
 }
 
 #[derive(clap::Args)]
 #[command(after_help = EXITS)]
 pub struct Named {
     /// The queue
-    queue: String,
+    pub queue: String,
     /// The messages' ids
     #[arg(value_name = "ID", required_unless_present = "title")]
     ids: Vec<MessageId>,
@@ -72,8 +63,6 @@ pub struct Named {
 impl Command {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         match self {
-            Self::Retry { named, dead: true } => retry_dead(client.raw_queue(&named.queue)?, output).await,
-            Self::Retry { named, .. } => named.each(client, output, "retry", Queue::retry).await,
             Self::Hold(named) => named.each(client, output, "hold", Queue::hold).await,
             Self::Unhold(named) => named.each(client, output, "unhold", Queue::unhold).await,
             Self::Cancel { named, reason } => {
@@ -86,42 +75,31 @@ impl Command {
             Self::Merge { named, fields } => {
                 named.each(client, output, "merge", async |q, id| q.merge(id, &fields).await).await
             }
-            Self::Delete(named) => named.each(client, output, "delete", Queue::delete).await,
         }
     }
 }
 
-async fn retry_dead(queue: Queue<Raw>, output: &mut Output) -> Result {
-    if !queue.exists().await? {
-        return Err(Exit::no_queue(Code::NothingToDo, queue.name()));
-    }
-    let (retried, left) = (queue.retry_dead().await?, queue.stats().await?.dead);
-    output.result(retried, || json!({ "queue": queue.name(), "retried": retried }));
-    output.flush().await?;
-    if left > 0 {
-        say(format_args!(
-            "dead now: {left}, having failed again or lost their title to an equal; see `coordq ls --state dead`"
-        ));
-    }
-    if retried == 0 { Err(Exit::quiet(Code::NothingToDo)) } else { Ok(()) }
-}
-
 impl Named {
-    async fn each(
-        mut self,
+    pub fn names_any(&self) -> bool {
+        self.title.is_some() || !self.ids.is_empty()
+    }
+
+    pub async fn ids(&self, queue: &Queue<Raw>) -> Result<Vec<MessageId>> {
+        match &self.title {
+            Some(title) => Ok(vec![titled(queue, title).await?]),
+            None => Ok(self.ids.clone()),
+        }
+    }
+
+    pub async fn each(
+        self,
         client: &Client,
         output: &mut Output,
         verb: &str,
         amend: impl AsyncFn(&Queue<Raw>, MessageId) -> coordq::Result<Amended>,
     ) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
-        if let Some(title) = &self.title {
-            let missing =
-                || Exit::new(Code::NothingToDo, format_args!("no message in {:?} has the title {title:?}", self.queue));
-            self.ids.push(titled(&queue, title).await?.ok_or_else(missing)?);
-        }
-        let mut code = Code::Done;
-        for id in self.ids {
+        let (queue, mut code) = (existing::queue(client, &self.queue, Code::NothingToDo).await?, Code::Done);
+        for id in self.ids(&queue).await? {
             let nothing_to_do = match amend(&queue, id).await {
                 Ok(Amended::Done) => {
                     output.result(id, || json!({ "id": id }));

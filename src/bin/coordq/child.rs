@@ -6,12 +6,14 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use coordq::{Job, MAX_PAYLOAD_BYTES, Raw};
-use futures::FutureExt;
 use futures::future::maybe_done;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+use tokio::time::{sleep, timeout};
 
 use crate::exit::{Exit, Result};
-use crate::reaper::Reaper;
+use crate::group::Groups;
+use crate::parse;
 
 /// `EX_DATAERR`: the input is wrong, so running it again would not help.
 const REJECTS: i32 = 65;
@@ -19,82 +21,130 @@ const KEPT_STDERR_BYTES: usize = 900;
 /// Something that the command left running may keep its pipes open for ever.
 const LAST_OUTPUT: Duration = Duration::from_millis(200);
 
+/// The flags of a command that is run on messages.
+#[derive(clap::Args)]
+pub struct Terms {
+    /// End CMD if it runs for longer, which spends an attempt
+    #[arg(long, value_name = "DURATION", requires = "command", value_parser = parse::positive_duration)]
+    timeout: Option<Duration>,
+    /// How long CMD has between SIGTERM and SIGKILL
+    #[arg(long, value_name = "DURATION", default_value = "2s", requires = "command", value_parser = parse::duration)]
+    pub kill_after: Duration,
+    /// Store CMD's stdout, of at most 512 KiB, as the message's result
+    #[arg(long, requires = "command")]
+    pub result: bool,
+}
+
 pub struct Program {
     /// Never empty.
     command: Vec<OsString>,
-    /// Whether its stdout is the result.
-    has_result: bool,
-    reaper: Reaper,
+    terms: Terms,
+    pub groups: Groups,
 }
 
 pub enum Failed {
     /// The message is not at fault and no other would fare better, as when the command cannot start.
     Blameless(Exit),
+    /// It was told to stop.
+    Stopped,
     Attempt(String),
     Permanently(String),
 }
 
 impl Program {
-    pub fn new(command: Vec<OsString>, has_result: bool) -> Result<Self> {
-        let reaper = Reaper::start().map_err(|error| Exit::io("cannot start a helper process", error))?;
-        Ok(Self { command, has_result, reaper })
+    pub fn new(command: Vec<OsString>, terms: Terms) -> Result<Self> {
+        let groups = Groups::new().map_err(|error| Exit::io("cannot start a helper process", error))?;
+        Ok(Self { command, terms, groups })
     }
 
-    /// Gives its stdout, if that is the result. Dropping the future kills the command, with whatever it has started.
-    pub async fn run(&self, job: &Job<Raw>) -> Result<Raw, Failed> {
+    /// Gives its stdout, if that is the result. When `stop` completes, or sooner if the future is dropped, the command is
+    /// ended with whatever it has started.
+    pub async fn run(&self, job: &Job<Raw>, stop: impl Future<Output = ()>) -> Result<Raw, Failed> {
         let name = &self.command[0];
-        let mut command = tokio::process::Command::new(name);
-        command.args(&self.command[1..]).stdin(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true);
-        command.stdout(if self.has_result { Stdio::piped() } else { Stdio::inherit() });
-        command.env("COORDQ_ID", job.id().to_string()).env("COORDQ_TOKEN", job.token().to_string());
-        command.env("COORDQ_ATTEMPT", job.attempt().to_string());
-        // A group of its own can be killed whole, and does not get the Ctrl-C that asks the worker to let it finish.
-        #[cfg(unix)]
-        command.process_group(0);
         let hint = if name.to_string_lossy().contains(' ') { " (there is no shell; use sh -c for one)" } else { "" };
-        let mut child = command
-            .spawn()
-            .map_err(|error| Failed::Blameless(Exit::io(&format!("cannot run {name:?}{hint}"), error)))?;
-        let group = self.reaper.watch(child.id());
+        let unstartable = |error| Failed::Blameless(Exit::io(&format!("cannot run {name:?}{hint}"), error));
+        let mut group = self.groups.spawn(&mut self.command_for(job)).map_err(unstartable)?;
 
-        let (stdin, stdout, stderr) = (child.stdin.take(), child.stdout.take(), child.stderr.take());
+        let (stdin, stdout, stderr) =
+            (group.leader.stdin.take(), group.leader.stdout.take(), group.leader.stderr.take());
         let (mut result, mut complaint) = (Vec::new(), Vec::new());
-        let status = {
+        let ended = {
             let feed = async {
                 if let Some(mut stdin) = stdin {
                     // A command is free not to read its input.
                     let _ = stdin.write_all(job.payload()).await;
                 }
-                std::future::pending::<()>().await
             };
-            let mut read_result = pin!(maybe_done(keep_start(stdout, &mut result)));
-            let mut read_complaint = pin!(maybe_done(pass_on_and_keep_end(stderr, &mut complaint)));
-            let status = tokio::select! {
-                status = child.wait() => status,
-                _ = async { tokio::join!(feed, read_result.as_mut(), read_complaint.as_mut()) } => child.wait().await,
-            };
-            if status.as_ref().is_ok_and(|status| status.success()) {
-                // A result is never cut short, so this waits for whoever still has that pipe.
-                tokio::select! {
-                    () = read_result => {}
-                    () = read_complaint.as_mut().then(|()| std::future::pending()) => {}
+            let supervise = async {
+                let finish = async {
+                    let mut read_result = pin!(maybe_done(keep_start(stdout, &mut result)));
+                    let status = beside(read_result.as_mut(), group.leader.wait()).await;
+                    if status.as_ref().is_ok_and(|status| status.success()) {
+                        // A result is never cut short, so this waits for whoever still has that pipe.
+                        read_result.await;
+                    }
+                    status.map_err(|error| Some(format!("cannot wait for {name:?}: {error}")))
+                };
+                let limit = self.terms.timeout.unwrap_or(Duration::MAX);
+                let ended = tokio::select! {
+                    biased;
+                    ended = finish => ended,
+                    () = stop => Err(None),
+                    () = sleep(limit), if self.terms.timeout.is_some() => Err(Some(format!("timed out after {}", humantime::format_duration(limit)))),
+                };
+                if ended.is_ok() {
+                    group.forget()
+                } else {
+                    group.end(self.terms.kill_after).await
                 }
-            }
-            group.forget();
-            let _ = tokio::time::timeout(LAST_OUTPUT, read_complaint).await;
-            status.map_err(|error| Failed::Attempt(format!("cannot wait for {name:?}: {error}")))?
+                ended
+            };
+            let mut read_complaint = pin!(maybe_done(pass_on_and_keep_end(stderr, &mut complaint)));
+            let ended = beside(async { _ = tokio::join!(feed, read_complaint.as_mut()) }, supervise).await;
+            let _ = timeout(LAST_OUTPUT, read_complaint).await;
+            ended
         };
 
         let complaint = String::from_utf8_lossy(&complaint);
-        let error = || format!("{status}: {}", complaint.trim()).trim_end_matches(": ").to_owned();
+        let error = |cause: String| format!("{cause}: {}", complaint.trim()).trim_end_matches(": ").to_owned();
+        let status = ended.map_err(|cause| cause.map_or(Failed::Stopped, |cause| Failed::Attempt(error(cause))))?;
         match status.code() {
             Some(0) if result.len() > MAX_PAYLOAD_BYTES => {
                 Err(Failed::Permanently("its result is over the limit of 512 KiB".into()))
             }
             Some(0) => Ok(result.into()),
-            Some(REJECTS) => Err(Failed::Permanently(error())),
-            _ => Err(Failed::Attempt(error())),
+            Some(REJECTS) => Err(Failed::Permanently(error(status.to_string()))),
+            _ => Err(Failed::Attempt(error(status.to_string()))),
         }
+    }
+
+    fn command_for(&self, job: &Job<Raw>) -> Command {
+        let mut command = Command::new(&self.command[0]);
+        command.args(&self.command[1..]).stdin(Stdio::piped()).stderr(Stdio::piped());
+        command.stdout(if self.terms.result { Stdio::piped() } else { Stdio::inherit() });
+        let variables = [
+            ("COORDQ_ID", job.id().to_string()),
+            ("COORDQ_ATTEMPT", job.attempt().to_string()),
+            ("COORDQ_TOKEN", job.token().to_string()),
+            ("COORDQ_QUEUE", job.queue().to_owned()),
+            ("COORDQ_KIND", job.kind().unwrap_or_default().to_owned()),
+            ("COORDQ_TITLE", job.title().unwrap_or_default().to_owned()),
+            ("COORDQ_HEADERS", serde_json::json!(job.headers()).to_string()),
+            ("COORDQ_FIELDS", serde_json::Value::from(job.fields()).to_string()),
+        ];
+        // The environment cannot hold a NUL, and a name that has one must not stop the worker.
+        command.envs(variables.map(|(name, value)| (name, value.replace('\0', "\u{fffd}"))));
+        command
+    }
+}
+
+/// Runs `chore` for as long as `main` takes.
+async fn beside<T>(chore: impl Future<Output = ()>, main: impl Future<Output = T>) -> T {
+    let mut main = pin!(main);
+    tokio::select! {
+        biased;
+        () = chore => main.await,
+        output = &mut main => output,
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 
 use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
-use crate::parse;
+use crate::{existing, parse};
 
 const SETTINGS: &str = "\
 Settings:
@@ -51,8 +51,7 @@ impl Args {
         };
         apply(&mut Settings::default())?;
         let settings = match self.changes.is_empty() {
-            true if !queue.exists().await? => return Err(Exit::no_queue(Code::Failed, &self.queue)),
-            true => queue.settings().await?,
+            true => existing::queue(client, &self.queue, Code::Failed).await?.settings().await?,
             false => queue.configure(|settings| drop(apply(settings))).await?,
         };
         if output.is_json {
@@ -68,10 +67,7 @@ impl Args {
 
 impl Switch {
     pub async fn set_paused(self, client: &Client, is_paused: bool) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
-        if !queue.exists().await? {
-            return Err(Exit::no_queue(Code::Failed, &self.queue));
-        }
+        let queue = existing::queue(client, &self.queue, Code::Failed).await?;
         Ok(if is_paused { queue.pause().await } else { queue.resume().await }?)
     }
 }

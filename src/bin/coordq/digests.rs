@@ -5,9 +5,10 @@ use std::time::Duration;
 use coordq::{Client, ReapLimits, Reaped, StreamExt};
 use serde_json::json;
 
-use crate::exit::{Code, Exit, Result};
-use crate::output::{Output, timestamp};
+use crate::exit::{Code, Result};
+use crate::output::Output;
 use crate::parse;
+use crate::text::timestamp;
 
 /// List the digests that make messages unique, or reap those that have expired or lost their message
 #[derive(clap::Args)]
@@ -30,10 +31,7 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
-        if !queue.exists().await? {
-            return Err(Exit::no_queue(Code::Failed, &self.queue));
-        }
+        let queue = crate::existing::queue(client, &self.queue, Code::Failed).await?;
         if self.reap {
             let mut limits = ReapLimits::default();
             limits.max_digests = self.limit.unwrap_or(limits.max_digests);

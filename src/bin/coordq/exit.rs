@@ -1,12 +1,11 @@
 //! How a command ends: its exit code, and what it says on stderr.
 
 use std::fmt::Display;
-use std::io::Write;
 use std::process::ExitCode;
 
 use coordq::ErrorKind;
 
-use crate::output::printable;
+use crate::log::say;
 
 pub type Result<T = (), E = Exit> = std::result::Result<T, E>;
 
@@ -47,8 +46,9 @@ impl Exit {
         Self::failed(format_args!("{operation}: {error}"))
     }
 
-    pub fn no_queue(code: Code, name: &str) -> Self {
-        Self::new(code, format_args!("there is no queue {name:?}; `coordq stats` lists them"))
+    /// Adds what follows from it.
+    pub fn and(self, consequence: impl Display) -> Self {
+        Self::new(self.code, format_args!("{}; {consequence}", self.message))
     }
 
     pub fn report(self) -> ExitCode {
@@ -57,11 +57,6 @@ impl Exit {
         }
         ExitCode::from(self.code as u8)
     }
-}
-
-/// Writes a line to stderr, if that is still there.
-pub fn say(message: impl Display) {
-    let _ = writeln!(std::io::stderr(), "coordq: {}", printable(message.to_string().as_bytes(), ""));
 }
 
 impl From<coordq::Error> for Exit {

@@ -8,12 +8,32 @@ use futures::TryStreamExt;
 use serde_json::{Value, json};
 
 use crate::exit::{Code, Exit, Result};
-use crate::output::{Output, printable, timestamp, with_bytes};
-use crate::parse;
+use crate::output::{Output, with_bytes};
+use crate::text::{BOLD, moment, painted, printable, timestamp};
+use crate::{existing, parse};
 
-/// Show one message; exit with 3 if it is not there
+/// Show one message with its errors and payload; exit with 3 if it is not there
 #[derive(clap::Args)]
 pub struct Get {
+    #[command(flatten)]
+    one: One,
+}
+
+/// Wait until a message ends, and print its result; exit with 1 if it is dead, and with 3 if it is not there
+#[derive(clap::Args)]
+#[command(
+    after_help = "A message with no result is not there once it is completed, unless it was published with --keep."
+)]
+pub struct Await {
+    #[command(flatten)]
+    one: One,
+    /// Give up after this long, and exit with 4
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    timeout: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+struct One {
     /// The queue
     queue: String,
     /// The message's id
@@ -24,46 +44,26 @@ pub struct Get {
     title: Option<String>,
 }
 
-/// Wait until a message ends, and print its result; exit with 1 if it is dead, and with 3 if it is not there
-#[derive(clap::Args)]
-#[command(
-    after_help = "A message with no result is not there once it is completed, unless it was published with --keep."
-)]
-pub struct Await {
-    /// The queue
-    queue: String,
-    /// The message's id
-    id: MessageId,
-    /// Give up after this long, and exit with 4
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
-    timeout: Option<Duration>,
+impl One {
+    async fn find(&self, client: &Client) -> Result<(Queue<Raw>, MessageId)> {
+        let queue = existing::queue(client, &self.queue, Code::Failed).await?;
+        let id = match self.id {
+            Some(id) => id,
+            None => titled(&queue, self.title.as_deref().unwrap_or_default()).await?,
+        };
+        Ok((queue, id))
+    }
 }
 
 impl Get {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
-        let missing = || Exit::new(Code::NothingToDo, format_args!("there is no such message in {:?}", self.queue));
-        if !queue.exists().await? {
-            return Err(Exit::no_queue(Code::Failed, &self.queue));
-        }
-        let id = match &self.title {
-            Some(title) => titled(&queue, title).await?,
-            None => self.id,
-        };
-        let message = object(&queue.get(id.ok_or_else(missing)?).await?.ok_or_else(missing)?);
+        let (queue, id) = self.one.find(client).await?;
+        let missing = || Exit::new(Code::NothingToDo, format_args!("there is no such message in {:?}", queue.name()));
+        let message = queue.get(id).await?.ok_or_else(missing)?;
         if output.is_json {
-            output.json(&message);
-        }
-        let has_value = |value: &Value| !value.is_null() && *value != json!({}) && *value != json!([]);
-        for (key, value) in message
-            .as_object()
-            .into_iter()
-            .flatten()
-            .filter(|(_, value)| !output.is_json && has_value(value))
-            .collect::<Vec<_>>()
-        {
-            let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-            output.line(format_args!("{key:14} {}", printable(text.as_bytes(), "")));
+            output.json(&object(&message))
+        } else {
+            show(message, output)
         }
         output.flush().await
     }
@@ -71,16 +71,48 @@ impl Get {
 
 impl Await {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
-        if !queue.exists().await? {
-            return Err(Exit::no_queue(Code::Failed, &self.queue));
-        }
-        print_outcome(&queue, self.id, self.timeout, output).await
+        let (queue, id) = self.one.find(client).await?;
+        print_outcome(&queue, id, self.timeout, output).await
+    }
+}
+
+fn show(message: MessageInfo, output: &mut Output) {
+    let count = |count: u32| (count > 0).then(|| count.to_string());
+    let facts = [
+        ("title", message.title),
+        ("kind", message.kind),
+        ("priority", Some(message.priority.to_string())),
+        ("attempts", Some(message.attempts.to_string())),
+        ("crashes", count(message.crashes)),
+        ("published", Some(moment(message.published_at))),
+        ("due", message.due_at.map(moment)),
+        ("expires", message.expires_at.map(moment)),
+        ("started", message.started_at.map(moment)),
+        ("ended", message.ended_at.map(moment)),
+        ("host", message.host),
+        ("worker", message.worker),
+        ("fields", (!message.fields.is_empty()).then(|| Value::from(message.fields).to_string())),
+    ];
+    let headers = message.headers.iter().map(|(name, value)| ("header", Some(format!("{name}={value}"))));
+    output.line(format_args!("{:10} {}", "id", message.id));
+    output.line(format_args!("{:10} {}", "state", painted(message.state, crate::ls::style(message.state))));
+    for (name, value) in facts.into_iter().chain(headers).filter_map(|(name, value)| Some((name, value?))) {
+        output.line(format_args!("{name:10} {}", printable(value.as_bytes(), "")));
+    }
+    let mut section = |heading: String, bytes: &[u8]| {
+        output.line(format_args!("\n{}", painted(printable(heading.as_bytes(), ""), BOLD)));
+        output.bytes(bytes, b"\n");
+    };
+    for error in &message.errors {
+        section(format!("error at {} on {}:", moment(error.at), error.host), error.text.as_bytes());
+    }
+    for (name, bytes) in message.result.iter().map(|result| ("result", result)).chain([("payload", &message.payload)]) {
+        section(format!("{name}, {} bytes:", bytes.len()), bytes);
     }
 }
 
 /// The message that has this title now or, failing that, the last that is dead or else completed and had it.
-pub async fn titled(queue: &Queue<Raw>, title: &str) -> Result<Option<MessageId>> {
+pub async fn titled(queue: &Queue<Raw>, title: &str) -> Result<MessageId> {
     let mut found = queue.id_of(title).await?;
     for state in [State::Dead, State::Completed] {
         if found.is_none() {
@@ -90,7 +122,9 @@ pub async fn titled(queue: &Queue<Raw>, title: &str) -> Result<Option<MessageId>
             found = queue.list().state(state).stream().try_fold(None, last).await?;
         }
     }
-    Ok(found)
+    found.ok_or_else(|| {
+        Exit::new(Code::NothingToDo, format_args!("no message in {:?} has the title {title:?}", queue.name()))
+    })
 }
 
 pub async fn print_outcome(

@@ -1,6 +1,5 @@
 //! Splits input into messages, one a line.
 
-use coordq::MAX_PAYLOAD_BYTES;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
 use crate::exit::{Exit, Result};
@@ -18,13 +17,16 @@ pub struct Line {
 pub struct Lines<R> {
     input: BufReader<R>,
     read: u64,
+    max_bytes: usize,
+    /// What to call that.
+    limit: &'static str,
     /// Kept until the lines before it have been handed out.
     error: Option<Exit>,
 }
 
 impl<R: AsyncRead + Unpin> Lines<R> {
-    pub fn new(input: R) -> Self {
-        Self { input: BufReader::with_capacity(BUFFER_BYTES, input), read: 0, error: None }
+    pub fn new(input: R, max_bytes: usize, limit: &'static str) -> Self {
+        Self { input: BufReader::with_capacity(BUFFER_BYTES, input), read: 0, max_bytes, limit, error: None }
     }
 
     /// The next line that is not empty, and those after it that have already arrived. None means the end.
@@ -47,8 +49,8 @@ impl<R: AsyncRead + Unpin> Lines<R> {
 
     async fn next_line(&mut self) -> Result<Option<Vec<u8>>> {
         let mut line = Vec::new();
-        let mut bounded = (&mut self.input).take((BOM.len() + MAX_PAYLOAD_BYTES + "\r\n".len() + 1) as u64);
-        if bounded.read_until(b'\n', &mut line).await.map_err(|error| Exit::io("cannot read stdin", error))? == 0 {
+        let mut bounded = (&mut self.input).take((BOM.len() + self.max_bytes + "\r\n".len() + 1) as u64);
+        if bounded.read_until(b'\n', &mut line).await.map_err(|error| Exit::io("cannot read the input", error))? == 0 {
             return Ok(None);
         }
         self.read += 1;
@@ -60,10 +62,13 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         if self.read == 1 && line.starts_with(BOM) {
             line.drain(..BOM.len());
         }
-        line.pop_if(|byte| *byte == b'\n');
+        let is_unended = line.pop_if(|byte| *byte == b'\n').is_none();
         line.pop_if(|byte| *byte == b'\r');
-        if line.len() > MAX_PAYLOAD_BYTES {
-            return Err(Exit::failed(format_args!("line {} is over the payload limit of 512 KiB", self.read)));
+        if self.read == 1 && is_unended && line.contains(&b'\r') {
+            return Err(Exit::failed("the input's lines end in CR alone; pipe it through `tr '\\r' '\\n'`"));
+        }
+        if line.len() > self.max_bytes {
+            return Err(Exit::failed(format_args!("line {} is over {}", self.read, self.limit)));
         }
         Ok(Some(line))
     }

@@ -2,48 +2,49 @@
 
 mod amend;
 mod bench;
+mod bulk;
 mod child;
 mod config;
 mod digests;
+mod doctor;
+mod existing;
 mod exit;
+mod export;
+mod filters;
 mod get;
+mod group;
+mod help;
+mod import;
 mod lines;
+mod log;
 mod ls;
 mod output;
 mod parse;
 mod poll;
+mod progress;
 mod publish;
 mod reaper;
 mod remove;
 mod stats;
 mod subscribe;
+mod text;
 mod work;
+mod workers;
 
-use std::io::IsTerminal;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use coordq::Client;
-use tracing_subscriber::EnvFilter;
 
-use crate::exit::{Exit, Result};
+use crate::exit::{Code, Exit, Result};
+use crate::log::Manner;
 use crate::output::Output;
-
-const EXAMPLES: &str = "\
-Exit codes: 0 done, 1 failed, 2 wrong usage, 3 nothing to do, 4 outcome unknown.
-
-Examples:
-  export COORDQ_URL=zk://localhost:2181
-  coordq publish emails 'hello'
-  coordq publish emails --lines < addresses.txt
-  coordq work emails --concurrency 8 -- ./send-email
-  coordq stats";
 
 /// A work queue on ZooKeeper or etcd.
 #[derive(Parser)]
-#[command(version, after_help = EXAMPLES)]
+#[command(version)]
 struct Cli {
-    /// The store: zk://HOST[:PORT][,HOST...][/ROOT], or the same with etcd://
+    /// The store: zk://[USER@]HOST[:PORT][,HOST...][/ROOT], or the same with etcd://
     #[arg(long, global = true, env = "COORDQ_URL", hide_env_values = true, display_order = 100)]
     url: Option<String>,
     /// Print results as JSON, one object a line
@@ -60,9 +61,12 @@ enum Command {
     Subscribe(subscribe::Args),
     Work(work::Args),
     Stats(stats::Args),
+    Workers(workers::Args),
     Ls(ls::Args),
     Get(get::Get),
     Await(get::Await),
+    Retry(bulk::Retry),
+    Delete(bulk::Delete),
     #[command(flatten)]
     Amend(amend::Command),
     Clear(remove::Clear),
@@ -73,39 +77,59 @@ enum Command {
     /// Let a paused queue's consumers go on
     Resume(config::Switch),
     Digests(digests::Args),
+    Doctor(doctor::Args),
+    Export(export::Args),
+    Import(import::Args),
     Bench(bench::Args),
+    /// Print a script that completes coordq's commands and flags in a shell
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
     #[command(name = reaper::COMMAND, hide = true)]
     Reaper,
 }
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
-    if matches!(cli.command, Command::Reaper) {
-        return reaper::serve();
-    }
-    let is_lasting = matches!(cli.command, Command::Work(_) | Command::Subscribe(_));
-    let filter = EnvFilter::try_from_env("COORDQ_LOG");
-    let filter = filter.unwrap_or_else(|_| EnvFilter::new(if is_lasting { "coordq=info" } else { "coordq=warn" }));
-    let has_colour = std::io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
-    let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_ansi(has_colour);
-    logs.with_writer(std::io::stderr).log_internal_errors(false).init();
-
+    let cli = help::with_examples(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    let cli = match cli {
+        Ok(Cli { command: Command::Reaper, .. }) => return reaper::serve(),
+        Ok(cli) => cli,
+        Err(error) if text::without_passwords(&error.to_string()) == error.to_string() => error.exit(),
+        Err(error) => {
+            eprintln!("{}The store's URL goes after --url.", text::without_passwords(&error.to_string()));
+            return ExitCode::from(Code::Usage as u8);
+        }
+    };
+    log::start(match cli.command {
+        Command::Work(_) => Manner::Worker { is_json: cli.json },
+        Command::Subscribe(_) => Manner::Lasting,
+        _ => Manner::Brief,
+    });
     let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| {
         let outcome = runtime.block_on(run(cli));
         // A read of stdin cannot be cancelled, and must not keep the process alive.
         runtime.shutdown_background();
         outcome
     });
-    outcome
+    let code = outcome
         .unwrap_or_else(|error| Err(Exit::io("cannot start", error)))
-        .map_or_else(Exit::report, |()| ExitCode::SUCCESS)
+        .map_or_else(Exit::report, |()| ExitCode::SUCCESS);
+    log::flush();
+    code
 }
 
 async fn run(cli: Cli) -> Result {
+    let output = &mut Output::new(cli.json);
+    if let Command::Completions { shell } = cli.command {
+        let mut script = Vec::new();
+        clap_complete::generate(shell, &mut Cli::command(), "coordq", &mut script);
+        output.line(String::from_utf8_lossy(&script).trim_end());
+        return output.flush().await;
+    }
     let url = cli.url.filter(|url| !url.is_empty());
     let url =
         url.ok_or_else(|| Exit::usage("no store given: pass --url or set COORDQ_URL, e.g. zk://localhost:2181"))?;
-    let output = &mut Output::new(cli.json);
     let is_memory = url.trim().to_ascii_lowercase().starts_with("memory:");
     let connect = match &cli.command {
         // Named, so that its consumers share the store.
@@ -113,6 +137,7 @@ async fn run(cli: Cli) -> Result {
         _ if is_memory => {
             return Err(Exit::usage("memory:// ends with this command, messages and all; use zk:// or etcd://"));
         }
+        Command::Doctor(args) => return args.run(&url, output).await,
         Command::Work(work::Args { name: Some(name), .. }) => Client::connect(&url).name(name),
         _ => Client::connect(&url),
     };
@@ -133,7 +158,12 @@ async fn run(cli: Cli) -> Result {
         Command::Resume(args) => args.set_paused(client, false).await,
         Command::Digests(args) => args.run(client, output).await,
         Command::Destroy(args) => args.run(client, output).await,
-        Command::Bench(_) | Command::Reaper => Ok(()),
+        Command::Workers(args) => args.run(client, output).await,
+        Command::Retry(args) => args.run(client, output).await,
+        Command::Delete(args) => args.run(client, output).await,
+        Command::Export(args) => args.run(client, output).await,
+        Command::Import(args) => args.run(client, output).await,
+        Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Reaper => Ok(()),
     };
     // What the command did stands, so this does not change its exit code.
     if let Err(error) = client.close().await {

@@ -1,13 +1,16 @@
 //! Results on stdout. Writes happen off the runtime's thread, so a slow reader never costs the client its session.
 
-use std::fmt::{Display, Write as _};
+use std::fmt::Display;
+use std::fs::File;
 use std::io::{self, IsTerminal, Read, Seek, Write as _};
+use std::sync::Arc;
 
 use base64::Engine;
 use coordq::{Delivery, Raw};
 use serde_json::{Value, json};
 
 use crate::exit::{Code, Exit, Result};
+use crate::text::{json_line, printable};
 
 /// How long a command that is told to stop waits for the reader of its output.
 pub const STALLED_READER: std::time::Duration = std::time::Duration::from_secs(1);
@@ -25,11 +28,19 @@ pub struct Output {
     pub is_json: bool,
     pub destination: Destination,
     buffer: Vec<u8>,
+    /// In place of stdout.
+    file: Option<Arc<File>>,
 }
 
 impl Output {
     pub fn new(is_json: bool) -> Self {
-        Self { is_json, destination: destination(), buffer: Vec::new() }
+        Self { is_json, destination: destination(), buffer: Vec::new(), file: None }
+    }
+
+    pub fn redirect(&mut self, file: File) {
+        let is_file = file.metadata().is_ok_and(|metadata| metadata.is_file());
+        (self.destination, self.file) =
+            (if is_file { Destination::File } else { Destination::Other }, Some(Arc::new(file)));
     }
 
     pub fn line(&mut self, text: impl Display) {
@@ -37,12 +48,7 @@ impl Output {
     }
 
     pub fn json(&mut self, object: &Value) {
-        // JSON leaves DEL and the C1 controls as they are, and some terminals obey them.
-        let escape = |mut text: String, c: char| {
-            let _ = if c.is_control() { write!(text, "\\u{:04x}", c as u32) } else { text.write_char(c) };
-            text
-        };
-        self.line(object.to_string().chars().fold(String::new(), escape));
+        self.line(json_line(&object.to_string()));
     }
 
     /// `object` with `--json`, and otherwise `text`.
@@ -107,11 +113,13 @@ impl Output {
     }
 
     async fn write(&mut self, syncs: bool) -> io::Result<()> {
-        let buffer = std::mem::take(&mut self.buffer);
+        let (buffer, file, is_shown) =
+            (std::mem::take(&mut self.buffer), self.file.clone(), self.destination == Destination::Terminal);
         let write = move || {
-            let mut stdout = stdout_file()?;
-            stdout.write_all(&buffer)?;
-            if syncs { stdout.sync_data() } else { Ok(()) }
+            let file = file.map_or_else(|| stdout_file().map(Arc::new), Ok)?;
+            let write = || (&*file).write_all(&buffer);
+            if is_shown { crate::progress::suspended(write) } else { write() }?;
+            if syncs { file.sync_data() } else { Ok(()) }
         };
         tokio::task::spawn_blocking(write).await?
     }
@@ -133,7 +141,7 @@ pub async fn reader_gone() {
 pub fn quiet_if_closed(error: io::Error) -> Exit {
     match error.kind() {
         io::ErrorKind::BrokenPipe => Exit::quiet(Code::Done),
-        _ => Exit::io("cannot write to stdout", error),
+        _ => Exit::io("cannot write the output", error),
     }
 }
 
@@ -163,37 +171,4 @@ pub fn with_bytes(mut object: Value, name: &str, bytes: &[u8]) -> Value {
         Err(_) => object[format!("{name}_base64")] = base64::prelude::BASE64_STANDARD.encode(bytes).into(),
     }
     object
-}
-
-pub fn timestamp(time: std::time::SystemTime) -> String {
-    humantime::format_rfc3339_millis(time).to_string()
-}
-
-/// Text that a terminal only shows. Bytes that are not UTF-8, and control characters but those in `kept`, are escaped.
-pub fn printable(bytes: &[u8], kept: &str) -> String {
-    let mut text = String::new();
-    for chunk in bytes.utf8_chunks() {
-        for c in chunk.valid().chars() {
-            if c.is_control() && !kept.contains(c) { text.extend(c.escape_default()) } else { text.push(c) }
-        }
-        text.extend(chunk.invalid().escape_ascii().map(char::from));
-    }
-    text
-}
-
-/// A table for people, with no rules to get in the way of `grep` and `awk`.
-pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut table = comfy_table::Table::new();
-    table.load_style(comfy_table::presets::NOTHING).set_header(header.to_vec());
-    table.add_rows(
-        rows.into_iter().map(|row| row.iter().map(|cell| printable(cell.as_bytes(), "")).collect::<Vec<_>>()),
-    );
-    table.column_iter_mut().for_each(|column| _ = column.set_padding((0, 2)));
-    table.trim_fmt()
-}
-
-/// To the second, and in no more than two units.
-pub fn age(age: std::time::Duration) -> String {
-    let text = humantime::format_duration(std::time::Duration::from_secs(age.as_secs())).to_string();
-    text.split(' ').take(2).collect()
 }

@@ -6,7 +6,18 @@ use clap::builder::{PossibleValuesParser, TypedValueParser};
 use coordq::{State, Unique};
 
 pub fn duration(text: &str) -> Result<Duration, String> {
-    humantime::parse_duration(text).map_err(|cause| cause.to_string())
+    // The parser would take it for months.
+    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
+        return Err("write m for minutes, or months for months".into());
+    }
+    humantime::parse_duration(&text.to_lowercase()).map_err(|cause| cause.to_string())
+}
+
+pub fn positive_duration(text: &str) -> Result<Duration, String> {
+    const YEAR: Duration = Duration::from_secs(365 * 86_400);
+    Some(duration(text)?)
+        .filter(|length| !length.is_zero() && *length <= YEAR)
+        .ok_or_else(|| "expected more than 0, and up to a year".into())
 }
 
 /// RFC 3339, or a date and time in the local zone.

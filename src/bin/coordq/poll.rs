@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use coordq::{Client, Delivery, Raw};
 
-use crate::child::{Failed, Program};
+use crate::child::{Failed, Program, Terms};
 use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
-use crate::parse;
+use crate::{existing, parse};
 
 /// Take one message, write its exact bytes to stdout, and ack it; exit with 3 if there is none
 #[derive(clap::Args)]
@@ -21,13 +21,9 @@ pub struct Args {
     /// Take only this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
-    /// Kill CMD if it runs for longer, which spends an attempt
-    #[arg(long, value_name = "DURATION", requires = "command", value_parser = parse::duration)]
-    timeout: Option<Duration>,
-    /// Store CMD's stdout as the message's result
-    #[arg(long, requires = "command")]
-    result: bool,
-    /// Run this on the message instead, and exit with 1 if it fails; see `work`. A signal kills it at once
+    #[command(flatten)]
+    terms: Terms,
+    /// Run this on the message instead, and exit with 1 if it fails; see `work`. A signal ends it
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -42,23 +38,25 @@ impl Args {
         let delivery = tokio::select! {
             biased;
             () = &mut shutdown => return Err(interrupted()),
-            delivery = take => delivery?.ok_or_else(|| Exit::quiet(Code::NothingToDo))?,
+            delivery = take => delivery?,
         };
-        let limit = self.timeout.unwrap_or(Duration::MAX);
+        let Some(delivery) = delivery else {
+            existing::queue(client, &self.queue, Code::NothingToDo).await?;
+            return Err(Exit::quiet(Code::NothingToDo));
+        };
+        let has_result = self.terms.result;
         let outcome = tokio::select! {
             biased;
-            () = shutdown => Err(Failed::Blameless(interrupted())),
             () = delivery.lost() => Err(Failed::Blameless(Exit::failed("stopped, because the claim is in doubt"))),
-            outcome = deal_with(&delivery, self.command, self.result, output) => outcome,
-            () = tokio::time::sleep(limit) => Err(Failed::Attempt(format!("timed out after {}", humantime::format_duration(limit)))),
+            outcome = deal_with(&delivery, self.command, self.terms, shutdown, output) => outcome,
         };
         match outcome {
-            Ok(stdout) if self.result => Ok(delivery.ack_with(stdout).await?),
+            Ok(stdout) if has_result => Ok(delivery.ack_with(stdout).await?),
             Ok(_) => Ok(delivery.ack().await?),
-            Err(Failed::Blameless(exit)) => {
+            Err(failed @ (Failed::Blameless(_) | Failed::Stopped)) => {
                 // Closing the client waits for it, and says so if it fails.
                 drop(delivery.release());
-                Err(exit)
+                Err(if let Failed::Blameless(exit) = failed { exit } else { interrupted() })
             }
             Err(Failed::Attempt(error)) => {
                 Err(delivery.fail(&error).await.map_or_else(Exit::from, |()| Exit::failed(error)))
@@ -73,13 +71,18 @@ impl Args {
 async fn deal_with(
     delivery: &Delivery<Raw>,
     command: Vec<OsString>,
-    has_result: bool,
+    terms: Terms,
+    stop: impl Future<Output = ()>,
     output: &mut Output,
 ) -> Result<Raw, Failed> {
     if command.is_empty() {
         output.delivery(delivery, b"");
         let unwritten = |error| Failed::Blameless(Exit::io("cannot write to stdout, so the message stays", error));
-        return output.commit().await.map(|()| Raw::default()).map_err(unwritten);
+        return tokio::select! {
+            biased;
+            () = stop => Err(Failed::Stopped),
+            written = output.commit() => written.map(|()| Raw::default()).map_err(unwritten),
+        };
     }
-    Program::new(command, has_result).map_err(Failed::Blameless)?.run(delivery).await
+    Program::new(command, terms).map_err(Failed::Blameless)?.run(delivery, stop).await
 }

@@ -10,11 +10,13 @@ use futures::stream::{self, FuturesOrdered};
 use serde_json::json;
 use tokio::io::AsyncReadExt;
 
-use crate::exit::{Code, Exit, Result, say};
+use crate::exit::{Code, Exit, Result};
 use crate::get::print_outcome;
 use crate::lines::Lines;
-use crate::output::{Output, STALLED_READER};
+use crate::log::say;
+use crate::output::{Destination, Output, STALLED_READER};
 use crate::parse;
+use crate::progress::Progress;
 
 /// Enough that the store never waits for stdin.
 const BATCHES_IN_FLIGHT: usize = 16;
@@ -70,7 +72,7 @@ pub struct Args {
     /// Replace an equal message that has not started
     #[arg(long)]
     replace: bool,
-    /// If the queue is full, wait this long for room
+    /// If the queue or the store is full, wait this long for room
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     wait_for_room: Option<Duration>,
     /// Wait until it ends and print its result instead of its id, as `coordq await` does
@@ -127,10 +129,16 @@ impl Args {
 
     async fn publish_lines(&self, queue: &Queue<Raw>, output: &mut Output) -> Result {
         let read = |mut lines: Lines<_>| async { Some((lines.next_batch().await, lines)) };
-        let mut batches = std::pin::pin!(stream::unfold(Lines::new(tokio::io::stdin()), read));
+        let mut batches = std::pin::pin!(stream::unfold(
+            Lines::new(tokio::io::stdin(), MAX_PAYLOAD_BYTES, "the payload limit of 512 KiB"),
+            read
+        ));
         let (mut in_flight, mut lines_in_flight) = (FuturesOrdered::new(), 0);
         let (mut report, mut is_reading) = (Report::default(), true);
         let mut interrupt = std::pin::pin!(coordq::shutdown_signal());
+        // On a terminal, the ids show the progress.
+        let progress =
+            (output.destination != Destination::Terminal).then(|| Progress::counting("lines published", None));
         while is_reading || !in_flight.is_empty() {
             // A batch that waits for room would be overtaken by the next.
             let most_batches = if self.wait_for_room.is_some() { 1 } else { BATCHES_IN_FLIGHT };
@@ -139,6 +147,7 @@ impl Args {
                 biased;
                 () = &mut interrupt, if is_reading => report.stop(Exit::failed("interrupted")),
                 Some((numbers, outcomes)) = in_flight.next() => {
+                    progress.iter().for_each(|progress| progress.add(Vec::len(&numbers)));
                     for (number, outcome) in std::iter::zip::<Vec<u64>, Vec<coordq::Result<Receipt>>>(numbers, outcomes) {
                         lines_in_flight -= 1;
                         outcome.iter().for_each(|&receipt| print(output, receipt));

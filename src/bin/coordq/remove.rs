@@ -1,14 +1,17 @@
 //! `coordq clear` and `coordq destroy`.
 
+use std::fmt::Display;
 use std::io::IsTerminal;
 
-use coordq::{Client, State};
+use coordq::{Client, State, Stats};
 use serde_json::json;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
+use crate::bulk::change_all;
 use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
-use crate::parse;
+use crate::progress::Progress;
+use crate::{existing, parse};
 
 /// Delete a queue's ready messages, or those in another state, and print how many
 #[derive(clap::Args)]
@@ -35,7 +38,7 @@ pub struct Destroy {
 }
 
 #[derive(clap::Args)]
-struct Consent {
+pub struct Consent {
     /// Do not ask first; needed when stdin is not a terminal
     #[arg(long)]
     force: bool,
@@ -43,48 +46,58 @@ struct Consent {
 
 impl Clear {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
-        let states =
-            State::ALL.iter().filter(|&&state| if self.all { state != State::Running } else { state == self.state });
-        self.consent.ask(client, "Clear", &self.queue, states).await?;
-        if !queue.exists().await? {
-            return Err(Exit::no_queue(Code::NothingToDo, &self.queue));
+        let (asks, queue) = (self.consent.is_needed()?, existing::queue(client, &self.queue, Code::NothingToDo).await?);
+        let is_cleared = |&state: &State| if self.all { state != State::Running } else { state == self.state };
+        let (states, stats): (Vec<State>, _) =
+            (State::ALL.iter().copied().filter(is_cleared).collect(), queue.stats().await?);
+        if asks {
+            self.consent
+                .ask(format_args!("Clear {:?}, deleting {} messages?", self.queue, counts(&stats, &states)))
+                .await?;
         }
-        let cleared = if self.all { queue.clear_all().await? } else { queue.clear(self.state).await? };
-        output.result(cleared, || json!({ "queue": self.queue, "cleared": cleared }));
-        output.flush().await
+        let total = states.iter().map(|&state| stats.count(state)).sum();
+        let changes = states.into_iter().fold(queue.list(), coordq::List::state).delete();
+        change_all(&queue, changes, "cleared", Some(total), output).await.map(drop)
     }
 }
 
 impl Destroy {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        self.consent.ask(client, "Destroy", &self.queue, State::ALL.iter()).await?;
-        if !client.raw_queue(&self.queue)?.destroy().await? {
-            return Err(Exit::no_queue(Code::NothingToDo, &self.queue));
+        let find = || existing::queue(client, &self.queue, Code::NothingToDo);
+        if self.consent.is_needed()? {
+            let counts = counts(&find().await?.stats().await?, State::ALL);
+            self.consent.ask(format_args!("Destroy {:?}, deleting {counts} messages?", self.queue)).await?;
+        }
+        let progress = Progress::doing("deleting its nodes");
+        // Even if it is gone, since this finishes a destroy that was cut off.
+        let existed = client.raw_queue(&self.queue)?.destroy().await?;
+        drop(progress);
+        if !existed {
+            return find().await.map(drop);
         }
         output.result(format_args!("destroyed {:?}", self.queue), || json!({ "queue": self.queue, "destroyed": true }));
         output.flush().await
     }
 }
 
+fn counts(stats: &Stats, states: &[State]) -> String {
+    let counts: Vec<String> =
+        states.iter().filter(|&&s| stats.count(s) > 0).map(|&s| format!("{} {s}", stats.count(s))).collect();
+    if counts.is_empty() { "no".to_owned() } else { counts.join(", ") }
+}
+
 impl Consent {
-    async fn ask(&self, client: &Client, verb: &str, name: &str, states: impl Iterator<Item = &State>) -> Result {
-        let queue = client.raw_queue(name)?;
+    pub fn is_needed(&self) -> Result<bool> {
         if !self.force && !std::io::stdin().is_terminal() {
             return Err(Exit::usage("there is no terminal to ask on; pass --force to go ahead"));
         }
-        if self.force || !queue.exists().await? {
-            return Ok(());
-        }
-        let stats = queue.stats().await?;
-        let counts: Vec<String> =
-            states.filter(|&&s| stats.count(s) > 0).map(|&s| format!("{} {s}", stats.count(s))).collect();
-        let counts = if counts.is_empty() { "no".to_owned() } else { counts.join(", ") };
+        Ok(!self.force)
+    }
+
+    pub async fn ask(&self, question: impl Display) -> Result {
         let mut answer = String::new();
         let ask = async {
-            tokio::io::stderr()
-                .write_all(format!("{verb} {name:?}, deleting {counts} messages? [y/N] ").as_bytes())
-                .await?;
+            tokio::io::stderr().write_all(format!("{question} [y/N] ").as_bytes()).await?;
             BufReader::new(tokio::io::stdin()).read_line(&mut answer).await
         };
         ask.await.map_err(|error| Exit::io("cannot ask", error))?;

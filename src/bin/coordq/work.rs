@@ -2,23 +2,29 @@
 
 use std::ffi::OsString;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use coordq::{Client, Failure, Job, Raw, Worker, shutdown_signal};
 use futures::TryFutureExt;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
-use crate::child::{Failed, Program};
+use crate::child::{Failed, Program, Terms};
 use crate::exit::{Exit, Result};
 use crate::output::reader_gone;
 use crate::parse;
 
-const ABOUT_THE_COMMAND: &str = "\
-CMD runs with no shell. The payload is its stdin, and COORDQ_ID, COORDQ_ATTEMPT and COORDQ_TOKEN are set. Exit code 0 \
-completes the message, 65 makes it dead, and any other spends an attempt, with the end of its stderr as the error. CMD \
-gets SIGKILL if its time is up, its claim is in doubt or the worker dies.
+/// For a command to be seen to have died of SIGKILL.
+const LAST_GASP: Duration = Duration::from_millis(400);
 
-A first SIGTERM or Ctrl-C lets running commands finish, and a second kills them.";
+const ABOUT_THE_COMMAND: &str = "\
+CMD runs with no shell. The payload is its stdin, and COORDQ_ID, COORDQ_ATTEMPT, COORDQ_TOKEN, COORDQ_QUEUE, COORDQ_KIND, \
+COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set. Exit code 0 completes the message, 65 makes it dead, and any other \
+spends an attempt, with the end of its stderr as the error. Its process group gets SIGTERM and then SIGKILL if its time is \
+up, its claim is in doubt or the worker dies.
+
+A line for each message goes to stderr, as JSON with --json. A first SIGTERM or Ctrl-C lets running commands finish, and a \
+second ends them at once.";
 
 /// Run a command for each message
 #[derive(clap::Args)]
@@ -44,18 +50,14 @@ pub struct Args {
     /// Stop when there is nothing to do right now
     #[arg(long, conflicts_with = "until_empty")]
     until_idle: bool,
-    /// Kill a command that runs for longer, which spends an attempt
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
-    timeout: Option<Duration>,
+    #[command(flatten)]
+    terms: Terms,
     /// Wait this long before each retry, in place of the queue's growing back-off
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     backoff: Option<Duration>,
     /// Rest this long after each command
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     pause: Option<Duration>,
-    /// Store the command's stdout, of at most 512 KiB, as the message's result
-    #[arg(long)]
-    result: bool,
     /// How long running commands get to finish after a signal
     #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = parse::duration)]
     shutdown_timeout: Duration,
@@ -67,29 +69,25 @@ pub struct Args {
 impl Args {
     pub async fn run(self, client: &Client) -> Result {
         let queue = client.raw_queue(&self.queue)?.only_kinds(&self.kind)?;
-        let program = Arc::new(Program::new(self.command, self.result)?);
+        let (has_result, ending) = (self.terms.result, self.terms.kill_after.saturating_add(LAST_GASP));
         let (fatal, mut fatal_seen) = watch::channel(None);
-        let run = move |job: Job<Raw>| {
-            let (program, fatal) = (program.clone(), fatal.clone());
-            async move {
-                match program.run(&job).await {
-                    Ok(stdout) => Ok(stdout),
-                    Err(Failed::Attempt(error)) => Err(error.into()),
-                    Err(Failed::Permanently(error)) => Err(Failure::permanent(error)),
-                    Err(Failed::Blameless(exit)) => {
-                        fatal.send_replace(Some(exit));
-                        Err(Failure::release())
-                    }
-                }
-            }
+        let shift = Arc::new(Shift {
+            program: Program::new(self.command, self.terms)?,
+            fatal,
+            time_is_up: CancellationToken::new(),
+        });
+        let run = {
+            let shift = shift.clone();
+            move |job| shift.clone().run(job)
         };
-        let mut worker = match self.result {
+        let mut worker = match has_result {
             true => client.worker().handle(&queue, run),
             false => client.worker().handle(&queue, move |job| run(job).map_ok(drop)),
         };
-        worker = worker.concurrency(self.concurrency.into()).shutdown_timeout(self.shutdown_timeout);
+        // The library would drop a handler at its time limits, which leaves a command no time after SIGTERM.
+        worker =
+            worker.concurrency(self.concurrency.into()).shutdown_timeout(self.shutdown_timeout.saturating_add(ending));
         worker = self.count.into_iter().fold(worker, Worker::limit);
-        worker = self.timeout.into_iter().fold(worker, Worker::timeout);
         worker = self.backoff.into_iter().fold(worker, Worker::backoff);
         worker = self.pause.into_iter().fold(worker, Worker::pause_between);
         if self.until_empty {
@@ -98,22 +96,91 @@ impl Args {
             worker = worker.stop_when_idle();
         }
 
-        let shutdown = async {
-            tokio::select! {
-                () = shutdown_signal() => tracing::info!("stopping; running commands may finish, unless you signal again"),
-                () = reader_gone(), if !self.result => tracing::info!("stopping, because nothing reads stdout any more"),
-                Ok(()) = fatal_seen.changed() => {}
-            }
+        let stopping = CancellationToken::new();
+        let wind_down = async {
+            let why = tokio::select! {
+                () = shutdown_signal() => "stopping; running commands may finish, unless you signal again",
+                () = reader_gone(), if !has_result => "stopping, because nothing reads stdout any more",
+                Ok(()) = fatal_seen.changed() => "stopping, because the command cannot start",
+            };
+            tracing::info!(running = shift.program.groups.count(), "{why}");
+            stopping.cancel();
+            tokio::time::sleep(self.shutdown_timeout).await;
+            shift.time_is_up.cancel();
+            std::future::pending().await
         };
         let second_signal = async {
             shutdown_signal().await;
             shutdown_signal().await;
+            shift.program.groups.count()
         };
         let log = tokio::select! {
-            log = worker.run_until(shutdown) => log?,
-            () = second_signal => return Err(Exit::failed("killed the running commands; their messages will run again")),
+            log = worker.run_until(stopping.cancelled()) => log?,
+            never = wind_down => never,
+            running = second_signal => return Err(Exit::failed(format_args!("stopped at once; commands ended, whose messages will run again: {running}"))),
         };
-        tracing::info!(processed = log.processed, failed = log.failed, cancelled = log.cancelled, "stopped");
-        fatal_seen.borrow().clone().map_or(Ok(()), Err)
+        tracing::info!(
+            completed = log.processed - log.failed,
+            failed = log.failed,
+            released = log.cancelled,
+            "stopped"
+        );
+        shift.fatal.borrow().clone().map_or(Ok(()), Err)
+    }
+}
+
+/// What the runs of one worker share.
+struct Shift {
+    program: Program,
+    /// Why the worker must stop.
+    fatal: watch::Sender<Option<Exit>>,
+    time_is_up: CancellationToken,
+}
+
+impl Shift {
+    async fn run(self: Arc<Self>, job: Job<Raw>) -> Result<Raw, Failure> {
+        let mut line = LogLine {
+            job: &job,
+            since: Instant::now(),
+            outcome: "released",
+            error: Some("its claim is in doubt, or the worker was stopped".into()),
+        };
+        let returned;
+        (line.outcome, line.error, returned) = match self.program.run(&job, self.time_is_up.cancelled()).await {
+            Ok(stdout) => ("completed", None, Ok(stdout)),
+            Err(Failed::Attempt(error)) => (
+                if job.attempt() < job.max_attempts() { "retrying" } else { "dead" },
+                Some(error.clone()),
+                Err(error.into()),
+            ),
+            Err(Failed::Permanently(error)) => ("dead", Some(error.clone()), Err(Failure::permanent(error))),
+            Err(Failed::Stopped) => {
+                ("released", Some("the shutdown timeout has passed".into()), Err(Failure::release()))
+            }
+            Err(Failed::Blameless(exit)) => {
+                self.fatal.send_replace(Some(exit.clone()));
+                ("released", Some(exit.message), Err(Failure::release()))
+            }
+        };
+        returned
+    }
+}
+
+/// Is written when it is dropped, so a run that is cancelled has one too.
+struct LogLine<'a> {
+    job: &'a Job<Raw>,
+    since: Instant,
+    outcome: &'static str,
+    error: Option<String>,
+}
+
+impl Drop for LogLine<'_> {
+    fn drop(&mut self) {
+        let (job, outcome, took_ms) = (self.job, self.outcome, self.since.elapsed().as_millis() as u64);
+        let (queue, id, kind, title, attempt) = (job.queue(), job.id(), job.kind(), job.title(), job.attempt());
+        match self.error.as_deref() {
+            None => tracing::info!(queue, %id, kind, title, attempt, took_ms, "{outcome}"),
+            Some(error) => tracing::warn!(queue, %id, kind, title, attempt, took_ms, error, "{outcome}"),
+        }
     }
 }

@@ -1,7 +1,7 @@
 //! Taking and giving up locks. The message stays where it is.
 
 use crate::codec;
-use crate::message::{Change, Lock, Record, RunLock, Slot, Stored};
+use crate::message::{Change, Lock, Record, Row, RunLock, Slot, Stored};
 use crate::store::Op;
 use crate::token::Generation;
 
@@ -18,7 +18,7 @@ pub(crate) fn claim(queue: Generation, slots: &[Slot], lock: &Lock) -> Change {
         let holder = RunLock { place: slot.bucket.place.to_string(), name: slot.path.split().1.to_owned() };
         change.ops.push(Op::Create { path, data: codec::encode(&holder) });
     }
-    change.tally.locks = slots.len() as i64;
+    change.tally.add(Row::Locks, slots.len() as i64);
     change
 }
 
@@ -27,7 +27,7 @@ pub(crate) fn unlock(slot: &Slot) -> Change {
     let mut change = Change::new(slot.bucket.queue);
     change.ops.reserve_exact(2);
     change.ops.extend([Some(slot.lock()), slot.run_lock()].into_iter().flatten().map(|path| Op::DeleteOwned { path }));
-    change.tally.locks = -1;
+    change.tally.add(Row::Locks, -1);
     change.wakes = slot.label.exclusive.is_some();
     change
 }

@@ -8,7 +8,8 @@ mod waiting;
 use bytes::Bytes;
 
 pub(crate) use self::claiming::{claim, crash, free_digest, release, start_suspect, unlock};
-pub(crate) use self::publishing::{Supersedes, publish};
+pub(crate) use self::publishing::{Supersedes, publish, restore, restore_digest};
+pub(super) use self::settling::{KEPT_ERRORS, shorten};
 pub(crate) use self::settling::{Occasion, Verdict, settle};
 pub(crate) use self::waiting::{delete, hold, merge, promote, retry, unhold};
 use super::{Change, Label, MessageId, Pointer, Record, Stored};

@@ -6,10 +6,12 @@ use super::{delete, enter, log_by_time};
 use crate::codec;
 use crate::env::ms_after;
 use crate::layout::{Log, Place};
-use crate::message::{Change, Draft, KindHash, Label, MessageId, Pointer, Record, Stored, Unique, Uniqueness};
+use crate::message::kinds::hash_of;
+use crate::message::portable::Portable;
+use crate::message::{Change, Draft, Label, MessageId, Pointer, Record, Row, Stored, Unique, Uniqueness};
 use crate::name::Priority;
 use crate::store::{Op, Version};
-use crate::token::{Generation, Uid};
+use crate::token::{Digest, Generation, Uid};
 
 /// etcd loads every value of a range that it lists, so larger payloads are kept out of the buckets.
 const MAX_INLINE_BYTES: usize = 1024;
@@ -33,9 +35,73 @@ pub(crate) fn publish(
     old: Option<&Supersedes>,
 ) -> (Change, Log) {
     let (options, uniqueness) = (&*draft.options, draft.uniqueness());
-    let has_body = draft.payload.len() > MAX_INLINE_BYTES;
-    let mut record = Record {
+    let past = Record {
         published_at_ms: now_ms,
+        due_at_ms: options.due.map(|due| due.ms(now_ms)),
+        expires_at_ms: options.expires.map(|expiry| expiry.ms(now_ms)),
+        ..Record::default()
+    };
+    let (mut record, label) = describe(draft, uid, uniqueness, past);
+    let log = if options.is_held { Log::Held } else { log_by_time(&mut record, now_ms) };
+    let mut change = old.and_then(|old| old.replaced.as_ref()).map_or_else(|| Change::new(queue), delete);
+    let pointer = uniqueness.filter(|&(unique, _)| unique != Unique::WhileRunning).map(|(unique, digest)| {
+        let mut pointer = Pointer::to(MessageId { origin: Place { log, bucket: 0 }, uid });
+        pointer.made_at_ms = now_ms;
+        if let Unique::For(period) = unique {
+            pointer.expires_at_ms = Some(ms_after(now_ms, period));
+        }
+        change.tally.add(Row::LastingDigests, -i64::from(old.is_some_and(|old| old.was_for_a_period)));
+        change.tally.add(Row::LastingDigests, pointer.expires_at_ms.is_some().into());
+        let (path, data) = (queue.digest(digest), codec::encode(&pointer));
+        let Some(old) = old else { return Op::Create { path, data } };
+        change.ops.retain(|op| *op.path() != path);
+        change.ops.push(Op::Update { path: path.parent(), data: Bytes::new(), version: Some(old.shard) });
+        Op::Update { path, data, version: Some(old.digest) }
+    });
+    enter(&mut change, log, label, &record, pointer);
+    change.ops.extend(body(queue, draft, &label));
+    change.tally.published = 1;
+    (change, log)
+}
+
+/// Stores a message as it was exported. It has left the place that its id names, so it has an index node, which the caller
+/// must know to be free. `salt` keeps it from having a name that it had in this queue before.
+///
+/// If it `is_large`, also returns a change that writes its body ahead.
+pub(crate) fn restore(queue: Generation, message: &Portable, salt: u16, is_large: bool) -> (Change, Option<Change>) {
+    let (Portable { id, log, draft, past, result }, mut change) = (message, Change::new(queue));
+    let past = Record { origin: Some(id.origin.to_string()), ..past.clone() };
+    let (record, label) = describe(draft, id.uid, message.uniqueness(), past);
+    let data = codec::encode(&Pointer::to(MessageId { origin: Place { log: *log, bucket: 0 }, uid: id.uid }));
+    let index = Op::WriteOwned { path: queue.index(id.uid), data, is_new: true };
+    enter(&mut change, *log, Label { moves: u32::from(salt) + 1, ..label }, &record, Some(index));
+
+    let mut pointer = Pointer::to(*id);
+    pointer.made_at_ms = record.published_at_ms;
+    change.ops.extend(
+        message.digest().map(|digest| Op::Create { path: queue.digest(digest), data: codec::encode(&pointer) }),
+    );
+    change.ops.extend(result.clone().map(|data| Op::WriteOwned { path: queue.result(id.uid), data, is_new: true }));
+    (change.tally.published, change.tally.completed) = (1, (*log == Log::Completed).into());
+    let Some(body) = body(queue, draft, &label) else { return (change, None) };
+    let ahead = is_large.then(|| Change { ops: vec![body.clone()], makes_dirs: true, ..Change::new(queue) });
+    change.ops.push(if is_large { Op::exists(body.path().clone()) } else { body });
+    (change, ahead)
+}
+
+/// Stores a digest that lasts for a period.
+pub(crate) fn restore_digest(queue: Generation, digest: Digest, pointer: &Pointer) -> Change {
+    let create = Op::Create { path: queue.digest(digest), data: codec::encode(pointer) };
+    let mut change = Change { ops: vec![create], makes_dirs: true, ..Change::new(queue) };
+    change.tally.add(Row::LastingDigests, 1);
+    change
+}
+
+/// The record and label of a draft, with the rest of the record from `past`.
+fn describe(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>, past: Record) -> (Record, Label) {
+    let (options, has_body) = (&*draft.options, draft.payload.len() > MAX_INLINE_BYTES);
+    let tied = uniqueness.filter(|(unique, _)| matches!(unique, Unique::UntilStarted | Unique::UntilEnded));
+    let record = Record {
         payload: if has_body { Bytes::new() } else { draft.payload.clone() },
         body_bytes: if has_body { draft.payload.len() as u32 } else { 0 },
         title: options.title.as_ref().map(|title| title.as_str().to_owned()),
@@ -43,41 +109,16 @@ pub(crate) fn publish(
         priority_level: (options.priority != Priority::default()).then_some(options.priority.level().into()),
         headers: options.headers.clone(),
         max_attempts: options.max_attempts,
-        due_at_ms: options.due.map(|due| due.ms(now_ms)),
-        expires_at_ms: options.expires.map(|expiry| expiry.ms(now_ms)),
         is_kept: options.is_kept,
-        ..Record::default()
+        unique: tied.map(|(unique, digest)| {
+            Box::new(Uniqueness { digest: digest.to_string(), ends_at_start: unique == Unique::UntilStarted })
+        }),
+        ..past
     };
-    let log = if options.is_held { Log::Held } else { log_by_time(&mut record, now_ms) };
-    let kind = options.kind.as_ref().map(|kind| KindHash::digest(kind.as_str().as_bytes()));
-    let mut label = Label { kind, has_body, ..Label::new(uid) };
+    let exclusive = uniqueness.filter(|&(unique, _)| unique == Unique::WhileRunning).map(|(_, digest)| digest);
+    (record, Label { kind: options.kind.as_ref().map(hash_of), has_body, exclusive, ..Label::new(uid) })
+}
 
-    let mut change = old.and_then(|old| old.replaced.as_ref()).map_or_else(|| Change::new(queue), delete);
-    let pointer = uniqueness.and_then(|(unique, digest)| {
-        let mut pointer = Pointer::to(MessageId { origin: Place { log, bucket: 0 }, uid });
-        pointer.made_at_ms = now_ms;
-        match unique {
-            Unique::WhileRunning => {
-                label.exclusive = Some(digest);
-                return None;
-            }
-            Unique::For(period) => pointer.expires_at_ms = Some(ms_after(now_ms, period)),
-            Unique::UntilStarted | Unique::UntilEnded => {
-                let ends_at_start = unique == Unique::UntilStarted;
-                record.unique = Some(Box::new(Uniqueness { digest: digest.to_string(), ends_at_start }));
-            }
-        }
-        change.tally.lasting =
-            i64::from(pointer.expires_at_ms.is_some()) - i64::from(old.is_some_and(|old| old.was_for_a_period));
-        let (path, data) = (queue.digest(digest), codec::encode(&pointer));
-        let Some(old) = old else { return Some(Op::Create { path, data }) };
-        change.ops.retain(|op| *op.path() != path);
-        change.ops.push(Op::Update { path: path.parent(), data: Bytes::new(), version: Some(old.shard) });
-        Some(Op::Update { path, data, version: Some(old.digest) })
-    });
-    enter(&mut change, log, label, &record, pointer);
-    if has_body {
-        change.ops.push(Op::WriteOwned { path: queue.body(uid), data: draft.payload.clone(), is_new: true });
-    }
-    (change, log)
+fn body(queue: Generation, draft: &Draft, label: &Label) -> Option<Op> {
+    label.has_body.then(|| Op::WriteOwned { path: queue.body(label.uid), data: draft.payload.clone(), is_new: true })
 }

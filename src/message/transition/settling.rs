@@ -12,7 +12,7 @@ use crate::message::{Change, ErrorRecord, Record, RunRecord, Stored};
 use crate::settings::Settings;
 use crate::store::Op;
 
-const KEPT_ERRORS: usize = 5;
+pub(crate) const KEPT_ERRORS: usize = 5;
 const MAX_ERROR_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
@@ -95,7 +95,7 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
 }
 
 /// Keeps both ends: what failed is usually at the start, and why at the end.
-fn shorten(text: &str) -> String {
+pub(crate) fn shorten(text: &str) -> String {
     if text.len() <= MAX_ERROR_BYTES {
         return text.to_owned();
     }

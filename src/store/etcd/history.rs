@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use etcd_client::CompactionOptions;
+use etcd_client::{CompactionOptions, GetOptions, StatusResponse};
 use tokio::time::{sleep, timeout};
 
 use super::errors::says_any;
@@ -65,11 +65,7 @@ impl History {
     }
 
     async fn status(&self, member: &Member) -> Result<Option<(Space, i64)>> {
-        let ask = || async { member.client.maintenance_client().status().await.map_err(|error| member.failed(error)) };
-        let status = match member.authorised(ask).await {
-            Err(error) if error.kind() == ErrorKind::PermissionDenied => return Ok(None),
-            status => status?,
-        };
+        let Some(status) = status(member).await? else { return Ok(None) };
         let told = u64::try_from(status.db_size_quota()).ok().filter(|&quota| quota > 0);
         let space = Space {
             used: status.raft_used_db_size().max(0) as u64,
@@ -78,6 +74,26 @@ impl History {
         };
         Ok(Some((space, status.header().map_or(0, |header| header.revision()))))
     }
+}
+
+/// `None` if this client may not ask.
+pub(super) async fn status(member: &Member) -> Result<Option<StatusResponse>> {
+    let ask = || async { member.client.maintenance_client().status().await.map_err(|error| member.failed(error)) };
+    match member.authorised(ask).await {
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
+        status => status.map(Some),
+    }
+}
+
+/// Whether the first revision is gone.
+pub(super) async fn is_compacted(member: &Member, any_key: &str) -> Result<bool> {
+    let ask = || async {
+        match member.kv.clone().get(any_key, Some(GetOptions::new().with_revision(1))).await {
+            Err(error) if says_any(&error, &["has been compacted"]) => Ok(true),
+            read => read.map(|_| false).map_err(|error| member.failed(error)),
+        }
+    };
+    member.authorised(ask).await
 }
 
 /// Keeps between one and two times `age` of history. With no new revisions it writes nothing.

@@ -10,7 +10,7 @@ mod write;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use etcd_client::{WatchFilterType, WatchOptions, WatchResponse};
@@ -23,11 +23,12 @@ use self::keys::Keys;
 use self::member::Member;
 use super::credentials::Credentials;
 use super::keeper::Keeper;
+use super::probe::{Greeter, field, seconds_ahead};
 use super::{
-    Child, CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version, Watch,
-    in_order,
+    Child, CommitError, Committed, Description, Freshness, Load, Op, Path, Session, Snapshot, Space, Store, Target,
+    Version, Watch, in_order,
 };
-use crate::config::{Cluster, Config};
+use crate::config::{Cluster, Config, Server};
 use crate::error::{Error, ErrorKind, Result};
 
 /// The server takes 1.5 MiB; the rest is a margin for its own framing.
@@ -36,6 +37,7 @@ const MAX_REQUEST_BYTES: usize = 1400 * 1024;
 pub(super) struct Etcd {
     keeper: Arc<Keeper<Arc<Member>>>,
     history: History,
+    greeter: Greeter,
     _compactor: Option<AbortOnDropHandle<()>>,
     keys: Keys,
     max_txn_ops: usize,
@@ -47,6 +49,7 @@ impl Etcd {
     pub(super) fn start(cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
         let (keeper, keys) = (Arc::new(keeper), Keys::new(&cluster.root));
+        let greeter = Greeter { host: cluster.hosts[0].clone(), tls: credentials.tls.clone() };
         tokio::spawn(session::keep(
             cluster.hosts.clone(),
             credentials,
@@ -58,6 +61,7 @@ impl Etcd {
         Self {
             keeper,
             history: History::new(config),
+            greeter,
             _compactor: compactor.map(|task| AbortOnDropHandle::new(tokio::spawn(task))),
             keys,
             max_txn_ops: config.max_txn_ops,
@@ -139,21 +143,47 @@ impl Store for Etcd {
     /// Keys carry no time, so the node names a lease that nobody renews. A change of leader only prolongs it.
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
         let store: &dyn Store = self;
-        if let Some(node) = <dyn Store>::read(store, path, Freshness::Latest).await? {
-            let lease = node.data.as_ref().try_into().map_or(0, i64::from_be_bytes);
-            let ask = |member: Arc<Member>| async move {
-                member
-                    .authorised(|| async {
-                        member.client.lease_client().time_to_live(lease, None).await.map_err(|e| member.failed(e))
-                    })
-                    .await
-            };
-            return Ok(self.keeper.call(ask).await??.granted_ttl() <= 0);
+        if let Some(left) = self.stamp_left(path, age).await? {
+            return Ok(left.is_zero());
         }
         let grant = |member: Arc<Member>| async move { member.grant(age).await };
         let lease = self.keeper.call(grant).await??.id();
         let create = Op::Create { path: path.clone(), data: lease.to_be_bytes().to_vec().into() };
         Ok(store.try_commit(&[create]).await? && age.is_zero())
+    }
+
+    async fn stamp_left(&self, path: &Path, _: Duration) -> Result<Option<Duration>> {
+        let Some(node) = <dyn Store>::read(self, path, Freshness::Latest).await? else { return Ok(None) };
+        let lease = node.data.as_ref().try_into().map_or(0, i64::from_be_bytes);
+        let ask = |member: Arc<Member>| async move {
+            let ask =
+                || async { member.client.lease_client().time_to_live(lease, None).await.map_err(|e| member.failed(e)) };
+            member.authorised(ask).await
+        };
+        let reply = self.keeper.call(ask).await??;
+        // What is left is rounded down, and only a lease that is gone has no grant.
+        Ok(Some(if reply.granted_ttl() > 0 {
+            Duration::from_secs(reply.ttl().max(0) as u64 + 1)
+        } else {
+            Duration::ZERO
+        }))
+    }
+
+    async fn describe(&self, spare: &Path) -> Result<Description> {
+        let (asked, reply) = (SystemTime::now(), self.greeter.greet(Server::Etcd).await);
+        // It is rounded down to the second.
+        let date = field(&reply, "Date:").and_then(|date| httpdate::parse_http_date(date).ok());
+        let clock_ahead_s = date.map(|date| seconds_ahead(date, asked) + 0.5);
+        let ask = |member: Arc<Member>| async move {
+            let status = history::status(&member).await?;
+            Ok(Description {
+                version: status.as_ref().map(|status| status.version().to_owned()),
+                is_leader: status.and_then(|status| Some(status.header()?.member_id() == status.leader())),
+                clock_ahead_s,
+                is_compacted: Some(history::is_compacted(&member, &self.keys.node(spare.as_str())).await?),
+            })
+        };
+        self.keeper.call(ask).await?
     }
 
     async fn space(&self, freshness: Freshness) -> Result<Option<Space>> {

@@ -126,10 +126,15 @@ impl Store for Memory {
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
         let session = self.reach().await?;
         let mut server = self.server.locked();
-        let now = server.clock_ms();
-        server.commit(&[Op::Create { path: path.clone(), data: now.to_be_bytes().to_vec().into() }], session);
-        let made = server.tree.read(path).map(|node| node.data.as_ref().try_into().map_or(0, u64::from_be_bytes));
-        Ok(made.is_some_and(|made| Duration::from_millis(now.saturating_sub(made)) >= age))
+        let now_ms = server.clock_ms();
+        server.commit(&[Op::Create { path: path.clone(), data: now_ms.to_be_bytes().to_vec().into() }], session);
+        Ok(server.stamp_left(path, age, now_ms).is_some_and(|left| left.is_zero()))
+    }
+
+    async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>> {
+        self.reach().await?;
+        let server = self.server.locked();
+        Ok(server.stamp_left(path, age, server.clock_ms()))
     }
 
     async fn create_root(&self) -> Result<()> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use tokio::sync::oneshot;
 use tokio::time::Instant;
@@ -39,6 +39,12 @@ impl MemoryServer {
 
     pub(super) fn clock_ms(&self) -> u64 {
         self.started.1.elapsed().as_millis() as u64
+    }
+
+    /// A stamp holds the time at which it was made.
+    pub(crate) fn stamp_left(&self, path: &Path, age: Duration, now_ms: u64) -> Option<Duration> {
+        let made_ms = self.tree.read(path)?.data.as_ref().try_into().map_or(0, u64::from_be_bytes);
+        Some(age.saturating_sub(Duration::from_millis(now_ms.saturating_sub(made_ms))))
     }
 
     pub(super) fn open_session(&mut self) -> u64 {

@@ -5,7 +5,7 @@ mod multi;
 mod session;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::FutureExt;
@@ -15,8 +15,12 @@ use zookeeper_client as zk;
 use self::access::Access;
 use super::credentials::Credentials;
 use super::keeper::Keeper;
-use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch};
-use crate::config::{Cluster, Config};
+use super::probe::{Greeter, field, seconds_ahead};
+use super::{
+    CommitError, Committed, Description, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch,
+};
+use crate::config::{Cluster, Config, Server};
+use crate::env::time_from_ms;
 use crate::error::Result;
 
 /// The server drops the connection, with no error code, on a request of 1 MiB. Its own log record of a multi is a
@@ -28,6 +32,7 @@ pub(super) struct ZooKeeper {
     keeper: Keeper<zk::Client>,
     access: Arc<Access>,
     root: String,
+    greeter: Greeter,
 }
 
 impl ZooKeeper {
@@ -35,8 +40,9 @@ impl ZooKeeper {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
         let address = cluster.hosts.join(",") + &cluster.root;
         let access = Arc::new(Access::new(&credentials));
+        let greeter = Greeter { host: cluster.hosts[0].clone(), tls: credentials.tls.clone() };
         tokio::spawn(session::keep(address, access.clone(), credentials, config.session_timeout, reporter));
-        Self { keeper, access, root: cluster.root.clone() }
+        Self { keeper, access, greeter, root: cluster.root.clone() }
     }
 }
 
@@ -94,6 +100,27 @@ impl Store for ZooKeeper {
             Err(zk::Error::NoNode) => Ok(false),
             outcome => outcome.map_err(|error| self.access.translate(error)),
         }
+    }
+
+    async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>> {
+        let stat = self.keeper.call(|client| async move { client.check_stat(path.as_str()).await }).await?;
+        let made =
+            stat.map_err(|error| self.access.translate(error))?.map(|stat| time_from_ms(stat.ctime.max(0) as u64));
+        Ok(made.map(|made| age.saturating_sub(made.elapsed().unwrap_or_default())))
+    }
+
+    async fn describe(&self, spare: &Path) -> Result<Description> {
+        let (reply, asked) = (self.greeter.greet(Server::ZooKeeper).await, SystemTime::now());
+        let touched =
+            self.keeper.call(|client| async move { client.set_data(spare.as_str(), &[], None).await }).await?;
+        Ok(Description {
+            version: field(&reply, "Zookeeper version:")
+                .and_then(|text| text.split(['-', ',']).next())
+                .map(str::to_owned),
+            is_leader: field(&reply, "Mode:").map(|mode| matches!(mode, "leader" | "standalone")),
+            clock_ahead_s: touched.ok().map(|stat| seconds_ahead(time_from_ms(stat.mtime.max(0) as u64), asked)),
+            is_compacted: None,
+        })
     }
 
     async fn create_root(&self) -> Result<()> {

@@ -27,7 +27,10 @@ type Handled = Arc<Mutex<HashSet<MessageId>>>;
 fn work(queue: &Queue<Raw>) -> (Handled, AbortOnDropHandle<Result<crate::WorkLog>>) {
     let handled = Handled::default();
     let seen = handled.clone();
-    let handler = move |job: Job<Raw>| std::future::ready(Ok(seen.locked().insert(job.id())).map(drop));
+    let handler = move |job: Job<Raw>| {
+        seen.locked().insert(job.id());
+        std::future::ready(Ok(()))
+    };
     let worker = queue.client.worker().handle(queue, handler).concurrency(16);
     (handled, AbortOnDropHandle::new(tokio::spawn(worker.run_until(std::future::pending()))))
 }

@@ -87,6 +87,10 @@ impl Store for Link {
         self.call(|reply| Request::Stamp { path: path.clone(), age, reply }).await?
     }
 
+    async fn stamp_left(&self, _: &Path, _: Duration) -> Result<Option<Duration>> {
+        unimplemented!("no actor asks")
+    }
+
     async fn space(&self, _: Freshness) -> Result<Option<Space>> {
         Ok(*self.space.locked())
     }

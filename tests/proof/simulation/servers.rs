@@ -76,8 +76,7 @@ impl Leader {
 
     pub fn stamp(&mut self, path: &Path, age: Duration, now_ms: u64) -> bool {
         self.commit(vec![Op::Create { path: path.clone(), data: now_ms.to_be_bytes().to_vec().into() }], 0, now_ms);
-        let made = self.server.tree.read(path).map(|node| u64::from_be_bytes(node.data[..].try_into().unwrap()));
-        made.is_some_and(|made| Duration::from_millis(now_ms - made) >= age)
+        self.server.stamp_left(path, age, now_ms).is_some_and(|left| left.is_zero())
     }
 
     pub fn paths(&self) -> Vec<Path> {

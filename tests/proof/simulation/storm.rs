@@ -35,9 +35,7 @@ pub fn simulate(seed: u64, is_verbose: bool) -> (Vec<Event>, Terms) {
     let tree = world.leader.paths();
     let is_miscounted = |path: &&Path| {
         let totals = codec::decode::<TallyRecord>(path, &world.leader.server.tree.read(path).unwrap()).unwrap();
-        let mut tally = Tally::from(totals);
-        tally.completed = 0;
-        tally != Tally::default()
+        !Tally::from(totals).is_empty()
     };
     let totals = tree.iter().filter(|path| path.split().1 == "totals").filter(is_miscounted);
     for path in leftovers(&tree).into_iter().chain(totals) {

@@ -1,0 +1,113 @@
+//! Checking the cluster's members, and the tree.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+
+use super::{Client, Connect, catalog};
+use crate::audit::{Auditor, Finding};
+use crate::config::{Cluster, Config, Location};
+use crate::error::Result;
+use crate::layout;
+use crate::store::{self, Description, Freshness};
+
+/// A member that is well answers far sooner, and several may be down.
+const PATIENCE: Duration = Duration::from_secs(3);
+
+/// What one member of a cluster says. It leaves out what its kind of server cannot tell, or will not tell this client.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemberInfo {
+    /// The server's version.
+    pub version: Option<String>,
+    /// Whether it leads the cluster.
+    pub is_leader: Option<bool>,
+    /// The shortest of three reads that the leader had a part in.
+    pub round_trip: Duration,
+    /// The session timeout that the URL asks for.
+    pub session_timeout_asked: Duration,
+    /// The one that the member grants.
+    pub session_timeout: Duration,
+    /// By how many seconds its clock is ahead of this machine's. On etcd that is to half a second. On ZooKeeper it is the
+    /// leader's clock, which is known once the root exists.
+    pub clock_ahead_s: Option<f64>,
+    /// On etcd, the bytes in use and the quota.
+    pub space: Option<(u64, u64)>,
+    /// Whether etcd's NOSPACE alarm is raised.
+    pub is_alarmed: bool,
+    /// On etcd, whether its history has ever been compacted, or the URL asks for that.
+    pub is_compacted: Option<bool>,
+}
+
+impl Connect {
+    /// In place of connecting, asks each of the URL's hosts how it is. This works however many are down, and gives each
+    /// host with its answer or the reason for none. It stores nothing, and dropping the future has no effect.
+    pub async fn members(self) -> Result<Vec<(String, Result<MemberInfo>)>> {
+        let config = self.config?;
+        let Location::Cluster(cluster) = &config.location else { return Ok(Vec::new()) };
+        let ask = async |host: &String| {
+            let location = Location::Cluster(Cluster { hosts: vec![host.clone()], ..cluster.clone() });
+            let (connect_timeout, request_timeout) =
+                (config.connect_timeout.min(PATIENCE), config.request_timeout.min(PATIENCE));
+            let alone = Config { location, connect_timeout, request_timeout, compact: None, ..config.clone() };
+            (host.clone(), examine(&alone, config.compact.is_some()).await)
+        };
+        Ok(join_all(cluster.hosts.iter().map(ask)).await)
+    }
+}
+
+async fn examine(config: &Config, compacts: bool) -> Result<MemberInfo> {
+    let store = store::open(config).await?;
+    let ask = async {
+        let mut round_trip = Duration::MAX;
+        for _ in 0..3 {
+            let sent = tokio::time::Instant::now();
+            store.read(&layout::queues(), Freshness::Latest).await?;
+            round_trip = round_trip.min(sent.elapsed());
+        }
+        let Description { version, is_leader, clock_ahead_s, is_compacted } = store.describe(&layout::alive()).await?;
+        let mut space = store.space(Freshness::Monotonic).await?;
+        if space.is_some_and(|space| space.used > space.quota / 4) {
+            space = store.space(Freshness::Latest).await?;
+        }
+        Ok(MemberInfo {
+            version,
+            is_leader,
+            round_trip,
+            session_timeout_asked: config.session_timeout,
+            session_timeout: store.session().borrow().timeout,
+            clock_ahead_s,
+            space: space.map(|space| (space.used, space.quota)),
+            is_alarmed: space.is_some_and(|space| space.is_alarmed),
+            is_compacted: is_compacted.map(|is_compacted| is_compacted || compacts),
+        })
+    };
+    let answer = ask.await;
+    store.close().await;
+    answer
+}
+
+/// These read every message's header, and hold 40 bytes or so for each of one queue. They are safe on busy queues, and
+/// report only what work under way cannot explain. If the future is dropped, each repair is made whole or not at all.
+impl Client {
+    /// Looks through all that is under the root for what should not be: locks with no owner or no message, digests and
+    /// payloads whose message is gone, counts that a recount disagrees with, and nodes that cannot be read.
+    pub async fn audit(&self) -> Result<Vec<Finding>> {
+        self.run_audit(false).await
+    }
+
+    /// Like [`audit`](Self::audit), and mends what it safely can. It never deletes a message.
+    pub async fn repair(&self) -> Result<Vec<Finding>> {
+        self.run_audit(true).await
+    }
+
+    async fn run_audit(&self, repairs: bool) -> Result<Vec<Finding>> {
+        let ctx = self.context()?;
+        let mut auditor = Auditor::new(ctx, repairs);
+        auditor.check_root().await?;
+        for name in ctx.patiently(|| catalog::names(ctx)).await? {
+            auditor.check_queue(&name, ctx.patiently(|| catalog::find(ctx, &name)).await).await?;
+        }
+        Ok(auditor.findings)
+    }
+}

@@ -1,0 +1,160 @@
+//! Reads every message's header, and holds the counts against that.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::strays::Parts;
+use super::{Auditor, REPAIR};
+use crate::codec;
+use crate::error::Result;
+use crate::layout::{Log, Place, parse_bucket};
+use crate::log::open_bucket;
+use crate::message::{Label, Pointer, Row, Slot, Stored, Tally, TallyRecord};
+use crate::owner::Census;
+use crate::owner::ledger::add_to_totals;
+use crate::store::{Freshness, Path};
+use crate::token::{Digest, Generation, Uid};
+
+pub(super) struct Recount {
+    before: Census,
+    found: Tally,
+    after: Census,
+    pub uids: BTreeSet<Uid>,
+    /// `false` if the queue has what may be a newer version's log, whose messages were not seen.
+    pub is_whole: bool,
+    has_unreadable: bool,
+}
+
+impl Auditor<'_> {
+    async fn census(&self, queue: Generation) -> Result<Option<Census>> {
+        self.ctx.patiently(|| Census::take(&*self.ctx.store, queue)).await
+    }
+
+    pub(super) async fn recount(&mut self, queue: Generation, parts: &Parts) -> Result<Option<Recount>> {
+        let Some(before) = self.census(queue).await? else { return Ok(None) };
+        let (known, mut found, mut uids, mut bodiless) =
+            (self.foreign.len(), Tally::default(), BTreeSet::new(), Vec::new());
+        let logs = self.names(&queue.dir(), Generation::parse_child).await?;
+        let mut is_whole = true;
+        for unknown in &self.foreign[known..] {
+            is_whole &= self.ctx.patiently(|| self.ctx.store.list(unknown, Freshness::Monotonic)).await?.is_empty();
+        }
+        for log in logs.into_iter().flatten() {
+            let dir = queue.log(log);
+            if self.read(std::slice::from_ref(&dir)).await?[0]
+                .as_ref()
+                .is_some_and(|head| open_bucket(&dir, head).is_err())
+            {
+                self.unreadable.push(dir.clone());
+            }
+            for bucket in self.names(&dir, parse_bucket).await? {
+                let bucket = Arc::new(queue.bucket(Place { log, bucket }));
+                let slots = self.names(&bucket.messages, |name| Slot::new(&bucket, name)).await?;
+                uids.extend(slots.iter().map(|slot| slot.label.uid));
+                self.count_messages(log, &slots, &mut found).await?;
+                bodiless.extend(
+                    slots.into_iter().filter(|slot| slot.label.has_body && !parts.bodies.contains(&slot.label.uid)),
+                );
+                if log.is_ready() {
+                    let locks = self.ctx.patiently(|| self.ctx.store.list(&bucket.locks, Freshness::Monotonic)).await?;
+                    found.add(Row::Locks, locks.iter().filter_map(|lock| Label::parse(&lock.name)).count() as i64);
+                }
+            }
+        }
+        found.add(Row::LastingDigests, self.count_lasting_digests(queue).await?);
+        let Some(after) = self.census(queue).await? else { return Ok(None) };
+        if codec::decode::<TallyRecord>(&queue.totals(), &after.totals).is_err() {
+            self.unreadable.push(queue.totals());
+        }
+        self.check_bodies(&bodiless).await?;
+        Ok(Some(Recount { before, found, after, uids, is_whole, has_unreadable: !self.unreadable.is_empty() }))
+    }
+
+    async fn count_messages(&mut self, log: Log, slots: &[Slot], found: &mut Tally) -> Result<()> {
+        let paths: Vec<Path> = slots.iter().map(|slot| slot.path.clone()).collect();
+        for (slot, node) in slots.iter().zip(self.read(&paths).await?) {
+            match node.map(|node| Stored::decode(slot.clone(), &node)) {
+                Some(Ok(message)) => found.note(log, 1, message.record.bytes()),
+                Some(Err(_)) => {
+                    found.note(log, 1, 0);
+                    self.unreadable.push(slot.path.clone());
+                }
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    async fn count_lasting_digests(&mut self, queue: Generation) -> Result<i64> {
+        let mut count = 0;
+        for shard in self.shards(&queue.digests()).await? {
+            let paths = self.names(&shard, |name| Digest::parse(name).map(|_| shard.join(name))).await?;
+            for (path, node) in paths.iter().zip(self.read(&paths).await?) {
+                match node.map(|node| Pointer::decode(path, &node)) {
+                    Some(Ok((_, digest))) => count += i64::from(digest.expires_at_ms.is_some()),
+                    Some(Err(_)) => self.unreadable.push(path.clone()),
+                    None => {}
+                }
+            }
+        }
+        Ok(count)
+    }
+
+    /// `slots` had no body when those were listed, perhaps because they are newer than that.
+    async fn check_bodies(&mut self, slots: &[Slot]) -> Result<()> {
+        let mut lost = Vec::new();
+        for piece in Slot::pieces(slots) {
+            let paths: Vec<Path> =
+                piece.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
+            let nodes = self.ctx.patiently(|| self.ctx.store.read_all(&paths, Freshness::Monotonic)).await?;
+            lost.extend(
+                piece
+                    .iter()
+                    .zip(nodes.chunks(2))
+                    .filter(|(_, pair)| matches!(pair, [Some(_), None]))
+                    .map(|(slot, _)| slot.path.clone()),
+            );
+        }
+        self.note_all(
+            "payloads",
+            "messages whose payload is gone",
+            &lost,
+            "delete them, and publish them again",
+            false,
+        );
+        Ok(())
+    }
+
+    pub(super) async fn check_counts(&mut self, queue: Generation, recount: &Recount) -> Result<()> {
+        let Recount { before, found, after, has_unreadable, .. } = recount;
+        let (mut correction, mut faults) = (Tally::default(), Vec::new());
+        for row in Row::all()
+            .filter(|&row| before.is_exact && after.is_exact && !(*has_unreadable && row == Row::LastingDigests))
+        {
+            let off = before.tally.correction(&after.tally, found, row, !has_unreadable);
+            let name = match row {
+                Row::Log(Log::Ready(_)) => "ready and running",
+                Row::Log(log) => log.state(),
+                Row::Locks => "running",
+                Row::LastingDigests => "unique for a period",
+            };
+            match off.count(row) {
+                _ if off.is_empty() => {}
+                0 => faults.push(format!("{name}: the bytes differ")),
+                _ => faults.push(format!("{name}: {} counted, {} found", after.tally.count(row), found.count(row))),
+            }
+            correction += off;
+        }
+        if !faults.is_empty() {
+            // On condition of the totals as they were, so two repairs at once do not both add it.
+            let is_repaired = self.repair(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
+            self.note(
+                "counts",
+                format!("the counts disagree with a recount ({})", faults.join("; ")),
+                REPAIR,
+                is_repaired,
+            );
+        }
+        Ok(())
+    }
+}

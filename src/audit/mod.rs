@@ -1,0 +1,188 @@
+//! Looks through the tree for what coordq itself never leaves, and mends it if asked.
+//!
+//! The queues may be busy. So a first pass only finds candidates, and each is read again before it is believed.
+
+mod locks;
+mod messages;
+mod strays;
+
+use crate::codec;
+use crate::context::Context;
+use crate::error::{ErrorKind, Result};
+use crate::layout;
+use crate::name::Name;
+use crate::owner::OwnerRecord;
+use crate::store::{Freshness, Node, Op, Path};
+use crate::token::{Generation, OwnerId};
+use crate::upkeep::empty_trash;
+
+const READS_AT_ONCE: usize = 256;
+const SHOWN_PATHS: usize = 3;
+
+/// Something that an [audit](crate::Client::audit) found.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Finding {
+    /// One word for what was checked: `counts`, `locks`, `digests`, `payloads`, `nodes`, `imports` or `trash`.
+    pub check: &'static str,
+    /// The queue that it is in.
+    pub queue: Option<String>,
+    /// What is wrong.
+    pub problem: String,
+    /// What to do about it.
+    pub advice: &'static str,
+    /// `false` for what does no harm.
+    pub is_harmful: bool,
+    /// Whether it has now been mended.
+    pub is_repaired: bool,
+}
+
+pub(crate) struct Auditor<'a> {
+    ctx: &'a Context,
+    repairs: bool,
+    pub findings: Vec<Finding>,
+    /// The queue in hand, and the nodes in it that coordq did not make or cannot read.
+    queue: Option<String>,
+    foreign: Vec<Path>,
+    unreadable: Vec<Path>,
+}
+
+const REPAIR: &str = "a repair mends this";
+
+impl<'a> Auditor<'a> {
+    pub(crate) fn new(ctx: &'a Context, repairs: bool) -> Self {
+        Self { ctx, repairs, findings: Vec::new(), queue: None, foreign: Vec::new(), unreadable: Vec::new() }
+    }
+
+    pub(crate) async fn check_root(&mut self) -> Result<()> {
+        let top = layout::top_dirs();
+        self.names(&Path::root(), |name| top.iter().find(|dir| dir.split().1 == name)).await?;
+        self.names(&layout::queues(), Name::from_escaped).await?;
+        self.names(&layout::generations(), Generation::parse).await?;
+        self.names(&layout::alive(), OwnerId::parse_alive).await?;
+        self.names(&layout::lanes(), OwnerId::parse_alive).await?;
+        let records: Vec<Path> =
+            self.names(&layout::owners(), OwnerId::parse).await?.iter().map(|id| id.record()).collect();
+        for (path, node) in records.iter().zip(self.read(&records).await?) {
+            match node.map(|node| codec::decode::<OwnerRecord>(path, &node)) {
+                Some(Ok(record)) if record.is_husk() => self.foreign.push(path.clone()),
+                Some(Err(_)) => self.unreadable.push(path.clone()),
+                _ => {}
+            }
+        }
+        let trash = self.names(&layout::trash(), Generation::parse).await?.len();
+        if trash > 0 {
+            let is_repaired = self.repairs && empty_trash(&*self.ctx.store).await.is_ok();
+            self.note(
+                "trash",
+                format!("{trash} destroyed queues still take room"),
+                "unless a destroy is under way, a repair mends this",
+                is_repaired,
+            )
+            .is_harmful = false;
+        }
+        self.note_nodes();
+        Ok(())
+    }
+
+    /// `found` is what came of looking its name up.
+    pub(crate) async fn check_queue(&mut self, name: &Name, found: Result<Option<Generation>>) -> Result<()> {
+        let first = self.findings.len();
+        self.queue = Some(name.as_str().to_owned());
+        let checked = match found {
+            Ok(Some(queue)) => self.check_generation(queue).await,
+            other => other.map(|_| true),
+        };
+        self.note_nodes();
+        match checked {
+            Ok(true) => {}
+            Ok(false) => self.findings.truncate(first),
+            Err(error) if error.kind() == ErrorKind::Unreadable => {
+                self.note(
+                    "nodes",
+                    error.to_string(),
+                    "upgrade coordq if a newer one wrote it, and otherwise restore that node",
+                    false,
+                );
+            }
+            Err(error) => return Err(error),
+        }
+        Ok(())
+    }
+
+    /// `false` if it was destroyed meanwhile.
+    async fn check_generation(&mut self, queue: Generation) -> Result<bool> {
+        self.check_locks(queue).await?;
+        // Before the messages, so that each is older than the pass that may miss its message.
+        let parts = self.list_parts(queue).await?;
+        let Some(mut recount) = self.recount(queue, &parts).await? else { return Ok(false) };
+        if recount.is_whole {
+            self.check_parts(queue, &parts, &recount.uids).await?;
+            self.check_digests(queue, std::mem::take(&mut recount.uids)).await?;
+            self.check_counts(queue, &recount).await?;
+        }
+        if !self.names(&queue.imports(), |_| Some(())).await?.is_empty() {
+            self.note("imports", "an import is not finished".into(), "unless it is under way, run it again", false)
+                .is_harmful = false;
+        }
+        Ok(self.read(&[queue.settings()]).await?[0].is_some())
+    }
+
+    fn note(&mut self, check: &'static str, problem: String, advice: &'static str, is_repaired: bool) -> &mut Finding {
+        let index = self.findings.len();
+        self.findings.push(Finding {
+            check,
+            queue: self.queue.clone(),
+            problem,
+            advice,
+            is_harmful: true,
+            is_repaired,
+        });
+        &mut self.findings[index]
+    }
+
+    /// Notes a finding about `paths`, if there are any.
+    fn note_all(&mut self, check: &'static str, what: &str, paths: &[Path], advice: &'static str, is_repaired: bool) {
+        if !paths.is_empty() {
+            let shown: Vec<String> = paths.iter().take(SHOWN_PATHS).map(|path| format!("{path:?}")).collect();
+            let more = if paths.len() > SHOWN_PATHS { ", …" } else { "" };
+            self.note(check, format!("{what}: {} ({}{more})", paths.len(), shown.join(", ")), advice, is_repaired);
+        }
+    }
+
+    fn note_nodes(&mut self) {
+        let (unreadable, foreign) = (std::mem::take(&mut self.unreadable), std::mem::take(&mut self.foreign));
+        let advice =
+            "upgrade coordq if a newer one wrote them; otherwise delete them with the store's own tools, then repair";
+        self.note_all("nodes", "nodes that are damaged or in a newer format", &unreadable, advice, false);
+        let first = self.findings.len();
+        self.note_all(
+            "nodes",
+            "nodes that this coordq does not know",
+            &foreign,
+            "move them out of the root, if they are yours",
+            false,
+        );
+        self.findings[first..].iter_mut().for_each(|finding| finding.is_harmful = false);
+    }
+
+    /// What `parse` makes of the names in `dir`. The others are foreign.
+    async fn names<T>(&mut self, dir: &Path, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
+        let listing = self.ctx.patiently(|| self.ctx.store.list(dir, Freshness::Monotonic)).await?;
+        let known = |name: &str| parse(name).ok_or_else(|| self.foreign.push(dir.join(name))).ok();
+        Ok(listing.iter().map(|child| child.name.as_str()).filter_map(known).collect())
+    }
+
+    async fn read(&self, paths: &[Path]) -> Result<Vec<Option<Node>>> {
+        let mut nodes = Vec::new();
+        for paths in paths.chunks(READS_AT_ONCE) {
+            nodes.extend(self.ctx.patiently(|| self.ctx.store.read_all(paths, Freshness::Monotonic)).await?);
+        }
+        Ok(nodes)
+    }
+
+    /// Whether that was asked for, and done.
+    async fn repair(&self, ops: &[Op]) -> Result<bool> {
+        Ok(self.repairs && self.ctx.patiently(|| self.ctx.store.try_commit(ops)).await?)
+    }
+}

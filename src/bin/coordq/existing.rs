@@ -1,0 +1,47 @@
+//! For commands that must not make a queue: finding it, or what may have been meant.
+
+use coordq::{Client, Queue, Raw};
+
+use crate::exit::{Code, Exit, Result};
+
+const MOST_SUGGESTED: usize = 3;
+
+/// The queue, or an error with `code`.
+pub async fn queue(client: &Client, name: &str, code: Code) -> Result<Queue<Raw>> {
+    let queue = client.raw_queue(name)?;
+    if queue.exists().await? {
+        return Ok(queue);
+    }
+    let hint = match near(name, client.queue_names().await?) {
+        near if near.is_empty() => "`coordq stats` lists them".to_owned(),
+        near => format!("did you mean {}?", near.join(" or ")),
+    };
+    Err(Exit::new(code, format_args!("there is no queue {name:?}; {hint}")))
+}
+
+/// Quoted, the nearest first.
+fn near(name: &str, names: Vec<String>) -> Vec<String> {
+    let typed = name.to_lowercase();
+    let rate = |name: String| {
+        let known = name.to_lowercase();
+        let edits = strsim::damerau_levenshtein(&typed, &known);
+        let is_part = typed.len() >= 3 && known.contains(&typed);
+        (edits <= (typed.chars().count() + 2) / 4 || is_part).then_some((edits, name))
+    };
+    let mut near: Vec<(usize, String)> = names.into_iter().filter_map(rate).collect();
+    near.sort();
+    near.iter().take(MOST_SUGGESTED).map(|(_, name)| format!("{name:?}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn slips_of_case_order_and_length_are_near() {
+        let near =
+            |typed| super::near(typed, ["emails", "emails-eu", "images", "q"].map(String::from).into()).join(" ");
+        assert_eq!(
+            ["Emials", "email", "Q", "z", "reports"].map(near),
+            [r#""emails""#, r#""emails" "emails-eu""#, r#""q""#, "", ""]
+        );
+    }
+}

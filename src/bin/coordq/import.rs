@@ -1,0 +1,81 @@
+//! `coordq import`.
+
+use std::path::{Path, PathBuf};
+
+use coordq::{Client, Import, Imported};
+use serde_json::json;
+use tokio::io::AsyncRead;
+
+use crate::exit::{Code, Exit, Result};
+use crate::lines::Lines;
+use crate::output::Output;
+use crate::progress::Progress;
+
+/// A payload and a result of 512 KiB each, in which every byte takes six, and the rest of a message.
+const MAX_LINE_BYTES: usize = 8 << 20;
+
+/// Read what `coordq export` wrote into a queue, on this store or any other
+///
+/// Messages keep their ids, states and errors, and those that were running are ready. Those that are there already are
+/// skipped. If it is cut off or stops at a bad line, run it again from the start: nothing is doubled.
+#[derive(clap::Args)]
+pub struct Args {
+    /// The queue, which is made if need be; it takes the export's settings unless it has its own
+    queue: String,
+    /// The file [default: stdin]
+    file: Option<PathBuf>,
+}
+
+impl Args {
+    pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+        let input: Box<dyn AsyncRead + Unpin> = match self.file.filter(|path| path != Path::new("-")) {
+            Some(path) => {
+                Box::new(tokio::fs::File::open(&path).await.map_err(|e| Exit::io(&format!("cannot read {path:?}"), e))?)
+            }
+            None => Box::new(tokio::io::stdin()),
+        };
+        let mut import = client.raw_queue(&self.queue)?.import();
+        let read = tokio::select! {
+            read = read_all(Lines::new(input, MAX_LINE_BYTES, "the limit of 8 MiB"), &mut import) => read,
+            () = coordq::shutdown_signal() => Err(Exit::failed("interrupted")),
+        };
+        let so_far = import.imported().stored;
+        let stopped = |exit: Exit| {
+            let code = if exit.code == Code::Usage { Code::Failed } else { exit.code };
+            Exit {
+                code,
+                ..exit.and(format_args!(
+                    "{so_far} messages were stored; run the whole import again, which doubles nothing"
+                ))
+            }
+        };
+        if read.map_err(stopped)? == 0 {
+            return Err(Exit::new(Code::NothingToDo, "the input is empty"));
+        }
+        let Imported { stored, skipped, duplicates, .. } =
+            import.finish().await.map_err(|error| stopped(error.into()))?;
+        output.result(
+            format_args!("stored {stored}, skipped {skipped} already imported, left out {duplicates} duplicates"),
+            || json!({ "queue": self.queue, "stored": stored, "skipped": skipped, "duplicates": duplicates }),
+        );
+        output.flush().await
+    }
+}
+
+/// Returns how many lines there were.
+async fn read_all(mut lines: Lines<impl AsyncRead + Unpin>, import: &mut Import) -> Result<usize> {
+    let (progress, mut count) = (Progress::counting("lines imported", None), 0);
+    loop {
+        let batch = lines.next_batch().await?;
+        if batch.is_empty() {
+            return Ok(count);
+        }
+        let added = batch.iter().filter(|line| !line.payload.trim_ascii().is_empty()).try_for_each(|line| {
+            count += 1;
+            import.add(&line.payload).map_err(|error| Exit::failed(format_args!("line {}: {error}", line.number)))
+        });
+        import.flush().await?;
+        added?;
+        progress.add(batch.len());
+    }
+}

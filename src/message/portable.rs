@@ -1,0 +1,314 @@
+//! The lines of an export: a header with the settings, the messages, the digests that last for a period, and an end.
+
+use std::collections::BTreeMap;
+use std::time::SystemTime;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value, json};
+
+use super::transition::{KEPT_ERRORS, shorten};
+use super::{Draft, ErrorRecord, MessageId, Options, Pointer, Record, RunRecord, Stored, Unique, fields};
+use crate::env::{ms_of, time_from_ms};
+use crate::error::{Error, Result};
+use crate::layout::Log;
+use crate::name::{Name, Priority};
+use crate::settings::{Settings, SettingsRecord};
+use crate::token::{Digest, Generation};
+
+const VERSION: u64 = 1;
+const UNIQUE: [(&str, Unique); 3] = [
+    ("until-started", Unique::UntilStarted),
+    ("until-ended", Unique::UntilEnded),
+    ("while-running", Unique::WhileRunning),
+];
+
+pub(crate) enum Line {
+    /// `source` is the same in every export of one queue.
+    Header {
+        source: Generation,
+        settings: Settings,
+    },
+    Message(Box<Portable>),
+    Digest(Digest, Pointer),
+    End,
+}
+
+/// A message apart from any queue.
+pub(crate) struct Portable {
+    pub id: MessageId,
+    pub log: Log,
+    /// What it would be published with.
+    pub draft: Draft,
+    /// What has happened to it since, and when it was published, is due and expires.
+    pub past: Record,
+    pub result: Option<Bytes>,
+}
+
+/// It has the fields of `coordq ls --json`, so such a listing can be imported too.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct MessageLine {
+    id: Option<MessageId>,
+    #[serde(skip_serializing)]
+    queue: Option<String>,
+    state: Option<String>,
+    title: Option<String>,
+    kind: Option<String>,
+    priority: Option<u8>,
+    headers: BTreeMap<String, String>,
+    unique: Option<String>,
+    keep: bool,
+    max_attempts: Option<u32>,
+    attempts: u32,
+    crashes: u32,
+    #[serde(skip_serializing)]
+    error: Option<String>,
+    errors: Vec<ErrorLine>,
+    published_at: Option<Time>,
+    due_at: Option<Time>,
+    expires_at: Option<Time>,
+    started_at: Option<Time>,
+    ended_at: Option<Time>,
+    host: Option<String>,
+    worker: Option<String>,
+    fields: Map<String, Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    result: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    result_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    payload_base64: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct ErrorLine {
+    at: Time,
+    host: String,
+    error: String,
+}
+
+#[derive(Deserialize)]
+struct HeaderLine {
+    source: String,
+    settings: SettingsRecord,
+}
+
+#[derive(Serialize, Deserialize)]
+struct DigestLine {
+    digest: String,
+    id: MessageId,
+    made_at: Time,
+    expires_at: Time,
+}
+
+/// Milliseconds, written as RFC 3339.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+struct Time(u64);
+
+impl From<Time> for String {
+    fn from(Time(ms): Time) -> Self {
+        humantime::format_rfc3339_millis(time_from_ms(ms)).to_string()
+    }
+}
+
+impl TryFrom<String> for Time {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let time: Result<SystemTime, _> = humantime::parse_rfc3339(&text);
+        time.map(|time| Self(ms_of(time)))
+            .map_err(|_| format!("{text:?} is not a time in UTC, such as 2030-01-31T09:00:00Z"))
+    }
+}
+
+pub(crate) fn header(name: &Name, source: Generation, settings: &Settings) -> String {
+    let settings = SettingsRecord::from(settings);
+    json!({ "coordq_export": VERSION, "queue": name.as_str(), "source": source.to_string(), "settings": settings })
+        .to_string()
+}
+
+pub(crate) fn end() -> String {
+    json!({ "end": true }).to_string()
+}
+
+pub(crate) fn digest(digest: String, id: MessageId, made_at: SystemTime, expires_at: SystemTime) -> String {
+    json!(DigestLine { digest, id, made_at: Time(ms_of(made_at)), expires_at: Time(ms_of(expires_at)) }).to_string()
+}
+
+pub(crate) fn message(message: Stored, state: &str, payload: &[u8], result: Option<&[u8]>) -> String {
+    let text_or_base64 = |bytes: &[u8]| match std::str::from_utf8(bytes) {
+        Ok(text) => (Some(text.to_owned()), None),
+        Err(_) => (None, Some(BASE64_STANDARD.encode(bytes))),
+    };
+    let ((payload, payload_base64), (result, result_base64)) =
+        (text_or_base64(payload), result.map(text_or_base64).unwrap_or_default());
+    let (id, Stored { slot, record, .. }) = (message.id(), message);
+    let unique = match &record.unique {
+        Some(unique) => Some(if unique.ends_at_start { Unique::UntilStarted } else { Unique::UntilEnded }),
+        None => slot.label.exclusive.map(|_| Unique::WhileRunning),
+    };
+    let (priority, run) = (record.priority().level(), record.last_run);
+    let line = MessageLine {
+        id: Some(id),
+        state: Some(state.to_owned()),
+        title: record.title,
+        kind: record.kind,
+        priority: Some(priority),
+        headers: record.headers,
+        unique: Some(UNIQUE.iter().find(|(_, known)| Some(*known) == unique).map_or("no", |(name, _)| name).to_owned()),
+        keep: record.is_kept,
+        max_attempts: record.max_attempts,
+        attempts: record.attempts,
+        crashes: record.crashes,
+        errors: record
+            .errors
+            .into_iter()
+            .map(|e| ErrorLine { at: Time(e.at_ms), host: e.host, error: e.text })
+            .collect(),
+        published_at: Some(Time(record.published_at_ms)),
+        due_at: record.due_at_ms.map(Time),
+        expires_at: record.expires_at_ms.map(Time),
+        started_at: run.as_ref().map(|run| Time(run.started_at_ms)),
+        ended_at: record.ended_at_ms.or(run.as_ref().map(|run| run.ended_at_ms)).map(Time),
+        worker: run.as_ref().map(|run| run.worker.clone()),
+        host: run.map(|run| run.host),
+        fields: fields::parse(&record.fields),
+        result,
+        result_base64,
+        payload,
+        payload_base64,
+        ..MessageLine::default()
+    };
+    serde_json::to_string(&line).expect("every key is text")
+}
+
+impl Line {
+    /// A message with no id gets `spare_id`.
+    pub(crate) fn parse(text: &[u8], spare_id: MessageId, now_ms: u64) -> Result<Self> {
+        fn read<T: serde::de::DeserializeOwned>(object: Value) -> Result<T> {
+            serde_path_to_error::deserialize(object).map_err(Error::invalid)
+        }
+        let object: Value = serde_json::from_slice(text).map_err(|cause| {
+            let what = cause.to_string().split(" at line ").next().unwrap_or_default().to_owned();
+            Error::invalid(format_args!("it is not one whole JSON object: {what} at column {}", cause.column()))
+        })?;
+        if !object.is_object() {
+            Err(Error::invalid("it is not a JSON object"))
+        } else if let Some(version) = object.get("coordq_export") {
+            if *version != VERSION {
+                return Err(Error::invalid(format_args!(
+                    "the export has version {version}, and this coordq reads {VERSION}"
+                )));
+            }
+            let HeaderLine { source, settings } = read(object)?;
+            let source =
+                Generation::parse(&source).ok_or_else(|| Error::invalid("its source is not as an export writes it"))?;
+            Ok(Self::Header { source, settings: settings.try_into()? })
+        } else if object.get("digest").is_some() {
+            let DigestLine { digest, id, made_at, expires_at } = read(object)?;
+            let mut pointer = Pointer::to(id);
+            (pointer.made_at_ms, pointer.expires_at_ms) = (made_at.0, Some(expires_at.0));
+            Ok(Self::Digest(Digest::parse(&digest).ok_or_else(|| Error::invalid("its digest is not one"))?, pointer))
+        } else if object == json!({ "end": true }) {
+            Ok(Self::End)
+        } else {
+            read::<MessageLine>(object)?.check(spare_id, now_ms).map(|message| Self::Message(Box::new(message)))
+        }
+    }
+}
+
+impl MessageLine {
+    fn check(self, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
+        let priority = self.priority.map_or(Ok(Priority::default()), Priority::new)?;
+        let log = match self.state.map(|state| state.to_ascii_lowercase()).as_deref() {
+            None if self.due_at.is_some() => Log::Scheduled,
+            None | Some("ready" | "running") => Log::Ready(priority),
+            Some(state) => (Log::NOT_READY.into_iter().find(|log| log.state() == state))
+                .ok_or_else(|| Error::invalid(format_args!("{state:?} is not a state")))?,
+        };
+        if log.is_timed() && self.due_at.is_none() {
+            return Err(Error::invalid(format_args!("a message that is {} needs a due_at", log.state())));
+        }
+        let unique = match self.unique.as_deref() {
+            None => self.title.as_ref().map(|_| Unique::UntilEnded),
+            Some("no") => None,
+            Some(name) => Some(
+                UNIQUE
+                    .iter()
+                    .find(|(known, _)| name.eq_ignore_ascii_case(known))
+                    .ok_or_else(|| Error::invalid("unique must be no, until-started, until-ended or while-running"))?
+                    .1,
+            ),
+        };
+        self.headers.keys().try_for_each(|name| Name::new("header name", name).map(drop))?;
+        let options = Options {
+            title: self.title.map(|title| Name::new("title", &title)).transpose()?,
+            kind: self.kind.map(|kind| Name::new("kind", &kind)).transpose()?,
+            priority,
+            headers: self.headers,
+            max_attempts: self.max_attempts,
+            is_kept: self.keep,
+            unique,
+            ..Options::default()
+        };
+        let payload =
+            bytes("payload", self.payload, self.payload_base64)?.ok_or_else(|| Error::invalid("it has no payload"))?;
+        let result = bytes("result", self.result, self.result_base64)?;
+        if result.is_some() && log != Log::Completed {
+            return Err(Error::invalid("only a completed message can have a result"));
+        }
+
+        let (ms, ended_at_ms) =
+            (|time: Option<Time>| time.map(|time| time.0), self.ended_at.map_or(now_ms, |time| time.0));
+        let errors = self.errors[self.errors.len().saturating_sub(KEPT_ERRORS)..].iter();
+        let errors = errors.map(|e| ErrorRecord { at_ms: e.at.0, host: shorten(&e.host), text: shorten(&e.error) });
+        let [host, worker] = [self.host, self.worker].map(|name| shorten(&name.unwrap_or_default()));
+        let past = Record {
+            published_at_ms: ms(self.published_at).unwrap_or(now_ms),
+            due_at_ms: ms(self.due_at).filter(|_| log.is_timed() || log == Log::Held),
+            expires_at_ms: ms(self.expires_at),
+            attempts: self.attempts,
+            crashes: self.crashes,
+            errors: errors.collect(),
+            fields: fields::merge("", self.fields)?,
+            result_bytes: result.as_ref().map(|result| result.len() as u32),
+            last_run: ms(self.started_at)
+                .map(|started_at_ms| Box::new(RunRecord { host, worker, started_at_ms, ended_at_ms })),
+            ended_at_ms: log.has_ended().then_some(ended_at_ms),
+            ..Record::default()
+        };
+        let draft = Draft { payload, options: options.checked()?.into() };
+        Ok(Portable { id: self.id.unwrap_or(spare_id), log, draft, past, result })
+    }
+}
+
+fn bytes(name: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Bytes>> {
+    let bytes = match (text, base64) {
+        (Some(_), Some(_)) => return Err(Error::invalid(format_args!("it has both {name} and {name}_base64"))),
+        (text, None) => text.map(String::into_bytes),
+        (None, Some(base64)) => Some(
+            BASE64_STANDARD.decode(base64).map_err(|cause| Error::invalid(format_args!("{name}_base64: {cause}")))?,
+        ),
+    };
+    Draft::check_size(bytes.as_ref().map_or(0, Vec::len)).map_err(|error| error.during(name))?;
+    Ok(bytes.map(Bytes::from))
+}
+
+impl Portable {
+    /// Unlike a draft, it can have a title and not be unique.
+    pub(crate) fn uniqueness(&self) -> Option<(Unique, Digest)> {
+        self.draft.options.unique.and_then(|_| self.draft.uniqueness())
+    }
+
+    /// The digest that it holds in its present state.
+    pub(crate) fn digest(&self) -> Option<Digest> {
+        self.uniqueness()
+            .filter(|&(unique, _)| unique != Unique::WhileRunning && !self.log.has_ended())
+            .map(|(_, digest)| digest)
+    }
+}
