@@ -105,6 +105,13 @@ impl Claim {
         self.lock.settle_and_tell(change)
     }
 
+    /// For a worker, which goes on to its next message meanwhile.
+    pub(crate) fn settle_unawaited(mut self, verdict: Verdict) {
+        let mut change = self.plan(verdict, true);
+        change.is_unhurried = change.log().is_none() && !change.wakes;
+        self.lock.settle(change, None);
+    }
+
     pub(crate) fn release(mut self) -> Settling {
         self.lock.settle_and_tell(transition::release(&self.task.message.slot))
     }

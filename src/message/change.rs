@@ -26,6 +26,8 @@ pub(crate) struct Change {
     pub wakes: bool,
     /// Whether the directories of its new nodes are shards, which are made on first use.
     pub makes_dirs: bool,
+    /// Whether nothing waits for it, so that it may wait a moment for company.
+    pub is_unhurried: bool,
 }
 
 /// Nodes to add to whichever bucket of `log` is open at the time.
@@ -50,6 +52,7 @@ impl Change {
             touches: None,
             wakes: false,
             makes_dirs: false,
+            is_unhurried: false,
         }
     }
 

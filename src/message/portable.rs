@@ -120,9 +120,9 @@ impl TryFrom<String> for Time {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let time: Result<SystemTime, _> = humantime::parse_rfc3339(&text);
+        let time = text.parse::<jiff::Timestamp>().and_then(SystemTime::try_from);
         time.map(|time| Self(ms_of(time)))
-            .map_err(|_| format!("{text:?} is not a time in UTC, such as 2030-01-31T09:00:00Z"))
+            .map_err(|_| format!("{text:?} is not a time with a zone, such as 2030-01-31T09:00:00Z"))
     }
 }
 

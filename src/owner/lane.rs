@@ -1,9 +1,10 @@
 //! Group commit. A lane has one transaction in flight on each of its nodes, and whatever waits when that ends goes
-//! in the next. There is no timer: a lone change goes at once, and load makes the batches.
+//! in the next. A lone change goes at once, and load makes the batches.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::Duration;
 
 use foldhash::HashSet;
 use futures::StreamExt;
@@ -25,6 +26,10 @@ use crate::store::{Committed, Op, Path};
 
 /// Tails and known shards are only caches, which must not grow with the number of queues ever used.
 const MAX_CACHED: usize = 4096;
+
+/// A trickle of acks would cost the store a transaction for every one or two, so those wait this long after the last.
+const LINGER: Duration = Duration::from_millis(8);
+const TRICKLE: usize = 16;
 
 type Tails = BTreeMap<LogKey, Tail>;
 type Replies = FuturesOrdered<BoxFuture<'static, Reply>>;
@@ -70,6 +75,7 @@ impl Lane {
         while self.gather(&draining).await {
             let Err(error) = self.step().await else {
                 backoff = None;
+                self.linger().await;
                 continue;
             };
             if !error.is_transient() && draining.is_cancelled() {
@@ -93,6 +99,18 @@ impl Lane {
         self.incoming.close();
         self.waiting.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()));
         self.waiting.drain(..).for_each(|member| member.finish(Err(Rejection::Fenced)));
+    }
+
+    async fn linger(&mut self) {
+        let mut time_is_up = std::pin::pin!(tokio::time::sleep(LINGER));
+        while (1..TRICKLE).contains(&self.waiting.len()) && self.waiting.iter().all(|member| member.change.is_unhurried)
+        {
+            tokio::select! {
+                biased;
+                () = &mut time_is_up => return,
+                Some(member) = self.incoming.recv() => self.waiting.push_back(member),
+            }
+        }
     }
 
     /// Waits until there is something to commit. `false` means that there never will be.

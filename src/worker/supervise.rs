@@ -68,7 +68,7 @@ pub(super) async fn supervise(
         tracing::warn!(?queue, id = %message.id(), attempt, ?error, "a handler failed");
         ended = Ended::Failed;
     }
-    claim.settle(verdict);
+    claim.settle_unawaited(verdict);
     ended
 }
 
