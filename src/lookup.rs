@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::layout::Place;
 use crate::message::{MessageId, Pointer, Slot, Stored};
 use crate::store::{Freshness, Node, Path, Store};
-use crate::token::Generation;
+use crate::token::{Generation, Uid};
 
 pub(crate) struct Located {
     pub message: Stored,
@@ -16,7 +16,26 @@ pub(crate) struct Located {
 
 /// Lists the bucket that the id names or, if the message has left that, the one that its index node names.
 pub(crate) async fn locate(store: &(dyn Store + 'static), queue: Generation, id: MessageId) -> Result<Option<Located>> {
-    let (index, uid, mut place) = (queue.index(id.uid), id.uid.to_string(), id.origin);
+    Ok(follow(store, queue, id.uid, id.origin).await?.filter(|found| found.message.id() == id))
+}
+
+/// Finds a message by its index node alone.
+pub(crate) async fn locate_moved(
+    store: &(dyn Store + 'static),
+    queue: Generation,
+    uid: Uid,
+) -> Result<Option<Located>> {
+    let Some(index) = store.read(&queue.index(uid), Freshness::Monotonic).await? else { return Ok(None) };
+    follow(store, queue, uid, Pointer::decode(&queue.index(uid), &index)?.0.origin).await
+}
+
+async fn follow(
+    store: &(dyn Store + 'static),
+    queue: Generation,
+    uid: Uid,
+    mut place: Place,
+) -> Result<Option<Located>> {
+    let (index, uid) = (queue.index(uid), uid.to_string());
     loop {
         let bucket = Arc::new(queue.bucket(place));
         // In one snapshot, so that a message on the move is never in neither.
@@ -26,8 +45,7 @@ pub(crate) async fn locate(store: &(dyn Store + 'static), queue: Generation, id:
             if let ([Some(node), lock], []) =
                 store.view([slot.path.clone(), slot.lock()], [], Freshness::Monotonic).await?
             {
-                let message = Stored::decode(slot, &node)?;
-                return Ok((message.id() == id).then_some(Located { message, is_locked: lock.is_some() }));
+                return Ok(Some(Located { message: Stored::decode(slot, &node)?, is_locked: lock.is_some() }));
             }
             continue;
         }

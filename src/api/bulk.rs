@@ -9,7 +9,7 @@ use futures::{StreamExt, TryStreamExt};
 use super::amend::{make_room, outcome};
 use super::list::Filters;
 use super::walk::Walk;
-use super::{List, Queue, State, Stats, info};
+use super::{List, Queue, State, info};
 use crate::error::{Error, Result};
 use crate::lookup::read_messages;
 use crate::message::{Change, MessageId, Slot, Stored, transition};
@@ -72,18 +72,13 @@ impl List {
         let states: Vec<State> =
             possible.iter().copied().filter(|state| self.states.is_empty() || self.states.contains(state)).collect();
         let filters = self.filters.clone();
-        let sweeps = self.queues().and_then(move |queue| {
-            let (states, filters) = (states.clone(), filters.clone());
-            async move {
-                let sweep = move |state| Sweep {
-                    walk: Walk::new(queue.clone(), vec![state]),
-                    state,
-                    left: None,
-                    filters: filters.clone(),
-                    plan,
-                };
-                Ok(stream::iter(states).map(sweep).map(|sweep| stream::try_unfold(sweep, Sweep::step)).flatten())
-            }
+        let sweeps = self.queues().map_ok(move |queue| {
+            let sweeps = states.iter().map(|&state| Sweep {
+                walk: Walk::new(queue.clone(), vec![state]),
+                filters: filters.clone(),
+                plan,
+            });
+            stream::iter(Vec::from_iter(sweeps)).flat_map(|sweep| stream::try_unfold(sweep, Sweep::step))
         });
         sweeps.try_flatten().map_ok(stream::iter).try_flatten().boxed()
     }
@@ -92,23 +87,13 @@ impl List {
 /// One pass over one state of one queue.
 struct Sweep {
     walk: Walk,
-    state: State,
-    /// No more than there were at the start, or this could chase for ever those that enter the state meanwhile.
-    left: Option<u64>,
     filters: Filters,
     plan: Plan,
 }
 
 impl Sweep {
     async fn step(mut self) -> Result<Option<(Vec<Result<MessageId>>, Self)>> {
-        let left = match self.left {
-            Some(left) => left,
-            None => Stats::count(&self.walk.queue.stats().await?, self.state),
-        };
-        let Some(mut piece) = (if left > 0 { self.walk.next_piece().await? } else { None }) else { return Ok(None) };
-        piece.truncate(usize::try_from(left).unwrap_or(usize::MAX));
-        self.left = Some(left - piece.len() as u64);
-
+        let Some(piece) = self.walk.next_piece().await? else { return Ok(None) };
         let queue = &self.walk.queue;
         let (ctx, engine) = (queue.client.context()?, &queue.client.engine);
         let mut slots: Vec<Slot> = piece.iter().map(|(slot, _)| slot.clone()).collect();

@@ -12,7 +12,7 @@ use crate::layout;
 use crate::store::{self, Description, Freshness};
 
 /// A member that is well answers far sooner, and several may be down.
-const PATIENCE: Duration = Duration::from_secs(3);
+const PATIENCE: Duration = Duration::from_secs(5);
 
 /// What one member of a cluster says. It leaves out what its kind of server cannot tell, or will not tell this client.
 #[derive(Clone, Debug)]

@@ -1,19 +1,31 @@
 //! Writing a whole queue out as lines of JSON.
 
+use std::collections::BTreeSet;
+
+use futures::future::OptionFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::walk::Walk;
-use super::{DigestInfo, Queue, info};
+use super::{DigestInfo, Queue, State, info};
+use crate::codec::unless_unreadable;
+use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
-use crate::message::{Tally, portable};
+use crate::layout::shards;
+use crate::lookup::{Located, locate_moved};
+use crate::message::{Slot, Tally, portable};
 use crate::owner::Census;
-use crate::token::Generation;
+use crate::store::Path;
+use crate::token::{Generation, Uid};
+use crate::upkeep::sorted_names;
 
 struct Export {
     walk: Walk,
     queue: Generation,
     before: Tally,
+    seen: BTreeSet<Uid>,
+    /// Once the walk is over, the shards of index nodes still to be looked through.
+    unswept: Option<Vec<Path>>,
     unreadable: usize,
 }
 
@@ -21,10 +33,11 @@ impl<T> Queue<T> {
     /// The queue's settings and all its messages, of every kind, as lines of JSON for [`import`](Self::import). They are
     /// read as they are needed, and dropping the stream has no effect. A queue that does not exist gives no lines.
     ///
-    /// It is not a snapshot: a message that changes state meanwhile may be missed, and `tracing` warns if any has.
+    /// It is not a snapshot, but has once each message that is in the queue throughout, however that moves meanwhile. For
+    /// that it holds about 30 bytes for each.
     ///
     /// # Errors
-    /// `Unreadable`, after all that could be read, if some messages could not.
+    /// `Unreadable`, in place of the last line, if some messages could not.
     pub fn export(&self) -> BoxStream<'static, Result<String>> {
         let handle: Queue<()> = Queue::new(self.client.clone(), self.name.clone());
         let lines = async move {
@@ -34,8 +47,17 @@ impl<T> Queue<T> {
             let digests = handle.digests().try_filter_map(async |DigestInfo { digest, id, made_at, expires_at }| {
                 Ok(expires_at.map(|expires_at| portable::digest(digest, id, made_at, expires_at)))
             });
-            let export = Export { walk: Walk::new(handle, Vec::new()), queue, before, unreadable: 0 };
-            let messages = stream::try_unfold(Some(export), next_piece).map_ok(stream::iter).try_flatten();
+            let export = Export {
+                walk: Walk::new(handle, Vec::new()),
+                queue,
+                before,
+                seen: BTreeSet::new(),
+                unswept: None,
+                unreadable: 0,
+            };
+            let step = async |export: Option<Export>| OptionFuture::from(export.map(Export::step)).await.transpose();
+            let messages =
+                stream::try_unfold(Some(export), step).map_ok(|lines| stream::iter(lines).map(Ok)).try_flatten();
             Ok(stream::iter([Ok(header)]).chain(digests).chain(messages).boxed()) as Result<_>
         };
         stream::once(lines).try_flatten().boxed()
@@ -49,29 +71,63 @@ impl<T> Queue<T> {
     }
 }
 
-async fn next_piece(export: Option<Export>) -> Result<Option<(Vec<Result<String>>, Option<Export>)>> {
-    let Some(mut export) = export else { return Ok(None) };
-    let Some(slots) = export.walk.next_piece().await? else {
-        let Export { walk, queue, before, unreadable } = export;
-        if walk.queue.census(queue).await?.tally != before {
-            tracing::warn!(
-                "the queue changed during the export, which may lack some messages; pause it and its publishers"
-            );
+impl Export {
+    /// The next lines, and itself unless those are the last.
+    async fn step(mut self) -> Result<(Vec<String>, Option<Self>)> {
+        if let Some(slots) = self.walk.next_piece().await? {
+            return Ok((self.read(&slots).await?, Some(self)));
         }
-        let left_out = Error::new(
-            ErrorKind::Unreadable,
-            format_args!("{unreadable} messages could not be read, and are left out"),
-        );
-        return Ok(Some((
-            [Ok(portable::end())].into_iter().chain((unreadable > 0).then_some(Err(left_out))).collect(),
-            None,
-        )));
-    };
-    let ctx = export.walk.queue.client.context()?;
-    let (messages, unreadable) = ctx.patiently(|| info::read_whole(&*ctx.store, &slots)).await?;
-    export.unreadable += unreadable;
-    let line = |whole: info::Whole| {
-        Ok(portable::message(whole.message, whole.state.as_str(), &whole.payload, whole.result.as_deref()))
-    };
-    Ok(Some((messages.into_iter().map(line).collect(), Some(export))))
+        let handle = self.walk.queue.clone();
+        let ctx = handle.client.context()?;
+        let shards = match &mut self.unswept {
+            Some(shards) => shards,
+            unswept if handle.census(self.queue).await?.tally == self.before => unswept.insert(Vec::new()),
+            unswept => {
+                tracing::warn!(
+                    "the queue is changing; messages that come or go during the export may or may not be in it"
+                );
+                unswept.insert(shards(&self.queue.indexes()).collect())
+            }
+        };
+        if let Some(shard) = shards.pop() {
+            let mut lines = Vec::new();
+            for uid in ctx.patiently(|| sorted_names(ctx, &shard)).await?.iter().filter_map(|name| Uid::parse(name)) {
+                lines.extend(self.catch(ctx, uid).await?);
+            }
+            return Ok((lines, Some(self)));
+        }
+        match self.unreadable {
+            0 => Ok((vec![portable::end()], None)),
+            count => Err(Error::new(
+                ErrorKind::Unreadable,
+                format_args!("{count} messages could not be read, and are left out"),
+            )),
+        }
+    }
+
+    /// A message can move from a log that is still to be read to one that has been. It then has an index node.
+    async fn catch(&mut self, ctx: &Context, uid: Uid) -> Result<Option<String>> {
+        while !self.seen.contains(&uid) {
+            let found = unless_unreadable(ctx.patiently(|| locate_moved(&*ctx.store, self.queue, uid)).await)?;
+            let Some(Located { message, is_locked }) = found.flatten() else { break };
+            let (unreadable, state) = (self.unreadable, State::of(message.log(), is_locked));
+            let line = self.read(&[(message.slot, state)]).await?.pop();
+            if line.is_some() || self.unreadable > unreadable {
+                return Ok(line);
+            }
+        }
+        Ok(None)
+    }
+
+    async fn read(&mut self, slots: &[(Slot, State)]) -> Result<Vec<String>> {
+        let ctx = self.walk.queue.client.context()?;
+        let (messages, unreadable) = ctx.patiently(|| info::read_whole(&*ctx.store, slots)).await?;
+        self.unreadable += unreadable;
+        let unseen = messages.into_iter().filter(|whole| self.seen.insert(whole.message.slot.label.uid));
+        Ok(unseen
+            .map(|whole| {
+                portable::message(whole.message, whole.state.as_str(), &whole.payload, whole.result.as_deref())
+            })
+            .collect())
+    }
 }

@@ -72,7 +72,7 @@ pub struct Imported {
 
 impl<T> Queue<T> {
     /// Begins an import of what [`export`](Self::export) gave. The queue is made if need be, and takes the export's settings
-    /// unless it has others than the defaults.
+    /// if it is unused and has the defaults.
     pub fn import(&self) -> Import {
         Import {
             handle: self.untyped(),
@@ -147,12 +147,13 @@ impl Import {
     }
 
     async fn adopt(&self, exported: &Settings) -> Result<()> {
-        let edit = |settings: &mut Settings| {
-            if *settings == Settings::default() {
-                settings.clone_from(exported);
-            }
-        };
-        if self.handle.configure(edit).await? != *exported {
+        let is_new = self.handle.stats().await?.published == 0 && self.handle.settings().await? == Settings::default();
+        if is_new {
+            self.handle.configure(|settings| settings.clone_from(exported)).await?;
+        }
+        if is_new && exported.paused {
+            tracing::warn!(queue = ?self.handle.name, "the queue is paused, as the exported one was");
+        } else if self.handle.settings().await? != *exported {
             tracing::warn!(queue = ?self.handle.name, "the queue keeps its own settings, which are not the export's");
         }
         Ok(())
@@ -161,11 +162,12 @@ impl Import {
     /// Stores or skips some lines from the front, or finds that it must look again.
     async fn store_some(&mut self) -> Result<()> {
         let engine = self.handle.client.engine.clone();
-        let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?.queue);
+        let ctx = self.handle.client.context()?;
         let memory = match &mut self.memory {
-            Some(memory) if memory.queue == queue => memory,
-            other => other.insert(Memory::new(queue)),
+            Some(memory) => memory,
+            none => none.insert(Memory::new(self.handle.find_or_create().await?.queue)),
         };
+        let (queue, census) = (memory.queue, self.handle.census(memory.queue).await?);
         let log_of = |line: &Line| match line {
             Line::Message(message) => Some(Some(message.log)),
             Line::Digest(..) => Some(None),
@@ -177,7 +179,6 @@ impl Import {
         let ids: Vec<MessageId> = lines.iter().filter_map(|line| Some(message_of(line)?.id)).collect();
         let (mut stored, guard) = memory.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
         let mut held = held_digests(ctx, queue, &lines).await?;
-        let census = self.handle.census(queue).await?;
 
         let (mut change, mut counts, mut taken) = (Change::new(queue), self.imported, 0);
         let (mut uids, mut duplicates, mut load) = (Vec::new(), Vec::new(), Memory::LOAD);
@@ -210,10 +211,11 @@ impl Import {
         }
 
         if !change.ops.is_empty() {
-            memory.note(ctx, guard, &uids, &mut change);
+            let note = memory.note(ctx, guard, &uids, &mut change);
             if !commit(ctx, &engine.presence, change).await? {
                 return Ok(());
             }
+            memory.confirm(note, &uids);
         }
         duplicates
             .iter()

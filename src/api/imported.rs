@@ -28,7 +28,7 @@ struct Note {
 pub(super) struct Memory {
     pub queue: Generation,
     sources: BTreeSet<Generation>,
-    /// The messages in their notes, as of when those were last read.
+    /// The messages in their notes.
     noted: BTreeSet<Uid>,
     /// What the directory holds if nobody else has written since: the name of the latest note.
     latest: Option<Bytes>,
@@ -87,16 +87,26 @@ impl Memory {
         Ok((known, Guard { source, version: node.version }))
     }
 
-    /// Adds to `change` a note that it stores `uids`.
-    pub(super) fn note(&mut self, ctx: &Context, Guard { source, version }: Guard, uids: &[Uid], change: &mut Change) {
+    /// Adds to `change` a note that it stores `uids`, and returns its name.
+    pub(super) fn note(
+        &self,
+        ctx: &Context,
+        Guard { source, version }: Guard,
+        uids: &[Uid],
+        change: &mut Change,
+    ) -> Bytes {
         let (dir, name) = (self.queue.imports(), format!("{source}-{}", Uid::random(&*ctx.env)));
         let uids = uids.iter().flat_map(|uid| uid.bits().to_le_bytes().into_iter().take(UID_BYTES)).collect();
         change.ops.push(Op::WriteOwned { path: dir.join(&name), data: codec::encode(&Note { uids }), is_new: true });
-        change.ops.push(Op::Update {
-            path: dir,
-            data: self.latest.insert(name.into()).clone(),
-            version: Some(version),
-        });
+        let name = Bytes::from(name);
+        change.ops.push(Op::Update { path: dir, data: name.clone(), version: Some(version) });
+        name
+    }
+
+    /// The change with that note has committed.
+    pub(super) fn confirm(&mut self, note: Bytes, uids: &[Uid]) {
+        self.latest = Some(note);
+        self.noted.extend(uids);
     }
 
     pub(super) async fn forget(&self, ctx: &Context) -> Result<()> {

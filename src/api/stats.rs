@@ -42,6 +42,8 @@ pub struct Stats {
     pub kept: u64,
     /// What counts against [`max_bytes`](crate::Settings::max_bytes).
     pub bytes: u64,
+    /// The part of that which kept completions take, and give up when it is needed.
+    pub kept_bytes: u64,
     /// How long ago the message that has been ready for longest was published.
     pub oldest_ready: Option<Duration>,
     /// Subscriptions and workers whose sessions are alive.
@@ -77,6 +79,7 @@ impl<'a> std::iter::Sum<&'a Self> for Stats {
             published: sum.published.saturating_add(one.published),
             completed: sum.completed.saturating_add(one.completed),
             kept: sum.kept.saturating_add(one.kept),
+            kept_bytes: sum.kept_bytes.saturating_add(one.kept_bytes),
             bytes: sum.bytes.saturating_add(one.bytes),
             oldest_ready: sum.oldest_ready.max(one.oldest_ready),
             consumers: sum.consumers + one.consumers,
@@ -121,6 +124,7 @@ impl<T> Queue<T> {
             completed: tally.completed.max(0) as u64,
             kept,
             bytes: tally.total().1,
+            kept_bytes: tally.of(Log::Completed).1,
             oldest_ready: oldest_ms.map(|ms| Duration::from_millis(ctx.env.now_ms().saturating_sub(ms))),
             consumers,
             paused: settings.paused,

@@ -46,7 +46,11 @@ impl Walk {
             && let Some(queue) = self.queue.find().await?
         {
             let picks = |log| [false, true].into_iter().any(|is_locked| is_wanted(State::of(log, is_locked)));
-            self.scan = ctx.patiently(|| Scan::start(&*ctx.store, queue, picks)).await?.map(Mutex::new);
+            let start = || async {
+                let Some(scan) = Scan::start(&*ctx.store, queue, picks).await? else { return Ok(None) };
+                scan.bounded(&*ctx.store).await.map(Some)
+            };
+            self.scan = ctx.patiently(start).await?.map(Mutex::new);
         }
         let Some(scan) = &self.scan else { return Ok(false) };
         let Some(page) = ctx.patiently(|| async { scan.lock().await.next_page(&*ctx.store).await }).await? else {

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::Auditor;
 use super::strays::Parts;
-use super::{Auditor, REPAIR};
 use crate::codec;
 use crate::error::Result;
 use crate::layout::{Log, Place, parse_bucket};
@@ -18,9 +18,8 @@ use crate::token::{Digest, Generation, Uid};
 pub(super) struct Recount {
     before: Census,
     found: Tally,
-    after: Census,
     pub uids: BTreeSet<Uid>,
-    /// `false` if the queue has what may be a newer version's log, whose messages were not seen.
+    /// `false` if the queue has what may be a newer version's messages.
     pub is_whole: bool,
     has_unreadable: bool,
 }
@@ -35,10 +34,6 @@ impl Auditor<'_> {
         let (known, mut found, mut uids, mut bodiless) =
             (self.foreign.len(), Tally::default(), BTreeSet::new(), Vec::new());
         let logs = self.names(&queue.dir(), Generation::parse_child).await?;
-        let mut is_whole = true;
-        for unknown in &self.foreign[known..] {
-            is_whole &= self.ctx.patiently(|| self.ctx.store.list(unknown, Freshness::Monotonic)).await?.is_empty();
-        }
         for log in logs.into_iter().flatten() {
             let dir = queue.log(log);
             if self.read(std::slice::from_ref(&dir)).await?[0]
@@ -61,13 +56,17 @@ impl Auditor<'_> {
                 }
             }
         }
+        let mut is_whole = true;
+        for unknown in &self.foreign[known..] {
+            is_whole &= unknown.split().1.get(..16).and_then(Uid::parse).is_none();
+            is_whole &= self.ctx.patiently(|| self.ctx.store.list(unknown, Freshness::Monotonic)).await?.is_empty();
+        }
         found.add(Row::LastingDigests, self.count_lasting_digests(queue).await?);
-        let Some(after) = self.census(queue).await? else { return Ok(None) };
-        if codec::decode::<TallyRecord>(&queue.totals(), &after.totals).is_err() {
+        if codec::decode::<TallyRecord>(&queue.totals(), &before.totals).is_err() {
             self.unreadable.push(queue.totals());
         }
         self.check_bodies(&bodiless).await?;
-        Ok(Some(Recount { before, found, after, uids, is_whole, has_unreadable: !self.unreadable.is_empty() }))
+        Ok(Some(Recount { before, found, uids, is_whole, has_unreadable: !self.unreadable.is_empty() }))
     }
 
     async fn count_messages(&mut self, log: Log, slots: &[Slot], found: &mut Tally) -> Result<()> {
@@ -107,26 +106,50 @@ impl Auditor<'_> {
             let paths: Vec<Path> =
                 piece.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
             let nodes = self.ctx.patiently(|| self.ctx.store.read_all(&paths, Freshness::Monotonic)).await?;
-            lost.extend(
-                piece
-                    .iter()
-                    .zip(nodes.chunks(2))
-                    .filter(|(_, pair)| matches!(pair, [Some(_), None]))
-                    .map(|(slot, _)| slot.path.clone()),
-            );
+            for (slot, pair) in piece.iter().zip(nodes.chunks(2)) {
+                if let [Some(node), None] = pair {
+                    lost.extend(Stored::decode(slot.clone(), node).map(|message| message.id()));
+                }
+            }
         }
         self.note_all(
             "payloads",
             "messages whose payload is gone",
             &lost,
-            "delete them, and publish them again",
+            "delete them by these ids, and publish them again",
             false,
         );
         Ok(())
     }
 
     pub(super) async fn check_counts(&mut self, queue: Generation, recount: &Recount) -> Result<()> {
-        let Recount { before, found, after, has_unreadable, .. } = recount;
+        const TRIES: usize = 8;
+        for tries_left in (0..TRIES).rev() {
+            let Some(after) = self.census(queue).await? else { break };
+            let (correction, faults) = recount.compare(&after);
+            if faults.is_empty() {
+                break;
+            }
+            // On condition of the totals as they were, so two repairs at once do not both add it.
+            let is_repaired = self.repair(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
+            if is_repaired || !self.repairs || tries_left == 0 {
+                self.note(
+                    "counts",
+                    format!("the counts disagree with a recount ({})", faults.join("; ")),
+"any that are missing were removed behind coordq's back, and are lost; a repair corrects the counts",
+                    is_repaired,
+                );
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Recount {
+    /// What must be added to the counts, and that in words.
+    fn compare(&self, after: &Census) -> (Tally, Vec<String>) {
+        let Self { before, found, has_unreadable, .. } = self;
         let (mut correction, mut faults) = (Tally::default(), Vec::new());
         for row in Row::all()
             .filter(|&row| before.is_exact && after.is_exact && !(*has_unreadable && row == Row::LastingDigests))
@@ -145,16 +168,6 @@ impl Auditor<'_> {
             }
             correction += off;
         }
-        if !faults.is_empty() {
-            // On condition of the totals as they were, so two repairs at once do not both add it.
-            let is_repaired = self.repair(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
-            self.note(
-                "counts",
-                format!("the counts disagree with a recount ({})", faults.join("; ")),
-                REPAIR,
-                is_repaired,
-            );
-        }
-        Ok(())
+        (correction, faults)
     }
 }

@@ -115,11 +115,11 @@ impl<'a> Auditor<'a> {
         self.check_locks(queue).await?;
         // Before the messages, so that each is older than the pass that may miss its message.
         let parts = self.list_parts(queue).await?;
-        let Some(mut recount) = self.recount(queue, &parts).await? else { return Ok(false) };
+        let Some(recount) = self.recount(queue, &parts).await? else { return Ok(false) };
         if recount.is_whole {
-            self.check_parts(queue, &parts, &recount.uids).await?;
-            self.check_digests(queue, std::mem::take(&mut recount.uids)).await?;
             self.check_counts(queue, &recount).await?;
+            self.check_parts(queue, &parts, &recount.uids).await?;
+            self.check_digests(queue, recount.uids).await?;
         }
         if !self.names(&queue.imports(), |_| Some(())).await?.is_empty() {
             self.note("imports", "an import is not finished".into(), "unless it is under way, run it again", false)
@@ -142,7 +142,14 @@ impl<'a> Auditor<'a> {
     }
 
     /// Notes a finding about `paths`, if there are any.
-    fn note_all(&mut self, check: &'static str, what: &str, paths: &[Path], advice: &'static str, is_repaired: bool) {
+    fn note_all(
+        &mut self,
+        check: &'static str,
+        what: &str,
+        paths: &[impl std::fmt::Debug],
+        advice: &'static str,
+        is_repaired: bool,
+    ) {
         if !paths.is_empty() {
             let shown: Vec<String> = paths.iter().take(SHOWN_PATHS).map(|path| format!("{path:?}")).collect();
             let more = if paths.len() > SHOWN_PATHS { ", …" } else { "" };

@@ -93,7 +93,7 @@ impl Auditor<'_> {
         let limits = ReapLimits { max_digests: u64::MAX, max_time: Duration::MAX, min_age: Duration::ZERO };
         let strays = Reaper::for_audit(queue, seen, self.repairs).run_once(self.ctx, &limits).await?.orphaned;
         if strays > 0 {
-            let problem = format!("digests or run locks whose message is gone, and which block its equals: {strays}");
+            let problem = format!("titles or other digests still taken by messages that are gone: {strays}");
             self.note("digests", problem, REPAIR, self.repairs);
         }
         Ok(())

@@ -34,6 +34,8 @@ pub(crate) struct Reader {
     /// Buckets from `place` on that were there at the last listing.
     known: VecDeque<u64>,
     ignored: BTreeSet<u64>,
+    /// Whether to go no further than the buckets that are known.
+    is_bounded: bool,
 }
 
 /// What one snapshot showed of a bucket, leaving out what earlier pages held.
@@ -54,7 +56,14 @@ pub(crate) struct Entry {
 
 impl Reader {
     pub(crate) fn new(queue: Generation, log: Log) -> Self {
-        Self { queue, place: Place { log, bucket: 0 }, after: None, known: VecDeque::new(), ignored: BTreeSet::new() }
+        Self {
+            queue,
+            place: Place { log, bucket: 0 },
+            after: None,
+            known: VecDeque::new(),
+            ignored: BTreeSet::new(),
+            is_bounded: false,
+        }
     }
 
     /// Goes back to the start of `bucket`, unless that still lies ahead.
@@ -96,7 +105,7 @@ impl Reader {
     }
 
     async fn find_buckets(&mut self, store: &(dyn Store + 'static)) -> Result<()> {
-        if self.known.is_empty() {
+        if self.known.is_empty() && !self.is_bounded {
             let buckets = buckets(store, self.queue, self.place.log).await?;
             self.ignored.retain(|bucket| buckets.contains(bucket));
             self.known = buckets.range(self.place.bucket..).filter(|n| !self.ignored.contains(n)).copied().collect();
@@ -157,6 +166,13 @@ impl Scan {
                 .map(|log| Reader::new(queue, log))
                 .collect(),
         }))
+    }
+
+    /// Leaves out the buckets that are opened from now on, so the pass ends however fast messages come.
+    pub(crate) async fn bounded(mut self, store: &(dyn Store + 'static)) -> Result<Self> {
+        futures::future::try_join_all(self.readers.iter_mut().map(|reader| reader.find_buckets(store))).await?;
+        self.readers.iter_mut().for_each(|reader| reader.is_bounded = true);
+        Ok(self)
     }
 
     /// Leaves a closed bucket out.

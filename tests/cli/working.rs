@@ -29,13 +29,17 @@ async fn the_command_gets_the_payload_and_its_message(shell: Shell) {
     shell.ok("coordq publish q < large && seq 4 | coordq publish q --lines").await;
     shell.ok("coordq work q --count 3 --concurrency 2 -- true").await;
     assert_eq!(shell.counts().await, [2, 0, 4]);
+    assert!(shell.run("coordq work q -- yes | head -n 1").await.stderr.contains("released"));
+    shell.ok("coordq publish endless x && coordq work endless --count 1 --result -- yes").await;
+    assert_eq!(shell.json("coordq stats endless --json").await[0]["dead"], 1);
     shell.ok("coordq work q --until-idle -- true").await;
     assert_eq!(shell.counts().await, [0, 0, 6]);
 }
 
 async fn a_failed_command_runs_again(shell: Shell) {
     shell.ok("coordq publish q x").await;
-    shell.fails("coordq poll q -- false", 1, "exit status: 1").await;
+    shell.fails("coordq poll q -- sh -c 'sleep 100 & echo $! > child; false'", 1, "exit status: 1").await;
+    shell.await_end_of("child").await;
     let second_time = "sh -c 'echo run >> runs; test $(wc -l < runs) = 2'";
     shell.fails(&format!("coordq work q --until-empty -- {second_time}"), 0, "WARN retrying").await;
     assert_eq!((shell.lines("runs").len(), shell.counts().await), (2, [0, 0, 1]));
@@ -135,7 +139,7 @@ async fn each_message_has_one_log_line_and_a_stalled_log_stops_nothing(shell: Sh
 
     // The first command fills the pipe, which nobody reads, and goes on writing.
     shell.ok("seq 20 | coordq publish q --lines && mkfifo unread").await;
-    let job = "sh -c 'test $(cat) != 1 || yes >&2'";
-    shell.ok(&format!("coordq work q --count 20 --concurrency 2 --timeout 3s -- {job} 2<> unread")).await;
-    assert_eq!(shell.counts().await, [0, 0, 20]);
+    let job = "sh -c 'test $(cat) != 1 || yes | head -c 20000000 >&2'";
+    shell.ok(&format!("coordq work q --count 20 --concurrency 2 -- {job} 2<> unread")).await;
+    assert_eq!(shell.counts().await, [0, 0, 21]);
 }

@@ -178,7 +178,7 @@ async fn control_by_id_knows_what_it_cannot_do(site: Site) {
     assert_eq!(after(queue.cancel(id, "why").await).await, (Done, State::Dead));
     assert_eq!(info(&queue, id).await.errors.last().unwrap().text, "why");
     assert_eq!((queue.complete(id).await.unwrap(), queue.retry(id).await.unwrap()), (Done, NotFound));
-    assert_eq!(queue.stats().await.unwrap(), Stats { completed: 1, ..Stats::default() });
+    assert_eq!(queue.stats().await.unwrap(), Stats { published: 1, completed: 1, ..Stats::default() });
     close(&queue).await;
     site.assert_tidy().await;
 }
@@ -194,7 +194,7 @@ async fn clearing_takes_one_state_or_all_but_running(site: Site) {
     assert_eq!(queue.only_kinds(["k"]).unwrap().clear(State::Held).await.unwrap(), 20);
     assert_eq!((queue.clear(State::Ready).await.unwrap(), queue.clear_all().await.unwrap()), (199, 201));
     running.ack().await.unwrap();
-    assert_eq!(queue.stats().await.unwrap(), Stats { completed: 1, ..Stats::default() });
+    assert_eq!(queue.stats().await.unwrap(), Stats { published: 421, completed: 1, ..Stats::default() });
     close(&queue).await;
     site.assert_tidy().await;
 }

@@ -48,7 +48,7 @@ async fn what_was_removed_by_hand_is_found_and_mended(site: Site) {
     let tree = site.tree().await;
     assert_eq!(
         checks(&queue.client, false).await,
-        ["locks", "payloads", "digests", "counts"].map(|check| (check, false))
+        ["locks", "counts", "payloads", "digests"].map(|check| (check, false))
     );
     assert_eq!(site.tree().await, tree);
 

@@ -43,7 +43,7 @@ async fn counts_add_up_across_clients_open_and_closed(site: Site) {
     held.ack().await.unwrap();
     drain(&consumer).await;
     close(&consumer).await;
-    assert_eq!(observer.stats().await.unwrap(), Stats { completed: 10, ..Stats::default() });
+    assert_eq!(observer.stats().await.unwrap(), Stats { published: 10, completed: 10, ..Stats::default() });
 }
 
 async fn a_listing_shows_each_message_in_the_order_of_delivery(site: Site) {

@@ -8,6 +8,7 @@ use super::site::{Kind, Site, close, drain, publish_numbers, seconds};
 use crate::{ErrorKind, Imported, MAX_PAYLOAD_BYTES, Queue, Raw, Result, State, Unique};
 
 on_every_store!(
+    an_export_has_once_each_message_that_moves_while_it_runs,
     every_state_and_option_comes_through_whole,
     an_import_that_is_cut_off_anywhere_doubles_nothing,
     imports_at_once_or_into_the_source_store_each_message_once,
@@ -137,4 +138,18 @@ async fn an_import_keeps_to_the_limits_and_titles_of_its_queue(site: Site) {
         let error = import(&queue, &[line]).await.unwrap_err();
         assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{line}: {error}");
     }
+}
+
+async fn an_export_has_once_each_message_that_moves_while_it_runs(site: Site) {
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..40).await;
+    let held = queue.publish("held").hold().priority(9).await.unwrap().id();
+    let mut export = queue.export();
+    let mut lines: Vec<String> = futures::StreamExt::take(&mut export, 3).try_collect().await.unwrap();
+    // One goes to where the export has been, and one from there to where it is going.
+    let _ = queue.hold(queue.list().await.unwrap()[0].id).await.unwrap();
+    let _ = queue.unhold(held).await.unwrap();
+    lines.extend(export.try_collect::<Vec<_>>().await.unwrap());
+    let copy = site.another().await.queue().await;
+    assert_eq!(import(&copy, &lines).await.unwrap(), Imported { stored: 41, ..Imported::default() });
 }

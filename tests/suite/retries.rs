@@ -52,7 +52,7 @@ async fn a_message_keeps_its_id_options_and_bytes_wherever_it_goes(site: Site) {
         take(1).await.ack().await.unwrap();
         assert!(queue.get(id).await.unwrap().is_none());
     }
-    assert_eq!(queue.stats().await.unwrap(), crate::Stats { completed: 4, ..Default::default() });
+    assert_eq!(queue.stats().await.unwrap(), crate::Stats { published: 4, completed: 4, ..Default::default() });
     close(&queue).await;
     site.assert_tidy().await;
 }

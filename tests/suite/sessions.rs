@@ -208,24 +208,24 @@ async fn a_stalled_recovery_cannot_undo_a_later_claim(site: Site) {
 }
 
 async fn a_recovery_that_dies_at_any_write_is_finished_by_another(site: Site) {
-    // The fence, the locks of each of three buckets, and the record.
-    for write in 0..5 {
+    // The fence, two batches of locks, and the record.
+    for write in 0..4 {
         let site = site.another().await;
         let queue = site.queue().await;
-        publish_numbers(&queue, 0..40).await;
-        die_holding(&site, "orphan_grace=0s", 40).await;
+        publish_numbers(&queue, 0..100).await;
+        die_holding(&site, "orphan_grace=0s", 100).await;
         let rescuer = site.rig("orphan_grace=0s").await;
         rescuer.faults.trap_nth(write, Fault::DieAfter);
         assert!(soon(rescuer.faults.sprung.run_until_cancelled(rescuer.queue().poll())).await.is_none());
 
         let mut subscription = queue.subscribe().await.unwrap();
-        for expected in 0..40 {
+        for expected in 0..100 {
             let delivery = next(&mut subscription).await;
             assert_eq!((number(delivery.payload()), delivery.crashes()), (expected, 1));
             drop(delivery.ack());
         }
         subscription.unsubscribe().await.unwrap();
-        assert_eq!(counts(&queue).await, (0, 0, 40));
+        assert_eq!(counts(&queue).await, (0, 0, 100));
         close(&queue).await;
         site.assert_tidy().await;
     }

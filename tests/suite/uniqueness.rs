@@ -172,7 +172,11 @@ async fn a_dead_owners_run_lock_is_freed_with_its_message(site: Site) {
     let mut subscription = queue.subscribe().await.unwrap();
     assert_eq!(text(next(&mut subscription).await.payload()), "other");
     rig.faults.kill().await;
-    assert_eq!(next(&mut subscription).await.id(), held.id());
+    // Its equal may have been listed before the recovery, and so go first.
+    let first = next(&mut subscription).await;
+    let first_id = first.id();
+    first.ack().await.unwrap();
+    assert!([first_id, next(&mut subscription).await.id()].contains(&held.id()));
 }
 
 async fn replacing_takes_only_what_has_not_started(site: Site) {
@@ -191,7 +195,7 @@ async fn replacing_takes_only_what_has_not_started(site: Site) {
     assert_eq!(replace("still too late").await.unwrap().id(), id);
     assert_eq!(queue.delete(id).await.unwrap(), Amended::Done);
     assert_eq!(queue.publish("x").replace().await.unwrap_err().kind(), ErrorKind::InvalidArgument);
-    assert_eq!(queue.stats().await.unwrap(), crate::Stats::default());
+    assert_eq!(queue.stats().await.unwrap(), crate::Stats { published: 22, ..Default::default() });
     close(&queue).await;
     site.assert_tidy().await;
 }

@@ -1,6 +1,7 @@
 //! `coordq retry` and `coordq delete`, by id or of all that some filters pick.
 
 use coordq::{Client, List, MessageId, Queue, Raw, State, StreamExt};
+use futures::TryStreamExt;
 use futures::stream::{self, BoxStream};
 use serde_json::json;
 
@@ -23,6 +24,7 @@ const DELETABLE: &[State] =
 /// retrying unless --state says otherwise.
 #[derive(clap::Args)]
 #[command(mut_arg("ids", |ids| ids.required_unless_present("dead")))]
+#[command(override_usage = "coordq retry [OPTIONS] <QUEUE> <ID...|--title TITLE|--dead|FILTERS>")]
 pub struct Retry {
     /// Short for --state dead
     #[arg(long, conflicts_with_all = ["ids", "title"])]
@@ -35,6 +37,7 @@ pub struct Retry {
 ///
 /// With ids, it prints each that it has deleted. With filters, it asks first and prints how many.
 #[derive(clap::Args)]
+#[command(override_usage = "coordq delete [OPTIONS] <QUEUE> <ID...|--title TITLE|FILTERS>")]
 pub struct Delete {
     #[command(flatten)]
     consent: Consent,
@@ -86,9 +89,9 @@ impl Delete {
         }
         let mut total = None;
         if consent.is_needed()? {
-            let count = *total.insert(picked.list(&queue).stream().count().await as u64);
+            let count = *total.insert(picked.list(&queue).stream().try_fold(0, async |count, _| Ok(count + 1)).await?);
             nothing_to_do_if(count == 0)?;
-            consent.ask(format_args!("Delete {count} messages from {:?}?", queue.name())).await?;
+            consent.ask(format_args!("Delete {count} of the messages in {:?}?", queue.name())).await?;
         }
         nothing_to_do_if(change_all(&queue, picked.list(&queue).delete(), "deleted", total, output).await? == 0)
     }

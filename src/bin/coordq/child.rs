@@ -1,6 +1,7 @@
 //! Running a user's command on a message.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
 use std::pin::pin;
 use std::process::Stdio;
 use std::time::Duration;
@@ -10,10 +11,12 @@ use futures::future::maybe_done;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use crate::exit::{Exit, Result};
 use crate::group::Groups;
-use crate::parse;
+use crate::output::is_reader_gone;
+use crate::{log, parse};
 
 /// `EX_DATAERR`: the input is wrong, so running it again would not help.
 const REJECTS: i32 = 65;
@@ -30,7 +33,7 @@ pub struct Terms {
     /// How long CMD has between SIGTERM and SIGKILL
     #[arg(long, value_name = "DURATION", default_value = "2s", requires = "command", value_parser = parse::duration)]
     pub kill_after: Duration,
-    /// Store CMD's stdout, of at most 512 KiB, as the message's result
+    /// Store CMD's stdout as the message's result; one of over 512 KiB makes the message dead
     #[arg(long, requires = "command")]
     pub result: bool,
 }
@@ -45,7 +48,7 @@ pub struct Program {
 pub enum Failed {
     /// The message is not at fault and no other would fare better, as when the command cannot start.
     Blameless(Exit),
-    /// It was told to stop.
+    /// It was told to stop, or has nowhere to write.
     Stopped,
     Attempt(String),
     Permanently(String),
@@ -61,13 +64,13 @@ impl Program {
     /// ended with whatever it has started.
     pub async fn run(&self, job: &Job<Raw>, stop: impl Future<Output = ()>) -> Result<Raw, Failed> {
         let name = &self.command[0];
-        let hint = if name.to_string_lossy().contains(' ') { " (there is no shell; use sh -c for one)" } else { "" };
-        let unstartable = |error| Failed::Blameless(Exit::io(&format!("cannot run {name:?}{hint}"), error));
-        let mut group = self.groups.spawn(&mut self.command_for(job)).map_err(unstartable)?;
+        let unstartable = |error| Failed::Blameless(Exit::io(&format!("cannot run {name:?}{}", hint(name)), error));
+        let marks = [format!("COORDQ_ID={}", job.id()), format!("COORDQ_TOKEN={}", job.token())];
+        let mut group = self.groups.spawn(&mut self.command_for(job), &marks).map_err(unstartable)?;
 
         let (stdin, stdout, stderr) =
             (group.leader.stdin.take(), group.leader.stdout.take(), group.leader.stderr.take());
-        let (mut result, mut complaint) = (Vec::new(), Vec::new());
+        let (mut result, mut complaint, has_ended) = (Vec::new(), Vec::new(), CancellationToken::new());
         let ended = {
             let feed = async {
                 if let Some(mut stdin) = stdin {
@@ -92,14 +95,16 @@ impl Program {
                     () = stop => Err(None),
                     () = sleep(limit), if self.terms.timeout.is_some() => Err(Some(format!("timed out after {}", humantime::format_duration(limit)))),
                 };
-                if ended.is_ok() {
+                // What a failed command leaves running would run beside the next attempt.
+                if ended.as_ref().is_ok_and(|status| status.success()) {
                     group.forget()
                 } else {
                     group.end(self.terms.kill_after).await
                 }
+                has_ended.cancel();
                 ended
             };
-            let mut read_complaint = pin!(maybe_done(pass_on_and_keep_end(stderr, &mut complaint)));
+            let mut read_complaint = pin!(maybe_done(pass_on_and_keep_end(stderr, &mut complaint, &has_ended)));
             let ended = beside(async { _ = tokio::join!(feed, read_complaint.as_mut()) }, supervise).await;
             let _ = timeout(LAST_OUTPUT, read_complaint).await;
             ended
@@ -109,10 +114,12 @@ impl Program {
         let error = |cause: String| format!("{cause}: {}", complaint.trim()).trim_end_matches(": ").to_owned();
         let status = ended.map_err(|cause| cause.map_or(Failed::Stopped, |cause| Failed::Attempt(error(cause))))?;
         match status.code() {
-            Some(0) if result.len() > MAX_PAYLOAD_BYTES => {
+            _ if result.len() > MAX_PAYLOAD_BYTES => {
                 Err(Failed::Permanently("its result is over the limit of 512 KiB".into()))
             }
             Some(0) => Ok(result.into()),
+            // Its stdout is the worker's, and no fault of the message.
+            _ if !self.terms.result && is_reader_gone() => Err(Failed::Stopped),
             Some(REJECTS) => Err(Failed::Permanently(error(status.to_string()))),
             _ => Err(Failed::Attempt(error(status.to_string()))),
         }
@@ -148,22 +155,31 @@ async fn beside<T>(chore: impl Future<Output = ()>, main: impl Future<Output = T
     }
 }
 
-/// Keeps just enough to tell that a result is too large.
-async fn keep_start(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>) {
-    if let Some(mut pipe) = pipe {
-        let _ = (&mut pipe).take(MAX_PAYLOAD_BYTES as u64 + 1).read_to_end(kept).await;
-        let _ = tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await;
+fn hint(name: &OsStr) -> &'static str {
+    if Path::new(name).is_file() {
+        " (it must be executable, and a script must begin with a #! line that does not end in CRLF)"
+    } else if name.to_string_lossy().contains(' ') {
+        " (there is no shell; use sh -c for one)"
+    } else {
+        ""
     }
 }
 
-async fn pass_on_and_keep_end(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>) {
-    let (Some(mut pipe), mut stderr, mut chunk) = (pipe, tokio::io::stderr(), Vec::with_capacity(16 * 1024)) else {
-        return;
-    };
+/// Keeps just enough to tell that a result is too large, and then closes the pipe, which stops one that has no end.
+async fn keep_start(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>) {
+    if let Some(pipe) = pipe {
+        let _ = pipe.take(MAX_PAYLOAD_BYTES as u64 + 1).read_to_end(kept).await;
+    }
+}
+
+/// A slow reader of stderr slows the command, but not the reading of its last words.
+async fn pass_on_and_keep_end(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>, has_ended: &CancellationToken) {
+    let (Some(mut pipe), mut chunk) = (pipe, Vec::with_capacity(16 * 1024)) else { return };
     while pipe.read_buf(&mut chunk).await.is_ok_and(|read| read > 0) {
         kept.extend_from_slice(&chunk);
         kept.drain(..kept.len().saturating_sub(KEPT_STDERR_BYTES));
-        let _ = (stderr.write_all(&chunk).await, stderr.flush().await);
+        has_ended.run_until_cancelled(log::room()).await;
+        log::pass_on(&chunk);
         chunk.clear();
     }
 }

@@ -42,7 +42,6 @@ pub struct Switch {
 
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
         let apply = |settings: &mut Settings| {
             self.changes.iter().try_for_each(|(key, value)| {
                 set(settings, &key.trim().to_ascii_lowercase().replace('-', "_"), value.trim())
@@ -52,7 +51,7 @@ impl Args {
         apply(&mut Settings::default())?;
         let settings = match self.changes.is_empty() {
             true => existing::queue(client, &self.queue, Code::Failed).await?.settings().await?,
-            false => queue.configure(|settings| drop(apply(settings))).await?,
+            false => existing::or_new(client, &self.queue).await?.configure(|settings| drop(apply(settings))).await?,
         };
         if output.is_json {
             output.json(&Map::from_iter(shown(&settings).map(|(key, value)| (key.to_owned(), value))).into());

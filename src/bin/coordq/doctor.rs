@@ -5,7 +5,7 @@ use std::time::Duration;
 use coordq::{Client, Finding, Liveness, MemberInfo};
 use serde_json::json;
 
-use crate::exit::{Exit, Result};
+use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
 use crate::progress::Progress;
 use crate::text::{self, age, painted, printable, size};
@@ -46,12 +46,12 @@ impl Args {
             answers.extend(answer);
         }
         report.cluster(&answers);
-        report.output.flush().await?;
+        report.flush().await?;
         if !answers.is_empty() {
             let (client, progress) = (Client::connect(url).await?, Progress::doing("reading the queues"));
             let checked = self.check_tree(&client, &mut report).await;
             drop((progress, client.close().await));
-            report.output.flush().await?;
+            report.flush().await?;
             checked?;
         }
         match report.problems {
@@ -81,6 +81,11 @@ impl Args {
 }
 
 impl Report<'_> {
+    /// A reader that has gone changes neither the repairs nor the exit code.
+    async fn flush(&mut self) -> Result {
+        self.output.flush().await.or_else(|exit| if exit.code == Code::Done { Ok(()) } else { Err(exit) })
+    }
+
     fn note(&mut self, check: &str, subject: Option<&str>, finding: &str, verdict: Verdict<'_>) {
         let (level, style, advice) = match verdict {
             Verdict::Fine => ("ok", text::GOOD, None),
@@ -163,7 +168,7 @@ impl Report<'_> {
             );
         }
         match members.iter().filter_map(|member| member.is_compacted).max() {
-            Some(true) => self.note("compaction", None, "etcd's history is being compacted", Verdict::Fine),
+            Some(true) => self.note("compaction", None, "etcd's history has been compacted before", Verdict::Fine),
             Some(false) => {
                 let advice = "unless it is new, run it with --auto-compaction-retention, or add compact=5m to the URL";
                 self.note("compaction", None, "etcd's history has never been compacted", Verdict::Warning(advice));
@@ -193,26 +198,44 @@ impl Report<'_> {
     async fn queues(&mut self, client: &Client) -> Result {
         for (name, stats) in client.stats().await? {
             let (settings, subject) = (client.raw_queue(&name)?.settings().await?, Some(name.as_str()));
+            // Advice gets pasted into shells.
+            let is_plain =
+                !name.starts_with('-') && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
+            let word = if is_plain { &name } else { "QUEUE" };
             // Kept completions make way for new messages.
             let messages = stats.ready + stats.running + stats.scheduled + stats.retrying + stats.held + stats.dead;
-            let bytes = if stats.kept == 0 { stats.bytes } else { 0 };
+            let bytes = stats.bytes.saturating_sub(stats.kept_bytes);
+            // With one more of the usual size, since a publish is refused before the limit is passed.
+            let bytes = bytes.saturating_add(bytes / messages.max(1));
             let fullness =
                 f64::max(messages as f64 / settings.max_messages as f64, bytes as f64 / settings.max_bytes as f64);
             if fullness >= 0.9 {
                 let advice =
                     "add workers, clear what is dead, or raise max_messages and max_bytes with `coordq config`";
                 let verdict = if fullness >= 1.0 { Verdict::Problem(advice) } else { Verdict::Warning(advice) };
-                self.note("queue", subject, &format!("it is at {:.0}% of its limit", fullness * 100.0), verdict);
+                self.note(
+                    "queue",
+                    subject,
+                    &format!("it is at {:.0}% of its limit", fullness.min(1.0) * 100.0),
+                    verdict,
+                );
             }
             if stats.paused {
-                self.note("queue", subject, "it is paused", Verdict::Warning("`coordq resume` lets it go on"));
+                self.note(
+                    "queue",
+                    subject,
+                    "it is paused",
+                    Verdict::Warning(&format!("`coordq resume {word}` lets it go on")),
+                );
             } else if let Some(oldest) = stats.oldest_ready.filter(|_| stats.consumers == 0) {
                 let finding = format!("it has no consumer, and {} ready, the oldest for {}", stats.ready, age(oldest));
                 self.note("queue", subject, &finding, Verdict::Warning("start a worker, unless it is polled"));
             }
             if stats.dead > 0 {
-                let advice = "`coordq ls --state dead` says why, and `coordq retry --dead` runs them again";
-                self.note("queue", subject, &format!("it has {} dead", stats.dead), Verdict::Warning(advice));
+                let advice = format!(
+                    "`coordq ls {word} --state dead` says why, and `coordq retry {word} --dead` runs them again"
+                );
+                self.note("queue", subject, &format!("it has {} dead", stats.dead), Verdict::Warning(&advice));
             }
         }
         Ok(())

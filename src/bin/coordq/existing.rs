@@ -1,4 +1,4 @@
-//! For commands that must not make a queue: finding it, or what may have been meant.
+//! Finding a queue by its name, or what may have been meant.
 
 use coordq::{Client, Queue, Raw};
 
@@ -17,6 +17,20 @@ pub async fn queue(client: &Client, name: &str, code: Code) -> Result<Queue<Raw>
         near => format!("did you mean {}?", near.join(" or ")),
     };
     Err(Exit::new(code, format_args!("there is no queue {name:?}; {hint}")))
+}
+
+/// For commands that make it if need be. They say so if that looks like a slip.
+pub async fn or_new(client: &Client, name: &str) -> Result<Queue<Raw>> {
+    let queue = client.raw_queue(name)?;
+    if !queue.exists().await? {
+        let is_a_letter_off = |known: &String| name.len() > 4 && strsim::damerau_levenshtein(known, name) == 1;
+        // Names that differ in a number are meant to.
+        let is_numbered = name.contains(|c: char| c.is_ascii_digit());
+        if let Some(near) = client.queue_names().await?.into_iter().find(is_a_letter_off).filter(|_| !is_numbered) {
+            crate::log::say(format_args!("making a new queue {name:?}; did you mean {near:?}?"));
+        }
+    }
+    Ok(queue)
 }
 
 /// Quoted, the nearest first.

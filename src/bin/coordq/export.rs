@@ -14,7 +14,7 @@ use crate::text::json_line;
 
 /// Write a queue's settings and all its messages as JSON Lines, for `coordq import`
 ///
-/// It changes nothing, and is not a snapshot: for an exact copy, pause the queue and its publishers first.
+/// It changes nothing, and has each message that is in the queue from its start to its end.
 #[derive(clap::Args)]
 pub struct Args {
     /// The queue
@@ -26,7 +26,7 @@ pub struct Args {
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         let queue = existing::queue(client, &self.queue, Code::Failed).await?;
-        let path = self.file.filter(|path| path != Path::new("-"));
+        let path = self.file.filter(|path| path != Path::new("-")).map(|path| path.canonicalize().unwrap_or(path));
         let unwritable = |error| Exit::io(&format!("cannot write {:?}", path.clone().unwrap_or_default()), error);
         let draft = path.as_deref().map(|path| redirect(output, path)).transpose().map_err(unwritable)?.flatten();
 
@@ -56,7 +56,10 @@ impl Args {
         }?;
         output.commit().await.map_err(crate::output::quiet_if_closed)?;
         if let Some((draft, path)) = draft.zip(path.as_ref()) {
-            draft.persist(path).map_err(|failure| unwritable(failure.error))?;
+            let mut kept = path.clone().into_os_string();
+            kept.push(if whole.is_ok() { "" } else { ".partial" });
+            draft.persist(&kept).map_err(|failure| unwritable(failure.error))?;
+            return whole.map_err(|error| Exit::from(error).and(format_args!("the rest is in {kept:?}")));
         }
         Ok(whole?)
     }
@@ -64,7 +67,7 @@ impl Args {
 
 /// Sends the output to a new file beside `path` and returns that or, if `path` is no plain file, to `path` itself.
 fn redirect(output: &mut Output, path: &Path) -> io::Result<Option<TempPath>> {
-    if path.symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
+    if path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         return std::fs::File::create(path).map(|file| output.redirect(file)).map(|()| None);
     }
     let (file, draft) = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?.into_parts();

@@ -31,8 +31,8 @@ pub struct Filters {
     /// Only those that have met an error, or with =false, those that have not
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     has_errors: Option<bool>,
-    /// Only those whose last error has this text in it
-    #[arg(long, value_name = "TEXT")]
+    /// Only those whose last error has this text in it, in the same case
+    #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     error: Option<String>,
     /// Only those whose merged fields or JSON payload have this value, which is JSON or else text
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse::pair)]

@@ -41,13 +41,15 @@ impl Groups {
         Ok(Self { reaper: Reaper::start()?, running: Mutex::default() })
     }
 
-    pub fn spawn(&self, command: &mut Command) -> io::Result<Group<'_>> {
+    /// `marks` are variables of its environment, as `NAME=VALUE`, that no other run has together.
+    pub fn spawn(&self, command: &mut Command, marks: &[String]) -> io::Result<Group<'_>> {
         // It also keeps from the command the Ctrl-C that asks the worker to let it finish.
         #[cfg(unix)]
         command.process_group(0);
+        self.reaper.expect(marks);
         let leader = command.kill_on_drop(true).spawn()?;
         let id = leader.id().and_then(|id| id.try_into().ok()).unwrap_or(0);
-        self.reaper.tell(id);
+        self.reaper.started(id);
         self.running().insert(id, None);
         Ok(Group { groups: self, id, leader, is_running: true })
     }
@@ -62,7 +64,7 @@ impl Groups {
 }
 
 impl Group<'_> {
-    /// The command has ended by itself. Whatever it has left running is its own affair.
+    /// The command has succeeded. Whatever it has left running is its own affair.
     pub fn forget(&mut self) {
         self.is_running = false;
     }
@@ -105,7 +107,7 @@ impl Drop for Group<'_> {
             }
         }
         running.remove(&self.id);
-        self.groups.reaper.tell(-self.id);
+        self.groups.reaper.ended(self.id);
     }
 }
 

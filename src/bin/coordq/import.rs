@@ -17,10 +17,11 @@ const MAX_LINE_BYTES: usize = 8 << 20;
 /// Read what `coordq export` wrote into a queue, on this store or any other
 ///
 /// Messages keep their ids, states and errors, and those that were running are ready. Those that are there already are
-/// skipped. If it is cut off or stops at a bad line, run it again from the start: nothing is doubled.
+/// skipped. If it is cut off or stops at a bad line, run it again from the start: nothing is doubled, unless lines
+/// that have no id were changed before that point.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The queue, which is made if need be; it takes the export's settings unless it has its own
+    /// The queue, which is made if need be; it takes the export's settings if it is unused and has none of its own
     queue: String,
     /// The file [default: stdin]
     file: Option<PathBuf>,
@@ -45,7 +46,7 @@ impl Args {
             Exit {
                 code,
                 ..exit.and(format_args!(
-                    "{so_far} messages were stored; run the whole import again, which doubles nothing"
+                    "stored so far: {so_far}. Mend that, leave the lines before as they are, and run the whole import again"
                 ))
             }
         };
@@ -74,7 +75,10 @@ async fn read_all(mut lines: Lines<impl AsyncRead + Unpin>, import: &mut Import)
             count += 1;
             import.add(&line.payload).map_err(|error| Exit::failed(format_args!("line {}: {error}", line.number)))
         });
-        import.flush().await?;
+        import.flush().await.map_err(|error| match error.kind() {
+            coordq::ErrorKind::QueueFull => Exit::from(error).and("`coordq config` raises its limits"),
+            _ => error.into(),
+        })?;
         added?;
         progress.add(batch.len());
     }

@@ -2,10 +2,10 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
-use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
-use std::time::Duration;
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::{Duration, Instant};
 
 use tracing_subscriber::EnvFilter;
 
@@ -13,6 +13,8 @@ use crate::output::STALLED_READER;
 use crate::text::{has_colour, json_line, printable, without_passwords};
 
 const BACKLOG_LINES: usize = 8192;
+/// Commands wait when this much of their output is unwritten, and it is dropped at the second.
+const BACKLOG_BYTES: [usize; 2] = [128 << 10, 4 << 20];
 /// Lets the lines of a busy worker share a write.
 const GATHER: Duration = Duration::from_millis(5);
 
@@ -29,11 +31,15 @@ pub enum Manner {
 
 enum Entry {
     Line(Vec<u8>),
+    /// What a command wrote.
+    Output(Vec<u8>),
     Flush(SyncSender<()>),
 }
 
 static LOG: OnceLock<(SyncSender<Entry>, Manner)> = OnceLock::new();
 static DROPPED: AtomicU64 = AtomicU64::new(0);
+static OUTPUT_BYTES: AtomicUsize = AtomicUsize::new(0);
+static WRITING_SINCE: Mutex<Option<Instant>> = Mutex::new(None);
 
 pub fn start(manner: Manner) {
     let (sender, entries) = sync_channel(BACKLOG_LINES);
@@ -68,6 +74,26 @@ pub fn say(message: impl Display) {
     );
 }
 
+/// Completes when stderr has caught up with the commands' output, or has stalled.
+pub async fn room() {
+    let has_stalled = || writing_since().is_some_and(|since| since.elapsed() > STALLED_READER * 5);
+    while OUTPUT_BYTES.load(Relaxed) > BACKLOG_BYTES[0] && !has_stalled() {
+        tokio::time::sleep(GATHER).await;
+    }
+}
+
+pub fn pass_on(output: &[u8]) {
+    let has_room = OUTPUT_BYTES.fetch_add(output.len(), Relaxed) < BACKLOG_BYTES[1];
+    if !(has_room && LOG.get().is_some_and(|(log, _)| log.try_send(Entry::Output(output.to_vec())).is_ok())) {
+        OUTPUT_BYTES.fetch_sub(output.len(), Relaxed);
+        DROPPED.fetch_add(1, Relaxed);
+    }
+}
+
+fn writing_since() -> MutexGuard<'static, Option<Instant>> {
+    WRITING_SINCE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 /// Waits until all is written or, in a command that must exit on time, for a moment.
 pub fn flush() {
     let (done, is_done) = sync_channel(1);
@@ -88,20 +114,30 @@ fn send(line: Vec<u8>) {
 
 fn write_all(entries: &Receiver<Entry>, manner: Manner) {
     while let Ok(first) = entries.recv() {
-        let (mut text, mut waiting) = (Vec::new(), Vec::new());
+        let (mut text, mut waiting, mut output_bytes) = (Vec::new(), Vec::new(), 0);
         for entry in [first].into_iter().chain(entries.try_iter().take(BACKLOG_LINES)) {
             match entry {
                 Entry::Line(line) if manner == (Manner::Worker { is_json: true }) => {
                     let _ = writeln!(text, "{}", json_line(String::from_utf8_lossy(&line).trim_end()));
                 }
                 Entry::Line(line) => text.extend(line),
+                Entry::Output(output) => {
+                    output_bytes += output.len();
+                    text.extend(output);
+                }
                 Entry::Flush(done) => waiting.push(done),
             }
         }
-        crate::progress::suspended(|| drop(io::stderr().write_all(&text)));
+        // In pieces, so that a reader which is only slow is seen to make progress.
+        for piece in text.chunks(4096) {
+            *writing_since() = Some(Instant::now());
+            crate::progress::suspended(|| drop(io::stderr().write_all(piece)));
+        }
+        *writing_since() = None;
+        OUTPUT_BYTES.fetch_sub(output_bytes, Relaxed);
         drop(waiting);
-        if let lines @ 1.. = DROPPED.swap(0, Relaxed) {
-            tracing::warn!(lines, "some of the log was dropped, because stderr was not being read");
+        if DROPPED.swap(0, Relaxed) > 0 && manner != Manner::Brief {
+            tracing::warn!("some of the log was dropped, because stderr was not being read");
         }
         if manner != Manner::Brief {
             std::thread::sleep(GATHER);

@@ -42,7 +42,7 @@ use crate::output::Output;
 
 /// A work queue on ZooKeeper or etcd.
 #[derive(Parser)]
-#[command(version)]
+#[command(name = "coordq", version)]
 struct Cli {
     /// The store: zk://[USER@]HOST[:PORT][,HOST...][/ROOT], or the same with etcd://
     #[arg(long, global = true, env = "COORDQ_URL", hide_env_values = true, display_order = 100)]

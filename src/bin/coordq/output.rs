@@ -127,15 +127,26 @@ impl Output {
 
 /// Completes if stdout is a pipe whose reader has gone, without waiting for a write to fail.
 pub async fn reader_gone() {
-    #[cfg(unix)]
-    if destination() == Destination::Pipe {
-        use rustix::event::{PollFd, PollFlags, poll};
-        let wait = || rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], None));
-        if let Ok(Ok(_)) = tokio::task::spawn_blocking(wait).await {
-            return;
-        }
+    if destination() != Destination::Pipe || !tokio::task::spawn_blocking(|| hangs_up(true)).await.unwrap_or(false) {
+        std::future::pending().await
     }
-    std::future::pending().await
+}
+
+pub fn is_reader_gone() -> bool {
+    destination() == Destination::Pipe && hangs_up(false)
+}
+
+#[cfg(unix)]
+fn hangs_up(waits: bool) -> bool {
+    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    let limit = (!waits).then(Timespec::default);
+    rustix::io::retry_on_intr(|| poll(&mut [PollFd::new(&io::stdout(), PollFlags::empty())], limit.as_ref()))
+        .is_ok_and(|events| events > 0)
+}
+
+#[cfg(not(unix))]
+fn hangs_up(_: bool) -> bool {
+    false
 }
 
 pub fn quiet_if_closed(error: io::Error) -> Exit {

@@ -41,8 +41,8 @@ impl Args {
             delivery = take => delivery?,
         };
         let Some(delivery) = delivery else {
-            existing::queue(client, &self.queue, Code::NothingToDo).await?;
-            return Err(Exit::quiet(Code::NothingToDo));
+            let is_paused = existing::queue(client, &self.queue, Code::NothingToDo).await?.settings().await?.paused;
+            return Err(Exit::new(Code::NothingToDo, if is_paused { "the queue is paused" } else { "" }));
         };
         let has_result = self.terms.result;
         let outcome = tokio::select! {

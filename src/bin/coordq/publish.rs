@@ -15,8 +15,8 @@ use crate::get::print_outcome;
 use crate::lines::Lines;
 use crate::log::say;
 use crate::output::{Destination, Output, STALLED_READER};
-use crate::parse;
 use crate::progress::Progress;
+use crate::{existing, parse};
 
 /// Enough that the store never waits for stdin.
 const BATCHES_IN_FLIGHT: usize = 16;
@@ -103,7 +103,7 @@ macro_rules! with_options {
 
 impl Args {
     pub async fn run(mut self, client: &Client, output: &mut Output) -> Result {
-        let queue = client.raw_queue(&self.queue)?;
+        let queue = existing::or_new(client, &self.queue).await?;
         if self.lines {
             return self.publish_lines(&queue, output).await;
         }

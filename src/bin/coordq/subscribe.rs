@@ -4,6 +4,7 @@ use coordq::{Client, Delivery, ErrorKind, Raw, StreamExt};
 use futures::future::join_all;
 use futures::stream::FuturesUnordered;
 
+use crate::existing;
 use crate::exit::{Exit, Result};
 use crate::output::{Destination, Output, STALLED_READER, quiet_if_closed, reader_gone};
 
@@ -38,7 +39,7 @@ impl Args {
                  pass --auto-ack to ack each message once it is written, or use `coordq work`",
             ));
         }
-        let mut subscribe = client.raw_queue(&self.queue)?.only_kinds(&self.kind)?.subscribe();
+        let mut subscribe = existing::or_new(client, &self.queue).await?.only_kinds(&self.kind)?.subscribe();
         if let Some(count) = self.count {
             subscribe = subscribe.limit(count);
         }

@@ -12,7 +12,7 @@ use tokio_util::sync::CancellationToken;
 use crate::child::{Failed, Program, Terms};
 use crate::exit::{Exit, Result};
 use crate::output::reader_gone;
-use crate::parse;
+use crate::{existing, parse};
 
 /// For a command to be seen to have died of SIGKILL.
 const LAST_GASP: Duration = Duration::from_millis(400);
@@ -68,7 +68,7 @@ pub struct Args {
 
 impl Args {
     pub async fn run(self, client: &Client) -> Result {
-        let queue = client.raw_queue(&self.queue)?.only_kinds(&self.kind)?;
+        let queue = existing::or_new(client, &self.queue).await?.only_kinds(&self.kind)?;
         let (has_result, ending) = (self.terms.result, self.terms.kill_after.saturating_add(LAST_GASP));
         let (fatal, mut fatal_seen) = watch::channel(None);
         let shift = Arc::new(Shift {
@@ -117,7 +117,7 @@ impl Args {
         let log = tokio::select! {
             log = worker.run_until(stopping.cancelled()) => log?,
             never = wind_down => never,
-            running = second_signal => return Err(Exit::failed(format_args!("stopped at once; commands ended, whose messages will run again: {running}"))),
+            running = second_signal => return Err(Exit::failed(format_args!("stopped at once, and released the messages that were running ({running})"))),
         };
         tracing::info!(
             completed = log.processed - log.failed,
@@ -143,7 +143,7 @@ impl Shift {
             job: &job,
             since: Instant::now(),
             outcome: "released",
-            error: Some("its claim is in doubt, or the worker was stopped".into()),
+            error: Some("its claim is in doubt, or a second signal came".into()),
         };
         let returned;
         (line.outcome, line.error, returned) = match self.program.run(&job, self.time_is_up.cancelled()).await {
@@ -154,9 +154,7 @@ impl Shift {
                 Err(error.into()),
             ),
             Err(Failed::Permanently(error)) => ("dead", Some(error.clone()), Err(Failure::permanent(error))),
-            Err(Failed::Stopped) => {
-                ("released", Some("the shutdown timeout has passed".into()), Err(Failure::release()))
-            }
+            Err(Failed::Stopped) => ("released", Some("the worker is stopping".into()), Err(Failure::release())),
             Err(Failed::Blameless(exit)) => {
                 self.fatal.send_replace(Some(exit.clone()));
                 ("released", Some(exit.message), Err(Failure::release()))
@@ -180,7 +178,9 @@ impl Drop for LogLine<'_> {
         let (queue, id, kind, title, attempt) = (job.queue(), job.id(), job.kind(), job.title(), job.attempt());
         match self.error.as_deref() {
             None => tracing::info!(queue, %id, kind, title, attempt, took_ms, "{outcome}"),
-            Some(error) => tracing::warn!(queue, %id, kind, title, attempt, took_ms, error, "{outcome}"),
+            Some(error) => {
+                tracing::warn!(queue, %id, kind, title, attempt, max_attempts = job.max_attempts(), took_ms, error, "{outcome}")
+            }
         }
     }
 }
