@@ -51,6 +51,7 @@ impl Server {
         }
     }
 
+    #[cfg(any(feature = "zookeeper", feature = "etcd"))]
     pub(crate) fn scheme(self) -> &'static str {
         match self {
             Self::ZooKeeper => "zk",

@@ -1,0 +1,159 @@
+//! What a message needs before it goes to the lane: room, an owner, and a decision about its equals.
+
+use tokio::time::Instant;
+
+use super::{Entry, Flight, Open, Task};
+use crate::api::equals::{Contest, contest};
+use crate::api::room::{Measured, Need, Room};
+use crate::api::{Receipt, catalog};
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::Place;
+use crate::message::{MessageId, Unique, transition};
+use crate::name::Name;
+
+/// The rooms are only a cache, which must not grow with the number of queues ever used.
+const MAX_ROOMS: usize = 4096;
+
+impl Task {
+    /// Sends in order, until one has to wait for those in flight. Safe to cancel.
+    pub(super) async fn send_unsent(&mut self) {
+        let now = Instant::now();
+        while let Some(entry) = self.window.get(self.sent) {
+            if let Entry::Open(Open { call, .. }) = entry {
+                let call = call.clone();
+                let sent = match call.failure.get() {
+                    Some(error) => Err(error.clone()),
+                    None => self.send(&call.queue, now).await,
+                };
+                match sent {
+                    Ok(true) => {}
+                    Ok(false) => return,
+                    Err(error) => self.settle(self.sent, Err(call.failure.get_or_init(|| error).clone())),
+                }
+            }
+            self.sent += 1;
+        }
+    }
+
+    /// Sends the first unsent entry, or finds it a duplicate. `false` if it has to wait for those in flight.
+    async fn send(&mut self, name: &Name, now: Instant) -> Result<bool> {
+        let Entry::Open(open) = &self.window[self.sent] else { return Ok(true) };
+        let (need, contested, replaces) = (Need::of(&open.draft), open.contested.clone(), open.replaces);
+        // An earlier one that has to be sent again would otherwise replace this.
+        if replaces.is_some() && self.in_flight().any(|open| open.replaces == replaces) {
+            return Ok(false);
+        }
+        if let Some(ticket) = &mut self.abandoned {
+            ticket.let_go().await;
+            self.abandoned = None;
+        }
+        // Before registering, so that a publish which is refused writes nothing.
+        if !self.ctx.room_to_publish.is_open(now) {
+            match self.ctx.patiently(|| self.ctx.room_to_publish.open(&*self.ctx.store)).await {
+                Err(error) if error.is_for_want_of_room() => return self.settle_if_duplicate(name, error).await,
+                opened => opened?,
+            }
+        }
+        if self.owner.as_ref().is_none_or(|owner| !owner.is_taking_changes()) {
+            // What the last owner still holds will be sent again, and must not be overtaken.
+            if self.in_flight().next().is_some() {
+                return Ok(false);
+            }
+            self.owner = Some(self.presence.owner().await?);
+        }
+        if !self.rooms.get_mut(name).is_some_and(|room| room.fits(need, now)) {
+            match self.find_room(name, need).await {
+                Ok(true) => {}
+                Err(error) if error.kind() == ErrorKind::QueueFull => {
+                    return self.settle_if_duplicate(name, error).await;
+                }
+                outcome => return outcome,
+            }
+        }
+        let mut old = None;
+        if let Some((digest, room)) = contested.as_ref().zip(self.rooms.get(name)) {
+            if self.in_flight().any(|open| open.contested.as_ref() == Some(digest)) {
+                return Ok(false);
+            }
+            match self.ctx.patiently(|| contest(&self.ctx, room.queue, digest, replaces.is_some())).await? {
+                Contest::Free => {}
+                Contest::Won(supersedes) => {
+                    tracing::trace!("a publish takes over a digest");
+                    old = Some(supersedes);
+                }
+                Contest::Duplicate(id) => {
+                    self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));
+                    return Ok(true);
+                }
+            }
+        }
+
+        let (Entry::Open(open), Some(room), Some(owner)) =
+            (&mut self.window[self.sent], self.rooms.get_mut(name), &self.owner)
+        else {
+            return Ok(true);
+        };
+        let uid = self.uids.next(&*self.ctx.env);
+        let (mut change, log) =
+            transition::publish(room.queue, &open.draft, uid, self.ctx.env.now_ms(), old.as_deref());
+        change.settings = Some(room.settings);
+        let origin = Place { log, bucket: 0 };
+        room.take(need);
+        self.ctx.room_to_publish.spend(1, open.draft.bytes());
+        open.flight = Some(Flight {
+            queue: room.queue,
+            id: MessageId { origin, uid },
+            ticket: owner.publish(change, Some(self.convoy.clone())),
+            vacated: old.and_then(|old| Some(old.replaced?.slot.bucket)),
+        });
+        Ok(true)
+    }
+
+    /// A duplicate needs no room, so a publish that is repeated gets its receipt from a full queue too.
+    async fn settle_if_duplicate(&mut self, name: &Name, full: Error) -> Result<bool> {
+        let Entry::Open(Open { draft, replaces: None, .. }) = &self.window[self.sent] else { return Err(full) };
+        let Some((_, digest)) = draft.uniqueness().filter(|&(unique, _)| unique != Unique::WhileRunning) else {
+            return Err(full);
+        };
+        let find = || async {
+            let Some(queue) = catalog::find(&self.ctx, name).await? else { return Ok(Contest::Free) };
+            contest(&self.ctx, queue, &queue.digest(digest), false).await
+        };
+        let Contest::Duplicate(id) = self.ctx.patiently(find).await? else { return Err(full) };
+        self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));
+        Ok(true)
+    }
+
+    fn in_flight(&self) -> impl Iterator<Item = &Open> {
+        self.window.range(..self.sent).filter_map(|entry| match entry {
+            Entry::Open(open) => Some(open),
+            Entry::Decided(_) => None,
+        })
+    }
+
+    /// Counts the queue, making it if need be. `false` if the answer depends on those in flight.
+    async fn find_room(&mut self, name: &Name, need: Need) -> Result<bool> {
+        let pending = self.in_flight().filter(|open| open.call.queue == *name);
+        let pending = pending.fold((0, 0), |(count, bytes), open| (count + 1, bytes + open.draft.bytes() as u64));
+        let (ctx, mut known) = (&self.ctx, self.rooms.get(name).map(|room| room.queue));
+        loop {
+            let queue = match known.take() {
+                Some(queue) => queue,
+                // They may be on their way to a queue that was destroyed, and must not be overtaken.
+                None if pending.0 > 0 => return Ok(false),
+                None => ctx.patiently(|| catalog::find_or_create(ctx, name)).await?,
+            };
+            match ctx.patiently(|| Room::measure(ctx, queue, need, pending)).await? {
+                Measured::Room(room) => {
+                    if self.rooms.len() >= MAX_ROOMS {
+                        self.rooms.clear();
+                    }
+                    self.rooms.insert(name.clone(), room);
+                    return Ok(true);
+                }
+                Measured::Undecided => return Ok(false),
+                Measured::QueueGone => {}
+            }
+        }
+    }
+}
