@@ -20,7 +20,7 @@ const LANE: Load = Load { steps: 3, conditions: 2, bytes: 16 * 1024, appended_di
 pub(super) type LogKey = (Generation, Log);
 
 pub(super) struct Batch<'a> {
-    store: &'a dyn Store,
+    store: &'a (dyn Store + 'static),
     bucket_size: u64,
     /// Shards last as long as their queue, so one that has been seen needs no check.
     known_shards: &'a HashSet<Path>,
@@ -57,7 +57,12 @@ pub(super) struct Plan {
 }
 
 impl<'a> Batch<'a> {
-    pub(super) fn new(store: &'a dyn Store, bucket_size: u64, known_shards: &'a HashSet<Path>, ledger: Ledger) -> Self {
+    pub(super) fn new(
+        store: &'a (dyn Store + 'static),
+        bucket_size: u64,
+        known_shards: &'a HashSet<Path>,
+        ledger: Ledger,
+    ) -> Self {
         Self {
             store,
             bucket_size,
@@ -118,7 +123,7 @@ impl<'a> Batch<'a> {
         if let Some(path) = change.touches.as_ref().filter(|path| !self.touched.contains(*path)) {
             load = load + Op::touch(path.clone()).load();
         }
-        if !self.store.fits(load) {
+        if !(self.store.fits_batch(load) || self.is_empty() && self.store.fits(load)) {
             return Some(member);
         }
         if !member.mark_sent() {

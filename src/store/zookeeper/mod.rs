@@ -26,6 +26,8 @@ use crate::error::Result;
 /// The server drops the connection, with no error code, on a request of 1 MiB. Its own log record of a multi is a
 /// little larger than the request and has the same limit, so this leaves a margin.
 const MAX_REQUEST_BYTES: usize = 960 * 1024;
+/// Each member keeps its last 500 transactions in its heap, in three forms. At the limit above, that is 1.4 GiB.
+const BATCH_BYTES: usize = 256 * 1024;
 
 pub(super) struct ZooKeeper {
     /// Lends a client that is confined to the root.
@@ -60,6 +62,10 @@ impl Store for ZooKeeper {
 
     fn fits(&self, load: Load) -> bool {
         load.bytes + load.steps * self.access.acl_bytes() <= MAX_REQUEST_BYTES
+    }
+
+    fn batch_bytes(&self) -> usize {
+        BATCH_BYTES
     }
 
     fn next_version(&self, version: Version) -> Option<Version> {

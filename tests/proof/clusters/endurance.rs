@@ -4,7 +4,7 @@ use futures::{StreamExt, stream};
 
 use super::cluster::Cluster;
 use crate::config::Server;
-use crate::suite::common::eventually;
+use crate::suite::common::{PATIENCE, eventually};
 use crate::suite::site::{counts, seconds};
 use crate::{Client, ErrorKind, Job, Raw, Settings, Unique};
 
@@ -31,9 +31,8 @@ async fn long_five_million_messages_leave_everything_flat(server: Server) {
             if fastrand::u8(..) == 0 && job.attempt() == 1 { Err("again".into()) } else { Ok(()) }
         };
         let consumer = connect().await;
-        tokio::spawn(
-            consumer.client.worker().handle(&consumer, handler).concurrency(64).run_until(std::future::pending()),
-        );
+        let worker = consumer.client.worker().handle(&consumer, handler).concurrency(64);
+        tokio::spawn(async { println!("a worker has stopped: {:?}", worker.run_until(std::future::pending()).await) });
     }
     let total = async |names| {
         let mut sum = 0.0;
@@ -45,7 +44,11 @@ async fn long_five_million_messages_leave_everything_flat(server: Server) {
     let mut samples = Vec::new();
     for round in 1..=200 {
         queue.publish_all((0..ROUND).map(|_| [0; 256])).await.into_iter().for_each(|outcome| _ = outcome.unwrap());
-        eventually("the round is done", async || counts(&queue).await == (0, 0, round * ROUND)).await;
+        let started = std::time::Instant::now();
+        while counts(&queue).await != (0, 0, round * ROUND) {
+            assert!(started.elapsed() < PATIENCE, "round {round}: {:?}", queue.stats().await);
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
         if round % 20 == 0 {
             tokio::time::sleep(std::time::Duration::from_secs(2)).await;
             let watches = total(["zk_watch_count", "etcd_debugging_mvcc_watcher_total "]).await;
