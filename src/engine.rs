@@ -12,10 +12,13 @@ use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::owner::Presence;
 use crate::sync::Lock;
-use crate::upkeep::{Locks, Observer, Trimmer, dissolve};
+use crate::token::Generation;
+use crate::upkeep::{Helper, Locks, Observer, Trimmer, dissolve};
 
 /// Closing rides out a failover, but not an outage: what it leaves behind is recovered like a crash.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
+/// For the ushering that closing does as a courtesy.
+const LAST_ROUND: Duration = Duration::from_millis(500);
 
 /// Closes the client when the last handle to it is dropped.
 pub(crate) struct Engine {
@@ -26,6 +29,8 @@ pub(crate) struct Engine {
     pub closing: CancellationToken,
     /// Tasks that end by themselves once closing begins, and may write until they do.
     pub tasks: TaskTracker,
+    /// For calls that may come from threads of the user's own.
+    pub runtime: tokio::runtime::Handle,
     observer: Mutex<Weak<Observer>>,
     closed: watch::Receiver<Option<Result<()>>>,
     _close_on_drop: DropGuard,
@@ -48,6 +53,7 @@ impl Engine {
             trimmer: supervisor.trimmer.clone(),
             closing: supervisor.closing.clone(),
             tasks: supervisor.tasks.clone(),
+            runtime: tokio::runtime::Handle::current(),
             observer: Mutex::default(),
             closed,
             _close_on_drop: supervisor.closing.clone().drop_guard(),
@@ -58,6 +64,10 @@ impl Engine {
 
     pub(crate) fn ensure_open(&self) -> Result<()> {
         if self.closing.is_cancelled() { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    pub(crate) fn helper(&self, queue: Generation) -> Helper<'_> {
+        Helper { ctx: &self.ctx, presence: &self.presence, trimmer: &self.trimmer, queue }
     }
 
     pub(crate) fn observer(&self) -> Arc<Observer> {
@@ -102,9 +112,10 @@ impl Supervisor {
             self.closing.cancelled().await;
             self.tasks.close();
             self.tasks.wait().await;
+            let _ = timeout(LAST_ROUND, self.trimmer.usher_once(&self.presence)).await;
             self.presence.leave();
         };
-        tokio::join!(biased; finish_tasks, self.presence.run(abort), self.trimmer.run(&self.closing));
+        tokio::join!(biased; finish_tasks, self.presence.run(abort), self.trimmer.run(&self.presence, &self.closing));
         let owner = self.presence.drain().await;
         let remove = async {
             let Some((owner, may_hold_locks)) = owner else { return Ok(()) };

@@ -51,6 +51,12 @@ pub enum ErrorKind {
     ClaimLost,
     /// The message is running, so it cannot be changed.
     Running,
+    /// The message was cancelled while it ran, so it is dead, whatever it was to be settled as.
+    Cancelled,
+    /// A key that the transaction read has changed since. Make the transaction afresh.
+    Conflict,
+    /// No queue is bound to the topic.
+    Unbound,
     /// The queue is at its limit of messages or bytes.
     QueueFull,
     /// A dead message cannot be retried, because an equal one has been published since.
@@ -78,6 +84,13 @@ impl Error {
 
     pub(crate) fn closed() -> Self {
         Self::new(ErrorKind::Closed, "the client is closed")
+    }
+
+    pub(crate) fn claim_lost() -> Self {
+        Self::new(
+            ErrorKind::ClaimLost,
+            "the claim was lost: this client was out of touch for longer than its orphan grace",
+        )
     }
 
     /// Puts the operation that failed before the cause.

@@ -4,19 +4,28 @@
 //! queues/NAME                       the queue's generation
 //! q/GENERATION/
 //!     wake                          exists until the queue is destroyed; touched to rewind its consumers
-//!     settings                      the same; what `configure` sets
+//!     settings                      the same; what `configure` sets, and the running messages that are cancelled
 //!     totals                        the counts of lanes that are gone
 //!     reaper                        where the last pass over the digests stopped
-//!     LOG                           rN (ready, priority N), scheduled, retrying, held, dead or completed;
+//!     LOG                           rN (ready, priority N), scheduled, retrying, held, dead, completed or waiting;
 //!                                   holds the number of its open bucket
 //!         BUCKET                    in a timed log, may hold a time before which nothing in it is due
 //!             LABEL.N               a message
+//!     locks                         touched when a permit comes free, under `max_running`
 //!     locks/LOG-BUCKET/LABEL.N      the owner that has claimed that message
+//!     running                       the gate: changed by each claim under a limit, and holds the last start
 //!     running/DIGEST                the lock of the one among its equals that is running
-//!     bodies/SHARD/UID[-result]     a payload too large to go in its message, or a result
+//!     bodies/SHARD/UID[-PART]       a payload too large to go in its message, a `result`, or a list of `parents`
 //!     moved/SHARD/UID               where a message is that has left the bucket that its id names
 //!     digests/SHARD/DIGEST          the id of a unique message
 //!     imports/SOURCE-RANDOM         the messages of one transaction of an import that is not finished
+//!     ends                          guards the lines and the waiting messages
+//!     ends/TIME-RANDOM              the lines that one transaction has let move on
+//!     lines                         how far the waiting log has been put in lines
+//!     lines/SHARD/LINE[-PAGE]       the messages that wait for their turn on one key, or for one parent
+//!     pins/SHARD/LOG-BUCKET-UID     that message has parents from that bucket
+//!     cron/NAME                     a schedule, and its last tick
+//! topics/NAME                       the queues that are bound to it
 //! trash/GENERATION                  a destroyed queue whose nodes are still being removed
 //! owners/OWNER                      who it is, its grace, and the queues that it claims from
 //!     stamp-REVISION                since when it has been seen without its ephemeral node
@@ -35,7 +44,9 @@ use crate::token::{Digest, Generation, OwnerId, Uid};
 /// Nodes that are looked up by name are spread over this many directories, made on first use. At the default limit
 /// on a queue, each is then about as large as a bucket.
 const SHARDS: u128 = 256;
-const SHARDED: [&str; 3] = ["bodies", "moved", "digests"];
+/// For those that one transaction writes many of at random, since etcd checks each directory.
+const FEW_SHARDS: u128 = 32;
+const SHARDED: [&str; 5] = ["bodies", "moved", "digests", "lines", "pins"];
 
 pub(crate) fn is_shard(dir: &Path) -> bool {
     dir.split().0.rsplit('/').next().is_some_and(|parent| SHARDED.contains(&parent))
@@ -43,7 +54,8 @@ pub(crate) fn is_shard(dir: &Path) -> bool {
 
 /// All the shards that `parent` can have.
 pub(crate) fn shards(parent: &Path) -> impl Iterator<Item = Path> {
-    (0..SHARDS).map(|shard| parent.join(&format!("{shard:02x}")))
+    let count = if matches!(parent.split().1, "lines" | "pins") { FEW_SHARDS } else { SHARDS };
+    (0..count).map(|shard| parent.join(&format!("{shard:02x}")))
 }
 
 pub(crate) fn top_dirs() -> [Path; 6] {
@@ -60,6 +72,15 @@ pub(crate) fn queues() -> Path {
 
 pub(crate) fn queue(name: &Name) -> Path {
     queues().join(&name.escaped())
+}
+
+/// Made with the first binding.
+pub(crate) fn topics() -> Path {
+    top("topics")
+}
+
+pub(crate) fn topic(name: &Name) -> Path {
+    topics().join(&name.escaped())
 }
 
 pub(crate) fn generations() -> Path {
@@ -120,6 +141,8 @@ pub(crate) enum Log {
     Dead,
     /// Those that are kept.
     Completed,
+    /// For their turn on a key, or for their parents.
+    Waiting,
 }
 
 /// A bucket of a log.
@@ -130,7 +153,8 @@ pub(crate) struct Place {
 }
 
 impl Log {
-    pub(crate) const NOT_READY: [Self; 5] = [Self::Scheduled, Self::Retrying, Self::Held, Self::Dead, Self::Completed];
+    pub(crate) const NOT_READY: [Self; 6] =
+        [Self::Scheduled, Self::Retrying, Self::Held, Self::Dead, Self::Completed, Self::Waiting];
     /// Their messages become ready when they are due.
     pub(crate) const TIMED: [Self; 2] = [Self::Scheduled, Self::Retrying];
 
@@ -147,6 +171,7 @@ impl Log {
             Self::Held => "held",
             Self::Dead => "dead",
             Self::Completed => "completed",
+            Self::Waiting => "waiting",
         }
     }
 
@@ -193,8 +218,10 @@ pub(crate) fn parse_bucket(name: &str) -> Option<u64> {
 impl Generation {
     /// Reads a name in a queue's directory: a log's, or `Some(None)` for one of the other nodes.
     pub(crate) fn parse_child(name: &str) -> Option<Option<Log>> {
-        let others =
-            ["wake", "settings", "totals", "reaper", "locks", "running", "bodies", "moved", "digests", "imports"];
+        let others = [
+            "wake", "settings", "totals", "reaper", "locks", "running", "bodies", "moved", "digests", "imports",
+            "ends", "lines", "pins", "cron",
+        ];
         Log::parse(name).map(Some).or(others.contains(&name).then_some(None))
     }
 
@@ -225,6 +252,57 @@ impl Generation {
     /// The directories that a queue is made with.
     pub(crate) fn fixed_dirs(self) -> [Path; 5] {
         [self.locks(), self.run_locks(), self.digests(), self.bodies(), self.indexes()]
+    }
+
+    /// The directories that its waiting log is made with.
+    pub(crate) fn waiting_dirs(self) -> [Path; 3] {
+        [self.ends(), self.lines(), self.pins()]
+    }
+
+    pub(crate) fn ends(self) -> Path {
+        self.dir().join("ends")
+    }
+
+    pub(crate) fn lines(self) -> Path {
+        self.dir().join("lines")
+    }
+
+    /// Page 0 is the line's own node. Its pages are in the same shard.
+    pub(crate) fn line(self, line: impl fmt::Display, page: u64) -> Path {
+        let (line, page) = (line.to_string(), if page > 0 { format!("-{page}") } else { String::new() });
+        top(&format!("q/{self}/lines/{}/{line}{page}", one_of_few_shards(&line)))
+    }
+
+    pub(crate) fn pins(self) -> Path {
+        self.dir().join("pins")
+    }
+
+    pub(crate) fn pins_of(self, place: Place) -> Path {
+        self.pins().join(&one_of_few_shards(&place.to_string()))
+    }
+
+    pub(crate) fn pin(self, place: Place, dependent: Uid) -> Path {
+        self.pins_of(place).join(&format!("{place}-{dependent}"))
+    }
+
+    pub(crate) fn parents(self, uid: Uid) -> Path {
+        self.by_uid("bodies", uid, "-parents")
+    }
+
+    pub(crate) fn crons(self) -> Path {
+        self.dir().join("cron")
+    }
+
+    pub(crate) fn cron(self, name: &Name) -> Path {
+        self.crons().join(&name.escaped())
+    }
+
+    pub(crate) fn gate(self) -> Path {
+        self.run_locks()
+    }
+
+    pub(crate) fn vacancy(self) -> Path {
+        self.locks()
     }
 
     pub(crate) fn log(self, log: Log) -> Path {
@@ -289,6 +367,11 @@ impl Generation {
     pub(crate) fn run_lock(self, digest: Digest) -> Path {
         self.run_locks().join(&digest.to_string())
     }
+}
+
+fn one_of_few_shards(name: &str) -> String {
+    let sum = name.bytes().fold(0_u128, |sum, byte| (sum * 31 + u128::from(byte)) % FEW_SHARDS);
+    format!("{sum:02x}")
 }
 
 /// The two directories of a bucket. A message and its lock have the same name, one in each.

@@ -61,6 +61,8 @@ mod message;
 
 mod log;
 
+mod rules;
+
 mod settings;
 
 mod codec;
@@ -74,6 +76,7 @@ mod config;
 mod env;
 mod error;
 mod name;
+mod rate;
 mod security;
 mod sync;
 mod token;
@@ -98,13 +101,15 @@ pub use parsers::parse_as_everything;
 pub use futures::StreamExt;
 
 pub use crate::api::{
-    Amended, Client, Connect, Delivery, DigestInfo, ErrorInfo, FromPayload, Health, Import, Imported, IntoPayload,
-    IntoResult, Job, List, Liveness, MemberInfo, MessageInfo, Outcome, Publish, PublishAll, Queue, Raw, Receipt, State,
-    Stats, Subscribe, Subscription, WorkerInfo,
+    AddCron, Adopt, Adopted, Amended, Client, Connect, CronInfo, Delivery, DigestInfo, ErrorInfo, FromPayload, Health,
+    Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo, MessageInfo, Outcome, Publish,
+    PublishAll, Queue, Raw, Receipt, Recipe, State, Stats, Subscribe, Subscription, Topic, TopicPublish,
+    TopicPublishAll, Transaction, WorkerInfo,
 };
 pub use crate::audit::Finding;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId, Unique};
+pub use crate::rate::Rate;
 pub use crate::settings::Settings;
 pub use crate::upkeep::{ReapLimits, Reaped};
 pub use crate::worker::{Failure, WorkLog, Worker, shutdown_signal};

@@ -1,13 +1,16 @@
 //! Finding and reading messages without claiming them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use crate::codec;
 use crate::error::Result;
-use crate::layout::Place;
-use crate::message::{MessageId, Pointer, Slot, Stored};
+use crate::layout::{Log, Place};
+use crate::message::{Label, MessageId, Pointer, Slot, Stored};
 use crate::store::{Freshness, Node, Path, Store};
 use crate::token::{Generation, Uid};
+
+const BUCKETS_AT_ONCE: usize = 16;
 
 pub(crate) struct Located {
     pub message: Stored,
@@ -69,7 +72,6 @@ pub(crate) async fn read_messages(store: &(dyn Store + 'static), slots: &[Slot])
 
 /// Every lock in the queue, with the place of its message. There are as many as the consumers have claimed.
 pub(crate) async fn held_locks(store: &(dyn Store + 'static), queue: Generation) -> Result<Vec<(Slot, Node)>> {
-    const BUCKETS_AT_ONCE: usize = 16;
     let places = store.list(&queue.locks(), Freshness::Monotonic).await?;
     let places = places.iter().filter_map(|dir| Place::parse(&dir.name)).filter(|place| place.log.is_ready());
     let (buckets, mut held): (Vec<_>, _) = (places.map(|place| Arc::new(queue.bucket(place))).collect(), Vec::new());
@@ -82,4 +84,33 @@ pub(crate) async fn held_locks(store: &(dyn Store + 'static), queue: Generation)
         }
     }
     Ok(held)
+}
+
+/// The log that each message is in, if it is there. It lists each bucket that the ids name once.
+pub(crate) async fn logs_of(
+    store: &(dyn Store + 'static),
+    queue: Generation,
+    ids: &[MessageId],
+) -> Result<Vec<Option<Log>>> {
+    let (mut unmoved, wanted) = (BTreeSet::new(), BTreeSet::from_iter(ids.iter().map(|id| id.uid)));
+    for places in Vec::from_iter(BTreeSet::from_iter(ids.iter().map(|id| id.origin))).chunks(BUCKETS_AT_ONCE) {
+        let dirs: Vec<Path> = places.iter().map(|&place| queue.bucket(place).messages).collect();
+        for (&place, listing) in places.iter().zip(store.snapshot(&[], &dirs, Freshness::Monotonic).await?.dirs) {
+            let uids = listing.iter().filter_map(|child| Some(Label::parse(&child.name)?.uid));
+            unmoved.extend(uids.filter(|uid| wanted.contains(uid)).map(|uid| (place, uid)));
+        }
+    }
+    // After the listings, so that a message which moves meanwhile is seen in one or the other.
+    let is_unmoved = |id: &MessageId| unmoved.contains(&(id.origin, id.uid));
+    let paths: Vec<Path> = ids.iter().filter(|id| !is_unmoved(id)).map(|id| queue.index(id.uid)).collect();
+    let mut indexes = paths.iter().zip(store.read_all(&paths, Freshness::Monotonic).await?);
+    let log_of = |id: &MessageId| {
+        if is_unmoved(id) {
+            return Some(id.origin.log);
+        }
+        let (path, node) = indexes.next()?;
+        // One whose index node cannot be read is somewhere.
+        Some(codec::or_report(Pointer::decode(path, &node?)).map_or(id.origin.log, |(now_at, _)| now_at.origin.log))
+    };
+    Ok(ids.iter().map(log_of).collect())
 }

@@ -2,11 +2,8 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
-
-use crate::codec;
 use crate::error::{Error, Result};
-use crate::store::{Node, Path};
+use crate::rate::Rate;
 
 /// The settings of a queue, which are stored with it and hold for all its clients.
 /// Change them with [`Queue::configure`](crate::Queue::configure).
@@ -34,6 +31,12 @@ pub struct Settings {
     pub max_completed_age: Duration,
     /// While it is set, nothing is claimed.
     pub paused: bool,
+    /// The most messages that may run at once, in all consumers together: no limit.
+    pub max_running: Option<u32>,
+    /// How often a message may start, in all consumers together: no limit.
+    pub rate: Option<Rate>,
+    /// Whether a dead message keeps the later ones of its [key](crate::Publish::key) waiting: yes.
+    pub dead_blocks_key: bool,
 }
 
 impl Default for Settings {
@@ -49,6 +52,9 @@ impl Default for Settings {
             max_completed: 10_000,
             max_completed_age: Duration::from_secs(24 * 3600),
             paused: false,
+            max_running: None,
+            rate: None,
+            dead_blocks_key: true,
         }
     }
 }
@@ -77,6 +83,14 @@ pub(crate) struct SettingsRecord {
     max_completed_age_ms: u64,
     #[prost(bool, tag = "10")]
     paused: bool,
+    #[prost(uint32, optional, tag = "11")]
+    max_running: Option<u32>,
+    #[prost(uint32, optional, tag = "12")]
+    rate_count: Option<u32>,
+    #[prost(uint64, optional, tag = "13")]
+    rate_per_ms: Option<u64>,
+    #[prost(bool, optional, tag = "14")]
+    dead_blocks_key: Option<bool>,
 }
 
 impl TryFrom<SettingsRecord> for Settings {
@@ -94,6 +108,11 @@ impl TryFrom<SettingsRecord> for Settings {
             max_completed: record.max_completed,
             max_completed_age: Duration::from_millis(record.max_completed_age_ms),
             paused: record.paused,
+            max_running: record.max_running,
+            rate: record
+                .rate_count
+                .map(|count| Rate { count, per: Duration::from_millis(record.rate_per_ms.unwrap_or(0)) }),
+            dead_blocks_key: record.dead_blocks_key.unwrap_or(true),
         };
         settings.check().map(|()| settings)
     }
@@ -113,17 +132,18 @@ impl From<&Settings> for SettingsRecord {
             max_completed: settings.max_completed,
             max_completed_age_ms: ms(settings.max_completed_age),
             paused: settings.paused,
+            max_running: settings.max_running,
+            rate_count: settings.rate.map(|rate| rate.count),
+            rate_per_ms: settings.rate.map(|rate| ms(rate.per)),
+            dead_blocks_key: Some(settings.dead_blocks_key),
         }
     }
 }
 
 impl Settings {
-    pub(crate) fn decode(path: &Path, node: &Node) -> Result<Self> {
-        codec::decode::<SettingsRecord>(path, node)?.try_into().map_err(|cause| codec::unreadable(path, cause))
-    }
-
-    pub(crate) fn encode(&self) -> Bytes {
-        codec::encode(&SettingsRecord::from(self))
+    /// Whether each claim must ask the queue's gate.
+    pub(crate) fn is_limited(&self) -> bool {
+        self.max_running.is_some() || self.rate.is_some()
     }
 
     pub(crate) fn check(&self) -> Result<()> {
@@ -133,12 +153,16 @@ impl Settings {
             ("max_attempts", self.max_attempts == 0),
             ("max_crashes", self.max_crashes == 0),
             ("max_completed", self.max_completed == 0),
+            ("max_running", self.max_running == Some(0)),
             ("max_completed_age", self.max_completed_age.is_zero()),
         ];
         match zeroes.into_iter().find(|&(_, is_zero)| is_zero) {
             Some((name, _)) => Err(Error::invalid(format_args!("{name} must be more than 0"))),
             None if self.min_backoff > self.max_backoff => {
                 Err(Error::invalid("min_backoff must not be over max_backoff"))
+            }
+            None if self.rate.is_some_and(|rate| !rate.is_valid()) => {
+                Err(Error::invalid("a rate must be more than 0, in a time from a millisecond to a year"))
             }
             None => Ok(()),
         }

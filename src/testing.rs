@@ -17,7 +17,7 @@
 //! # Ok(()) }
 //! ```
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
@@ -78,6 +78,12 @@ impl<T> JobBuilder<T> {
         self
     }
 
+    /// Sets [`Job::key`].
+    pub fn key(mut self, key: &str) -> Self {
+        self.record.key = Some(key.to_owned());
+        self
+    }
+
     /// Adds to [`Job::headers`].
     pub fn header(mut self, name: &str, value: &str) -> Self {
         self.record.headers.insert(name.to_owned(), value.to_owned());
@@ -109,18 +115,12 @@ impl<T> JobBuilder<T> {
         let message =
             Stored { slot, record: Record { fields: self.fields?, ..self.record }, version: Default::default() };
         let term = Arc::new(Term::new(Instant::now() + Duration::from_secs(1 << 30)));
-        let tenure = Arc::new(Tenure { term, destroyed: Default::default() });
+        let tenure = Arc::new(Tenure { since: Instant::now(), term, destroyed: Default::default(), rulebook: None });
         if self.is_lost {
             tenure.destroyed.cancel();
         }
-        let task = Task {
-            message,
-            queue: Name::new("queue name", "test")?,
-            token: 1,
-            max_attempts: crate::Settings::default().max_attempts,
-            tenure,
-            fields: Mutex::new(None),
-        };
+        let task =
+            Task::new(message, Name::new("queue name", "test")?, 1, crate::Settings::default().max_attempts, tenure);
         Ok(Job { payload: self.payload, task: Arc::new(task) })
     }
 }

@@ -97,6 +97,9 @@ random_id! {
 }
 
 impl Generation {
+    /// For a change that is in no queue.
+    pub(crate) const NONE: Self = Self(0);
+
     /// Stands in for the queue of lines that come from none.
     pub(crate) fn of(fingerprint: Uid) -> Self {
         Self(Token::<8>::new(fingerprint.bits()).bits() as u64)
@@ -108,6 +111,18 @@ pub(crate) type Digest = Token<25>;
 
 /// What tells a message from every other: 60 random bits that a run of messages shares, then a count.
 pub(crate) type Uid = Token<16>;
+
+impl Uid {
+    const BYTES: usize = 10;
+
+    pub(crate) fn pack(uids: impl IntoIterator<Item = Self>) -> Vec<u8> {
+        uids.into_iter().flat_map(|uid| uid.0.to_le_bytes().into_iter().take(Self::BYTES)).collect()
+    }
+
+    pub(crate) fn unpack(bytes: &[u8]) -> impl Iterator<Item = Self> {
+        bytes.chunks(Self::BYTES).map(|uid| Self(uid.iter().rfold(0, |bits, &byte| bits << 8 | u128::from(byte))))
+    }
+}
 
 /// Hands out [`Uid`]s. Neighbours in time are neighbours in the store's index, and few random numbers are needed.
 #[derive(Default)]

@@ -1,4 +1,4 @@
-//! Changing one message, named by its id, that nobody is running.
+//! Changing one message, named by its id.
 
 use serde::Serialize;
 
@@ -11,9 +11,14 @@ use crate::message::transition::{self, Grip, Occasion, Verdict};
 use crate::message::{Change, MessageId, Pointer, Stored, fields};
 use crate::name::Name;
 use crate::owner::{Outcome, Rejection, Ticket};
+use crate::rules::Cancel;
 use crate::settings::Settings;
-use crate::store::Freshness;
-use crate::token::Digest;
+use crate::store::{Freshness, Op};
+use crate::token::{Digest, Generation};
+use crate::upkeep::without_lapsed;
+
+/// Cancels of running messages that have yet to be carried out. Each is in the node of the settings.
+const MAX_CANCELS: usize = 256;
 
 /// What came of changing a message by its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +32,7 @@ pub enum Amended {
     NotFound,
 }
 
-/// Each of these is one transaction. They fail with `Running` if a consumer has claimed the message, and with
+/// Each of these is one transaction. All but `cancel` fail with `Running` if a consumer has claimed the message, and all with
 /// `OutcomeUnknown` if the store did not answer in time. If the future is dropped, the change may or may not be made.
 impl<T> Queue<T> {
     /// Deletes a message in any state.
@@ -44,7 +49,7 @@ impl<T> Queue<T> {
         self.amend("retry", id, |message, ctx, _| Ok(transition::retry(message, ctx.env.now_ms()))).await
     }
 
-    /// Holds a ready, scheduled or retrying message until someone lets it go.
+    /// Holds a ready, scheduled or retrying message until someone lets it go. A waiting one is held when its wait ends.
     pub async fn hold(&self, id: MessageId) -> Result<Amended> {
         self.amend("hold", id, |message, _, _| Ok(transition::hold(message))).await
     }
@@ -64,9 +69,47 @@ impl<T> Queue<T> {
         self.settle("fail", id, Verdict::Fail { error: error.to_owned(), backoff: None }).await
     }
 
-    /// Makes a message dead, with `reason` as its error.
+    /// Makes a message dead and [cancelled](crate::MessageInfo::is_cancelled), with `reason` as its error.
+    ///
+    /// If it is running, its handler is told within a second, and it is dead once that has stopped or its consumer has
+    /// died. From when this gives `Done`, nothing that the handler does can complete it or have it retried.
     pub async fn cancel(&self, id: MessageId, reason: &str) -> Result<Amended> {
-        self.settle("cancel", id, Verdict::Bury { reason: reason.to_owned() }).await
+        loop {
+            match self.settle("cancel", id, Verdict::Cancel { reason: reason.to_owned() }).await {
+                Err(error) if error.kind() == ErrorKind::Running => {}
+                outcome => return outcome,
+            }
+            if self.ask_to_cancel(id, reason).await.map_err(|error| error.during(format_args!("cannot cancel {id}")))? {
+                return Ok(Amended::Done);
+            }
+        }
+    }
+
+    /// `false` if the message is no longer running, or the rules changed first.
+    async fn ask_to_cancel(&self, id: MessageId, reason: &str) -> Result<bool> {
+        let ctx = self.client.context()?;
+        let Some((queue, rules)) = self.stored_settings().await? else { return Ok(false) };
+        let found = ctx.patiently(|| locate(&*ctx.store, queue, id)).await?.filter(|found| found.is_locked);
+        let Some(slot) = found.map(|found| found.message.slot) else { return Ok(false) };
+        if rules.cancel_of(slot.name()).is_some() {
+            return Ok(true);
+        }
+        let mut rules = ctx.patiently(|| without_lapsed(&*ctx.store, queue, &rules)).await?;
+        let (place, name) = (slot.bucket.place.to_string(), slot.name().to_owned());
+        rules.notices.cancels.push(Cancel { place, name, reason: transition::shorten(reason) });
+        if rules.notices.cancels.len() > MAX_CANCELS {
+            let cause = format!("{MAX_CANCELS} cancels are waiting for their consumers; try again when some are done");
+            return Err(Error::new(ErrorKind::Running, cause));
+        }
+        let change = Change {
+            ops: vec![rules.update(queue), Op::exists(slot.path)],
+            goes_alone: true,
+            ..Change::new(Generation::NONE)
+        };
+        match outcome(ctx, ctx.in_time(self.client.engine.presence.owner()).await??.amend(change)).await {
+            Err(Rejection::Failed(error)) => Err(error),
+            outcome => Ok(outcome.is_ok()),
+        }
     }
 
     /// Merges the members of a JSON object into a message's fields, as [`Job::merge`](crate::Job::merge) does.
@@ -90,10 +133,13 @@ impl<T> Queue<T> {
 
     async fn settle(&self, verb: &str, id: MessageId, verdict: Verdict) -> Result<Amended> {
         let settle = |message: &Stored, ctx: &Context, settings: &Settings| {
-            let applies =
-                !message.log().has_ended() || message.log() == Log::Dead && matches!(verdict, Verdict::Complete { .. });
-            let occasion = Occasion { env: &*ctx.env, settings, host: &ctx.host, run: None, fields: None };
-            Ok(applies.then(|| transition::settle(message, Grip::None, verdict.clone(), occasion)))
+            let applies = match verdict {
+                Verdict::Complete { .. } => message.log() != Log::Completed,
+                // It would lose its place.
+                Verdict::Fail { .. } if message.log() == Log::Waiting => false,
+                _ => !message.has_ended(),
+            };
+            Ok(applies.then(|| settled(message, ctx, settings, verdict.clone())))
         };
         self.amend(verb, id, settle).await
     }
@@ -107,23 +153,35 @@ impl<T> Queue<T> {
     ) -> Result<Amended> {
         let (ctx, trimmer) = (self.client.context()?, &self.client.engine.trimmer);
         let amend = async {
-            while let Some((queue, settings, _)) = self.stored_settings().await? {
+            while let Some((queue, rules)) = self.stored_settings().await? {
                 let Some(Located { message, is_locked }) = ctx.patiently(|| locate(&*ctx.store, queue, id)).await?
                 else {
                     break;
                 };
-                let Some(change) = plan(&message, ctx, &settings)? else { return Ok(Amended::Unchanged) };
+                // It was cancelled while it ran, and its consumer has died or let it go.
+                let cancel = rules.cancel_of(message.slot.name()).filter(|_| !is_locked);
+                let planned = match cancel {
+                    Some(reason) => {
+                        Some(settled(&message, ctx, &rules.settings, Verdict::Cancel { reason: reason.to_owned() }))
+                    }
+                    None => plan(&message, ctx, &rules.settings)?,
+                };
+                let Some(change) = planned.map(|change| change.under(&rules)) else { return Ok(Amended::Unchanged) };
                 if is_locked {
                     return Err(Error::new(ErrorKind::Running, "it is running; try again when it is not"));
                 }
-                let is_kept = change.log() == Some(Log::Completed);
+                let (is_kept, stirs_waiting) = (change.log() == Some(Log::Completed), change.stirs_waiting());
                 make_room(ctx, [&change]).await?;
                 let ticket = ctx.in_time(self.client.engine.presence.owner()).await??.amend(change);
                 match outcome(ctx, ticket).await {
                     Ok(_) => {
                         trimmer.note(&message.slot.bucket);
                         is_kept.then(|| trimmer.note_completions(queue));
-                        return Ok(Amended::Done);
+                        stirs_waiting.then(|| trimmer.note_waiting(queue));
+                        match cancel {
+                            Some(_) => trimmer.note_cancels(queue),
+                            None => return Ok(Amended::Done),
+                        }
                     }
                     Err(Rejection::Conflict { path, found: Some(node) })
                         if Some(&path) == message.digest().as_ref() =>
@@ -146,6 +204,11 @@ impl<T> Queue<T> {
         };
         amend.await.map_err(|error| error.during(format_args!("cannot {verb} {id}")))
     }
+}
+
+fn settled(message: &Stored, ctx: &Context, settings: &Settings, verdict: Verdict) -> Change {
+    let occasion = Occasion { env: &*ctx.env, settings, host: &ctx.host, run: None, fields: None };
+    transition::settle(message, Grip::None, verdict, occasion)
 }
 
 /// In a store that is nearly full, only deletions go ahead.

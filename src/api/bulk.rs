@@ -14,6 +14,7 @@ use crate::error::{Error, Result};
 use crate::lookup::read_messages;
 use crate::message::{Change, MessageId, Slot, Stored, transition};
 use crate::owner::Rejection;
+use crate::rules::Rules;
 
 /// Given a message and the time.
 type Plan = fn(&Stored, u64) -> Option<Change>;
@@ -38,6 +39,12 @@ impl<T> Queue<T> {
     pub async fn retry_dead(&self) -> Result<u64> {
         count(self.list().state(State::Dead).retry()).await
     }
+
+    /// Lets every key that a dead message blocks move on, whatever its kind.
+    pub(super) async fn free_keys(&self) -> Result<u64> {
+        let all = self.client.raw_queue(self.name())?.list();
+        count(all.change_all("freed", &[State::Dead], |message, _| transition::free_key(message))).await
+    }
 }
 
 async fn count(changed: BoxStream<'_, Result<MessageId>>) -> Result<u64> {
@@ -53,7 +60,15 @@ impl List {
     /// `InvalidArgument` if the query asks for [`State::Running`].
     pub fn delete(self) -> BoxStream<'static, Result<MessageId>> {
         // Those that become ready by themselves go before the ready ones.
-        let states = [State::Scheduled, State::Retrying, State::Held, State::Ready, State::Dead, State::Completed];
+        let states = [
+            State::Waiting,
+            State::Scheduled,
+            State::Retrying,
+            State::Held,
+            State::Ready,
+            State::Dead,
+            State::Completed,
+        ];
         self.change_all("deleted", &states, |message, _| Some(transition::delete(message)))
     }
 
@@ -106,22 +121,26 @@ impl Sweep {
         while !slots.is_empty() && failure.is_none() {
             let mut messages = ctx.patiently(|| read_messages(&*ctx.store, &slots)).await?;
             messages.retain(|message| queue.kinds.take(message.record.kind.as_deref()));
-            let planned =
-                messages.iter().filter_map(|message| Some((message, (self.plan)(message, ctx.env.now_ms())?)));
+            let Some(rules) = ctx.patiently(|| Rules::read(&*ctx.store, slots[0].bucket.queue)).await? else { break };
+            let planned = messages
+                .iter()
+                .filter_map(|message| Some((message, (self.plan)(message, ctx.env.now_ms())?.under(&rules))));
             let (sent, changes): (Vec<&Stored>, Vec<Change>) = planned.unzip();
             make_room(ctx, &changes).await?;
             let owner = ctx.in_time(engine.presence.owner()).await??;
+            let stirs_waiting = changes.iter().any(Change::stirs_waiting);
             let outcomes: Vec<_> = changes.into_iter().map(|change| outcome(ctx, owner.amend(change))).collect();
             slots.clear();
             for (message, outcome) in sent.into_iter().zip(join_all(outcomes).await) {
                 match outcome {
                     Ok(_) => changed.push(Ok(message.id())),
-                    Err(Rejection::Fenced) => slots.push(message.slot.clone()),
+                    Err(Rejection::Fenced | Rejection::Outdated) => slots.push(message.slot.clone()),
                     Err(Rejection::Failed(error)) => failure = Some(error),
                     // It was claimed, moved or removed first.
-                    Err(Rejection::Conflict { .. } | Rejection::QueueGone | Rejection::Outdated) => {}
+                    Err(Rejection::Conflict { .. } | Rejection::QueueGone) => {}
                 }
                 engine.trimmer.note(&message.slot.bucket);
+                stirs_waiting.then(|| engine.trimmer.note_waiting(message.queue()));
             }
         }
         changed.extend(failure.map(Err));

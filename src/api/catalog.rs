@@ -9,7 +9,7 @@ use crate::layout;
 use crate::message::TallyRecord;
 use crate::name::Name;
 use crate::owner::create_top_dirs;
-use crate::settings::Settings;
+use crate::rules::Rules;
 use crate::store::{Freshness, Op, Version};
 use crate::token::Generation;
 
@@ -42,7 +42,7 @@ pub(super) async fn find_or_create(ctx: &Context, name: &Name) -> Result<Generat
             Op::create_dir(queue.dir()),
             Op::Create { path: queue.wake(), data: Bytes::new() },
             Op::Create { path: queue.totals(), data: codec::encode(&TallyRecord::default()) },
-            Op::Create { path: queue.settings(), data: Settings::default().encode() },
+            Op::Create { path: queue.settings(), data: Rules::default().encode() },
         ];
         ops.extend(queue.fixed_dirs().map(Op::create_dir));
         create_top_dirs(&*ctx.store).await?;

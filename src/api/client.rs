@@ -2,12 +2,14 @@
 
 use std::fmt;
 use std::future::IntoFuture;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
+use super::bundle::Bundler;
+use super::fanout::Fanout;
 use super::publisher::Publisher;
 use super::{Queue, Raw, catalog};
 use crate::config::Config;
@@ -27,6 +29,8 @@ use crate::{layout, store};
 pub struct Client {
     pub(crate) engine: Arc<Engine>,
     pub(super) publisher: Publisher,
+    pub(super) bundler: Arc<Bundler>,
+    pub(super) fanout: Arc<Mutex<Fanout>>,
 }
 
 /// A connection about to be made: await it. Dropping the future gives up and leaves nothing behind.
@@ -60,7 +64,7 @@ impl Client {
 
     pub(crate) fn start(ctx: Context) -> Self {
         let engine = Engine::start(ctx);
-        Self { publisher: Publisher::start(&engine), engine }
+        Self { publisher: Publisher::start(&engine), bundler: Arc::default(), fanout: Arc::default(), engine }
     }
 
     /// A handle to the queue `name`, whose payloads are `T` as JSON. The queue itself is made on first use.

@@ -2,14 +2,15 @@
 
 use super::Queue;
 use crate::error::{Error, Result};
-use crate::settings::Settings;
-use crate::store::{Freshness, Op, Version};
+use crate::rules::Rules;
+use crate::settings::{Settings, SettingsRecord};
+use crate::store::Op;
 use crate::token::Generation;
 
 impl<T> Queue<T> {
     /// The queue's settings, or the defaults if it does not exist. Dropping the future has no effect.
     pub async fn settings(&self) -> Result<Settings> {
-        Ok(self.stored_settings().await?.map(|(_, settings, _)| settings).unwrap_or_default())
+        Ok(self.stored_settings().await?.map(|(_, rules)| rules.settings).unwrap_or_default())
     }
 
     /// Changes the settings, making the queue if need be, and returns them. Every publish and claim that commits
@@ -27,26 +28,30 @@ impl<T> Queue<T> {
     /// # Errors
     /// `InvalidArgument` if a limit is 0, or the back-off's bounds are the wrong way round.
     pub async fn configure(&self, edit: impl Fn(&mut Settings)) -> Result<Settings> {
+        let settings = self.store_settings(edit).await?;
+        if !settings.dead_blocks_key && self.stats().await?.blocked_keys > 0 {
+            self.free_keys().await?;
+        }
+        Ok(settings)
+    }
+
+    async fn store_settings(&self, edit: impl Fn(&mut Settings)) -> Result<Settings> {
         let (ctx, mut sent, start) = (self.client.context()?, None, tokio::time::Instant::now());
         let mut backoff = ctx.env.backoff();
         loop {
             let stored = self.stored_settings().await;
             let stored = stored.map_err(|error| if sent.is_some() { Error::in_doubt(error) } else { error })?;
-            let mut settings = stored.as_ref().map(|(_, settings, _)| settings.clone()).unwrap_or_default();
-            if stored.is_some() && sent == Some(settings.encode()) {
+            let mut settings = stored.as_ref().map(|(_, rules)| rules.settings.clone()).unwrap_or_default();
+            if stored.is_some() && sent == Some(SettingsRecord::from(&settings)) {
                 return Ok(settings);
             }
             edit(&mut settings);
             settings.check()?;
-            let Some((queue, _, version)) = stored else {
+            let Some((queue, rules)) = stored else {
                 self.find_or_create().await?;
                 continue;
             };
-            let data = settings.encode();
-            let ops = [
-                Op::Update { path: queue.settings(), data: data.clone(), version: Some(version) },
-                Op::touch(queue.wake()),
-            ];
+            let ops = [Rules { settings: settings.clone(), ..rules }.update(queue), Op::touch(queue.wake())];
             match ctx.store.try_commit(&ops).await {
                 Ok(true) => {
                     self.client.engine.trimmer.note_completions(queue);
@@ -54,7 +59,7 @@ impl<T> Queue<T> {
                 }
                 Ok(false) => {}
                 Err(error) if error.is_transient() && start.elapsed() < ctx.config.request_timeout => {
-                    sent = Some(data);
+                    sent = Some(SettingsRecord::from(&settings));
                     backoff.wait().await;
                 }
                 Err(error) => return Err(error.in_doubt()),
@@ -73,11 +78,9 @@ impl<T> Queue<T> {
         self.configure(|settings| settings.paused = false).await.map(drop)
     }
 
-    pub(super) async fn stored_settings(&self) -> Result<Option<(Generation, Settings, Version)>> {
+    pub(super) async fn stored_settings(&self) -> Result<Option<(Generation, Rules)>> {
         let ctx = self.client.context()?;
         let Some(queue) = self.find().await? else { return Ok(None) };
-        let path = queue.settings();
-        let node = ctx.patiently(|| ctx.store.read(&path, Freshness::Monotonic)).await?;
-        node.map(|node| Ok((queue, Settings::decode(&path, &node)?, node.version))).transpose()
+        Ok(ctx.patiently(|| Rules::read(&*ctx.store, queue)).await?.map(|rules| (queue, rules)))
     }
 }

@@ -11,10 +11,13 @@ use serde_json::{Map, Value};
 use super::{FromPayload, IntoResult};
 use crate::consume::{Claim, Settling, Task};
 use crate::env::time_from_ms;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::transition::Verdict;
 use crate::message::{MessageId, Record, fields};
 use crate::sync::Lock;
+
+/// It is in the lock, which recovery reads with many others.
+const MAX_PROGRESS_BYTES: usize = 1024;
 
 /// A claimed message, as a handler gets it. The worker settles it by what the handler returns.
 pub struct Job<T> {
@@ -29,7 +32,7 @@ pub struct Job<T> {
 ///
 /// Each settle is sent by the call itself, and goes on if its future is dropped; await that to know that it happened.
 /// Settles that overlap share transactions. They fail with `ClaimLost`, `QueueDestroyed` or `Closed` if they changed
-/// nothing, and with `OutcomeUnknown` if the store did not answer in time; the client then keeps trying.
+/// nothing, with `Cancelled` if the message is dead by a cancel instead, and with `OutcomeUnknown` if the store did not answer in time; the client then keeps trying.
 #[must_use = "a delivery that is dropped has failed"]
 pub struct Delivery<T> {
     job: Job<T>,
@@ -155,6 +158,11 @@ impl<T> Job<T> {
         self.record().kind.as_deref()
     }
 
+    /// The key that orders it, if it has one.
+    pub fn key(&self) -> Option<&str> {
+        self.record().key.as_deref()
+    }
+
     /// From 0 to 9.
     pub fn priority(&self) -> u8 {
         self.record().priority().level()
@@ -207,11 +215,30 @@ impl<T> Job<T> {
         self.task.token
     }
 
-    /// Completes when the claim is lost or in doubt, which is before anyone else may start the message. Work on it
-    /// should then stop. Dropping the future has no effect.
+    /// Completes when the claim is lost or in doubt, which is before anyone else may start the message, or when the
+    /// message is [cancelled](crate::Queue::cancel). Work on it should then stop. Dropping the future has no effect.
     pub fn lost(&self) -> impl Future<Output = ()> + Send + use<T> {
-        let tenure = self.task.tenure.clone();
-        async move { tenure.ended().await }
+        let task = self.task.clone();
+        async move { task.halted().await }
+    }
+
+    /// Whether a cancel is why [`lost`](Self::lost) has completed.
+    pub fn is_cancelled(&self) -> bool {
+        self.task.is_cancelled()
+    }
+
+    /// Says how far it has come, as any JSON of up to 1 KiB, for [`MessageInfo::progress`](crate::MessageInfo::progress).
+    /// It does not wait and can be called as often as you like: the latest is written up to four times a second.
+    ///
+    /// # Errors
+    /// `Encode` or `TooLarge`.
+    pub fn report(&self, progress: &impl Serialize) -> Result<()> {
+        let json = serde_json::to_string(progress).map_err(|cause| Error::new(ErrorKind::Encode, cause))?;
+        if json.len() > MAX_PROGRESS_BYTES {
+            return Err(Error::new(ErrorKind::TooLarge, "a report of progress is at most 1 KiB"));
+        }
+        self.task.report(json);
+        Ok(())
     }
 }
 

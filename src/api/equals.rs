@@ -39,7 +39,8 @@ pub(super) async fn contest(ctx: &Context, queue: Generation, digest: &Path, rep
     }
     Ok(match locate(&*ctx.store, queue, id).await? {
         Some(Located { message, is_locked: false })
-            if matches!(message.log(), Log::Ready(_) | Log::Scheduled | Log::Held)
+            if matches!(message.log(), Log::Ready(_) | Log::Scheduled | Log::Held | Log::Waiting)
+                && !message.has_ended()
                 && message.record.last_run.is_none()
                 && message.record.crashes == 0
                 && (pointer.expires_at_ms.is_some() || message.digest().is_some()) =>

@@ -17,7 +17,7 @@ use crate::message::{Slot, Tally, portable};
 use crate::owner::Census;
 use crate::store::Path;
 use crate::token::{Generation, Uid};
-use crate::upkeep::sorted_names;
+use crate::upkeep::{schedules, sorted_names};
 
 struct Export {
     walk: Walk,
@@ -30,7 +30,7 @@ struct Export {
 }
 
 impl<T> Queue<T> {
-    /// The queue's settings and all its messages, of every kind, as lines of JSON for [`import`](Self::import). They are
+    /// The queue's settings, schedules and all its messages, of every kind, as lines of JSON for [`import`](Self::import). They are
     /// read as they are needed, and dropping the stream has no effect. A queue that does not exist gives no lines.
     ///
     /// It is not a snapshot, but has once each message that is in the queue throughout, however that moves meanwhile. For
@@ -42,8 +42,11 @@ impl<T> Queue<T> {
         let handle: Queue<()> = Queue::new(self.client.clone(), self.name.clone());
         let lines = async move {
             let Some(queue) = handle.find().await? else { return Ok(stream::empty().boxed()) };
-            let Census { tally: before, settings, .. } = handle.census(queue).await?;
-            let header = portable::header(&handle.name, queue, &settings);
+            let Census { tally: before, rules, .. } = handle.census(queue).await?;
+            let header = portable::header(&handle.name, queue, &rules.settings);
+            let ctx = handle.client.context()?;
+            let crons = ctx.patiently(|| schedules(&*ctx.store, queue)).await?;
+            let crons = Vec::from_iter(crons.iter().map(portable::cron));
             let digests = handle.digests().try_filter_map(async |DigestInfo { digest, id, made_at, expires_at }| {
                 Ok(expires_at.map(|expires_at| portable::digest(digest, id, made_at, expires_at)))
             });
@@ -58,7 +61,8 @@ impl<T> Queue<T> {
             let step = async |export: Option<Export>| OptionFuture::from(export.map(Export::step)).await.transpose();
             let messages =
                 stream::try_unfold(Some(export), step).map_ok(|lines| stream::iter(lines).map(Ok)).try_flatten();
-            Ok(stream::iter([Ok(header)]).chain(digests).chain(messages).boxed()) as Result<_>
+            Ok(stream::iter([header].into_iter().chain(crons).map(Ok)).chain(digests).chain(messages).boxed())
+                as Result<_>
         };
         stream::once(lines).try_flatten().boxed()
     }
@@ -126,7 +130,13 @@ impl Export {
         let unseen = messages.into_iter().filter(|whole| self.seen.insert(whole.message.slot.label.uid));
         Ok(unseen
             .map(|whole| {
-                portable::message(whole.message, whole.state.as_str(), &whole.payload, whole.result.as_deref())
+                portable::message(
+                    whole.message,
+                    whole.state.as_str(),
+                    whole.parents,
+                    &whole.payload,
+                    whole.result.as_deref(),
+                )
             })
             .collect())
     }

@@ -6,16 +6,17 @@ use std::fmt;
 use super::Queue;
 use super::amend::outcome;
 use super::imported::Memory;
-use super::room::check_limits;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::layout::{Log, Place};
+use crate::log::Tail;
 use crate::message::portable::{Line, Portable};
 use crate::message::{Change, MessageId, Pointer, transition};
 use crate::owner::Rejection;
 use crate::settings::Settings;
 use crate::store::{Freshness, Node, Path};
 use crate::token::{Digest, Generation, Uid};
+use crate::upkeep::room::check_limits;
 use crate::upkeep::{ReapLimits, reap};
 
 /// With more, a payload and a result do not fit one transaction.
@@ -117,8 +118,9 @@ impl Import {
             match line {
                 Line::Header { source, settings } => {
                     self.source = Some(*source);
-                    self.adopt(settings).await?;
+                    self.take_settings(settings).await?;
                 }
+                Line::Cron(schedule) => drop(super::cron::store(&self.handle, schedule).await?),
                 Line::End => {}
                 Line::Message(_) | Line::Digest(..) => {
                     self.store_some().await?;
@@ -140,13 +142,14 @@ impl Import {
             return Err(Error::invalid("the export was cut short: its last line, {\"end\":true}, is missing"));
         }
         if let Some(memory) = self.memory {
+            self.handle.client.engine.trimmer.note_waiting(memory.queue);
             let ctx = self.handle.client.context()?;
             ctx.patiently(|| memory.forget(ctx)).await?;
         }
         Ok(self.imported)
     }
 
-    async fn adopt(&self, exported: &Settings) -> Result<()> {
+    async fn take_settings(&self, exported: &Settings) -> Result<()> {
         let is_new = self.handle.stats().await?.published == 0 && self.handle.settings().await? == Settings::default();
         if is_new {
             self.handle.configure(|settings| settings.clone_from(exported)).await?;
@@ -171,11 +174,15 @@ impl Import {
         let log_of = |line: &Line| match line {
             Line::Message(message) => Some(Some(message.log)),
             Line::Digest(..) => Some(None),
-            Line::Header { .. } | Line::End => None,
+            Line::Header { .. } | Line::Cron(_) | Line::End => None,
         };
         let alike = self.pending.iter().take_while(|line| log_of(line) == log_of(&self.pending[0]));
         let lines: Vec<&Line> = alike.take(self.batch.min(ctx.bucket_size as usize)).collect();
 
+        // It is made with the directory that their pins go in.
+        if lines.iter().filter_map(|line| message_of(line)).any(|message| message.past.dependency.is_some()) {
+            ctx.patiently(|| Tail::open(&*ctx.store, queue, Log::Waiting)).await?;
+        }
         let ids: Vec<MessageId> = lines.iter().filter_map(|line| Some(message_of(line)?.id)).collect();
         let (mut stored, guard) = memory.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
         let mut held = held_digests(ctx, queue, &lines).await?;

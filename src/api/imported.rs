@@ -15,7 +15,6 @@ use crate::message::{Change, Label, MessageId};
 use crate::store::{Freshness, Load, Op, Path};
 use crate::token::{Generation, Uid};
 
-const UID_BYTES: usize = 10;
 const NOTES_AT_ONCE: usize = 100;
 const MAX_CACHED: usize = 100_000;
 
@@ -96,7 +95,7 @@ impl Memory {
         change: &mut Change,
     ) -> Bytes {
         let (dir, name) = (self.queue.imports(), format!("{source}-{}", Uid::random(&*ctx.env)));
-        let uids = uids.iter().flat_map(|uid| uid.bits().to_le_bytes().into_iter().take(UID_BYTES)).collect();
+        let uids = Uid::pack(uids.iter().copied());
         change.ops.push(Op::WriteOwned { path: dir.join(&name), data: codec::encode(&Note { uids }), is_new: true });
         let name = Bytes::from(name);
         change.ops.push(Op::Update { path: dir, data: name.clone(), version: Some(version) });
@@ -144,8 +143,7 @@ impl Memory {
         for paths in self.notes(ctx).await?.chunks(NOTES_AT_ONCE) {
             for (path, node) in paths.iter().zip(ctx.store.read_all(paths, Freshness::Monotonic).await?) {
                 let Some(node) = node else { continue };
-                let uid = |bytes: &[u8]| Uid::new(bytes.iter().rfold(0, |bits, &byte| bits << 8 | u128::from(byte)));
-                noted.extend(codec::decode::<Note>(path, &node)?.uids.chunks(UID_BYTES).map(uid));
+                noted.extend(Uid::unpack(&codec::decode::<Note>(path, &node)?.uids));
             }
         }
         Ok(noted)

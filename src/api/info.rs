@@ -11,7 +11,7 @@ use crate::codec;
 use crate::env::time_from_ms;
 use crate::error::Result;
 use crate::layout::Log;
-use crate::message::{Lock, MessageId, Slot, Stored, fields};
+use crate::message::{Lock, MessageId, Slot, Stored, fields, parents};
 use crate::name::Name;
 use crate::owner::{OwnerRecord, read_records};
 use crate::store::{Freshness, Path, Store};
@@ -35,12 +35,22 @@ pub enum State {
     Dead,
     /// Done, and kept.
     Completed,
+    /// Waiting for its turn on its key, or for its parents.
+    Waiting,
 }
 
 impl State {
     /// Every state, in the order in which they are listed.
-    pub const ALL: &[Self] =
-        &[Self::Ready, Self::Running, Self::Scheduled, Self::Retrying, Self::Held, Self::Dead, Self::Completed];
+    pub const ALL: &[Self] = &[
+        Self::Ready,
+        Self::Running,
+        Self::Scheduled,
+        Self::Retrying,
+        Self::Held,
+        Self::Dead,
+        Self::Completed,
+        Self::Waiting,
+    ];
 
     pub(super) fn of(log: Log, is_locked: bool) -> Self {
         match log {
@@ -51,6 +61,7 @@ impl State {
             Log::Held => Self::Held,
             Log::Dead => Self::Dead,
             Log::Completed => Self::Completed,
+            Log::Waiting => Self::Waiting,
         }
     }
 
@@ -64,6 +75,7 @@ impl State {
             Self::Held => Log::Held.state(),
             Self::Dead => Log::Dead.state(),
             Self::Completed => Log::Completed.state(),
+            Self::Waiting => Log::Waiting.state(),
         }
     }
 }
@@ -88,6 +100,16 @@ pub struct MessageInfo {
     pub title: Option<String>,
     /// The kind that routes it.
     pub kind: Option<String>,
+    /// The key that orders it.
+    pub key: Option<String>,
+    /// Whether it is dead, and keeps the later messages of its key waiting.
+    pub blocks_key: bool,
+    /// The messages that it waits or waited for, until it is completed.
+    pub parents: Vec<MessageId>,
+    /// Whether it is dead because it was cancelled.
+    pub is_cancelled: bool,
+    /// What its handler has last [reported](crate::Job::report), while it is running.
+    pub progress: Option<Value>,
     /// From 0 to 9.
     pub priority: u8,
     /// The headers that it was published with.
@@ -138,6 +160,7 @@ pub(super) struct Whole {
     pub state: State,
     pub payload: Raw,
     pub result: Option<Raw>,
+    pub parents: Vec<MessageId>,
     lock: Option<Lock>,
 }
 
@@ -161,8 +184,26 @@ pub(super) async fn read_whole(store: &(dyn Store + 'static), slots: &[(Slot, St
             continue;
         };
         let lock = lock.and_then(|lock| codec::or_report(codec::decode(&slot.lock(), &lock)));
-        found.push(Whole { message, state: *state, payload, result: result.map(|node| Raw(node.data)), lock });
+        found.push(Whole {
+            message,
+            state: *state,
+            payload,
+            result: result.map(|node| Raw(node.data)),
+            parents: Vec::new(),
+            lock,
+        });
     }
+    // A list never changes, and goes only when its message ends.
+    let paths: Vec<Path> = found.iter().filter_map(|whole| whole.message.parents()).collect();
+    let mut lists = paths.iter().zip(store.read_all(&paths, Freshness::Monotonic).await?);
+    found.retain_mut(|whole| match whole.message.parents().and_then(|_| lists.next()) {
+        Some((path, node @ Some(_))) => {
+            let parents = codec::or_report(parents::decode(path, node.as_ref()));
+            unreadable += usize::from(parents.is_none());
+            parents.map(|parents| whole.parents = parents).is_some()
+        }
+        list => list.is_none(),
+    });
     Ok((found, unreadable))
 }
 
@@ -171,14 +212,17 @@ pub(super) async fn read(
     queue: &Name,
     slots: &[(Slot, State)],
 ) -> Result<Vec<MessageInfo>> {
-    let describe =
-        |Whole { message, state, payload, result, lock }| (describe(queue, message, state, payload, result), lock);
+    let describe = |mut whole: Whole| {
+        let lock = whole.lock.take();
+        (describe(queue, whole), lock)
+    };
     let found: Vec<_> = read_whole(store, slots).await?.0.into_iter().map(describe).collect();
     let owners: BTreeSet<OwnerId> = found.iter().filter_map(|(_, lock)| Some(OwnerId(lock.as_ref()?.owner))).collect();
     let owners: BTreeMap<OwnerId, OwnerRecord> =
         read_records(store, &Vec::from_iter(owners)).await?.into_iter().collect();
     let with_present_run = |(mut info, lock): (MessageInfo, Option<Lock>)| {
         if let Some(lock) = lock {
+            info.progress = lock.progress.and_then(|json| serde_json::from_str(&json).ok());
             let owner = owners.get(&OwnerId(lock.owner));
             (info.started_at, info.ended_at) = (Some(time_from_ms(lock.claimed_at_ms)), None);
             (info.host, info.worker) =
@@ -193,7 +237,7 @@ pub(super) fn named(worker: &str) -> Option<String> {
     (!worker.is_empty()).then(|| worker.to_owned())
 }
 
-fn describe(queue: &Name, message: Stored, state: State, payload: Raw, result: Option<Raw>) -> MessageInfo {
+fn describe(queue: &Name, Whole { message, state, payload, result, parents, .. }: Whole) -> MessageInfo {
     let (id, record) = (message.id(), message.record);
     let (priority, run) = (record.priority().level(), record.last_run);
     let errors = record.errors.into_iter().map(|e| ErrorInfo { at: time_from_ms(e.at_ms), host: e.host, text: e.text });
@@ -203,6 +247,11 @@ fn describe(queue: &Name, message: Stored, state: State, payload: Raw, result: O
         state,
         title: record.title,
         kind: record.kind,
+        key: record.key,
+        blocks_key: state == State::Dead && record.turn.is_some(),
+        parents,
+        is_cancelled: record.is_cancelled,
+        progress: None,
         priority,
         headers: record.headers,
         attempts: record.attempts,

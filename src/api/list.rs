@@ -41,6 +41,8 @@ pub(super) struct Filters(Vec<Filter>);
 
 #[derive(Clone, Debug)]
 enum Filter {
+    Key(String),
+    BlocksKey,
     Host(String),
     Worker(String),
     HasErrors(bool),
@@ -108,6 +110,17 @@ impl List {
         let kinds =
             self.kinds.and_then(|mut kinds| Name::new("kind", kind).map(|kind| kinds.push(kind)).map(|()| kinds));
         Self { kinds, ..self }
+    }
+
+    /// Only those with this key.
+    pub fn key(self, key: &str) -> Self {
+        self.filter(Filter::Key(key.to_owned()))
+    }
+
+    /// Only dead messages that [block their keys](MessageInfo::blocks_key).
+    pub fn blocking(mut self) -> Self {
+        self.states.extend(self.states.is_empty().then_some(State::Dead));
+        self.filter(Filter::BlocksKey)
     }
 
     /// Only those whose present or last run was on this host.
@@ -214,6 +227,8 @@ impl Filters {
 impl Filter {
     fn passes(&self, info: &MessageInfo) -> bool {
         match self {
+            Self::Key(key) => info.key.as_ref() == Some(key),
+            Self::BlocksKey => info.blocks_key,
             Self::Host(host) => info.host.as_ref() == Some(host),
             Self::Worker(worker) => info.worker.as_ref() == Some(worker),
             Self::HasErrors(has_errors) => info.errors.is_empty() != *has_errors,

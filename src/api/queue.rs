@@ -3,7 +3,7 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::{Client, catalog};
+use super::{Client, bindings, catalog};
 use crate::consume::{Selection, SetAside};
 use crate::error::{Error, Result};
 use crate::message::Kinds;
@@ -47,7 +47,7 @@ impl<T> Queue<T> {
         Ok(queue)
     }
 
-    /// Removes the queue and all its messages, running ones too, and says whether it existed. Its subscriptions and
+    /// Removes the queue and all its messages, running ones too, with its schedules and bindings, and says whether it existed. Its subscriptions and
     /// workers end with `QueueDestroyed`. A later publish makes a new, empty queue of the same name.
     ///
     /// The queue goes in one step, and then its nodes are deleted. If the future is dropped during that, the next
@@ -56,6 +56,7 @@ impl<T> Queue<T> {
         let ctx = self.client.context()?;
         let found = self.find().await?;
         if let Some(queue) = found {
+            ctx.patiently(|| bindings::unbind_from_all(ctx, &self.name)).await?;
             ctx.patiently(|| catalog::discard(ctx, &self.name, queue)).await.map_err(Error::in_doubt)?;
             tracing::info!(queue = ?self.name, "destroyed the queue");
         }

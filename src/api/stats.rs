@@ -34,6 +34,10 @@ pub struct Stats {
     pub held: u64,
     /// Messages given up on.
     pub dead: u64,
+    /// Messages waiting for their turn on a key, or for their parents.
+    pub waiting: u64,
+    /// Keys whose later messages wait behind a dead one.
+    pub blocked_keys: u64,
     /// Messages published or imported since the queue was made.
     pub published: u64,
     /// Messages completed since the queue was made.
@@ -63,6 +67,7 @@ impl Stats {
             State::Held => self.held,
             State::Dead => self.dead,
             State::Completed => self.kept,
+            State::Waiting => self.waiting,
         }
     }
 }
@@ -76,6 +81,8 @@ impl<'a> std::iter::Sum<&'a Self> for Stats {
             retrying: sum.retrying.saturating_add(one.retrying),
             held: sum.held.saturating_add(one.held),
             dead: sum.dead.saturating_add(one.dead),
+            waiting: sum.waiting.saturating_add(one.waiting),
+            blocked_keys: sum.blocked_keys.saturating_add(one.blocked_keys),
             published: sum.published.saturating_add(one.published),
             completed: sum.completed.saturating_add(one.completed),
             kept: sum.kept.saturating_add(one.kept),
@@ -106,13 +113,13 @@ impl<T> Queue<T> {
         let Some(queue) = self.find().await? else { return Ok(Stats::default()) };
         let gather =
             || async { tokio::try_join!(biased; Census::take(&*ctx.store, queue), oldest_ready_ms(ctx, queue)) };
-        let (Some(Census { tally, settings, consumers, .. }), oldest_ms) = ctx.patiently(gather).await? else {
+        let (Some(Census { tally, rules, consumers, .. }), oldest_ms) = ctx.patiently(gather).await? else {
             return Ok(Stats::default());
         };
         let queued = tally.of(Log::Ready(Default::default())).0;
         // A lock on a message that is gone lasts until its claimant has read that.
         let running = queued.min(tally.count(Row::Locks).max(0) as u64);
-        let [scheduled, retrying, held, dead, kept] = Log::NOT_READY.map(|log| tally.of(log).0);
+        let [scheduled, retrying, held, dead, kept, waiting] = Log::NOT_READY.map(|log| tally.of(log).0);
         Ok(Stats {
             ready: queued - running,
             running,
@@ -120,6 +127,8 @@ impl<T> Queue<T> {
             retrying,
             held,
             dead,
+            waiting,
+            blocked_keys: tally.count(Row::BlockedKeys).max(0) as u64,
             published: tally.published.max(0) as u64,
             completed: tally.completed.max(0) as u64,
             kept,
@@ -127,7 +136,7 @@ impl<T> Queue<T> {
             kept_bytes: tally.of(Log::Completed).1,
             oldest_ready: oldest_ms.map(|ms| Duration::from_millis(ctx.env.now_ms().saturating_sub(ms))),
             consumers,
-            paused: settings.paused,
+            paused: rules.settings.paused,
         })
     }
 

@@ -116,7 +116,7 @@ impl<T> Subscribe<T> {
         self
     }
 
-    /// Ends the stream when no message that it could take is ready, running or retrying.
+    /// Ends the stream when no message that it could take is ready, running, retrying or waiting behind one of those.
     pub fn until_empty(mut self) -> Self {
         self.ending.until = Some(Until::Empty);
         self

@@ -9,7 +9,7 @@ use crate::codec;
 use crate::error::Result;
 use crate::layout::{Log, Place, parse_bucket};
 use crate::log::open_bucket;
-use crate::message::{Label, Pointer, Row, Slot, Stored, Tally, TallyRecord};
+use crate::message::{KeyHash, Label, LineId, Pointer, Record, Row, Slot, Stored, Tally, TallyRecord};
 use crate::owner::Census;
 use crate::owner::ledger::add_to_totals;
 use crate::store::{Freshness, Path};
@@ -19,6 +19,8 @@ pub(super) struct Recount {
     before: Census,
     found: Tally,
     pub uids: BTreeSet<Uid>,
+    /// The lines that some message which was seen keeps waiting.
+    pub awaited: BTreeSet<LineId>,
     /// `false` if the queue has what may be a newer version's messages.
     pub is_whole: bool,
     has_unreadable: bool,
@@ -29,10 +31,16 @@ impl Auditor<'_> {
         self.ctx.patiently(|| Census::take(&*self.ctx.store, queue)).await
     }
 
-    pub(super) async fn recount(&mut self, queue: Generation, parts: &Parts) -> Result<Option<Recount>> {
+    pub(super) async fn recount(
+        &mut self,
+        queue: Generation,
+        parts: &Parts,
+        lines: &BTreeSet<LineId>,
+    ) -> Result<Option<Recount>> {
         let Some(before) = self.census(queue).await? else { return Ok(None) };
         let (known, mut found, mut uids, mut bodiless) =
             (self.foreign.len(), Tally::default(), BTreeSet::new(), Vec::new());
+        let mut awaited = BTreeSet::new();
         let logs = self.names(&queue.dir(), Generation::parse_child).await?;
         for log in logs.into_iter().flatten() {
             let dir = queue.log(log);
@@ -46,7 +54,9 @@ impl Auditor<'_> {
                 let bucket = Arc::new(queue.bucket(Place { log, bucket }));
                 let slots = self.names(&bucket.messages, |name| Slot::new(&bucket, name)).await?;
                 uids.extend(slots.iter().map(|slot| slot.label.uid));
-                self.count_messages(log, &slots, &mut found).await?;
+                let turns = self.count_messages(log, &slots, &mut found).await?;
+                let parents = slots.iter().filter(|_| log != Log::Completed).map(|slot| LineId::Parent(slot.label.uid));
+                awaited.extend(parents.chain(turns).filter(|line| lines.contains(line)));
                 bodiless.extend(
                     slots.into_iter().filter(|slot| slot.label.has_body && !parts.bodies.contains(&slot.label.uid)),
                 );
@@ -66,22 +76,27 @@ impl Auditor<'_> {
             self.unreadable.push(queue.totals());
         }
         self.check_bodies(&bodiless).await?;
-        Ok(Some(Recount { before, found, uids, is_whole, has_unreadable: !self.unreadable.is_empty() }))
+        Ok(Some(Recount { before, found, uids, awaited, is_whole, has_unreadable: !self.unreadable.is_empty() }))
     }
 
-    async fn count_messages(&mut self, log: Log, slots: &[Slot], found: &mut Tally) -> Result<()> {
+    /// Returns the lines in which they have the turn.
+    async fn count_messages(&mut self, log: Log, slots: &[Slot], found: &mut Tally) -> Result<Vec<LineId>> {
+        let mut turns = Vec::new();
         let paths: Vec<Path> = slots.iter().map(|slot| slot.path.clone()).collect();
         for (slot, node) in slots.iter().zip(self.read(&paths).await?) {
             match node.map(|node| Stored::decode(slot.clone(), &node)) {
-                Some(Ok(message)) => found.note(log, 1, message.record.bytes()),
+                Some(Ok(Stored { record, .. })) => {
+                    found.note(log, 1, &record);
+                    turns.extend(record.turn.and(record.key).map(|key| LineId::Key(KeyHash::of(&key))));
+                }
                 Some(Err(_)) => {
-                    found.note(log, 1, 0);
+                    found.note(log, 1, &Record::default());
                     self.unreadable.push(slot.path.clone());
                 }
                 None => {}
             }
         }
-        Ok(())
+        Ok(turns)
     }
 
     async fn count_lasting_digests(&mut self, queue: Generation) -> Result<i64> {
@@ -151,14 +166,17 @@ impl Recount {
     fn compare(&self, after: &Census) -> (Tally, Vec<String>) {
         let Self { before, found, has_unreadable, .. } = self;
         let (mut correction, mut faults) = (Tally::default(), Vec::new());
-        for row in Row::all()
-            .filter(|&row| before.is_exact && after.is_exact && !(*has_unreadable && row == Row::LastingDigests))
-        {
+        for row in Row::all().filter(|&row| {
+            before.is_exact
+                && after.is_exact
+                && !(*has_unreadable && matches!(row, Row::LastingDigests | Row::BlockedKeys))
+        }) {
             let off = before.tally.correction(&after.tally, found, row, !has_unreadable);
             let name = match row {
                 Row::Log(Log::Ready(_)) => "ready and running",
                 Row::Log(log) => log.state(),
                 Row::Locks => "running",
+                Row::BlockedKeys => "blocked keys",
                 Row::LastingDigests => "unique for a period",
             };
             match off.count(row) {

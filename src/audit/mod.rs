@@ -2,6 +2,7 @@
 //!
 //! The queues may be busy. So a first pass only finds candidates, and each is read again before it is believed.
 
+mod lines;
 mod locks;
 mod messages;
 mod strays;
@@ -23,7 +24,7 @@ const SHOWN_PATHS: usize = 3;
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Finding {
-    /// One word for what was checked: `counts`, `locks`, `digests`, `payloads`, `nodes`, `imports` or `trash`.
+    /// One word for what was checked: `counts`, `locks`, `digests`, `payloads`, `waiting`, `nodes`, `imports` or `trash`.
     pub check: &'static str,
     /// The queue that it is in.
     pub queue: Option<String>,
@@ -56,7 +57,10 @@ impl<'a> Auditor<'a> {
 
     pub(crate) async fn check_root(&mut self) -> Result<()> {
         let top = layout::top_dirs();
-        self.names(&Path::root(), |name| top.iter().find(|dir| dir.split().1 == name)).await?;
+        self.names(&Path::root(), |name| {
+            top.iter().chain([&layout::topics()]).any(|dir| dir.split().1 == name).then_some(())
+        })
+        .await?;
         self.names(&layout::queues(), Name::from_escaped).await?;
         self.names(&layout::generations(), Generation::parse).await?;
         self.names(&layout::alive(), OwnerId::parse_alive).await?;
@@ -115,11 +119,16 @@ impl<'a> Auditor<'a> {
         self.check_locks(queue).await?;
         // Before the messages, so that each is older than the pass that may miss its message.
         let parts = self.list_parts(queue).await?;
-        let Some(recount) = self.recount(queue, &parts).await? else { return Ok(false) };
+        let lines = self.list_lines(queue).await?;
+        let Some(recount) = self.recount(queue, &parts, &lines).await? else { return Ok(false) };
+        let is_all_known = recount.is_whole && self.unreadable.is_empty();
         if recount.is_whole {
             self.check_counts(queue, &recount).await?;
             self.check_parts(queue, &parts, &recount.uids).await?;
             self.check_digests(queue, recount.uids).await?;
+        }
+        if is_all_known {
+            self.check_lines(queue, lines.difference(&recount.awaited).copied().collect()).await?;
         }
         if !self.names(&queue.imports(), |_| Some(())).await?.is_empty() {
             self.note("imports", "an import is not finished".into(), "unless it is under way, run it again", false)

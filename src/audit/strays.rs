@@ -14,7 +14,7 @@ use crate::upkeep::{ReapLimits, Reaper};
 #[derive(Default)]
 pub(super) struct Parts {
     pub bodies: BTreeSet<Uid>,
-    /// Results and index nodes.
+    /// Results, lists of parents and index nodes.
     others: BTreeSet<Uid>,
 }
 
@@ -29,6 +29,7 @@ impl Auditor<'_> {
         for shard in self.shards(&queue.bodies()).await? {
             let parse = |name: &str| {
                 name.strip_suffix("-result")
+                    .or(name.strip_suffix("-parents"))
                     .map_or(Uid::parse(name).zip(Some(true)), |uid| Uid::parse(uid).zip(Some(false)))
             };
             for (uid, is_body) in self.names(&shard, parse).await? {
@@ -62,7 +63,8 @@ impl Auditor<'_> {
 
     /// The steps that delete them. A message that has moved has an index node, which one snapshot shows to be true or not.
     async fn stray_parts(&self, queue: Generation, uid: Uid) -> Result<Vec<Op>> {
-        let (store, paths) = (&self.ctx.store, [queue.index(uid), queue.body(uid), queue.result(uid)]);
+        let (store, paths) =
+            (&self.ctx.store, [queue.index(uid), queue.body(uid), queue.result(uid), queue.parents(uid)]);
         let index = store.read(&paths[0], Freshness::Monotonic).await?;
         let dir = match index.as_ref().map(|index| Pointer::decode(&paths[0], index)) {
             Some(Ok((now_at, _))) => Some(queue.bucket(now_at.origin).messages),

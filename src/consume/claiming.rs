@@ -2,14 +2,19 @@
 
 use std::sync::Arc;
 
-use super::claim::{Claim, Grant, Lock, Tenure};
+use tokio::time::Instant;
+
+use super::claim::Claim;
+use super::gate::Pass;
+use super::lock::{Grant, Intent, Lock, Parting};
 use super::source::Source;
+use super::task::Tenure;
 use crate::error::{ErrorKind, Result};
 use crate::message::transition::{self, Verdict};
 use crate::message::{self, Record, Slot, Stored};
 use crate::owner::{Applied, Rejection, Standing};
-use crate::settings::Settings;
-use crate::store::{Freshness, Path, Version};
+use crate::rules::Rules;
+use crate::store::{Freshness, Path};
 
 /// Reading within the claim saves a round trip, but on etcd it holds up all other writes meanwhile.
 const READ_WITH_CLAIM_BYTES: usize = 64 * 1024;
@@ -26,7 +31,8 @@ pub(super) struct Haul {
 pub(super) async fn claim(
     source: Arc<Source>,
     standing: Standing,
-    (settings, version): (Arc<Settings>, Version),
+    rules: Arc<Rules>,
+    pass: Option<Pass>,
     slots: Vec<Slot>,
 ) -> Result<Haul> {
     let ctx = &source.engine.ctx;
@@ -35,10 +41,16 @@ pub(super) async fn claim(
         return Ok(Haul::default());
     }
     let is_waiting_if_suspect = source.selection.isolates_suspects;
-    let lock = message::Lock { owner: standing.owner.id.0, claimed_at_ms: ctx.env.now_ms(), is_waiting_if_suspect };
+    let lock = message::Lock {
+        owner: standing.owner.id.0,
+        claimed_at_ms: ctx.env.now_ms(),
+        is_waiting_if_suspect,
+        progress: None,
+    };
     let paths: Vec<Path> = slots.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
     let mut change = transition::claim(source.queue(), &slots, &lock);
-    change.settings = Some(version);
+    change.settings = Some(rules.version);
+    change.ops.extend(pass.map(|pass| pass.op(slots.len())));
     if slots.iter().map(|slot| slot.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES {
         change.then_read.clone_from(&paths);
     }
@@ -59,8 +71,13 @@ pub(super) async fn claim(
         }
     };
     source.inbox.locked(slots.len());
-    let tenure = Arc::new(Tenure { term: standing.term.clone(), destroyed: source.gone.clone() });
-    let grant = Arc::new(Grant { source: source.clone(), standing, tenure, settings, token, lock });
+    let tenure = Arc::new(Tenure {
+        since: Instant::now(),
+        term: standing.term.clone(),
+        destroyed: source.gone.clone(),
+        rulebook: Some(source.rulebook.clone()),
+    });
+    let grant = Arc::new(Grant { source: source.clone(), standing, tenure, rules, token, lock });
     let locks: Vec<Lock> = slots.iter().map(|slot| Lock::new(&grant, slot.clone())).collect();
     let mut nodes = match read.filter(|nodes| nodes.len() == paths.len()) {
         Some(nodes) => nodes.into_iter(),
@@ -68,16 +85,21 @@ pub(super) async fn claim(
     };
 
     let mut haul = Haul { claims: Vec::with_capacity(slots.len()), is_stale: false };
-    for (slot, lock) in slots.into_iter().zip(locks) {
+    for (slot, mut lock) in slots.into_iter().zip(locks) {
         let node = nodes.next().flatten();
         let body = slot.label.has_body.then(|| nodes.next().flatten()).flatten();
         let Some(node) = node else {
             tracing::trace!("claimed a message that was gone");
             haul.is_stale = true;
-            lock.give_back();
+            lock.give_up(None, Parting::by(Intent::GiveBack));
             continue;
         };
         match Stored::decode(slot, &node).and_then(|message| Ok((message.payload(body)?, message))) {
+            // Giving it up is what makes it dead.
+            Ok((payload, message)) if grant.rules.cancel_of(message.slot.name()).is_some() => {
+                tracing::trace!("claimed a message that was cancelled");
+                drop(Claim::new(lock, message, payload));
+            }
             Ok((payload, message)) if source.selection.kinds.take(message.record.kind.as_deref()) => {
                 if let Some(reason) = why_dead(&message.record, &grant) {
                     tracing::warn!(queue = ?source.selection.name, id = %message.id(), reason, "a message is dead");
@@ -107,7 +129,7 @@ async fn without_running_equals(source: &Source, mut slots: Vec<Slot>) -> Result
 
 fn why_dead(record: &Record, grant: &Grant) -> Option<String> {
     let has_expired = record.crashes == 0 && record.expires_at_ms.is_some_and(|end| end < grant.lock.claimed_at_ms);
-    if record.crashes >= grant.settings.max_crashes {
+    if record.crashes >= grant.rules.settings.max_crashes {
         Some(format!("its consumer crashed {} times while holding it", record.crashes))
     } else {
         has_expired.then(|| "it expired before it was started".to_owned())

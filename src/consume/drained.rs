@@ -6,15 +6,16 @@ use std::time::Duration;
 
 use tokio::time::{sleep, timeout};
 
-use super::duties::promote_due;
+use super::duties;
 use super::inbox::Inbox;
 use super::source::Source;
 use crate::codec;
 use crate::error::Result;
 use crate::layout::{Log, Place};
 use crate::log::Scan;
-use crate::message::Label;
-use crate::settings::Settings;
+use crate::message::{Label, Tally};
+use crate::owner::Census;
+use crate::rules::Rules;
 use crate::store::{Freshness, Path, Target};
 use crate::sync::Lock;
 use crate::token::Generation;
@@ -28,7 +29,7 @@ const LOOK_AGAIN: Duration = Duration::from_secs(1);
 pub(crate) enum Until {
     /// Nothing that the consumer could take is ready.
     Idle,
-    /// Nor is any such message running elsewhere, from where it might come back, or retrying.
+    /// Nor is any such message running elsewhere, from where it might come back, or retrying, or waiting behind one that is.
     Empty,
 }
 
@@ -70,11 +71,12 @@ async fn find_work<'a>(
     for source in sources {
         let (store, queue) = (source.store(), source.queue());
         let settings = store.read(&queue.settings(), Freshness::Latest).await?.ok_or_else(|| source.destroyed())?;
-        let Some(settings) = codec::or_report(Settings::decode(&queue.settings(), &settings)) else { continue };
+        let Some(Rules { settings, .. }) = codec::or_report(Rules::decode(queue, &settings)) else { continue };
         if until == Until::Idle && settings.paused {
             continue;
         }
-        if promote_due(source).await? {
+        let before = waiting_census(source).await?;
+        if duties::catch_up(source).await? {
             return Ok(Some((source, queue.dir())));
         }
         for pass in passes {
@@ -95,6 +97,36 @@ async fn find_work<'a>(
                 }
             }
         }
+        if let Some(before) = before.filter(|_| until == Until::Empty)
+            && may_stop_waiting(source, before).await?
+        {
+            return Ok(Some((source, queue.ends())));
+        }
     }
     Ok(None)
+}
+
+/// The counts, if any message is waiting.
+async fn waiting_census(source: &Source) -> Result<Option<Tally>> {
+    let (store, queue) = (source.store(), source.queue());
+    if store.read(&queue.ends(), Freshness::Monotonic).await?.is_none() {
+        return Ok(None);
+    }
+    Ok(Census::take(store, queue).await?.map(|census| census.tally).filter(|tally| tally.of(Log::Waiting).0 > 0))
+}
+
+/// Whether a message that the consumer could take is waiting, while the queue moves or has work of other kinds.
+async fn may_stop_waiting(source: &Source, before: Tally) -> Result<bool> {
+    let has_work = [Log::Ready(Default::default()), Log::Retrying].into_iter().any(|log| before.of(log).0 > 0);
+    if waiting_census(source).await? != Some(before) {
+        return Ok(true);
+    }
+    let scan = Scan::start(source.store(), source.queue(), |log| log == Log::Waiting).await?;
+    let Some(mut scan) = scan.filter(|_| has_work && !source.selection.kinds.are_all()) else { return Ok(false) };
+    while let Some(page) = scan.next_page(source.store()).await? {
+        if page.entries.iter().any(|entry| source.wanted(&entry.name).is_some()) {
+            return Ok(true);
+        }
+    }
+    Ok(false)
 }

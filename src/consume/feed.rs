@@ -16,6 +16,8 @@ use super::Stay;
 use super::claim::Claim;
 use super::claiming::{Haul, claim};
 use super::cursor::Cursor;
+use super::duties::Features;
+use super::gate::Gate;
 use super::inbox::{Batching, Reservation};
 use super::share::Peers;
 use super::source::Source;
@@ -24,8 +26,8 @@ use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Place;
 use crate::log::logs_in;
 use crate::owner::{CLAIM_LANES, SeatGuard};
-use crate::settings::Settings;
-use crate::store::{Freshness, Load, Store, Target, Version, Watch};
+use crate::rules::Rules;
+use crate::store::{Freshness, Load, Store, Target, Watch};
 use crate::sync::Lock;
 use crate::upkeep::{Observer, Roster};
 
@@ -47,7 +49,8 @@ pub(super) struct Feed {
     _observer: Option<Arc<Observer>>,
     peers: Peers,
     /// As of the last restart. Each claim checks that they still hold.
-    settings: (Arc<Settings>, Version),
+    rules: Arc<Rules>,
+    gate: Gate,
     /// Highest priority first.
     cursors: Vec<Cursor>,
     /// On the queue's `wake` node.
@@ -85,7 +88,8 @@ impl Feed {
             roster: observer.as_ref().map(|observer| observer.roster.clone()),
             _observer: observer,
             peers: Peers::default(),
-            settings: Default::default(),
+            rules: Arc::default(),
+            gate: Gate::default(),
             cursors: Vec::new(),
             wake: None,
             next_restart: Instant::now(),
@@ -137,14 +141,17 @@ impl Feed {
     /// Catches up, waits for something to happen, and deals with it. `false` is the end of a glance.
     async fn turn(&mut self) -> Result<bool> {
         let has_candidates = self.catch_up(false).await?.is_some();
+        let shut_until = self.gate.shut_until();
+        let (has_candidates, is_limited) = (has_candidates && shut_until.is_none(), self.rules.settings.is_limited());
         let may_end = self.stay == Stay::Glance && !has_candidates;
         if may_end && self.source.inbox.end_if_idle() {
             return Ok(false);
         }
         let inbox = self.source.inbox.clone();
-        let batching = Batching { most: MAX_CLAIM, is_pipelined: !self.in_flight.is_empty() };
-        let can_claim = has_candidates && self.in_flight.len() < CLAIM_LANES;
-        let alarm = self.alarm();
+        let batching =
+            Batching { most: MAX_CLAIM, is_pipelined: !self.in_flight.is_empty(), may_prefetch: !is_limited };
+        let can_claim = has_candidates && self.in_flight.len() < if is_limited { 1 } else { CLAIM_LANES };
+        let alarm = shut_until.into_iter().fold(self.alarm(), Instant::min);
         let mut roster = self.roster.clone();
         tokio::select! {
             biased;
@@ -174,6 +181,7 @@ impl Feed {
         if has_fired {
             self.next_restart = Instant::now();
         }
+        has_fired |= self.gate.poll_vacancy(cx);
         for cursor in &mut self.cursors {
             has_fired |= cursor.poll_watches(&self.source, &self.peers, cx);
         }
@@ -199,7 +207,7 @@ impl Feed {
     async fn catch_up(&mut self, is_about_to_claim: bool) -> Result<Option<usize>> {
         let _ = self.poll_watches(&mut Context::from_waker(Waker::noop()));
         self.go_back(is_about_to_claim).await?;
-        if self.settings.0.paused {
+        if self.rules.settings.paused {
             return Ok(None);
         }
         for (index, cursor) in self.cursors.iter_mut().enumerate() {
@@ -261,9 +269,12 @@ impl Feed {
         else {
             return Err(self.source.destroyed());
         };
-        let was_paused = self.settings.0.paused;
-        self.settings = (Arc::new(Settings::decode(&queue.settings(), &settings)?), settings.version);
-        if self.settings.0.paused != was_paused {
+        let (was_paused, was_limited) = (self.rules.settings.paused, self.rules.settings.is_limited());
+        self.rules = Arc::new(Rules::decode(queue, &settings)?);
+        self.source.rulebook.learn(&self.rules);
+        self.source.features.send_if_modified(|known| std::mem::replace(known, Features::of(queue, &logs)) != *known);
+        self.gate.reopen();
+        if self.rules.settings.paused != was_paused {
             tracing::info!(queue = ?self.source.selection.name, "the queue is {}", if was_paused { "resumed" } else { "paused" });
         }
         self.source.blocked.locked().clear();
@@ -275,7 +286,7 @@ impl Feed {
         self.cursors.sort_by_key(|cursor| std::cmp::Reverse(cursor.log));
         self.cursors.iter_mut().for_each(|cursor| cursor.rewind(0));
         self.next_restart = Instant::now() + LOOK_ANYWAY;
-        if self.settings.0.paused {
+        if self.rules.settings.paused || self.rules.settings.is_limited() && !was_limited {
             release_all(self.source.inbox.take_back(&self.source)).await;
         }
         Ok(())
@@ -306,14 +317,20 @@ impl Feed {
         ctx.room_to_claim.open(&*ctx.store).await?;
         let standing = self.source.standing().await?;
         let Some(index) = self.catch_up(true).await? else { return Ok(()) };
+        let mut pass = None;
+        if self.rules.settings.is_limited() {
+            pass = self.gate.ask(&self.source, &self.rules.settings, self.stay != Stay::Glance).await?;
+            let Some(most) = pass.as_ref().map(|pass| pass.most) else { return Ok(()) };
+            reservation.resize(reservation.messages.min(most), reservation.bytes);
+        }
         let slots = self.cursors[index].take(&self.source, reservation.messages, self.max_runs, reservation.bytes);
         let Some(place) = slots.first().map(|slot| slot.bucket.place) else { return Ok(()) };
         reservation.resize(slots.len(), slots.iter().map(|slot| slot.label.weight()).sum());
         ctx.room_to_claim.spend(slots.len(), 0);
-        let (source, settings) = (self.source.clone(), self.settings.clone());
+        let (source, rules) = (self.source.clone(), self.rules.clone());
         self.in_flight.push_back(self.source.engine.tasks.spawn(async move {
             let sent = Instant::now();
-            let haul = claim(source, standing, settings, slots).await;
+            let haul = claim(source, standing, rules, pass, slots).await;
             Landing { haul, place, reservation, round_trip: sent.elapsed() }
         }));
         Ok(())
@@ -368,7 +385,7 @@ async fn release_all(claims: Vec<Claim>) {
 
 /// How many runs of locks the store takes in the largest claim, beside the steps that go with them.
 fn max_runs(store: &dyn Store) -> usize {
-    const OVERHEAD: usize = 8;
+    const OVERHEAD: usize = 9;
     let load = |runs| Load { steps: MAX_CLAIM + runs + OVERHEAD, conditions: runs + OVERHEAD, ..Load::default() };
     (1..=MAX_CLAIM).rfind(|&runs| store.fits(load(runs))).unwrap_or(1)
 }

@@ -63,6 +63,8 @@ pub(super) struct Batching {
     pub most: usize,
     /// With a claim on its way, a small one more would only cost the store a write.
     pub is_pipelined: bool,
+    /// Under a limit, a message that is claimed ahead would take a permit from one that could run.
+    pub may_prefetch: bool,
 }
 
 /// Room for claims. Whatever is not used goes back when it is dropped.
@@ -79,6 +81,7 @@ impl State {
             return 0;
         }
         let (coming, allowance) = (self.ready.len() + self.reserved, self.prefetch.allowance(Instant::now()));
+        let allowance = if batching.may_prefetch { allowance } else { 0 };
         let budget = usize::try_from(self.budget).unwrap_or(usize::MAX);
         let room = self.wanted.saturating_add(allowance).min(budget).saturating_sub(coming).min(batching.most);
         let least = match batching.is_pipelined {

@@ -9,23 +9,29 @@ mod cursor;
 mod drained;
 pub(crate) mod duties;
 mod feed;
+mod gate;
 mod inbox;
+mod lock;
 mod prefetch;
+mod rulebook;
 mod share;
 mod source;
+mod task;
 
 use std::sync::Arc;
 use std::task::Poll;
 
 use tokio_util::sync::DropGuard;
 
-pub(crate) use self::claim::{Claim, Settling, Task, Tenure};
+pub(crate) use self::claim::{Claim, Settling};
 pub(crate) use self::drained::Until;
 use self::feed::Feed;
 use self::inbox::Inbox;
 pub(crate) use self::inbox::Races;
+pub(crate) use self::lock::Loan;
 use self::source::Source;
 pub(crate) use self::source::{Selection, SetAside};
+pub(crate) use self::task::{Task, Tenure};
 use crate::engine::Engine;
 use crate::error::{Error, Result};
 

@@ -4,9 +4,12 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use super::duties::Features;
 use super::inbox::Inbox;
+use super::rulebook::Rulebook;
 use crate::codec;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
@@ -37,6 +40,9 @@ pub(super) struct Source {
     pub engine: Arc<Engine>,
     pub inbox: Arc<Inbox>,
     pub selection: Selection,
+    pub rulebook: Arc<Rulebook>,
+    /// As of the feed's last restart.
+    pub features: watch::Sender<Features>,
     /// Taken on first need, so that polling an empty queue writes nothing.
     stake: OnceLock<Stake>,
     /// Says at once what the `wake` node's watch would say a moment later, which keeps one consumer's order.
@@ -55,6 +61,8 @@ impl Source {
             engine: engine.clone(),
             inbox: inbox.clone(),
             stake: OnceLock::new(),
+            rulebook: Rulebook::new(engine.ctx.clone(), selection.queue),
+            features: watch::Sender::default(),
             selection,
             needs_restart: AtomicBool::new(false),
             blocked: Mutex::default(),

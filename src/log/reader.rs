@@ -66,6 +66,10 @@ impl Reader {
         }
     }
 
+    pub(crate) fn starting_at(queue: Generation, log: Log, bucket: u64) -> Self {
+        Self { place: Place { log, bucket }, ..Self::new(queue, log) }
+    }
+
     /// Goes back to the start of `bucket`, unless that still lies ahead.
     pub(crate) fn rewind(&mut self, bucket: u64) {
         if bucket < self.place.bucket {

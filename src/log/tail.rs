@@ -45,12 +45,13 @@ impl Tail {
                 [_, None] if conflicts > 1 => return Err(codec::unreadable(&path, "it is missing and cannot be made")),
                 [_, None] => {
                     let bucket = queue.bucket(Place { log, bucket: 0 });
-                    let create = [
+                    let mut create = vec![
                         Op::touch(queue.wake()),
                         Op::Create { path: path.clone(), data: codec::encode(&Head::default()) },
                         Op::create_dir(bucket.messages),
                         Op::create_dir(bucket.locks),
                     ];
+                    create.extend(queue.waiting_dirs().map(Op::create_dir).into_iter().filter(|_| log == Log::Waiting));
                     conflicts += u32::from(!store.try_commit(&create).await?);
                 }
             }

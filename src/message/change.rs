@@ -4,10 +4,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::Tally;
+use super::{End, LineId, Row, Tally};
 use crate::layout::Log;
+use crate::rules::Rules;
 use crate::store::{Load, Op, Path, Version};
-use crate::token::Generation;
+use crate::token::{Generation, Uid};
 
 /// Conditions and writes on one queue that commit together, and only while that queue exists.
 #[derive(Clone, Debug)]
@@ -28,6 +29,14 @@ pub(crate) struct Change {
     pub makes_dirs: bool,
     /// Whether nothing waits for it, so that it may wait a moment for company.
     pub is_unhurried: bool,
+    /// Whether the store may refuse it for a reason of its own, which must not fail others.
+    pub goes_alone: bool,
+    /// The message that it completes or deletes.
+    pub finishes: Option<Uid>,
+    /// For the note that its transaction leaves.
+    pub ends: Vec<End>,
+    /// Changes to other logs or queues, which commit with it. They have none of their own.
+    pub also: Vec<Change>,
 }
 
 /// Nodes to add to whichever bucket of `log` is open at the time.
@@ -53,7 +62,32 @@ impl Change {
             wakes: false,
             makes_dirs: false,
             is_unhurried: false,
+            goes_alone: false,
+            finishes: None,
+            ends: Vec::new(),
+            also: Vec::new(),
         }
+    }
+
+    /// Adds what the queue's rules ask of it, on condition that they still hold.
+    pub(crate) fn under(mut self, rules: &Rules) -> Self {
+        self.settings = Some(rules.version);
+        if let Some(uid) = self.finishes.filter(|_| rules.notices.has_dependents) {
+            self.ends.push(End::new(LineId::Parent(uid), 0));
+        }
+        if rules.settings.max_running.is_some() && self.tally.count(Row::Locks) < 0 {
+            self.touches = Some(self.queue.vacancy());
+        }
+        self
+    }
+
+    pub(crate) fn parts(&self) -> impl Iterator<Item = &Self> + Clone {
+        std::iter::once(self).chain(&self.also)
+    }
+
+    /// Whether a waiting message may be able to go on because of it.
+    pub(crate) fn stirs_waiting(&self) -> bool {
+        !self.ends.is_empty() || self.log() == Some(Log::Waiting)
     }
 
     /// All the appends of one change must go to the same log.
@@ -89,6 +123,16 @@ impl Change {
         self.ops.remove(index);
         let pointers = self.appends.iter_mut().flat_map(|appends| &mut appends.pointers);
         pointers.filter(|pointer| **pointer > index).for_each(|pointer| *pointer -= 1);
+    }
+
+    /// Takes in another change, which has nothing but writes and appends, as part of the one for its log.
+    pub(crate) fn join(&mut self, other: Self) {
+        let is_alike = |part: &Self| part.queue == other.queue && part.log().is_none_or(|log| Some(log) == other.log());
+        match self.also.iter().position(is_alike) {
+            _ if is_alike(self) => self.absorb(other),
+            Some(index) => self.also[index].absorb(other),
+            None => self.also.push(other),
+        }
     }
 
     /// The size of its own steps, with its appends going to `dir`.

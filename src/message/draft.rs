@@ -6,6 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
+use super::{MessageId, parents};
 use crate::env::{ms_after, ms_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::name::{Name, Priority};
@@ -27,6 +28,8 @@ pub(crate) struct Draft {
 pub(crate) struct Options {
     pub title: Option<Name>,
     pub kind: Option<Name>,
+    pub key: Option<Name>,
+    pub parents: Vec<MessageId>,
     pub priority: Priority,
     pub headers: BTreeMap<String, String>,
     pub due: Option<When>,
@@ -79,8 +82,10 @@ impl Options {
             Err(Error::invalid("max_attempts must be more than 0"))
         } else if self.unique == Some(Unique::For(Duration::ZERO)) {
             Err(Error::invalid("a message must be unique for longer than 0 s"))
+        } else if self.key.is_some() && !self.parents.is_empty() {
+            Err(Error::invalid("a message can have a key or wait for parents, but not both"))
         } else {
-            Ok(self)
+            parents::check(&self.parents).map(|()| self)
         }
     }
 }
@@ -99,7 +104,13 @@ impl Draft {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        self.payload.len() + header_bytes(&self.options.headers)
+        let parents = parents::describe(&self.options.parents).map_or(0, |(_, list)| list.len());
+        self.payload.len() + header_bytes(&self.options.headers) + parents
+    }
+
+    /// The digest that an equal would keep it from being stored with.
+    pub(crate) fn digest(&self) -> Option<Digest> {
+        self.uniqueness().filter(|&(unique, _)| unique != Unique::WhileRunning).map(|(_, digest)| digest)
     }
 
     pub(crate) fn uniqueness(&self) -> Option<(Unique, Digest)> {

@@ -2,12 +2,13 @@
 
 use std::fmt;
 
+use super::KeyHash;
 use crate::token::{Digest, Token, Uid};
 
 /// Two kinds may share a hash, so a consumer still checks the kind of what it has claimed.
 pub(crate) type KindHash = Token<6>;
 
-/// `UID[-kKIND][-b][-wKIB][-mMOVES][-dDUE][-xDIGEST]`. A reader skips fields with other letters.
+/// `UID[-kKIND][-b][-wKIB][-mMOVES][-dDUE][-xDIGEST][-oKEY]`. A reader skips fields with other letters.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Label {
     pub uid: Uid,
@@ -21,11 +22,13 @@ pub(crate) struct Label {
     pub due_ms: Option<u64>,
     /// The run lock that must be taken with it.
     pub exclusive: Option<Digest>,
+    /// In the waiting log, the key that orders it. Without one, it waits for parents.
+    pub key: Option<KeyHash>,
 }
 
 impl Label {
     pub(crate) fn new(uid: Uid) -> Self {
-        Self { uid, kind: None, has_body: false, kib: 0, moves: 0, due_ms: None, exclusive: None }
+        Self { uid, kind: None, has_body: false, kib: 0, moves: 0, due_ms: None, exclusive: None, key: None }
     }
 
     /// Reads the label of an appended node's name.
@@ -40,6 +43,7 @@ impl Label {
                 ("m", moves) => label.moves = moves.parse().ok()?,
                 ("d", due) => label.due_ms = Some(due.parse().ok()?),
                 ("x", digest) => label.exclusive = Some(Digest::parse(digest)?),
+                ("o", hash) => label.key = Some(KeyHash::parse(hash)?),
                 _ => {}
             }
         }
@@ -66,6 +70,7 @@ impl fmt::Display for Label {
             write!(f, "-{letter}{number}")?;
         }
         self.due_ms.map_or(Ok(()), |due| write!(f, "-d{due}"))?;
-        self.exclusive.map_or(Ok(()), |digest| write!(f, "-x{digest}"))
+        self.exclusive.map_or(Ok(()), |digest| write!(f, "-x{digest}"))?;
+        self.key.map_or(Ok(()), |hash| write!(f, "-o{hash}"))
     }
 }

@@ -2,12 +2,15 @@
 
 mod change;
 mod draft;
+mod ends;
 pub(crate) mod fields;
 mod id;
 mod kinds;
 mod label;
+pub(crate) mod parents;
 pub(crate) mod portable;
 mod record;
+mod schedule;
 mod stored;
 mod tally;
 pub(crate) mod transition;
@@ -15,9 +18,11 @@ pub(crate) mod transition;
 pub(crate) use self::change::{Appends, Change};
 pub(crate) use self::draft::{Draft, Options, When};
 pub use self::draft::{MAX_PAYLOAD_BYTES, Unique};
+pub(crate) use self::ends::{End, KeyHash, LineId, Note, Waiter};
 pub use self::id::MessageId;
 pub(crate) use self::kinds::Kinds;
 pub(crate) use self::label::{KindHash, Label};
 pub(crate) use self::record::{ErrorRecord, Lock, Pointer, Record, RunLock, RunRecord, Uniqueness};
+pub(crate) use self::schedule::Schedule;
 pub(crate) use self::stored::{Slot, Stored};
 pub(crate) use self::tally::{Row, Tally, TallyRecord};

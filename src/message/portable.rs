@@ -1,4 +1,4 @@
-//! The lines of an export: a header with the settings, the messages, the digests that last for a period, and an end.
+//! The lines of an export: a header with the settings, the messages, the digests that last for a period, the schedules, and an end.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::transition::{KEPT_ERRORS, shorten};
-use super::{Draft, ErrorRecord, MessageId, Options, Pointer, Record, RunRecord, Stored, Unique, fields};
+use super::{Draft, ErrorRecord, MessageId, Options, Pointer, Record, RunRecord, Schedule, Stored, Unique, fields};
 use crate::env::{ms_of, time_from_ms};
 use crate::error::{Error, Result};
 use crate::layout::Log;
@@ -32,6 +32,7 @@ pub(crate) enum Line {
     },
     Message(Box<Portable>),
     Digest(Digest, Pointer),
+    Cron(Box<Schedule>),
     End,
 }
 
@@ -56,6 +57,14 @@ struct MessageLine {
     state: Option<String>,
     title: Option<String>,
     kind: Option<String>,
+    key: Option<String>,
+    blocks_key: bool,
+    after: Vec<MessageId>,
+    cancelled: bool,
+    #[serde(skip_serializing)]
+    progress: Value,
+    #[serde(skip_serializing)]
+    waits_for: Value,
     priority: Option<u8>,
     headers: BTreeMap<String, String>,
     unique: Option<String>,
@@ -140,7 +149,17 @@ pub(crate) fn digest(digest: String, id: MessageId, made_at: SystemTime, expires
     json!(DigestLine { digest, id, made_at: Time(ms_of(made_at)), expires_at: Time(ms_of(expires_at)) }).to_string()
 }
 
-pub(crate) fn message(message: Stored, state: &str, payload: &[u8], result: Option<&[u8]>) -> String {
+pub(crate) fn cron(schedule: &Schedule) -> String {
+    json!({ "cron": schedule }).to_string()
+}
+
+pub(crate) fn message(
+    message: Stored,
+    state: &str,
+    after: Vec<MessageId>,
+    payload: &[u8],
+    result: Option<&[u8]>,
+) -> String {
     let text_or_base64 = |bytes: &[u8]| match std::str::from_utf8(bytes) {
         Ok(text) => (Some(text.to_owned()), None),
         Err(_) => (None, Some(BASE64_STANDARD.encode(bytes))),
@@ -152,12 +171,18 @@ pub(crate) fn message(message: Stored, state: &str, payload: &[u8], result: Opti
         Some(unique) => Some(if unique.ends_at_start { Unique::UntilStarted } else { Unique::UntilEnded }),
         None => slot.label.exclusive.map(|_| Unique::WhileRunning),
     };
+    // An import sends it through the waiting log again.
+    let state = record.next_log().map_or(state, |log| log.state());
     let (priority, run) = (record.priority().level(), record.last_run);
     let line = MessageLine {
         id: Some(id),
         state: Some(state.to_owned()),
         title: record.title,
         kind: record.kind,
+        key: record.key,
+        blocks_key: state == Log::Dead.state() && (record.turn.is_some() || record.bound_for.is_some()),
+        after,
+        cancelled: record.is_cancelled,
         priority: Some(priority),
         headers: record.headers,
         unique: Some(UNIQUE.iter().find(|(_, known)| Some(*known) == unique).map_or("no", |(name, _)| name).to_owned()),
@@ -214,6 +239,8 @@ impl Line {
             let mut pointer = Pointer::to(id);
             (pointer.made_at_ms, pointer.expires_at_ms) = (made_at.0, Some(expires_at.0));
             Ok(Self::Digest(Digest::parse(&digest).ok_or_else(|| Error::invalid("its digest is not one"))?, pointer))
+        } else if let Some(schedule) = object.get("cron") {
+            read::<Schedule>(schedule.clone())?.checked().map(|schedule| Self::Cron(Box::new(schedule)))
         } else if object == json!({ "end": true }) {
             Ok(Self::End)
         } else {
@@ -226,8 +253,8 @@ impl MessageLine {
     fn check(self, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
         let priority = self.priority.map_or(Ok(Priority::default()), Priority::new)?;
         let log = match self.state.map(|state| state.to_ascii_lowercase()).as_deref() {
-            None if self.due_at.is_some() => Log::Scheduled,
-            None | Some("ready" | "running") => Log::Ready(priority),
+            None | Some("waiting") if self.due_at.is_some() => Log::Scheduled,
+            None | Some("ready" | "running" | "waiting") => Log::Ready(priority),
             Some(state) => (Log::NOT_READY.into_iter().find(|log| log.state() == state))
                 .ok_or_else(|| Error::invalid(format_args!("{state:?} is not a state")))?,
         };
@@ -249,6 +276,8 @@ impl MessageLine {
         let options = Options {
             title: self.title.map(|title| Name::new("title", &title)).transpose()?,
             kind: self.kind.map(|kind| Name::new("kind", &kind)).transpose()?,
+            key: self.key.as_deref().map(|key| Name::new("key", key)).transpose()?,
+            parents: if log == Log::Completed { Vec::new() } else { self.after },
             priority,
             headers: self.headers,
             max_attempts: self.max_attempts,
@@ -268,7 +297,10 @@ impl MessageLine {
         let errors = self.errors[self.errors.len().saturating_sub(KEPT_ERRORS)..].iter();
         let errors = errors.map(|e| ErrorRecord { at_ms: e.at.0, host: shorten(&e.host), text: shorten(&e.error) });
         let [host, worker] = [self.host, self.worker].map(|name| shorten(&name.unwrap_or_default()));
-        let past = Record {
+        let mut past = Record {
+            is_cancelled: self.cancelled && log == Log::Dead,
+            dependency: super::parents::describe(&options.parents).map(|(dependency, _)| Box::new(dependency)),
+            key: self.key,
             published_at_ms: ms(self.published_at).unwrap_or(now_ms),
             due_at_ms: ms(self.due_at).filter(|_| log.is_timed() || log == Log::Held),
             expires_at_ms: ms(self.expires_at),
@@ -282,6 +314,10 @@ impl MessageLine {
             ended_at_ms: log.has_ended().then_some(ended_at_ms),
             ..Record::default()
         };
+        let mut log = past.route(log);
+        if log == Log::Dead && self.blocks_key && past.key.is_some() {
+            (past.bound_for, log) = (Some(log.to_string()), Log::Waiting);
+        }
         let draft = Draft { payload, options: options.checked()?.into() };
         Ok(Portable { id: self.id.unwrap_or(spare_id), log, draft, past, result })
     }
@@ -308,7 +344,7 @@ impl Portable {
     /// The digest that it holds in its present state.
     pub(crate) fn digest(&self) -> Option<Digest> {
         self.uniqueness()
-            .filter(|&(unique, _)| unique != Unique::WhileRunning && !self.log.has_ended())
+            .filter(|&(unique, _)| unique != Unique::WhileRunning && self.past.ended_at_ms.is_none())
             .map(|(_, digest)| digest)
     }
 }

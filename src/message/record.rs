@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use bytes::Bytes;
 
 use super::MessageId;
+use super::parents::Dependency;
 use crate::codec;
 use crate::error::Result;
 use crate::layout::{Log, Place};
@@ -65,6 +66,20 @@ pub(crate) struct Record {
     /// When it became dead or completed.
     #[prost(uint64, optional, tag = "20")]
     pub ended_at_ms: Option<u64>,
+    #[prost(string, optional, tag = "21")]
+    pub key: Option<String>,
+    /// Its place in its key's line, for as long as the turn is its own.
+    #[prost(uint64, optional, tag = "22")]
+    pub turn: Option<u64>,
+    /// Until it is completed.
+    #[prost(message, optional, boxed, tag = "23")]
+    pub dependency: Option<Box<Dependency>>,
+    /// While it is waiting, the log that it goes to next, unless that depends only on the time.
+    #[prost(string, optional, tag = "24")]
+    pub bound_for: Option<String>,
+    /// Whether that is why it is dead.
+    #[prost(bool, tag = "25")]
+    pub is_cancelled: bool,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -108,7 +123,24 @@ impl Record {
     pub(crate) fn bytes(&self) -> usize {
         let headers = super::draft::header_bytes(&self.headers);
         let errors: usize = self.errors.iter().map(|error| error.text.len()).sum();
-        self.payload_bytes() + headers + errors + self.fields.len() + self.result_bytes.unwrap_or(0) as usize
+        self.payload_bytes() + headers + errors + self.fields.len() + self.side_bytes()
+    }
+
+    /// Of its result and its list of parents.
+    pub(super) fn side_bytes(&self) -> usize {
+        self.result_bytes.unwrap_or(0) as usize + self.dependency.as_ref().map_or(0, |on| on.list_bytes as usize)
+    }
+
+    pub(crate) fn next_log(&self) -> Option<Log> {
+        Log::parse(self.bound_for.as_ref()?).filter(|log| matches!(log, Log::Held | Log::Retrying | Log::Dead))
+    }
+
+    /// Where it goes on its way to `log`.
+    pub(super) fn route(&mut self, log: Log) -> Log {
+        let lacks_turn = self.key.is_some() && self.turn.is_none();
+        let waits = !log.has_ended() && (lacks_turn || self.dependency.as_ref().is_some_and(|on| !on.is_met));
+        self.bound_for = (waits && matches!(log, Log::Held | Log::Retrying)).then(|| log.to_string());
+        if waits { Log::Waiting } else { log }
     }
 
     pub(crate) fn priority(&self) -> Priority {
@@ -126,6 +158,9 @@ pub(crate) struct Lock {
     /// that message's doing.
     #[prost(bool, tag = "3")]
     pub is_waiting_if_suspect: bool,
+    /// What the handler has last reported, as JSON.
+    #[prost(string, optional, tag = "4")]
+    pub progress: Option<String>,
 }
 
 /// What the node of a message that runs alone among its equals holds: where that message's own lock is.

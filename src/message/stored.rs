@@ -46,8 +46,12 @@ impl Slot {
         std::iter::from_fn(move || slots.split_off(..Self::within(slots.iter(), 1 << 20)))
     }
 
+    pub(crate) fn name(&self) -> &str {
+        self.path.split().1
+    }
+
     pub(crate) fn lock(&self) -> Path {
-        self.bucket.locks.join(self.path.split().1)
+        self.bucket.locks.join(self.name())
     }
 
     pub(crate) fn run_lock(&self) -> Option<Path> {
@@ -92,6 +96,15 @@ impl Stored {
     /// The digest that is tied to this message. It holds that only until it ends.
     pub(crate) fn digest(&self) -> Option<Path> {
         self.record.unique.as_ref().and_then(|unique| Digest::parse(&unique.digest)).map(|d| self.queue().digest(d))
+    }
+
+    /// An imported message may be dead and yet be waiting, for the turn with which it will block its key.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.log().has_ended() || self.record.next_log() == Some(Log::Dead)
+    }
+
+    pub(crate) fn parents(&self) -> Option<Path> {
+        self.record.dependency.as_ref().map(|_| self.queue().parents(self.slot.label.uid))
     }
 
     pub(crate) fn result(&self) -> Option<Path> {

@@ -1,9 +1,10 @@
 //! Counts of a queue's messages, or a change in them. Sums wrap, because stored data may hold any number.
 
+use super::Record;
 use crate::layout::Log;
 
-const LOGS: usize = 6;
-const ROWS: usize = LOGS + 2;
+const LOGS: usize = 7;
+const ROWS: usize = LOGS + 3;
 
 /// One thing that is counted.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -13,6 +14,8 @@ pub(crate) enum Row {
     Locks,
     /// Digests that last for a period, and so may outlast their messages.
     LastingDigests,
+    /// Dead messages that have their key's turn.
+    BlockedKeys,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -43,12 +46,14 @@ pub(crate) struct TallyRecord {
     arrivals: Vec<u32>,
     #[prost(sint64, tag = "7")]
     published: i64,
+    #[prost(sint64, tag = "8")]
+    blocked_keys: i64,
 }
 
 impl Row {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
         let logs = [Log::Ready(Default::default())].into_iter().chain(Log::NOT_READY);
-        logs.map(Self::Log).chain([Self::Locks, Self::LastingDigests])
+        logs.map(Self::Log).chain([Self::Locks, Self::LastingDigests, Self::BlockedKeys])
     }
 
     fn index(self) -> usize {
@@ -59,8 +64,10 @@ impl Row {
             Self::Log(Log::Held) => 3,
             Self::Log(Log::Dead) => 4,
             Self::Log(Log::Completed) => 5,
+            Self::Log(Log::Waiting) => 6,
             Self::Locks => LOGS,
             Self::LastingDigests => LOGS + 1,
+            Self::BlockedKeys => LOGS + 2,
         }
     }
 }
@@ -73,10 +80,13 @@ impl Tally {
         self.arrivals[index] = self.arrivals[index].wrapping_add(count.max(0) as u32);
     }
 
-    /// The same for messages of `bytes` each.
-    pub(crate) fn note(&mut self, log: Log, count: i64, bytes: usize) {
+    /// The same for a message.
+    pub(crate) fn note(&mut self, log: Log, count: i64, record: &Record) {
+        if log == Log::Dead && record.turn.is_some() {
+            self.add(Row::BlockedKeys, count);
+        }
         self.add(Row::Log(log), count);
-        self.bytes[Row::Log(log).index()] += count * bytes as i64;
+        self.bytes[Row::Log(log).index()] += count * record.bytes() as i64;
     }
 
     pub(crate) fn count(&self, row: Row) -> i64 {
@@ -129,7 +139,7 @@ impl std::ops::AddAssign for Tally {
 
 impl From<Tally> for TallyRecord {
     fn from(Tally { counts, bytes, arrivals, published, completed }: Tally) -> Self {
-        let [messages @ .., locks, lasting_digests] = counts;
+        let [messages @ .., locks, lasting_digests, blocked_keys] = counts;
         Self {
             messages: messages.into(),
             bytes: bytes.into(),
@@ -138,19 +148,20 @@ impl From<Tally> for TallyRecord {
             lasting_digests,
             arrivals: arrivals.into(),
             published,
+            blocked_keys,
         }
     }
 }
 
 impl From<TallyRecord> for Tally {
     fn from(
-        TallyRecord { messages, bytes, locks, completed, lasting_digests, arrivals, published }: TallyRecord,
+        TallyRecord { messages, bytes, locks, completed, lasting_digests, arrivals, published, blocked_keys }: TallyRecord,
     ) -> Self {
         fn rows<T: Copy + Default, const N: usize>(stored: &[T]) -> [T; N] {
             std::array::from_fn(|row| stored.get(row).copied().unwrap_or_default())
         }
         let mut counts = rows(&messages);
-        [counts[LOGS], counts[LOGS + 1]] = [locks, lasting_digests];
+        counts[LOGS..].copy_from_slice(&[locks, lasting_digests, blocked_keys]);
         Self { counts, bytes: rows(&bytes), arrivals: rows(&arrivals), published, completed }
     }
 }

@@ -6,8 +6,8 @@ use crate::codec;
 use crate::error::Result;
 use crate::layout;
 use crate::message::{Tally, TallyRecord};
-use crate::settings::Settings;
-use crate::store::{Child, Freshness, Node, Path, Store, Version};
+use crate::rules::Rules;
+use crate::store::{Child, Freshness, Node, Path, Store};
 use crate::token::{Generation, OwnerId};
 
 /// Owners that come during a count spoil it. After this many tries, one that is off by their work will do.
@@ -15,8 +15,7 @@ const TRIES: usize = 4;
 
 pub(crate) struct Census {
     pub tally: Tally,
-    pub settings: Settings,
-    pub settings_version: Version,
+    pub rules: Rules,
     pub totals: Node,
     /// `false` if some lane was missed, or could not be read.
     pub is_exact: bool,
@@ -59,8 +58,7 @@ impl Census {
             let seats = records.iter().filter(|(owner, _)| alive.contains(owner)).flat_map(|(_, record)| &record.seats);
             return Ok(Some(Self {
                 tally,
-                settings: Settings::decode(&paths[0], settings)?,
-                settings_version: settings.version,
+                rules: Rules::decode(queue, settings)?,
                 totals: totals.clone(),
                 is_exact,
                 owners: present.len(),

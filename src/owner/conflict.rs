@@ -8,6 +8,8 @@ use super::lane::Lane;
 use super::ticket::{Member, Rejection};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::{is_shard, shards};
+use crate::message::Change;
+use crate::rules::Rules;
 use crate::store::{Freshness, Node, Op, Path, Store};
 use crate::token::Generation;
 
@@ -45,7 +47,7 @@ impl Lane {
             match finding {
                 Finding::Rejected(rejection) => member.finish(Err(rejection)),
                 Finding::NeedsDirs(missing) => {
-                    dirs.extend(missing.into_iter().map(|dir| (member.change.queue, dir)));
+                    dirs.extend(missing);
                     kept.push(member);
                 }
                 Finding::Sound | Finding::Mended => kept.push(member),
@@ -106,8 +108,8 @@ struct Findings(BTreeMap<Path, Option<Node>>);
 enum Finding {
     Sound,
     /// It could commit once the directories are made.
-    NeedsDirs(Vec<Path>),
-    /// It can commit, now that it allows for nodes that someone had changed by hand.
+    NeedsDirs(Vec<(Generation, Path)>),
+    /// It can commit, now that it goes by new rules, or allows for nodes that someone had changed by hand.
     Mended,
     Rejected(Rejection),
 }
@@ -120,9 +122,9 @@ impl Findings {
         extra: impl IntoIterator<Item = Path>,
     ) -> Result<Self> {
         let mut paths: BTreeSet<Path> = extra.into_iter().collect();
-        for member in members {
-            paths.insert(member.change.queue.settings());
-            for op in member.change.ops.iter().filter(|op| is_checked(op, member)) {
+        for (member, part) in members.flat_map(|member| member.change.parts().map(move |part| (member, part))) {
+            paths.insert(part.queue.settings());
+            for op in part.ops.iter().filter(|op| is_checked(op, member.strikes)) {
                 paths.extend(op.paths().iter().cloned());
                 paths.extend(op.needed_dir().map(|_| op.path().parent()));
             }
@@ -151,30 +153,54 @@ impl Findings {
     }
 
     fn judge(&self, member: &mut Member) -> Finding {
-        match self.node(&member.change.queue.settings()) {
-            None => return Finding::Rejected(Rejection::QueueGone),
-            Some(node) if member.change.settings.is_some_and(|planned| planned != node.version) => {
-                return Finding::Rejected(Rejection::Outdated);
+        let mut outdated = None;
+        for part in member.change.parts().filter(|part| part.queue != Generation::NONE) {
+            match self.node(&part.queue.settings()) {
+                None => return Finding::Rejected(Rejection::QueueGone),
+                Some(node) if part.settings.is_some_and(|planned| planned != node.version) => {
+                    outdated = Some((part.queue, node));
+                }
+                Some(_) => {}
             }
-            Some(_) => {}
         }
+        if let Some((queue, node)) = outdated {
+            // Settings that cannot be read must not keep a settle from committing.
+            let rules =
+                Rules::decode(queue, node).unwrap_or_else(|_| Rules { version: node.version, ..Rules::default() });
+            return if member.replan(&rules) { Finding::Mended } else { Finding::Rejected(Rejection::Outdated) };
+        }
+        let mut finding = self.judge_part(&mut member.change, member.strikes);
+        for part in &mut member.change.also {
+            finding = match (finding, self.judge_part(part, member.strikes)) {
+                (Finding::Rejected(rejection), _) | (_, Finding::Rejected(rejection)) => Finding::Rejected(rejection),
+                (Finding::NeedsDirs(some), Finding::NeedsDirs(more)) => Finding::NeedsDirs([some, more].concat()),
+                (earlier, Finding::Sound) | (earlier @ Finding::NeedsDirs(_), _) => earlier,
+                (_, later) => later,
+            };
+        }
+        finding
+    }
+
+    fn judge_part(&self, change: &mut Change, strikes: u8) -> Finding {
         let conflict = |path: &Path| {
             Finding::Rejected(Rejection::Conflict { path: path.clone(), found: self.node(path).cloned() })
         };
         let (mut missing_dirs, mut meddled) = (Vec::new(), Vec::new());
-        for op in member.change.ops.iter().filter(|op| is_checked(op, member)) {
+        for op in change.ops.iter().filter(|op| is_checked(op, strikes)) {
             match op {
                 // What stands in a run's way need not be one of its own nodes.
-                Op::CreateRun { .. } if member.strikes >= STRIKES_TO_GO_ALONE => return conflict(op.path()),
+                Op::CreateRun { .. } if strikes >= STRIKES_TO_GO_ALONE => return conflict(op.path()),
                 _ if self.holds(op) => {}
                 Op::DeleteOwned { path } | Op::WriteOwned { path, .. } => meddled.push(path.clone()),
                 _ => return conflict(op.path()),
             }
             missing_dirs.extend(op.needed_dir().map(|_| op.path().parent()).filter(|dir| self.node(dir).is_none()));
         }
-        meddled.iter().for_each(|path| member.change.mend(path));
+        meddled.iter().for_each(|path| change.mend(path));
         match missing_dirs.first() {
-            Some(_) if member.change.makes_dirs => Finding::NeedsDirs(missing_dirs),
+            Some(_) if change.makes_dirs => {
+                Finding::NeedsDirs(missing_dirs.into_iter().map(|dir| (change.queue, dir)).collect())
+            }
             Some(dir) => conflict(dir),
             None if meddled.is_empty() => Finding::Sound,
             None => Finding::Mended,
@@ -183,7 +209,6 @@ impl Findings {
 }
 
 /// What a member owns is there unless someone meddled, and may be large, so it is read only as a last resort.
-fn is_checked(op: &Op, member: &Member) -> bool {
-    !matches!(op, Op::DeleteOwned { .. } | Op::WriteOwned { is_new: false, .. })
-        || member.strikes >= STRIKES_TO_GO_ALONE
+fn is_checked(op: &Op, strikes: u8) -> bool {
+    !matches!(op, Op::DeleteOwned { .. } | Op::WriteOwned { is_new: false, .. }) || strikes >= STRIKES_TO_GO_ALONE
 }

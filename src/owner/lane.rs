@@ -13,15 +13,15 @@ use futures::stream::FuturesOrdered;
 use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 
-use super::batch::{Batch, LogKey, Plan};
+use super::batch::{Batch, LogKey, Plan, logs_of};
 use super::conflict::STRIKES_TO_GO_ALONE;
 use super::ledger::Ledger;
-use super::ticket::{Applied, Member, Rejection};
+use super::ticket::{Applied, Buckets, Member, Rejection};
 use super::writer::{Reply, Verdict, Writer};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Tail;
-use crate::message::{Change, Row};
+use crate::message::Row;
 use crate::store::{Committed, Op, Path};
 
 /// Tails and known shards are only caches, which must not grow with the number of queues ever used.
@@ -143,10 +143,11 @@ impl Lane {
     /// Commits waiting members for as long as all goes well, or removes one obstacle to that.
     async fn step(&mut self) -> Result<()> {
         let Some(first) = self.waiting.front() else { return Ok(()) };
-        if let Some(full) = self.writers.iter().position(|writer| !writer.ledger.has_room_for(first.change.queue)) {
+        if let Some(full) = self.writers.iter().position(|writer| !writer.ledger.has_room_for(&first.change)) {
             return self.fold(full).await;
         }
-        if let Some(key) = log_of(&first.change).filter(|key| !self.tails.contains_key(key)) {
+        let unopened = logs_of(&first.change).find(|key| !self.tails.contains_key(key));
+        if let Some(key) = unopened {
             return self.open_tail(key).await;
         }
         let mut replies = FuturesOrdered::new();
@@ -195,20 +196,19 @@ impl Lane {
     /// Sends as many waiting members as fit. A follower comes with its condition, and the tails as they will then be.
     fn depart(&mut self, writer: usize, follows: Option<(Op, &Tails)>, replies: &mut Replies) -> Option<(usize, Plan)> {
         let ledger = &self.writers[writer].ledger;
-        let mut batch = Batch::new(&*self.ctx.store, self.ctx.bucket_size, &self.known_shards, ledger.clone());
+        let mut batch = Batch::new(&self.ctx, &self.known_shards, ledger.clone());
         while let Some(next) = self.waiting.front() {
             if next.would_overtake() {
                 self.waiting.pop_front().into_iter().for_each(|member| member.finish(Err(Rejection::Outdated)));
                 continue;
             }
-            let goes_alone = next.strikes >= STRIKES_TO_GO_ALONE;
-            let tail = log_of(&next.change)
-                .map(|key| follows.as_ref().and_then(|(_, tails)| tails.get(&key)).or(self.tails.get(&key)));
-            if matches!(tail, Some(None)) || (goes_alone && !batch.is_empty()) {
+            let goes_alone = next.strikes >= STRIKES_TO_GO_ALONE || next.change.goes_alone;
+            let tail = |key| follows.as_ref().and_then(|(_, tails)| tails.get(&key)).or(self.tails.get(&key));
+            if logs_of(&next.change).any(|key| tail(key).is_none()) || (goes_alone && !batch.is_empty()) {
                 break;
             }
-            let is_first = batch.is_empty() && ledger.has_room_for(next.change.queue);
-            match self.waiting.pop_front().and_then(|member| batch.add(member, tail.flatten())) {
+            let is_first = batch.is_empty() && ledger.has_room_for(&next.change);
+            match self.waiting.pop_front().and_then(|member| batch.add(member, tail)) {
                 Some(member) if is_first => {
                     let error = Error::new(ErrorKind::TooLarge, "the change is too large for one transaction");
                     member.finish(Err(Rejection::Failed(error)));
@@ -255,7 +255,7 @@ impl Lane {
     }
 
     /// Returns how many there were.
-    fn put_back(&mut self, members: Vec<(Member, u64)>) -> usize {
+    fn put_back(&mut self, members: Vec<(Member, Buckets)>) -> usize {
         let count = members.len();
         for (member, _) in members.into_iter().rev() {
             member.mark_waiting();
@@ -270,13 +270,17 @@ impl Lane {
         }
         self.known_shards.extend(plan.shards);
         self.locks.fetch_add(
-            plan.members.iter().map(|(member, _)| member.change.tally.count(Row::Locks)).sum(),
+            plan.members
+                .iter()
+                .flat_map(|(member, _)| member.change.parts())
+                .map(|part| part.tally.count(Row::Locks))
+                .sum(),
             Ordering::SeqCst,
         );
         let mut nodes = details.as_mut().and_then(|details| details.read.take()).map(Vec::into_iter);
-        for (member, bucket) in plan.members {
+        for (member, buckets) in plan.members {
             let read = nodes.as_mut().map(|nodes| nodes.take(member.change.then_read.len()).collect());
-            member.finish(Ok(Applied { commit, bucket, read }));
+            member.finish(Ok(Applied { commit, buckets, read }));
         }
         let Some(details) = details else {
             self.tails.retain(|key, _| !plan.tails.contains_key(key));
@@ -320,7 +324,7 @@ impl Lane {
             }
             Err(error) => return Err(error),
         };
-        self.refuse(|member| log_of(&member.change) == Some(key), &rejection);
+        self.refuse(|member| logs_of(&member.change).any(|log| log == key), &rejection);
         Ok(())
     }
 
@@ -342,8 +346,4 @@ impl Lane {
         }
         Ok(())
     }
-}
-
-fn log_of(change: &Change) -> Option<LogKey> {
-    change.log().map(|log| (change.queue, log))
 }

@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::lane::Lane;
-use super::ticket::{Convoy, Member, Outcome, Rejection, Ticket};
+use super::ticket::{Convoy, Errand, Member, Rejection, Ticket};
 use super::writer::Writer;
 use crate::context::Context;
 use crate::message::Change;
@@ -64,8 +64,8 @@ impl Owner {
         self.with_ticket(SETTLE_LANE, change, None)
     }
 
-    /// The lane tries until the change commits or cannot, and then calls `then`.
-    pub(crate) fn settle(&self, change: Change, then: impl FnOnce(Outcome) + Send + Sync + 'static) {
+    /// The lane tries until the change commits or cannot, and then tells `then`.
+    pub(crate) fn settle(&self, change: Change, then: impl Errand + 'static) {
         self.send(SETTLE_LANE, Member::insistent(change, then));
     }
 

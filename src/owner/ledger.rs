@@ -1,12 +1,12 @@
 //! The counts that a lane carries. A queue's counts are its totals plus its entry in every lane.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
 use crate::codec;
 use crate::error::Result;
-use crate::message::{Tally, TallyRecord};
+use crate::message::{Change, Tally, TallyRecord};
 use crate::store::{Freshness, Node, Op, Path, Store};
 use crate::token::Generation;
 
@@ -62,8 +62,9 @@ impl Ledger {
         self.0.len()
     }
 
-    pub(crate) fn has_room_for(&self, queue: Generation) -> bool {
-        self.len() < MAX_QUEUES || self.0.contains_key(&queue)
+    pub(crate) fn has_room_for(&self, change: &Change) -> bool {
+        let new = change.parts().map(|part| part.queue).filter(|queue| !self.0.contains_key(queue));
+        self.len() + change.also.len() < MAX_QUEUES || self.len() + BTreeSet::from_iter(new).len() <= MAX_QUEUES
     }
 
     /// The steps that add this ledger to the queues' totals, leaving out queues that were destroyed.

@@ -21,4 +21,4 @@ pub(crate) use self::presence::{Presence, SeatGuard, Stake, Standing};
 pub(crate) use self::record::{OwnerRecord, Seat, read_records};
 pub(crate) use self::registration::create_top_dirs;
 pub(crate) use self::term::Term;
-pub(crate) use self::ticket::{Applied, Convoy, Outcome, Rejection, Ticket};
+pub(crate) use self::ticket::{Applied, Convoy, Errand, Outcome, Rejection, Ticket};

@@ -6,18 +6,50 @@ use std::sync::atomic::{AtomicBool, AtomicU8, Ordering::SeqCst};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
 use crate::error::{Error, ErrorKind};
+use crate::layout::Log;
 use crate::message::Change;
+use crate::rules::Rules;
 use crate::store::{Node, Path};
+use crate::token::Generation;
 
 pub(crate) type Outcome = Result<Applied, Rejection>;
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct Applied {
     pub commit: u64,
-    /// Where the change's append went, if it had one.
-    pub bucket: u64,
+    pub buckets: Buckets,
     /// What it asked to be read, unless that was lost on the way.
     pub read: Option<Vec<Option<Node>>>,
+}
+
+/// Where a change's appends went.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Buckets {
+    pub own: u64,
+    /// For a change that has other parts, those of all.
+    pub all: Vec<((Generation, Log), u64)>,
+}
+
+impl Buckets {
+    pub(crate) fn of(&self, log: (Generation, Log)) -> u64 {
+        self.all.iter().find(|(known, _)| *known == log).map_or(self.own, |&(_, bucket)| bucket)
+    }
+}
+
+/// Who sends a change that is never withdrawn.
+pub(crate) trait Errand: Send + Sync {
+    /// The change that it comes to under newer rules, if it depends on those.
+    fn replan(&mut self, _: &Rules) -> Option<Change> {
+        None
+    }
+
+    fn finish(self: Box<Self>, outcome: Outcome);
+}
+
+impl<F: FnOnce(Outcome) + Send + Sync> Errand for F {
+    fn finish(self: Box<Self>, outcome: Outcome) {
+        self(outcome);
+    }
 }
 
 /// Why a change was not applied. Only `Failed` with [`ErrorKind::OutcomeUnknown`] leaves that open.
@@ -122,12 +154,12 @@ enum Reply {
 }
 
 /// Is called even if the lane is dropped.
-struct Callback(Option<Box<dyn FnOnce(Outcome) + Send + Sync>>);
+struct Callback(Option<Box<dyn Errand>>);
 
 impl Callback {
     fn call(&mut self, outcome: impl FnOnce() -> Outcome) {
         if let Some(then) = self.0.take() {
-            then(outcome());
+            then.finish(outcome());
         }
     }
 }
@@ -148,7 +180,7 @@ impl Member {
         )
     }
 
-    pub(super) fn insistent(change: Change, then: impl FnOnce(Outcome) + Send + Sync + 'static) -> Self {
+    pub(super) fn insistent(change: Change, then: impl Errand + 'static) -> Self {
         Self {
             change: Box::new(change),
             reply: Reply::Always(Callback(Some(Box::new(then)))),
@@ -159,6 +191,12 @@ impl Member {
 
     pub(super) fn is_insistent(&self) -> bool {
         matches!(self.reply, Reply::Always(_))
+    }
+
+    /// `false` if its sender must do that.
+    pub(super) fn replan(&mut self, rules: &Rules) -> bool {
+        let Reply::Always(Callback(Some(errand))) = &mut self.reply else { return false };
+        errand.replan(rules).map(|change| *self.change = change).is_some()
     }
 
     pub(super) fn is_withdrawn(&self) -> bool {

@@ -31,7 +31,7 @@ pub(crate) use self::session::Session;
 pub(crate) use self::txn::{CommitError, Committed, Load, Op};
 use crate::error::{Error, ErrorKind, Result};
 
-/// A connection to one store, confined to one root. Every call ends within the request timeout, and none is retried.
+/// A connection to one store, confined to one root but for [outside](Path::outside) paths. Every call ends within the request timeout, and none is retried.
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
     /// Applies all of `ops` or none. A path may appear once, and a directory comes before what is created in it.
@@ -70,6 +70,21 @@ pub(crate) trait Store: Send + Sync {
     /// How full the store is, if it has a quota and will tell. The latest figure is slow to get, and may cost a write.
     async fn space(&self, _: Freshness) -> Result<Option<Space>> {
         Ok(None)
+    }
+
+    /// Whether a node outside the root needs its parent.
+    fn has_directories(&self) -> bool {
+        false
+    }
+
+    /// Refuses a key that the store could not have.
+    fn check_key(&self, _: &str) -> Result<()> {
+        Ok(())
+    }
+
+    /// Creates the ancestors that a node outside the root needs, if the store has any such need.
+    async fn create_ancestors(&self, _: &Path) -> Result<()> {
+        Ok(())
     }
 
     /// Creates the root, with its ancestors, unless it exists.

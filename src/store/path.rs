@@ -1,4 +1,4 @@
-//! Paths below the root.
+//! Paths below the root, and users' own keys outside it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,7 +7,19 @@ use std::sync::Arc;
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Path(Arc<str>);
 
+/// No path below the root begins so.
+const OUTSIDE: &str = "@/";
+
 impl Path {
+    /// `key` is as the store's own tools show it.
+    pub(crate) fn outside(key: &str) -> Self {
+        Self([OUTSIDE, key].concat().into())
+    }
+
+    pub(crate) fn outside_key(&self) -> Option<&str> {
+        self.0.strip_prefix(OUTSIDE)
+    }
+
     pub(crate) fn root() -> Self {
         Self("".into())
     }
@@ -39,6 +51,6 @@ impl std::borrow::Borrow<str> for Path {
 /// Quoted and escaped, because a name read from the store may hold anything.
 impl fmt::Debug for Path {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.0, f)
+        fmt::Debug::fmt(self.outside_key().unwrap_or(&self.0), f)
     }
 }

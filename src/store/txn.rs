@@ -115,9 +115,10 @@ impl Op {
         }
     }
 
-    /// The directory that must exist for this step, unless that is the root.
+    /// The directory that must exist for this step, unless that is the root or lies outside it.
     pub(crate) fn needed_dir(&self) -> Option<&str> {
         match self {
+            _ if self.path().outside_key().is_some() => None,
             Self::Append { dir, .. } => Some(dir.as_str()),
             Self::WriteOwned { is_new: true, .. }
             | Self::Create { .. }

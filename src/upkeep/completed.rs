@@ -1,15 +1,19 @@
-//! Removes kept completions that are too old or too many, or whose room is needed.
+//! Removes kept completions that are too old or too many, or whose room is needed, but for the results that
+//! an unfinished message depends on.
+
+use std::collections::BTreeMap;
 
 use crate::codec;
 use crate::context::Context;
 use crate::error::Result;
-use crate::layout::Log;
+use crate::layout::{Log, Place};
 use crate::log::{self, Reader};
 use crate::lookup::read_messages;
 use crate::message::{Slot, Stored, Tally, transition};
 use crate::owner::Census;
 use crate::owner::ledger::add_to_totals;
-use crate::store::Op;
+use crate::rules::Rules;
+use crate::store::{Freshness, Op, Store};
 use crate::token::Generation;
 
 /// Each is a condition, and etcd takes 128.
@@ -22,37 +26,50 @@ const MAX_CONFLICTS: usize = 8;
 pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Result<u64> {
     let store = &*ctx.store;
     let (mut reader, mut evicted, mut conflicts) = (Reader::new(queue, Log::Completed), 0, 0);
+    let (mut pins, mut spared, mut known) = (Pins::new(queue), 0, None);
     while let Some(page) = reader.next_page(store).await? {
         let slots: Vec<Slot> = page.entries.iter().filter_map(|entry| Slot::new(&page.bucket, &entry.name)).collect();
         let mut rest = &slots[..];
         while !rest.is_empty() {
-            let Some(Census { tally, settings, totals, .. }) = Census::take(store, queue).await? else {
-                return Ok(evicted);
-            };
-            let excess =
-                tally.of(Log::Completed).0.saturating_sub(settings.max_completed).max(for_room.saturating_sub(evicted));
+            if known.is_none() {
+                known = Census::take(store, queue).await?;
+            }
+            let Some(Census { tally, rules: Rules { settings, .. }, totals, .. }) = &known else { return Ok(evicted) };
+            let over = tally.of(Log::Completed).0.saturating_sub(settings.max_completed.saturating_add(spared));
+            let excess = over.max(for_room.saturating_sub(evicted));
             let oldest_kept = u128::from(ctx.env.now_ms()).saturating_sub(settings.max_completed_age.as_millis());
             let is_too_old = |message: &Stored| u128::from(message.record.ended_at_ms.unwrap_or(0)) < oldest_kept;
             let piece = &rest[..rest.len().min(AT_ONCE)];
             let messages = read_messages(store, piece).await?;
-            let doomed =
-                (0..).zip(&messages).take_while(|&(index, message)| index < excess || is_too_old(message)).count();
+            let (mut doomed, mut pinned) = (Vec::new(), 0);
+            for message in &messages {
+                if doomed.len() as u64 >= excess.saturating_sub(pinned).max(for_room.saturating_sub(evicted))
+                    && !is_too_old(message)
+                {
+                    break;
+                } else if message.result().is_some() && pins.has(store, message.id().origin).await? {
+                    pinned += 1;
+                } else {
+                    doomed.push(message);
+                }
+            }
 
             let (mut ops, mut removed): (Vec<Op>, _) = (Vec::new(), Tally::default());
-            for change in messages[..doomed].iter().map(transition::delete) {
+            for change in doomed.iter().copied().map(transition::delete) {
                 ops.extend(change.ops);
                 removed += change.tally;
             }
-            let Some(count) = codec::or_report(add_to_totals(queue.totals(), &totals, removed)) else {
+            let Some(count) = codec::or_report(add_to_totals(queue.totals(), totals, removed)) else {
                 return Ok(evicted);
             };
             ops.push(count);
-            if doomed > 0 && !store.try_commit(&ops).await? {
+            known.take_if(|_| !doomed.is_empty());
+            if !doomed.is_empty() && !store.try_commit(&ops).await? {
                 conflicts += 1;
                 if conflicts < MAX_CONFLICTS { continue } else { return Ok(evicted) }
             }
-            evicted += doomed as u64;
-            if doomed < messages.len() {
+            (evicted, spared) = (evicted + doomed.len() as u64, spared + pinned);
+            if doomed.len() + (pinned as usize) < messages.len() {
                 return Ok(evicted);
             }
             rest = &rest[piece.len()..];
@@ -63,4 +80,25 @@ pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Re
         log::trim(store, &page.bucket).await?;
     }
     Ok(evicted)
+}
+
+/// Which buckets the parents of unfinished messages were first put in.
+struct Pins {
+    queue: Generation,
+    known: BTreeMap<Place, bool>,
+}
+
+impl Pins {
+    fn new(queue: Generation) -> Self {
+        Self { queue, known: BTreeMap::new() }
+    }
+
+    async fn has(&mut self, store: &(dyn Store + 'static), place: Place) -> Result<bool> {
+        if let Some(&is_pinned) = self.known.get(&place) {
+            return Ok(is_pinned);
+        }
+        let (listing, prefix) =
+            (store.list(&self.queue.pins_of(place), Freshness::Monotonic).await?, format!("{place}-"));
+        Ok(*self.known.entry(place).or_insert(listing.iter().any(|pin| pin.name.starts_with(&prefix))))
+    }
 }

@@ -12,7 +12,7 @@ use futures::future::{join_all, select_all};
 use prost::Message as _;
 use tokio::time::{sleep, timeout};
 
-use super::Trimmer;
+use super::{Helper, Trimmer};
 use crate::codec;
 use crate::context::{Context, LOOK_ANYWAY};
 use crate::error::{ErrorKind, Result};
@@ -78,7 +78,7 @@ fn due_ms(slot: &Slot) -> u64 {
 }
 
 impl<'a> Timetable<'a> {
-    pub(crate) fn new(ctx: &'a Context, presence: &'a Presence, trimmer: &'a Trimmer, queue: Generation) -> Self {
+    pub(crate) fn new(Helper { ctx, presence, trimmer, queue }: Helper<'a>) -> Self {
         Self { ctx, presence, trimmer, queue, sheets: BTreeMap::new(), unreadable: BTreeSet::new() }
     }
 

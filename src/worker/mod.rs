@@ -25,7 +25,7 @@ use crate::message::transition::Verdict;
 ///
 /// A handler that returns `Ok` completes its message, with the value as its [result](IntoResult). One that returns a
 /// [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its claim
-/// is in doubt.
+/// is in doubt or someone [cancels](Queue::cancel) its message.
 ///
 /// A message that was held through two crashes is suspected of causing them, and a process runs one such at a time.
 /// So the guilty one becomes dead, and its neighbours do not.
@@ -80,8 +80,8 @@ pub struct WorkLog {
     pub processed: u64,
     /// Handlers that returned an error, panicked or ran out of time. A snooze is not a failure.
     pub failed: u64,
-    /// Handlers that were stopped, by the shutdown timeout or because their claim was in doubt, or that released
-    /// their message.
+    /// Handlers that were stopped, by the shutdown timeout, by a cancel or because their claim was in doubt, or that
+    /// released their message.
     pub cancelled: u64,
     /// Transactions that tried to claim messages.
     pub claims: u64,
@@ -191,7 +191,7 @@ impl Worker {
         self
     }
 
-    /// Also stops when no message that it could take is ready, running or retrying, here or anywhere else.
+    /// Also stops when no message that it could take is ready, running, retrying or waiting behind one of those, here or anywhere else.
     pub fn stop_when_empty(mut self) -> Self {
         self.ending.until = Some(Until::Empty);
         self

@@ -10,7 +10,7 @@ use futures::future::BoxFuture;
 use tokio::sync::Mutex;
 
 use super::{Failure, Pace};
-use crate::consume::{Claim, Tenure};
+use crate::consume::{Claim, Task};
 use crate::message::transition::Verdict;
 
 pub(super) enum Ended {
@@ -30,12 +30,12 @@ pub(super) async fn supervise(
     turn: Option<Arc<Mutex<()>>>,
     pace: Pace,
 ) -> Ended {
-    let tenure = claim.task.tenure.clone();
+    let task = &*claim.task;
     // Kept until the settle is in the lane, ahead of the next suspect's start.
     let mut _turn = None;
     if let Some(turn) = turn {
-        let start = Box::pin(async { Some(turn.lock_owned().await).filter(|_| tenure.holds()) });
-        _turn = while_it_holds(&tenure, start).await.flatten();
+        let start = Box::pin(async { Some(turn.lock_owned().await).filter(|_| task.tenure.holds()) });
+        _turn = while_it_holds(task, start).await.flatten();
         if _turn.is_none() || !claim.start_suspect().await {
             return Ended::Cancelled;
         }
@@ -51,11 +51,12 @@ pub(super) async fn supervise(
         })),
         None => handler,
     };
-    let returned = while_it_holds(&tenure, AssertUnwindSafe(handler).catch_unwind()).await;
+    let returned = while_it_holds(task, AssertUnwindSafe(handler).catch_unwind()).await;
 
     let (queue, message) = (&claim.task.queue, &claim.task.message);
     let Some(returned) = returned else {
-        tracing::warn!(?queue, id = %message.id(), "stopped a handler whose claim is in doubt");
+        let why = if task.is_cancelled() { "message is cancelled" } else { "claim is in doubt" };
+        tracing::warn!(?queue, id = %message.id(), "stopped a handler whose {why}");
         return Ended::Cancelled;
     };
     let returned = returned.unwrap_or_else(|panic| Err(Failure::from_panic(panic)));
@@ -72,17 +73,17 @@ pub(super) async fn supervise(
     ended
 }
 
-/// `None` if the claim comes into doubt first.
-async fn while_it_holds<T>(tenure: &Tenure, mut work: impl Future<Output = T> + Unpin) -> Option<T> {
+/// `None` if the claim comes into doubt, or the message is cancelled, first.
+async fn while_it_holds<T>(task: &Task, mut work: impl Future<Output = T> + Unpin) -> Option<T> {
     // Boxed and made on demand, because most handlers never wait.
     let mut ended = None;
     poll_fn(move |cx| {
         // Before every poll, so that a handler does not run on for a moment after its process was frozen.
-        if !tenure.holds() {
+        if !task.tenure.holds() {
             return Poll::Ready(None);
         }
         match work.poll_unpin(cx) {
-            Poll::Pending => ended.get_or_insert_with(|| Box::pin(tenure.ended())).poll_unpin(cx).map(|()| None),
+            Poll::Pending => ended.get_or_insert_with(|| Box::pin(task.halted())).poll_unpin(cx).map(|()| None),
             returned => returned.map(Some),
         }
     })

@@ -57,6 +57,13 @@ pub struct Script {
     pub long_jobs: u32,
     pub max_messages: u64,
     pub pauses: bool,
+    /// Whether there are keys and parents.
+    pub waits: bool,
+    /// Whether there are a schedule, a topic, transactions and an old queue.
+    pub extras: bool,
+    /// Those of the second queue.
+    pub max_running: Option<u32>,
+    pub per_second: Option<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -73,6 +80,8 @@ pub struct Actor {
     pub dice: Mutex<fastrand::Rng>,
     pub stop: CancellationToken,
     pub long_jobs: AtomicU32,
+    /// The last few plain messages that it has stored in the first queue.
+    pub parents: Mutex<Vec<(Number, crate::MessageId)>>,
 }
 
 /// Records the end of a run, even if its future is dropped.
@@ -92,6 +101,7 @@ impl Drop for Run {
 enum Verb {
     Ack,
     AckWithResult,
+    AckAndCount,
     Fail,
     Reject,
     Snooze,
@@ -128,16 +138,25 @@ impl Actor {
         (self.record)(What::Leaving);
     }
 
-    fn tolerate<T>(&self, outcome: Result<T>) -> Option<T> {
+    pub fn tolerate<T>(&self, outcome: Result<T>) -> Option<T> {
         use ErrorKind::{
-            ClaimLost, Duplicate, OutcomeUnknown, QueueDestroyed, QueueFull, Running, StoreFull, Unavailable,
+            Cancelled, ClaimLost, Duplicate, OutcomeUnknown, QueueDestroyed, QueueFull, Running, StoreFull, Unavailable,
         };
         let error = match outcome {
             Ok(value) => return Some(value),
             Err(error) => error,
         };
-        let expected =
-            [Unavailable, OutcomeUnknown, ClaimLost, Running, Duplicate, QueueFull, StoreFull, QueueDestroyed];
+        let expected = [
+            Unavailable,
+            OutcomeUnknown,
+            Cancelled,
+            ClaimLost,
+            Running,
+            Duplicate,
+            QueueFull,
+            StoreFull,
+            QueueDestroyed,
+        ];
         if !expected.contains(&error.kind()) {
             (self.record)(What::Surprised { error: format!("{error:?}") });
         }
@@ -166,10 +185,12 @@ impl Actor {
                 (settings.min_backoff, settings.max_backoff) = (20 * MS, 300 * MS);
                 (settings.max_attempts, settings.max_crashes) = (3, max_crashes);
                 (settings.max_messages, settings.max_completed) = (self.script.max_messages, 3);
+                settings.max_running = self.script.max_running.filter(|_| index == 1);
+                settings.rate = self.script.per_second.filter(|_| index == 1).map(crate::Rate::per_second);
             };
             self.queue(index).configure(configure).await?;
         }
-        Ok(())
+        if self.script.extras { self.found_extras().await } else { Ok(()) }
     }
 
     async fn publish(&self) -> Result<()> {
@@ -179,14 +200,22 @@ impl Actor {
                 .map(|_| {
                     let queue = self.below(self.script.queues);
                     let style = self.style(queue);
-                    let count =
-                        if matches!(style, Style::Plain { .. }) { 1 + self.below(self.script.burst) } else { 1 };
+                    let count = if matches!(style, Style::Plain { .. } | Style::Keyed(_)) {
+                        1 + self.below(self.script.burst)
+                    } else {
+                        1
+                    };
                     self.publish_call(queue, style, numbers.by_ref().take(count).collect())
                 })
                 .collect();
             // A call that is dropped is never answered.
             let patience = if self.below(16) == 0 { self.up_to(20 * MS) } else { Duration::MAX };
             let _ = timeout(patience, join_all(calls)).await;
+            match numbers.next().filter(|_| self.script.extras).map(|number| (number, self.below(3))) {
+                Some((number, 0)) => self.publish_to_topic(number).await,
+                Some((number, 1)) => self.add_old_item(number).await,
+                _ => {}
+            }
             sleep(self.up_to(self.script.gap)).await;
         }
     }
@@ -198,6 +227,8 @@ impl Actor {
             3 | 4 if queue == 0 => Style::Titled(self.below(2) as u8),
             5 | 6 if queue == 0 => Style::Contested(self.below(2) as u8),
             7 | 8 if queue == 0 => Style::Exclusive(self.below(2) as u8),
+            10..=12 if self.script.waits && queue != DOOMED => Style::Keyed(self.below(2) as u8),
+            13 if self.script.waits && queue == 0 => Style::Dependent,
             9 => Style::Plain { priority: 7 },
             _ => Style::Plain { priority: 4 },
         }
@@ -212,6 +243,12 @@ impl Actor {
         let outcomes = match style {
             Style::Plain { priority } => queue.publish_all(&payloads).priority(priority).await,
             Style::Delayed => vec![one.delay(self.up_to(1500 * MS)).await],
+            Style::Keyed(_) => queue.publish_all(&payloads).key(&title).await,
+            Style::Dependent => {
+                let (parents, ids): (Vec<_>, Vec<_>) = self.parents.locked().iter().copied().unzip();
+                (self.record)(What::Depends { message: numbers[0], parents });
+                vec![one.after(ids).await]
+            }
             Style::Held => vec![one.hold().await],
             Style::Titled(_) => vec![one.title(&title).await],
             Style::Exclusive(_) => vec![one.title(&title).unique(Unique::WhileRunning).await],
@@ -222,7 +259,12 @@ impl Actor {
         };
         for (message, outcome) in numbers.into_iter().zip(outcomes) {
             (self.record)(What::Published { message, answer: answer(&outcome) });
-            self.tolerate(outcome);
+            if let Some(receipt) = self.tolerate(outcome).filter(|_| index == 0 && matches!(style, Style::Plain { .. }))
+            {
+                let parents = &mut *self.parents.locked();
+                parents.insert(0, (message, receipt.id()));
+                parents.truncate(3);
+            }
         }
     }
 
@@ -244,9 +286,14 @@ impl Actor {
             4 => Verb::Snooze,
             5 => Verb::Release,
             6..=8 => Verb::AckWithResult,
+            9..=12 if self.script.extras => Verb::AckAndCount,
             _ => Verb::Ack,
         };
-        run.ending = if matches!(verb, Verb::Ack | Verb::AckWithResult) { Ending::Acked } else { Ending::PutBack };
+        run.ending = if matches!(verb, Verb::Ack | Verb::AckWithResult | Verb::AckAndCount) {
+            Ending::Acked
+        } else {
+            Ending::PutBack
+        };
         verb
     }
 
@@ -261,6 +308,8 @@ impl Actor {
                     match actor.run(&job).await {
                         Verb::Ack => Ok(None),
                         Verb::AckWithResult => Ok(Some("a result")),
+                        // If that fails, the plain ack stands in.
+                        Verb::AckAndCount => Ok(actor.tolerate(actor.ack_and_count(&job).await).and(None)),
                         Verb::Fail => Err("failed".into()),
                         Verb::Reject => Err(Failure::permanent("rejected")),
                         Verb::Snooze => Err(Failure::snooze(200 * MS)),
@@ -268,6 +317,9 @@ impl Actor {
                     }
                 }
             });
+        }
+        if self.script.extras {
+            worker = worker.handle(&self.extra(0), |_| async { Ok(()) });
         }
         worker.run_until(self.leaving()).await.map(drop)
     }
@@ -313,6 +365,10 @@ impl Actor {
         let outcome = match verb {
             Verb::Ack => delivery.ack().await,
             Verb::AckWithResult => delivery.ack_with("a result").await,
+            Verb::AckAndCount => match self.tolerate(self.ack_and_count(&delivery).await) {
+                Some(()) => Ok(()),
+                None => delivery.ack().await,
+            },
             Verb::Fail => delivery.fail("failed").await,
             Verb::Reject => delivery.reject("rejected").await,
             Verb::Snooze => delivery.snooze(200 * MS).await,
@@ -335,6 +391,7 @@ impl Actor {
                     queue.reap_digests(&ReapLimits { min_age: Duration::ZERO, ..ReapLimits::default() }).await.map(drop)
                 }
                 5 => self.audit().await,
+                6 | 7 if self.script.extras => self.move_in().await,
                 _ => self.amend(&queue).await,
             };
             self.tolerate(outcome);
@@ -350,17 +407,35 @@ impl Actor {
     }
 
     async fn amend(&self, queue: &Queue<Payload>) -> Result<()> {
-        let state = [State::Ready, State::Ready, State::Running, State::Scheduled, State::Held, State::Dead];
+        let state = [
+            State::Ready,
+            State::Ready,
+            State::Running,
+            State::Scheduled,
+            State::Held,
+            State::Dead,
+            State::Running,
+            State::Waiting,
+        ];
         let mut listing = queue.list().state(state[self.below(state.len())]).stream().skip(self.below(2));
         let Some(info) = listing.next().await.transpose()? else { return Ok(()) };
         let verb = self.below(8);
-        (self.record)(What::Amending { message: number_in(&info), deletes: verb < 2 });
+        let message = number_in(&info);
+        (self.record)(What::Amending { message, deletes: verb < 2 });
         let amended = match (verb, info.state) {
             (0 | 1, _) => queue.delete(info.id).await,
-            (2, _) => queue.cancel(info.id, "cancelled").await,
+            (2, _) | (4.., State::Running) => {
+                (self.record)(What::Cancelling { message });
+                let cancelled = queue.cancel(info.id, "cancelled").await;
+                matches!(cancelled, Ok(crate::Amended::Done)).then(|| (self.record)(What::Cancelled { message }));
+                cancelled
+            }
             (3, _) => queue.merge(info.id, &serde_json::json!({ "note": self.below(100) })).await,
             (_, State::Held) => queue.unhold(info.id).await,
-            (_, State::Dead | State::Scheduled) => queue.retry(info.id).await,
+            (_, State::Dead | State::Scheduled) => {
+                (self.record)(What::Retrying { message });
+                queue.retry(info.id).await
+            }
             _ => queue.hold(info.id).await,
         };
         amended.map(drop)
@@ -393,6 +468,9 @@ impl Actor {
             counts.push((queue.stats().await?.bytes, 0));
             (self.record)(What::Counted { queue: index, counts, completed: stats.completed });
         }
+        if self.script.extras {
+            self.inspect_extras().await?;
+        }
         self.queue(DOOMED).destroy().await.map(drop)
     }
 
@@ -412,7 +490,25 @@ impl Actor {
                 }
             }
         }
-        Ok(stats.ready + stats.running + stats.scheduled + stats.retrying + stats.held + u64::from(stats.paused))
+        if stats.waiting > 0 {
+            let mut awaited = Vec::new();
+            for info in queue.list().state(State::Waiting).await?.iter().filter(|info| info.key.is_none()) {
+                awaited.extend(queue.waits_for(info.id).await?);
+            }
+            for info in queue.list().state(State::Dead).await? {
+                if info.blocks_key || awaited.contains(&(info.id, State::Dead)) {
+                    (self.record)(What::Retrying { message: number_in(&info) });
+                    self.tolerate(queue.retry(info.id).await);
+                }
+            }
+        }
+        Ok(stats.waiting
+            + stats.ready
+            + stats.running
+            + stats.scheduled
+            + stats.retrying
+            + stats.held
+            + u64::from(stats.paused))
     }
 }
 

@@ -17,15 +17,17 @@ pub struct Terms {
     pub tolerated: Duration,
     /// Whether there was one consumer, of one slot, that never lost its session.
     pub is_orderly: bool,
+    /// Whether the second queue has limits, under which a recovered message may have to wait.
+    pub is_limited: bool,
 }
 
 pub struct Checker<'a> {
-    events: &'a [Event],
-    story: Story,
+    pub events: &'a [Event],
+    pub story: Story,
     terms: Terms,
 }
 
-type Breaches = Vec<String>;
+pub type Breaches = Vec<String>;
 
 impl<'a> Checker<'a> {
     pub fn new(events: &'a [Event], terms: Terms) -> Self {
@@ -46,16 +48,21 @@ impl<'a> Checker<'a> {
             ("P9", self.listings_are_bounded()),
             ("P10", self.nothing_is_left_or_written_needlessly()),
             ("uniqueness", self.equals_exclude_each_other()),
+            ("keys", self.keys_run_in_order_and_alone()),
+            ("parents", self.children_run_after_their_parents()),
+            ("cancels", self.the_cancelled_stay_dead()),
+            ("limits", self.limits_are_kept()),
+            ("tags", self.each_tag_commits_once()),
             ("errors", self.reported(|what| matches!(what, What::Surprised { .. }))),
         ];
         promises.into_iter().flat_map(|(name, all)| all.into_iter().map(move |one| format!("{name}: {one}"))).collect()
     }
 
-    fn reported(&self, is_breach: impl Fn(&What) -> bool) -> Breaches {
+    pub fn reported(&self, is_breach: impl Fn(&What) -> bool) -> Breaches {
         self.events.iter().filter(|event| is_breach(&event.what)).map(|event| format!("{event:?}")).collect()
     }
 
-    fn each(&self, breach: impl Fn(&Message) -> Option<String>) -> Breaches {
+    pub fn each(&self, breach: impl Fn(&Message) -> Option<String>) -> Breaches {
         let describe = |(number, message)| Some(format!("message {number} {}", breach(message)?));
         self.story.messages.iter().filter_map(describe).collect()
     }
@@ -127,14 +134,19 @@ impl<'a> Checker<'a> {
         };
         self.each(|message| {
             let mut cancelled = message.runs.iter().filter(|run| run.ending == Some(Ending::Cancelled));
-            let run = cancelled.find(|run| message.queue != DOOMED && !is_excused(run))?;
+            let run = cancelled.find(|run| message.queue != DOOMED && !message.may_be_cancelled && !is_excused(run))?;
             Some(format!("was taken from a healthy worker: {run:?}"))
         })
     }
 
     /// Each run that was cut short by a kill, and when its message next started.
     fn recoveries(&self) -> impl Iterator<Item = (&Run, Duration)> {
-        let runs = self.story.messages.values().filter(|message| message.is_plain()).flat_map(|m| m.runs.windows(2));
+        let runs = self
+            .story
+            .messages
+            .values()
+            .filter(|message| message.is_plain() && !(self.terms.is_limited && message.queue == 1))
+            .flat_map(|m| m.runs.windows(2));
         // From its second crash on, a message waits for its turn.
         runs.filter(|pair| pair[0].ending.is_none() && pair[1].crashes < 2).map(|pair| (&pair[0], pair[1].time.start))
     }
@@ -151,7 +163,7 @@ impl<'a> Checker<'a> {
     }
 
     /// Runs that began while `runs` had an earlier one going, and whether that one's process was frozen.
-    fn overlaps<'r>(&'r self, runs: &'r [Run]) -> impl Iterator<Item = (&'r Run, &'r Run, bool)> {
+    pub fn overlaps<'r>(&'r self, runs: &'r [Run]) -> impl Iterator<Item = (&'r Run, &'r Run, bool)> {
         let overlapping = pairs(runs).filter(|(a, b)| a.time.end > b.time.start && b.time.end > a.time.start);
         overlapping.map(|(a, b)| (a, b, self.story.was_frozen(a.process, b.time.start..a.time.end)))
     }
@@ -268,6 +280,6 @@ impl<'a> Checker<'a> {
 }
 
 /// Each item with each later one.
-fn pairs<T>(items: &[T]) -> impl Iterator<Item = (&T, &T)> {
+pub fn pairs<T>(items: &[T]) -> impl Iterator<Item = (&T, &T)> {
     items.iter().enumerate().flat_map(|(index, a)| items[index + 1..].iter().map(move |b| (a, b)))
 }

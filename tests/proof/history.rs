@@ -60,6 +60,29 @@ pub enum What {
         message: Number,
         deletes: bool,
     },
+    Cancelling {
+        message: Number,
+    },
+    Cancelled {
+        message: Number,
+    },
+    Retrying {
+        message: Number,
+    },
+    Depends {
+        message: Number,
+        parents: Vec<Number>,
+    },
+    /// The library has said whether a tag is stored, unless it could not tell.
+    Promised {
+        tag: String,
+        copies: usize,
+        is_kept: Option<bool>,
+    },
+    /// What the transactions' counter came to.
+    Counter {
+        count: usize,
+    },
     /// The process has begun to shut down, which may cancel its handlers.
     Leaving,
     /// The library gave an error that no fault accounts for.
@@ -79,9 +102,16 @@ pub enum What {
     Calm,
     Storm,
 
-    /// The store has appended the message for the first time. Only the simulation sees this and the next three.
+    /// The store has appended the message for the first time. Only the simulation sees this and the next five.
     Committed {
         message: Number,
+    },
+    Tagged {
+        tag: String,
+        copies: usize,
+    },
+    OverLimit {
+        claims: String,
     },
     /// After some commit, the message was in this many places, or was back after having been in none.
     Misplaced {
@@ -134,6 +164,8 @@ pub enum Style {
     Contested(u8),
     /// Never runs beside its equals.
     Exclusive(u8),
+    Keyed(u8),
+    Dependent,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -6,6 +6,8 @@ mod actors;
 mod checker;
 #[cfg(all(target_os = "linux", feature = "zookeeper", feature = "etcd"))]
 mod clusters;
+mod extras;
+mod features;
 mod history;
 mod simulation;
 mod story;

@@ -30,6 +30,11 @@ pub struct Message {
     pub runs: Vec<Run>,
     pub first_amended: Duration,
     pub may_be_deleted: bool,
+    pub may_be_cancelled: bool,
+    pub may_be_retried: bool,
+    /// When a cancel was confirmed.
+    pub cancelled: Duration,
+    pub parents: Vec<Number>,
     /// Whether it was finished, and whether completed, each time that it was found at the end.
     pub found: Vec<(bool, bool)>,
 }
@@ -126,6 +131,10 @@ impl Story {
                 message.first_amended = message.first_amended.min(at);
                 message.may_be_deleted |= deletes;
             }
+            What::Cancelling { message } => self.message(message).may_be_cancelled = true,
+            What::Cancelled { message } => self.message(message).cancelled = at,
+            What::Retrying { message } => self.message(message).may_be_retried = true,
+            What::Depends { message, ref parents } => self.message(message).parents.clone_from(parents),
             What::Committed { message } => {
                 self.commits.push(message);
                 self.message(message).commits += 1;
@@ -179,6 +188,10 @@ impl Message {
             runs: Vec::new(),
             first_amended: NEVER,
             may_be_deleted: matches!(style, Style::Contested(_)) || queue == super::actors::DOOMED,
+            may_be_cancelled: false,
+            may_be_retried: false,
+            cancelled: NEVER,
+            parents: Vec::new(),
             found: Vec::new(),
         }
     }

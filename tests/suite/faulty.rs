@@ -165,6 +165,18 @@ impl Store for Faulty {
         if space.is_some() { Ok(space) } else { self.alive()?.space(freshness).await }
     }
 
+    fn has_directories(&self) -> bool {
+        self.inner.has_directories()
+    }
+
+    fn check_key(&self, key: &str) -> Result<()> {
+        self.inner.check_key(key)
+    }
+
+    async fn create_ancestors(&self, path: &Path) -> Result<()> {
+        self.alive()?.create_ancestors(path).await
+    }
+
     async fn create_root(&self) -> Result<()> {
         self.alive()?.create_root().await
     }

@@ -24,7 +24,7 @@ proptest! {
 
     #[test]
     fn labels_read_back_whatever_is_added_to_them(uid: u128, kind: Option<u32>, has_body: bool, kib: u16, moves: u32, due_ms: Option<u64>, digest: Option<u128>) {
-        let label = Label { uid: Uid::new(uid), kind: kind.map(KindHash::new), has_body, kib, moves, due_ms, exclusive: digest.map(Digest::new) };
+        let label = Label { uid: Uid::new(uid), kind: kind.map(KindHash::new), has_body, kib, moves, due_ms, key: digest.map(|bits| crate::message::KeyHash::of(&bits.to_string())), exclusive: digest.map(Digest::new) };
         prop_assert_eq!(Label::parse(&format!("{label}.0000000007")), Some(label));
         prop_assert_eq!(Label::parse(&format!("{label}-z9.7")), Some(label));
     }

@@ -2,12 +2,15 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::dependencies::{fan_out, sum_of_doubles};
 use super::site::{Site, counts, next, number, publish_numbers, seconds, text};
 use crate::{Amended, StreamExt};
 
 on_every_store!(
     a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces,
-    a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come
+    a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come,
+    a_hundred_thousand_keyed_messages_cost_no_more_than_a_few,
+    one_child_reads_the_results_of_ten_thousand,
 );
 
 async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut site: Site) {
@@ -62,4 +65,35 @@ async fn a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come(mut site
         drop(delivery.ack());
     }
     publisher.destroy().await.unwrap();
+}
+
+async fn a_hundred_thousand_keyed_messages_cost_no_more_than_a_few(mut site: Site) {
+    site.bucket_size = 1000;
+    for (name, keys) in [("one key", 1), ("all different", usize::MAX)] {
+        let (queue, rig) = (site.client().await.raw_queue(name).unwrap(), site.rig("").await);
+        let publish = |n: usize| queue.publish(n.to_string()).key(&(n % keys).to_string()).into_future();
+        futures::stream::iter(0..100_000)
+            .map(publish)
+            .buffered(4000)
+            .for_each(async |stored| _ = stored.unwrap())
+            .await;
+        queue.client.close().await.unwrap();
+        for expected in 0..20 {
+            let before = rig.faults.reads.load(SeqCst);
+            let delivery = rig.client.raw_queue(name).unwrap().poll().await.unwrap().unwrap();
+            assert_eq!(number(delivery.payload()), expected);
+            delivery.ack().await.unwrap();
+            // A pass over the backlog would take a hundred, but ushering may go on in the background.
+            assert!(site.kind != super::site::Kind::Memory || rig.faults.reads.load(SeqCst) - before < 60);
+        }
+        assert!(rig.faults.largest_reply.load(SeqCst) < 512 * 1024);
+        rig.client.raw_queue(name).unwrap().destroy().await.unwrap();
+    }
+}
+
+async fn one_child_reads_the_results_of_ten_thousand(mut site: Site) {
+    site.bucket_size = 1000;
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.max_completed = 100).await.unwrap();
+    assert_eq!(sum_of_doubles(&queue, &fan_out(&queue, 10_000).await).await, 10_000 * 9_999);
 }

@@ -13,9 +13,10 @@ use crate::message::{Label, Lock, Pointer, Record, RunLock, Slot, Stored, Tally,
 use crate::name::Name;
 use crate::owner::OwnerRecord;
 use crate::owner::ledger::{Ledger, add_to_totals};
+use crate::rules::Rules;
 use crate::store::{Node, Path};
 use crate::token::{Generation, OwnerId, Uid};
-use crate::{MessageId, Settings, codec};
+use crate::{MessageId, codec};
 
 /// Panics if a parser does, or if what it accepts does not read back the same.
 pub fn parse_as_everything(data: &[u8]) {
@@ -58,8 +59,12 @@ fn parse_record(path: &Path, node: &Node) {
         assert_eq!(codec::decode::<Record>(path, &again).unwrap(), message.record);
         move_every_way(&message, node);
     }
-    if let Ok(settings) = Settings::decode(path, node) {
-        assert_eq!(Settings::decode(path, &Node { data: settings.encode(), ..node.clone() }).unwrap(), settings);
+    let _ = (crate::message::parents::decode(path, Some(node)), codec::decode::<crate::message::Note>(path, node));
+    let _ = codec::decode(path, node).and_then(crate::message::Schedule::checked);
+    if let Ok(rules) = Rules::decode(Generation(1), node) {
+        let again = Rules::decode(Generation(1), &Node { data: rules.encode(), ..node.clone() }).unwrap();
+        assert_eq!((again.settings, again.notices), (rules.settings.clone(), rules.notices));
+        let settings = rules.settings;
         assert!(settings.backoff(u32::MAX, 999) >= settings.min_backoff);
     }
     if let Ok((_, mut ledger)) = Ledger::decode(path, node) {
@@ -80,7 +85,7 @@ fn move_every_way(message: &Stored, node: &Node) {
     let _ = (transition::crash(message, &Lock::default()), transition::merge(message, "{}".into()));
     let fail = Verdict::Fail { error: "error".into(), backoff: None };
     for verdict in [Verdict::Complete { result: None }, fail] {
-        let occasion = Occasion { env: &System, settings: &Settings::default(), host: "", run: None, fields: None };
+        let occasion = Occasion { env: &System, settings: &Default::default(), host: "", run: None, fields: None };
         transition::settle(message, Grip::Lock, verdict, occasion);
     }
 }

@@ -10,6 +10,7 @@ use super::faulty::Faulty;
 use super::proxy::{Mode, Proxy};
 use crate::config::Config;
 use crate::context::Context;
+use crate::env::Env;
 use crate::store::memory::{Memory, MemoryServer};
 use crate::store::{self, Freshness, Path, Store};
 use crate::sync::Lock;
@@ -31,7 +32,7 @@ pub enum Kind {
 
 pub struct Site {
     pub kind: Kind,
-    root: String,
+    pub root: String,
     pub bucket_size: u64,
     /// A connection of the test's own.
     pub store: Arc<dyn Store>,
@@ -84,6 +85,28 @@ impl Site {
     pub async fn client(&self) -> Client {
         let config = Config::parse(&self.kind.url(None, &self.root, "")).unwrap();
         self.start(store::open(&config).await.unwrap(), config)
+    }
+
+    /// A client whose wall clock is wrong.
+    pub async fn client_ahead_by(&self, error: Duration) -> Client {
+        struct Ahead(Arc<dyn Env>, Duration);
+        impl Env for Ahead {
+            fn now(&self) -> std::time::SystemTime {
+                self.0.now() + self.1
+            }
+
+            fn random(&self) -> u64 {
+                self.0.random()
+            }
+        }
+        let config = Config::parse(&self.kind.url(None, &self.root, "")).unwrap();
+        let ctx = Context::new(store::open(&config).await.unwrap(), config, String::new());
+        Client::start(Context { env: Arc::new(Ahead(ctx.env.clone(), error)), ..ctx })
+    }
+
+    /// A key of the test's own, beside the root.
+    pub fn outside(&self, name: &str) -> String {
+        format!("/{}-keys/{name}", self.root)
     }
 
     /// The queue `q` through a new client.
@@ -166,9 +189,13 @@ pub async fn tree(store: &(dyn Store + 'static)) -> Vec<Path> {
 pub fn leftovers(tree: &[Path]) -> Vec<&Path> {
     let mut logs = std::collections::HashSet::new();
     let mut is_fine = |path: &'_ Path| match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
-        [_] | ["queues", _] | ["q", _] | ["q", _, _] | ["q", _, "bodies" | "digests" | "moved", _] => true,
+        [_]
+        | ["queues", _]
+        | ["q", _]
+        | ["q", _, _]
+        | ["q", _, "bodies" | "digests" | "moved" | "lines" | "pins", _] => true,
         ["q", queue, "locks", bucket] => logs.insert(format!("{queue} locks {}", bucket.split('-').next().unwrap())),
-        ["q", _, "running", _] => false,
+        ["q", _, "running" | "ends" | "cron", _] => false,
         ["q", queue, log, _] => logs.insert(format!("{queue} {log}")),
         _ => false,
     };

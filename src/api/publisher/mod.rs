@@ -10,7 +10,6 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use tokio_util::sync::CancellationToken;
 
 use super::Receipt;
-use super::room::Room;
 use crate::codec;
 use crate::context::Context;
 use crate::engine::Engine;
@@ -22,6 +21,7 @@ use crate::owner::{Convoy, Outcome, Owner, Presence, Rejection, Ticket};
 use crate::store::Path;
 use crate::token::{Digest, Generation, Uids};
 use crate::upkeep::Trimmer;
+use crate::upkeep::room::Room;
 
 /// Enough to have the next transactions waiting while two are in flight.
 const WINDOW_MESSAGES: usize = 4096;
@@ -127,6 +127,7 @@ struct Flight {
     ticket: Ticket,
     /// Where the message was that it replaces.
     vacated: Option<Arc<Bucket>>,
+    stirs_waiting: bool,
 }
 
 impl Entry {
@@ -236,11 +237,12 @@ impl Task {
     /// `false` if the message is known not to be stored, and is now unsent again.
     fn decide(&mut self, index: usize, outcome: Outcome) -> bool {
         let Entry::Open(open) = &mut self.window[index] else { return true };
-        let Some(Flight { queue, mut id, vacated, .. }) = open.flight.take() else { return false };
+        let Some(Flight { queue, mut id, vacated, stirs_waiting, .. }) = open.flight.take() else { return false };
         let decision = match outcome {
             Ok(applied) => {
                 vacated.iter().for_each(|bucket| self.trimmer.note(bucket));
-                id.origin.bucket = applied.bucket;
+                id.origin.bucket = applied.buckets.own;
+                stirs_waiting.then(|| self.trimmer.note_waiting(queue));
                 Ok(Receipt { id, is_duplicate: false })
             }
             Err(Rejection::Conflict { .. }) if open.contested.is_some() => return false,

@@ -4,12 +4,12 @@ use tokio::time::Instant;
 
 use super::{Entry, Flight, Open, Task};
 use crate::api::equals::{Contest, contest};
-use crate::api::room::{Measured, Need, Room};
 use crate::api::{Receipt, catalog};
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Place;
-use crate::message::{MessageId, Unique, transition};
+use crate::message::{MessageId, transition};
 use crate::name::Name;
+use crate::upkeep::room::{Measured, Need, Room};
 
 /// The rooms are only a cache, which must not grow with the number of queues ever used.
 const MAX_ROOMS: usize = 4096;
@@ -94,15 +94,15 @@ impl Task {
             return Ok(true);
         };
         let uid = self.uids.next(&*self.ctx.env);
-        let (mut change, log) =
-            transition::publish(room.queue, &open.draft, uid, self.ctx.env.now_ms(), old.as_deref());
-        change.settings = Some(room.settings);
+        let (change, log) = transition::publish(room.queue, &open.draft, uid, self.ctx.env.now_ms(), old.as_deref());
+        let change = change.under(&room.rules);
         let origin = Place { log, bucket: 0 };
         room.take(need);
         self.ctx.room_to_publish.spend(1, open.draft.bytes());
         open.flight = Some(Flight {
             queue: room.queue,
             id: MessageId { origin, uid },
+            stirs_waiting: change.stirs_waiting(),
             ticket: owner.publish(change, Some(self.convoy.clone())),
             vacated: old.and_then(|old| Some(old.replaced?.slot.bucket)),
         });
@@ -112,7 +112,7 @@ impl Task {
     /// A duplicate needs no room, so a publish that is repeated gets its receipt from a full queue too.
     async fn settle_if_duplicate(&mut self, name: &Name, full: Error) -> Result<bool> {
         let Entry::Open(Open { draft, replaces: None, .. }) = &self.window[self.sent] else { return Err(full) };
-        let Some((_, digest)) = draft.uniqueness().filter(|&(unique, _)| unique != Unique::WhileRunning) else {
+        let Some(digest) = draft.digest() else {
             return Err(full);
         };
         let find = || async {

@@ -10,7 +10,7 @@ use crate::log::say;
 use crate::output::Output;
 
 const EXITS: &str = "\
-With ids, each that was changed is printed. The exit code is 1 if one is running, and 3 if one is not there or \
+With ids, each that was changed is printed. The exit code is 1 if one is running and cannot be changed, and 3 if one is not there or \
 there was nothing to do.";
 
 #[derive(clap::Subcommand)]
@@ -19,7 +19,7 @@ pub enum Command {
     Hold(Named),
     /// Let held messages go
     Unhold(Named),
-    /// Make messages dead
+    /// Make messages dead, stopping those that are running
     Cancel {
         #[command(flatten)]
         named: Named,

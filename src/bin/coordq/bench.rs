@@ -21,6 +21,7 @@ const LATENCY_SAMPLES: usize = 300;
 const LATENCY_PAUSE: Duration = Duration::from_millis(10);
 /// The large one is this plus twice `--messages`.
 const SMALL_BACKLOG: usize = 100;
+const KEYS: u32 = 1000;
 const BYTES_PER_CALL: usize = 2 << 20;
 const MESSAGES_PER_CALL: usize = 4096;
 
@@ -38,7 +39,7 @@ pub struct Args {
     /// How many workers drain the queue, each with a connection of its own
     #[arg(long, value_name = "C", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     consumers: u16,
-    /// Also time titles, delays, messages that are all due at one instant, and `get` and `stats` at two backlogs
+    /// Also time titles, keys, topics, delays, messages that are all due at one instant, and `get` and `stats` at two backlogs
     #[arg(long)]
     all: bool,
 }
@@ -106,6 +107,20 @@ impl Args {
         let titled = self.per_second(start);
         self.drain(clients, queue.name()).await?;
 
+        let start = Instant::now();
+        let keyed =
+            (0..self.messages).map(|number| queue.publish(payload).key(&(number % KEYS).to_string()).into_future());
+        stream::iter(keyed).buffered(in_flight).try_for_each(|_| std::future::ready(Ok(()))).await?;
+        let (keyed, keyed_drain) = (self.per_second(start), self.drain(clients, queue.name()).await?.0);
+
+        let topic = clients[0].topic(queue.name())?;
+        topic.bind(queue).await?;
+        let start = Instant::now();
+        let fanned = (0..self.messages).map(|_| topic.publish(payload).into_future());
+        stream::iter(fanned).buffered(in_flight).try_for_each(|_| std::future::ready(Ok(()))).await?;
+        let fanned = self.per_second(start);
+        self.drain(clients, queue.name()).await?;
+
         // Far enough ahead for all to be published first, even at a third of the plain rate.
         let due = SystemTime::now() + Duration::from_secs(1 + 3 * u64::from(self.messages) / publish_per_s.max(1));
         let delayed = self.publish(queue, payload, Some(due)).await?;
@@ -120,6 +135,9 @@ impl Args {
         let large = [median_ms(async || queue.get(id).await).await?, median_ms(async || queue.stats().await).await?];
         Ok(vec![
             ("publish_titled_per_s", titled as f64),
+            ("publish_keyed_per_s", keyed as f64),
+            ("drain_keyed_per_s", keyed_drain as f64),
+            ("publish_topic_per_s", fanned as f64),
             ("publish_delayed_per_s", delayed as f64),
             ("drain_due_per_s", due_drain as f64),
             ("get_small_ms", small[0]),

@@ -16,7 +16,7 @@ use crate::{existing, ls};
 
 const RETRIABLE: &[State] = &[State::Dead, State::Retrying, State::Scheduled];
 const DELETABLE: &[State] =
-    &[State::Ready, State::Scheduled, State::Retrying, State::Held, State::Dead, State::Completed];
+    &[State::Ready, State::Scheduled, State::Retrying, State::Held, State::Dead, State::Completed, State::Waiting];
 
 /// Make dead, retrying or scheduled messages ready now; a dead one gets its attempts back
 ///
@@ -103,7 +103,7 @@ impl Picked {
             return Err(Exit::usage(format_args!("{state} messages cannot be {done}")));
         }
         if self.filters.state.is_empty() {
-            self.filters.state = usual.to_vec();
+            self.filters.state = if self.filters.blocking { vec![State::Dead] } else { usual.to_vec() };
         }
         existing::queue(client, &self.named.queue, Code::NothingToDo).await
     }

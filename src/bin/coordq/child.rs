@@ -6,7 +6,7 @@ use std::pin::pin;
 use std::process::Stdio;
 use std::time::Duration;
 
-use coordq::{Job, MAX_PAYLOAD_BYTES, Raw};
+use coordq::{Client, Job, MAX_PAYLOAD_BYTES, Raw};
 use futures::future::maybe_done;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
 use tokio::process::Command;
@@ -16,10 +16,12 @@ use tokio_util::sync::CancellationToken;
 use crate::exit::{Exit, Result};
 use crate::group::Groups;
 use crate::output::is_reader_gone;
-use crate::{log, parse};
+use crate::{log, parse, transact};
 
 /// `EX_DATAERR`: the input is wrong, so running it again would not help.
 const REJECTS: i32 = 65;
+/// Begins a line of stderr that reports progress.
+const PROGRESS: &str = "coordq-progress:";
 const KEPT_STDERR_BYTES: usize = 900;
 /// Something that the command left running may keep its pipes open for ever.
 const LAST_OUTPUT: Duration = Duration::from_millis(200);
@@ -36,11 +38,21 @@ pub struct Terms {
     /// Store CMD's stdout as the message's result; one of over 512 KiB makes the message dead
     #[arg(long, requires = "command")]
     pub result: bool,
+    /// Ack in the transaction that CMD prints, as for `coordq transact`; if a check fails, CMD runs again
+    #[arg(long, requires = "command", conflicts_with = "result")]
+    transact: bool,
+}
+
+impl Terms {
+    pub fn takes_stdout(&self) -> bool {
+        self.result || self.transact
+    }
 }
 
 pub struct Program {
     /// Never empty.
     command: Vec<OsString>,
+    client: Client,
     terms: Terms,
     pub groups: Groups,
 }
@@ -50,14 +62,16 @@ pub enum Failed {
     Blameless(Exit),
     /// It was told to stop, or has nowhere to write.
     Stopped,
+    /// A check in its transaction has failed, so it is to run again.
+    Outraced(String),
     Attempt(String),
     Permanently(String),
 }
 
 impl Program {
-    pub fn new(command: Vec<OsString>, terms: Terms) -> Result<Self> {
+    pub fn new(client: &Client, command: Vec<OsString>, terms: Terms) -> Result<Self> {
         let groups = Groups::new().map_err(|error| Exit::io("cannot start a helper process", error))?;
-        Ok(Self { command, terms, groups })
+        Ok(Self { client: client.clone(), command, terms, groups })
     }
 
     /// Gives its stdout, if that is the result. When `stop` completes, or sooner if the future is dropped, the command is
@@ -104,22 +118,26 @@ impl Program {
                 has_ended.cancel();
                 ended
             };
-            let mut read_complaint = pin!(maybe_done(pass_on_and_keep_end(stderr, &mut complaint, &has_ended)));
+            let mut read_complaint = pin!(maybe_done(pass_on_and_keep_end(job, stderr, &mut complaint, &has_ended)));
             let ended = beside(async { _ = tokio::join!(feed, read_complaint.as_mut()) }, supervise).await;
             let _ = timeout(LAST_OUTPUT, read_complaint).await;
             ended
         };
 
         let complaint = String::from_utf8_lossy(&complaint);
+        let complaint: String = complaint.split_inclusive('\n').filter(|line| !line.starts_with(PROGRESS)).collect();
         let error = |cause: String| format!("{cause}: {}", complaint.trim()).trim_end_matches(": ").to_owned();
         let status = ended.map_err(|cause| cause.map_or(Failed::Stopped, |cause| Failed::Attempt(error(cause))))?;
         match status.code() {
             _ if result.len() > MAX_PAYLOAD_BYTES => {
-                Err(Failed::Permanently("its result is over the limit of 512 KiB".into()))
+                Err(Failed::Permanently("its output is over the limit of 512 KiB".into()))
+            }
+            Some(0) if self.terms.transact => {
+                transact::ack_in(&self.client, job, &result).await.map(|()| Raw::default())
             }
             Some(0) => Ok(result.into()),
             // Its stdout is the worker's, and no fault of the message.
-            _ if !self.terms.result && is_reader_gone() => Err(Failed::Stopped),
+            _ if !self.terms.takes_stdout() && is_reader_gone() => Err(Failed::Stopped),
             Some(REJECTS) => Err(Failed::Permanently(error(status.to_string()))),
             _ => Err(Failed::Attempt(error(status.to_string()))),
         }
@@ -128,13 +146,14 @@ impl Program {
     fn command_for(&self, job: &Job<Raw>) -> Command {
         let mut command = Command::new(&self.command[0]);
         command.args(&self.command[1..]).stdin(Stdio::piped()).stderr(Stdio::piped());
-        command.stdout(if self.terms.result { Stdio::piped() } else { Stdio::inherit() });
+        command.stdout(if self.terms.takes_stdout() { Stdio::piped() } else { Stdio::inherit() });
         let variables = [
             ("COORDQ_ID", job.id().to_string()),
             ("COORDQ_ATTEMPT", job.attempt().to_string()),
             ("COORDQ_TOKEN", job.token().to_string()),
             ("COORDQ_QUEUE", job.queue().to_owned()),
             ("COORDQ_KIND", job.kind().unwrap_or_default().to_owned()),
+            ("COORDQ_KEY", job.key().unwrap_or_default().to_owned()),
             ("COORDQ_TITLE", job.title().unwrap_or_default().to_owned()),
             ("COORDQ_HEADERS", serde_json::json!(job.headers()).to_string()),
             ("COORDQ_FIELDS", serde_json::Value::from(job.fields()).to_string()),
@@ -173,13 +192,32 @@ async fn keep_start(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>) {
 }
 
 /// A slow reader of stderr slows the command, but not the reading of its last words.
-async fn pass_on_and_keep_end(pipe: Option<impl AsyncRead + Unpin>, kept: &mut Vec<u8>, has_ended: &CancellationToken) {
+async fn pass_on_and_keep_end(
+    job: &Job<Raw>,
+    pipe: Option<impl AsyncRead + Unpin>,
+    kept: &mut Vec<u8>,
+    has_ended: &CancellationToken,
+) {
     let (Some(mut pipe), mut chunk) = (pipe, Vec::with_capacity(16 * 1024)) else { return };
     while pipe.read_buf(&mut chunk).await.is_ok_and(|read| read > 0) {
         kept.extend_from_slice(&chunk);
+        report_progress(job, kept, chunk.len());
         kept.drain(..kept.len().saturating_sub(KEPT_STDERR_BYTES));
         has_ended.run_until_cancelled(log::room()).await;
         log::pass_on(&chunk);
         chunk.clear();
+    }
+}
+
+/// From the last line of that kind which ends in the `new` bytes of `stderr`.
+fn report_progress(job: &Job<Raw>, stderr: &[u8], new: usize) {
+    let start = stderr[..stderr.len() - new].iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+    let lines = stderr[start..].split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
+    if let Some(text) = lines.rev().find_map(|line| line.strip_prefix(PROGRESS.as_bytes())).map(<[u8]>::trim_ascii) {
+        let progress =
+            serde_json::from_slice(text).unwrap_or_else(|_| serde_json::Value::from(String::from_utf8_lossy(text)));
+        if let Err(error) = job.report(&progress) {
+            tracing::warn!(id = %job.id(), "{error}");
+        }
     }
 }

@@ -21,7 +21,10 @@ Settings:
   keep_completed     true or false; a number or a duration means true, and sets one of the next two
   max_completed      the most completed messages to keep
   max_completed_age  how long to keep them
-  paused             true or false";
+  paused             true or false
+  max_running        the most messages that run at once in all consumers together, or none
+  rate               how often one may start in all of them together, such as 10/s or 3/5m, or none
+  dead_blocks_key    true or false: whether a dead message keeps the later ones of its key waiting";
 
 /// Show a queue's settings, or set some, making the queue if need be
 #[derive(clap::Args)]
@@ -57,6 +60,7 @@ impl Args {
             output.json(&Map::from_iter(shown(&settings).map(|(key, value)| (key.to_owned(), value))).into());
         } else {
             for (key, value) in shown(&settings) {
+                let value = if value.is_null() { "none".into() } else { value };
                 output.line(format_args!("{key}={}", value.as_str().map_or_else(|| value.to_string(), str::to_owned)));
             }
         }
@@ -76,6 +80,7 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
         value.replace('_', "").parse().map_err(|_| "expected a whole number that is not too large".into())
     }
     let flag = || value.to_ascii_lowercase().parse::<bool>().map_err(|_| "expected true or false".to_owned());
+    let limit = Some(value).filter(|value| !["", "none", "null", "off"].contains(&&*value.to_ascii_lowercase()));
     match key {
         "max_messages" => settings.max_messages = number(value)?,
         "max_bytes" => {
@@ -88,6 +93,11 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
         "max_completed" => settings.max_completed = number(value)?,
         "max_completed_age" => settings.max_completed_age = parse::duration(value)?,
         "paused" => settings.paused = flag()?,
+        "max_running" => settings.max_running = limit.map(number).transpose()?,
+        "rate" => {
+            settings.rate = limit.map(str::parse).transpose().map_err(|error: coordq::Error| error.to_string())?
+        }
+        "dead_blocks_key" => settings.dead_blocks_key = flag()?,
         "keep_completed" => match (flag(), number(value), parse::duration(value)) {
             (Ok(keeps), ..) => settings.keep_completed = keeps,
             (_, Ok(0), _) => settings.keep_completed = false,
@@ -101,7 +111,7 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
 }
 
 /// Each in a form that can be set again.
-fn shown(settings: &Settings) -> [(&'static str, Value); 10] {
+fn shown(settings: &Settings) -> [(&'static str, Value); 13] {
     let duration = |duration: Duration| humantime::format_duration(duration).to_string().replace(' ', "").into();
     [
         ("max_messages", settings.max_messages.into()),
@@ -114,5 +124,8 @@ fn shown(settings: &Settings) -> [(&'static str, Value); 10] {
         ("max_completed", settings.max_completed.into()),
         ("max_completed_age", duration(settings.max_completed_age)),
         ("paused", settings.paused.into()),
+        ("max_running", settings.max_running.into()),
+        ("rate", settings.rate.map(|rate| rate.to_string()).into()),
+        ("dead_blocks_key", settings.dead_blocks_key.into()),
     ]
 }

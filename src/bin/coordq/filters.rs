@@ -16,6 +16,12 @@ pub struct Filters {
     /// Only this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
+    /// Only those with this key
+    #[arg(long)]
+    key: Option<String>,
+    /// Only dead messages that keep the later ones of their key waiting
+    #[arg(long)]
+    pub blocking: bool,
     /// Only those published over this long ago, such as 7d, or before this time (local, unless it has a zone)
     #[arg(long, visible_alias = "before", value_name = "AGE", value_parser = parse::past_time)]
     older_than: Option<SystemTime>,
@@ -43,6 +49,8 @@ impl Filters {
     pub fn narrow(&self, mut list: List) -> List {
         list = self.state.iter().copied().fold(list, List::state);
         list = self.kind.iter().fold(list, |list, kind| list.kind(kind));
+        list = self.key.iter().fold(list, |list, key| list.key(key));
+        list = if self.blocking { list.blocking() } else { list };
         list = self.host.iter().fold(list, |list, host| list.host(host));
         list = self.worker.iter().fold(list, |list, worker| list.worker(worker));
         list = self.has_errors.into_iter().fold(list, List::has_errors);

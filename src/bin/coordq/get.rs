@@ -1,4 +1,4 @@
-//! `coordq get` and `coordq await`, and how a message is shown.
+//! `coordq get`, `coordq await` and `coordq results`, and how a message is shown.
 
 use std::future::ready;
 use std::time::Duration;
@@ -32,6 +32,13 @@ pub struct Await {
     timeout: Option<Duration>,
 }
 
+/// Print the results of the messages that one has waited for, a line each; with --json, also of those that have none
+#[derive(clap::Args)]
+pub struct Results {
+    #[command(flatten)]
+    one: One,
+}
+
 #[derive(clap::Args)]
 struct One {
     /// The queue
@@ -58,15 +65,63 @@ impl One {
 impl Get {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         let (queue, id) = self.one.find(client).await?;
-        let missing = || Exit::new(Code::NothingToDo, format_args!("there is no such message in {:?}", queue.name()));
-        let message = queue.get(id).await?.ok_or_else(missing)?;
+        let message = queue.get(id).await?.ok_or_else(|| missing(&queue))?;
+        let awaited = if message.state == State::Waiting { queue.waits_for(id).await? } else { Vec::new() };
         if output.is_json {
-            output.json(&object(&message))
+            let mut object = object(&message);
+            object["waits_for"] =
+                awaited.iter().map(|(id, state)| json!({ "id": id, "state": state.as_str() })).collect();
+            output.json(&object)
         } else {
-            show(message, output)
+            show(message, awaited, output)
         }
         output.flush().await
     }
+}
+
+impl Results {
+    pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+        let (queue, id) = self.one.find(client).await?;
+        let (mut results, mut has_any) = (queue.parent_results(id), false);
+        while let Some((id, result)) = results.try_next().await? {
+            has_any = true;
+            match output.is_json {
+                true => {
+                    output.json(&result.iter().fold(json!({ "id": id, "result": null }), |object, result| {
+                        with_bytes(object, "result", result)
+                    }))
+                }
+                false => {
+                    result.iter().for_each(|result| output.bytes(result.strip_suffix(b"\n").unwrap_or(result), b"\n"))
+                }
+            }
+            if output.is_full() {
+                output.flush().await?;
+            }
+        }
+        if !has_any && queue.get(id).await?.is_none() {
+            return Err(missing(&queue));
+        }
+        output.flush().await
+    }
+}
+
+fn missing(queue: &Queue<Raw>) -> Exit {
+    Exit::new(Code::NothingToDo, format_args!("there is no such message in {:?}", queue.name()))
+}
+
+/// The first few, with any that are dead ahead of the rest.
+fn describe_wait(mut awaited: Vec<(MessageId, State)>) -> Option<String> {
+    const SHOWN: usize = 3;
+    awaited.sort_by_key(|&(_, state)| state != State::Dead);
+    let more = awaited.len().checked_sub(SHOWN + 1).map(|more| format!("and {} more", more + 1));
+    let shown = Vec::from_iter(awaited.iter().take(SHOWN).map(|(id, state)| format!("{id} ({state})")).chain(more));
+    (!shown.is_empty()).then(|| shown.join(", "))
+}
+
+/// With a warning if it is blocked by this message.
+pub fn key_of(message: &MessageInfo) -> Option<String> {
+    message.key.as_ref().map(|key| format!("{key}{}", if message.blocks_key { " (blocked)" } else { "" }))
 }
 
 impl Await {
@@ -76,9 +131,17 @@ impl Await {
     }
 }
 
-fn show(message: MessageInfo, output: &mut Output) {
+fn show(message: MessageInfo, awaited: Vec<(MessageId, State)>, output: &mut Output) {
     let count = |count: u32| (count > 0).then(|| count.to_string());
     let facts = [
+        ("cancelled", message.is_cancelled.then(|| "yes".to_owned())),
+        (
+            "progress",
+            message.progress.as_ref().map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned)),
+        ),
+        ("waits for", describe_wait(awaited)),
+        ("parents", count(message.parents.len() as u32)),
+        ("key", key_of(&message)),
         ("title", message.title),
         ("kind", message.kind),
         ("priority", Some(message.priority.to_string())),
@@ -168,6 +231,11 @@ pub fn object(message: &MessageInfo) -> Value {
         "state": message.state.as_str(),
         "title": message.title,
         "kind": message.kind,
+        "key": message.key,
+        "blocks_key": message.blocks_key,
+        "after": message.parents,
+        "cancelled": message.is_cancelled,
+        "progress": message.progress,
         "priority": message.priority,
         "headers": message.headers,
         "attempts": message.attempts,

@@ -21,6 +21,8 @@ const EXAMPLES: &[(&str, &[&str])] = &[
             "coordq publish emails hello",
             "coordq publish emails --lines < addresses.txt",
             "coordq publish emails hello --title welcome:42 --delay 1h30m",
+            "coordq publish ledger credit --key account:7",
+            "coordq publish sums total --after-file part-ids.txt",
         ],
     ),
     ("poll", &["coordq poll images --wait 30s > photo.jpg", "coordq poll emails -- ./send-email"]),
@@ -53,16 +55,47 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ("merge", &[r#"coordq merge emails --title welcome:42 --fields '{"approved":true}'"#]),
     ("clear", &["coordq clear emails", "coordq clear emails --state dead --force"]),
     ("destroy", &["coordq destroy emails"]),
-    ("config", &["coordq config emails", "coordq config emails max_attempts=5 max_bytes=64MiB keep_completed=1h"]),
+    (
+        "config",
+        &[
+            "coordq config emails",
+            "coordq config emails max_attempts=5 max_bytes=64MiB keep_completed=1h",
+            "coordq config emails max_running=4 rate=10/s",
+        ],
+    ),
     ("pause", &["coordq pause emails"]),
     ("resume", &["coordq resume emails"]),
+    ("results", &["coordq results sums r4-0-7k2m9x4qv1c80001"]),
+    (
+        "cron",
+        &[
+            "coordq cron add reports nightly @daily sales --zone Europe/Paris",
+            "coordq cron ls",
+            "coordq cron rm reports nightly",
+        ],
+    ),
+    ("topic", &["coordq topic bind signups emails billing", "coordq topic publish signups user:42", "coordq topic ls"]),
+    (
+        "transact",
+        &[
+            r#"coordq transact '{"check":{"/app/day":"1"},"set":{"/app/day":"2"},"publish":[{"queue":"days","payload":"2"}]}'"#,
+        ],
+    ),
+    ("read", &["coordq read /app/day"]),
     ("digests", &["coordq digests emails", "coordq digests emails --reap"]),
     ("doctor", &["coordq doctor", "coordq doctor --repair"]),
     (
         "export",
         &["coordq export emails emails.jsonl", "coordq export emails | coordq --url etcd://localhost import emails"],
     ),
-    ("import", &["coordq import emails emails.jsonl", "zcat emails.jsonl.gz | coordq import emails"]),
+    (
+        "import",
+        &[
+            "coordq import emails emails.jsonl",
+            "zcat emails.jsonl.gz | coordq import emails",
+            "coordq import emails --from kazoo /queues/emails --follow",
+        ],
+    ),
     ("bench", &["coordq bench --messages 100000 --bytes 256 --consumers 1"]),
     (
         "completions",

@@ -6,6 +6,7 @@ use coordq::{Client, Import, Imported};
 use serde_json::json;
 use tokio::io::AsyncRead;
 
+use crate::adopt;
 use crate::exit::{Code, Exit, Result};
 use crate::lines::Lines;
 use crate::output::Output;
@@ -14,7 +15,7 @@ use crate::progress::Progress;
 /// A payload and a result of 512 KiB each, in which every byte takes six, and the rest of a message.
 const MAX_LINE_BYTES: usize = 8 << 20;
 
-/// Read what `coordq export` wrote into a queue, on this store or any other
+/// Read what `coordq export` wrote into a queue, on this store or any other; or move in from an old recipe's queue
 ///
 /// Messages keep their ids, states and errors, and those that were running are ready. Those that are there already are
 /// skipped. If it is cut off or stops at a bad line, run it again from the start: nothing is doubled, unless lines
@@ -23,12 +24,19 @@ const MAX_LINE_BYTES: usize = 8 << 20;
 pub struct Args {
     /// The queue, which is made if need be; it takes the export's settings if it is unused and has none of its own
     queue: String,
-    /// The file [default: stdin]
+    /// The file [default: stdin]; with --from, the old queue's path
+    #[arg(value_name = "PATH")]
     file: Option<PathBuf>,
+    #[command(flatten)]
+    adopt: adopt::Args,
 }
 
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+        if let Some((kind, path)) = self.adopt.from.zip(self.file.as_ref()) {
+            let path = path.to_str().ok_or_else(|| Exit::usage("the old queue's path is not UTF-8"))?;
+            return self.adopt.run(&client.raw_queue(&self.queue)?, kind, path, output).await;
+        }
         let input: Box<dyn AsyncRead + Unpin> = match self.file.filter(|path| path != Path::new("-")) {
             Some(path) => {
                 Box::new(tokio::fs::File::open(&path).await.map_err(|e| Exit::io(&format!("cannot read {path:?}"), e))?)

@@ -9,15 +9,17 @@ use futures::Stream;
 use crate::existing;
 use crate::exit::{Code, Result};
 use crate::filters::Filters;
-use crate::get::{last_error, object};
+use crate::get::{key_of, last_error, object};
 use crate::output::Output;
 use crate::text::{self, age, or_dash, printable, table};
 
 /// A table must be held whole to align it, so a long listing is a series of them.
 const TABLE_ROWS: usize = 1000;
 const SHOWN_CHARS: usize = 48;
-const HEADER: &[&str] =
-    &["QUEUE", "ID", "STATE", "PRIORITY", "ATTEMPTS", "AGE", "DUE IN", "KIND", "TITLE", "RUN BY", "PAYLOAD", "ERROR"];
+const HEADER: &[&str] = &[
+    "QUEUE", "ID", "STATE", "PRIORITY", "ATTEMPTS", "AGE", "DUE IN", "KIND", "KEY", "TITLE", "RUN BY", "PAYLOAD",
+    "ERROR",
+];
 
 /// List messages in every state, the ready ones in the order of delivery
 #[derive(clap::Args)]
@@ -77,6 +79,7 @@ pub fn style(state: State) -> Style {
 
 fn row(message: MessageInfo) -> Vec<String> {
     let error = last_error(&message).map(|error| excerpt(error.as_bytes()));
+    let key = key_of(&message);
     vec![
         message.queue,
         message.id.to_string(),
@@ -86,6 +89,7 @@ fn row(message: MessageInfo) -> Vec<String> {
         age(message.published_at.elapsed().unwrap_or_default()),
         or_dash(message.due_at.map(|due| age(due.duration_since(SystemTime::now()).unwrap_or_default()))),
         or_dash(message.kind),
+        or_dash(key),
         or_dash(message.title),
         or_dash(message.worker.or(message.host)),
         excerpt(&message.payload),

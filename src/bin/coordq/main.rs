@@ -1,10 +1,12 @@
 //! The `coordq` command. It uses only the library's public API.
 
+mod adopt;
 mod amend;
 mod bench;
 mod bulk;
 mod child;
 mod config;
+mod cron;
 mod digests;
 mod doctor;
 mod existing;
@@ -18,6 +20,7 @@ mod import;
 mod lines;
 mod log;
 mod ls;
+mod options;
 mod output;
 mod parse;
 mod poll;
@@ -28,6 +31,8 @@ mod remove;
 mod stats;
 mod subscribe;
 mod text;
+mod topic;
+mod transact;
 mod work;
 mod workers;
 
@@ -65,6 +70,7 @@ enum Command {
     Ls(ls::Args),
     Get(get::Get),
     Await(get::Await),
+    Results(get::Results),
     Retry(bulk::Retry),
     Delete(bulk::Delete),
     #[command(flatten)]
@@ -76,6 +82,12 @@ enum Command {
     Pause(config::Switch),
     /// Let a paused queue's consumers go on
     Resume(config::Switch),
+    #[command(subcommand)]
+    Cron(cron::Command),
+    #[command(subcommand)]
+    Topic(topic::Command),
+    Transact(transact::Args),
+    Read(transact::Read),
     Digests(digests::Args),
     Doctor(doctor::Args),
     Export(export::Args),
@@ -156,6 +168,11 @@ async fn run(cli: Cli) -> Result {
         Command::Config(args) => args.run(client, output).await,
         Command::Pause(args) => args.set_paused(client, true).await,
         Command::Resume(args) => args.set_paused(client, false).await,
+        Command::Results(args) => args.run(client, output).await,
+        Command::Cron(command) => command.run(client, output).await,
+        Command::Topic(command) => command.run(client, output).await,
+        Command::Transact(args) => args.run(client, output).await,
+        Command::Read(args) => args.run(client, output).await,
         Command::Digests(args) => args.run(client, output).await,
         Command::Destroy(args) => args.run(client, output).await,
         Command::Workers(args) => args.run(client, output).await,

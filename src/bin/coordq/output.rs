@@ -63,6 +63,7 @@ impl Output {
                 "id": delivery.id(),
                 "title": delivery.title(),
                 "kind": delivery.kind(),
+                "key": delivery.key(),
                 "priority": delivery.priority(),
                 "headers": delivery.headers(),
                 "fields": delivery.fields(),

@@ -47,16 +47,23 @@ impl Args {
         let has_result = self.terms.result;
         let outcome = tokio::select! {
             biased;
-            () = delivery.lost() => Err(Failed::Blameless(Exit::failed("stopped, because the claim is in doubt"))),
-            outcome = deal_with(&delivery, self.command, self.terms, shutdown, output) => outcome,
+            () = delivery.lost() => Err(Failed::Blameless(Exit::failed(match delivery.is_cancelled() {
+                true => "stopped, because the message was cancelled",
+                false => "stopped, because the claim is in doubt",
+            }))),
+            outcome = deal_with(client, &delivery, self.command, self.terms, shutdown, output) => outcome,
         };
         match outcome {
             Ok(stdout) if has_result => Ok(delivery.ack_with(stdout).await?),
             Ok(_) => Ok(delivery.ack().await?),
-            Err(failed @ (Failed::Blameless(_) | Failed::Stopped)) => {
+            Err(failed @ (Failed::Blameless(_) | Failed::Stopped | Failed::Outraced(_))) => {
                 // Closing the client waits for it, and says so if it fails.
                 drop(delivery.release());
-                Err(if let Failed::Blameless(exit) = failed { exit } else { interrupted() })
+                Err(match failed {
+                    Failed::Blameless(exit) => exit,
+                    Failed::Outraced(cause) => Exit::failed(cause).and("the message stays"),
+                    _ => interrupted(),
+                })
             }
             Err(Failed::Attempt(error)) => {
                 Err(delivery.fail(&error).await.map_or_else(Exit::from, |()| Exit::failed(error)))
@@ -69,6 +76,7 @@ impl Args {
 }
 
 async fn deal_with(
+    client: &Client,
     delivery: &Delivery<Raw>,
     command: Vec<OsString>,
     terms: Terms,
@@ -84,5 +92,5 @@ async fn deal_with(
             written = output.commit() => written.map(|()| Raw::default()).map_err(unwritten),
         };
     }
-    Program::new(command, terms).map_err(Failed::Blameless)?.run(delivery, stop).await
+    Program::new(client, command, terms).map_err(Failed::Blameless)?.run(delivery, stop).await
 }

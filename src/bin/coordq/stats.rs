@@ -19,6 +19,7 @@ const HEADER: &[&str] = &[
     "RUNNING",
     "SCHEDULED",
     "RETRYING",
+    "WAITING",
     "HELD",
     "DEAD",
     "COMPLETED",
@@ -113,6 +114,13 @@ impl Args {
         if output.is_json {
             return rows.iter().for_each(|(name, rates, stats)| output.json(&self.object(name, *rates, stats)));
         }
+        let blocked = rows.iter().filter(|(.., stats)| stats.blocked_keys > 0).map(|(name, _, stats)| {
+            format!(
+                "{name:?} has keys that a dead message blocks: {}. `coordq ls --blocking` shows them",
+                stats.blocked_keys
+            )
+        });
+        let blocked: Vec<String> = blocked.collect();
         if rows.len() > 1 {
             let mut total: Stats = rows.iter().map(|(.., stats)| stats).sum();
             total.paused = false;
@@ -121,6 +129,7 @@ impl Args {
         }
         let header = [HEADER, if self.watch { RATES } else { &[] }].concat();
         output.line(table(&header, rows.into_iter().map(|(name, rates, stats)| self.row(name, rates, &stats))));
+        blocked.iter().for_each(|warning| output.line(text::painted(warning, text::BAD)));
     }
 
     fn object(&self, name: &str, rates: Rates, stats: &Stats) -> serde_json::Value {
@@ -130,6 +139,8 @@ impl Args {
             "running": stats.running,
             "scheduled": stats.scheduled,
             "retrying": stats.retrying,
+            "waiting": stats.waiting,
+            "blocked_keys": stats.blocked_keys,
             "held": stats.held,
             "dead": stats.dead,
             "published": stats.published,
@@ -149,8 +160,9 @@ impl Args {
     }
 
     fn row(&self, name: String, rates: Rates, stats: &Stats) -> (Style, Vec<String>) {
-        let Stats { ready, running, scheduled, retrying, held, dead, completed, .. } = *stats;
-        let counts = [ready, running, scheduled, retrying, held, dead, completed].map(|count| count.to_string());
+        let Stats { ready, running, scheduled, retrying, waiting, held, dead, completed, .. } = *stats;
+        let counts =
+            [ready, running, scheduled, retrying, waiting, held, dead, completed].map(|count| count.to_string());
         let consumers = format!("{}{}", stats.consumers, if stats.paused { " (paused)" } else { "" });
         let rest = [size(stats.bytes), or_dash(stats.oldest_ready.map(age)), consumers];
         let rates =

@@ -19,9 +19,10 @@ const LAST_GASP: Duration = Duration::from_millis(400);
 
 const ABOUT_THE_COMMAND: &str = "\
 CMD runs with no shell. The payload is its stdin, and COORDQ_ID, COORDQ_ATTEMPT, COORDQ_TOKEN, COORDQ_QUEUE, COORDQ_KIND, \
-COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set. Exit code 0 completes the message, 65 makes it dead, and any other \
+COORDQ_KEY, COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set. Exit code 0 completes the message, 65 makes it dead, and any other \
 spends an attempt, with the end of its stderr as the error. Its process group gets SIGTERM and then SIGKILL if its time is \
-up, its claim is in doubt or the worker dies.
+up, its message is cancelled, its claim is in doubt or the worker dies. A line of stderr that begins with `coordq-progress:` \
+is shown by `coordq get`.
 
 A line for each message goes to stderr, as JSON with --json. A first SIGTERM or Ctrl-C lets running commands finish, and a \
 second ends them at once.";
@@ -44,7 +45,7 @@ pub struct Args {
     /// Stop after this many runs, failed ones included
     #[arg(long, value_name = "N")]
     count: Option<u64>,
-    /// Stop when no message is ready, running or retrying, here or elsewhere
+    /// Stop when no message is ready, running, retrying or waiting behind one of those, here or elsewhere
     #[arg(long)]
     until_empty: bool,
     /// Stop when there is nothing to do right now
@@ -69,10 +70,11 @@ pub struct Args {
 impl Args {
     pub async fn run(self, client: &Client) -> Result {
         let queue = existing::or_new(client, &self.queue).await?.only_kinds(&self.kind)?;
+        let takes_stdout = self.terms.takes_stdout();
         let (has_result, ending) = (self.terms.result, self.terms.kill_after.saturating_add(LAST_GASP));
         let (fatal, mut fatal_seen) = watch::channel(None);
         let shift = Arc::new(Shift {
-            program: Program::new(self.command, self.terms)?,
+            program: Program::new(client, self.command, self.terms)?,
             fatal,
             time_is_up: CancellationToken::new(),
         });
@@ -100,7 +102,7 @@ impl Args {
         let wind_down = async {
             let why = tokio::select! {
                 () = shutdown_signal() => "stopping; running commands may finish, unless you signal again",
-                () = reader_gone(), if !has_result => "stopping, because nothing reads stdout any more",
+                () = reader_gone(), if !takes_stdout => "stopping, because nothing reads stdout any more",
                 Ok(()) = fatal_seen.changed() => "stopping, because the command cannot start",
             };
             tracing::info!(running = shift.program.groups.count(), "{why}");
@@ -154,6 +156,7 @@ impl Shift {
                 Err(error.into()),
             ),
             Err(Failed::Permanently(error)) => ("dead", Some(error.clone()), Err(Failure::permanent(error))),
+            Err(Failed::Outraced(error)) => ("released", Some(error), Err(Failure::release())),
             Err(Failed::Stopped) => ("released", Some("the worker is stopping".into()), Err(Failure::release())),
             Err(Failed::Blameless(exit)) => {
                 self.fatal.send_replace(Some(exit.clone()));
@@ -174,6 +177,9 @@ struct LogLine<'a> {
 
 impl Drop for LogLine<'_> {
     fn drop(&mut self) {
+        if self.job.is_cancelled() {
+            (self.outcome, self.error) = ("dead", Some("it was cancelled".into()));
+        }
         let (job, outcome, took_ms) = (self.job, self.outcome, self.since.elapsed().as_millis() as u64);
         let (queue, id, kind, title, attempt) = (job.queue(), job.id(), job.kind(), job.title(), job.attempt());
         match self.error.as_deref() {

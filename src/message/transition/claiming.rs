@@ -15,7 +15,7 @@ pub(crate) fn claim(queue: Generation, slots: &[Slot], lock: &Lock) -> Change {
         .ops
         .extend(runs.map(|run| Op::CreateRun { paths: run.iter().map(Slot::lock).collect(), data: lock.clone() }));
     for (slot, path) in slots.iter().filter_map(|slot| Some((slot, slot.run_lock()?))) {
-        let holder = RunLock { place: slot.bucket.place.to_string(), name: slot.path.split().1.to_owned() };
+        let holder = RunLock { place: slot.bucket.place.to_string(), name: slot.name().to_owned() };
         change.ops.push(Op::Create { path, data: codec::encode(&holder) });
     }
     change.tally.add(Row::Locks, slots.len() as i64);
@@ -47,10 +47,10 @@ pub(crate) fn crash(message: &Stored, lock: &Lock) -> Change {
     change
 }
 
-/// From here on, the owner's death counts against this message.
-pub(crate) fn start_suspect(message: &Stored, lock: &Lock) -> Change {
+/// Says that the message has started, so that the owner's death counts against it, and how far it has come.
+pub(crate) fn report(message: &Stored, lock: &Lock, progress: Option<String>) -> Change {
     let mut change = Change::new(message.queue());
-    let data = codec::encode(&Lock { is_waiting_if_suspect: false, ..lock.clone() });
+    let data = codec::encode(&Lock { is_waiting_if_suspect: false, progress, ..lock.clone() });
     change.ops.push(Op::WriteOwned { path: message.slot.lock(), data, is_new: false });
     change
 }

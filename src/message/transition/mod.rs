@@ -7,12 +7,12 @@ mod waiting;
 
 use bytes::Bytes;
 
-pub(crate) use self::claiming::{claim, crash, free_digest, release, start_suspect, unlock};
+pub(crate) use self::claiming::{claim, crash, free_digest, release, report, unlock};
 pub(crate) use self::publishing::{Supersedes, publish, restore, restore_digest};
-pub(super) use self::settling::{KEPT_ERRORS, shorten};
-pub(crate) use self::settling::{Occasion, Verdict, settle};
-pub(crate) use self::waiting::{delete, hold, merge, promote, retry, unhold};
-use super::{Change, Label, MessageId, Pointer, Record, Stored};
+pub(super) use self::settling::KEPT_ERRORS;
+pub(crate) use self::settling::{Occasion, Verdict, settle, shorten};
+pub(crate) use self::waiting::{admit, delete, free_key, hold, merge, promote, retry, unhold};
+use super::{Change, End, KeyHash, Label, LineId, MessageId, Pointer, Record, Stored};
 use crate::codec;
 use crate::layout::{Log, Place};
 use crate::store::Op;
@@ -37,16 +37,17 @@ fn take(message: &Stored, grip: Grip) -> Change {
         Grip::Lock => Op::DeleteOwned { path },
         Grip::None => Op::Delete { path, version: Some(message.version) },
     });
-    change.tally.note(message.log(), -1, message.record.bytes());
+    change.tally.note(message.log(), -1, &message.record);
     change
 }
 
 /// Starts a change to a message that the sender does not hold, and keeps it from those who need not check the message
-/// itself: its claimant, or whoever promotes its bucket.
+/// itself: its claimant, or whoever promotes its bucket or ushers the waiting.
 fn guard(message: &Stored) -> Change {
     let mut change = Change::new(message.queue());
     match message.log() {
         Log::Ready(_) => change.ops.push(Op::Absent { path: message.slot.lock() }),
+        Log::Waiting => change.touches = Some(change.queue.ends()),
         log if log.is_timed() => change.touches = Some(message.slot.bucket.messages.clone()),
         _ => {}
     }
@@ -55,7 +56,7 @@ fn guard(message: &Stored) -> Change {
 
 /// Puts a message that was taken at the end of `log`, as `record`.
 fn put(change: &mut Change, message: &Stored, log: Log, mut record: Record) {
-    let Label { uid, moves, .. } = message.slot.label;
+    let (Label { uid, moves, .. }, log) = (message.slot.label, record.route(log));
     let is_new = record.origin.replace(message.id().origin.to_string()).is_none();
     let data = codec::encode(&Pointer::to(MessageId { origin: Place { log, bucket: 0 }, uid }));
     let index = Op::WriteOwned { path: change.queue.index(uid), data, is_new };
@@ -67,11 +68,12 @@ fn put(change: &mut Change, message: &Stored, log: Log, mut record: Record) {
 
 fn enter(change: &mut Change, log: Log, label: Label, record: &Record, pointer: Option<Op>) {
     let data: Bytes = codec::encode(record);
-    let bytes = data.len() + record.body_bytes as usize + record.result_bytes.unwrap_or(0) as usize;
+    let bytes = data.len() + record.body_bytes as usize + record.side_bytes();
     let due_ms = record.due_at_ms.filter(|_| log.is_timed());
-    let label = Label { kib: (bytes / 1024) as u16, due_ms, ..label };
+    let key = record.key.as_deref().filter(|_| log == Log::Waiting).map(KeyHash::of);
+    let label = Label { kib: (bytes / 1024) as u16, due_ms, key, ..label };
     change.append(log, (label.to_string().into(), data), pointer);
-    change.tally.note(log, 1, record.bytes());
+    change.tally.note(log, 1, record);
 }
 
 /// Removes what else belongs to a message that was taken. These come and go with it, so whatever guards it guards them.
@@ -80,10 +82,28 @@ fn discard(change: &mut Change, message: &Stored) {
     let parts = [message.slot.body(), message.result(), index];
     change.ops.extend(parts.into_iter().flatten().map(|path| Op::DeleteOwned { path }));
     drop_digest(change, message);
+    finish(change, message);
+}
+
+/// A message is completed or deleted, so whatever waits for it may go on, and it needs its parents no more.
+fn finish(change: &mut Change, message: &Stored) {
+    let uid = message.slot.label.uid;
+    change.finishes = (message.log() != Log::Completed).then_some(uid);
+    pass_turn(change, message);
+    if let Some(dependency) = &message.record.dependency {
+        let parts = dependency.pins(change.queue, uid).chain(message.parents());
+        change.ops.extend(parts.map(|path| Op::DeleteOwned { path }));
+    }
+}
+
+fn pass_turn(change: &mut Change, message: &Stored) {
+    if let Some((key, turn)) = message.record.key.as_ref().zip(message.record.turn) {
+        change.ends.push(End::new(LineId::Key(KeyHash::of(key)), turn.saturating_add(1)));
+    }
 }
 
 fn drop_digest(change: &mut Change, message: &Stored) {
-    change.ops.extend(message.digest().filter(|_| !message.log().has_ended()).map(|path| Op::DeleteOwned { path }));
+    change.ops.extend(message.digest().filter(|_| !message.has_ended()).map(|path| Op::DeleteOwned { path }));
 }
 
 /// Where a message goes that waits for nothing but its time.

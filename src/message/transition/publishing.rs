@@ -8,7 +8,7 @@ use crate::env::ms_after;
 use crate::layout::{Log, Place};
 use crate::message::kinds::hash_of;
 use crate::message::portable::Portable;
-use crate::message::{Change, Draft, Label, MessageId, Pointer, Record, Row, Stored, Unique, Uniqueness};
+use crate::message::{Change, Draft, Label, MessageId, Pointer, Record, Row, Stored, Unique, Uniqueness, parents};
 use crate::name::Priority;
 use crate::store::{Op, Version};
 use crate::token::{Digest, Generation, Uid};
@@ -43,6 +43,7 @@ pub(crate) fn publish(
     };
     let (mut record, label) = describe(draft, uid, uniqueness, past);
     let log = if options.is_held { Log::Held } else { log_by_time(&mut record, now_ms) };
+    let log = record.route(log);
     let mut change = old.and_then(|old| old.replaced.as_ref()).map_or_else(|| Change::new(queue), delete);
     let pointer = uniqueness.filter(|&(unique, _)| unique != Unique::WhileRunning).map(|(unique, digest)| {
         let mut pointer = Pointer::to(MessageId { origin: Place { log, bucket: 0 }, uid });
@@ -60,6 +61,7 @@ pub(crate) fn publish(
     });
     enter(&mut change, log, label, &record, pointer);
     change.ops.extend(body(queue, draft, &label));
+    change.ops.extend(dependency_parts(queue, draft, uid));
     change.tally.published = 1;
     (change, log)
 }
@@ -82,6 +84,7 @@ pub(crate) fn restore(queue: Generation, message: &Portable, salt: u16, is_large
         message.digest().map(|digest| Op::Create { path: queue.digest(digest), data: codec::encode(&pointer) }),
     );
     change.ops.extend(result.clone().map(|data| Op::WriteOwned { path: queue.result(id.uid), data, is_new: true }));
+    change.ops.extend(dependency_parts(queue, draft, id.uid));
     (change.tally.published, change.tally.completed) = (1, (*log == Log::Completed).into());
     let Some(body) = body(queue, draft, &label) else { return (change, None) };
     let ahead = is_large.then(|| Change { ops: vec![body.clone()], makes_dirs: true, ..Change::new(queue) });
@@ -106,6 +109,8 @@ fn describe(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>, past:
         body_bytes: if has_body { draft.payload.len() as u32 } else { 0 },
         title: options.title.as_ref().map(|title| title.as_str().to_owned()),
         kind: options.kind.as_ref().map(|kind| kind.as_str().to_owned()),
+        key: options.key.as_ref().map(|key| key.as_str().to_owned()),
+        dependency: parents::describe(&options.parents).map(|(dependency, _)| Box::new(dependency)),
         priority_level: (options.priority != Priority::default()).then_some(options.priority.level().into()),
         headers: options.headers.clone(),
         max_attempts: options.max_attempts,
@@ -121,4 +126,11 @@ fn describe(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>, past:
 
 fn body(queue: Generation, draft: &Draft, label: &Label) -> Option<Op> {
     label.has_body.then(|| Op::WriteOwned { path: queue.body(label.uid), data: draft.payload.clone(), is_new: true })
+}
+
+/// The list of its parents, and the pins that keep their results.
+fn dependency_parts(queue: Generation, draft: &Draft, uid: Uid) -> Vec<Op> {
+    let Some((dependency, list)) = parents::describe(&draft.options.parents) else { return Vec::new() };
+    let parts = dependency.pins(queue, uid).map(|pin| (pin, Bytes::new())).chain([(queue.parents(uid), list)]);
+    parts.map(|(path, data)| Op::WriteOwned { path, data, is_new: true }).collect()
 }

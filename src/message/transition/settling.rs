@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{Grip, discard, put, take};
+use super::{Grip, discard, finish, pass_turn, put, take};
 use crate::env::{Env, ms_after};
 use crate::layout::Log;
 use crate::message::{Change, ErrorRecord, Record, RunRecord, Stored};
@@ -31,6 +31,10 @@ pub(crate) enum Verdict {
     },
     /// Makes it dead without its having run.
     Bury {
+        reason: String,
+    },
+    /// Makes it dead because someone said so.
+    Cancel {
         reason: String,
     },
     Snooze {
@@ -71,7 +75,12 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
     }
     record.attempts =
         record.attempts.saturating_add(matches!(verdict, Verdict::Fail { .. } | Verdict::Reject { .. }).into());
-    if let Verdict::Fail { error, .. } | Verdict::Reject { error } | Verdict::Bury { reason: error } = &verdict {
+    record.is_cancelled = matches!(verdict, Verdict::Cancel { .. });
+    if let Verdict::Fail { error, .. }
+    | Verdict::Reject { error }
+    | Verdict::Bury { reason: error }
+    | Verdict::Cancel { reason: error } = &verdict
+    {
         record.errors.drain(..record.errors.len().saturating_sub(KEPT_ERRORS - 1));
         record.errors.push(ErrorRecord { at_ms: now_ms, host: host.to_owned(), text: shorten(error) });
     }
@@ -80,12 +89,20 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
             record.result_bytes = result.as_ref().map(|result| result.len() as u32);
             let path = change.queue.result(message.slot.label.uid);
             change.ops.extend(result.map(|data| Op::WriteOwned { path, data, is_new: true }));
+            finish(&mut change, message);
+            (record.turn, record.dependency) = (None, None);
             (Log::Completed, None)
         }
         Verdict::Fail { backoff, .. } if record.attempts < record.max_attempts.unwrap_or(settings.max_attempts) => {
             (Log::Retrying, Some(backoff.unwrap_or_else(|| settings.backoff(record.attempts, env.random()))))
         }
-        Verdict::Fail { .. } | Verdict::Reject { .. } | Verdict::Bury { .. } => (Log::Dead, None),
+        Verdict::Fail { .. } | Verdict::Reject { .. } | Verdict::Bury { .. } | Verdict::Cancel { .. } => {
+            if !settings.dead_blocks_key {
+                pass_turn(&mut change, message);
+                record.turn = None;
+            }
+            (Log::Dead, None)
+        }
         Verdict::Snooze { delay } => (Log::Scheduled, Some(delay)),
     };
     record.due_at_ms = delay.map(|delay| ms_after(now_ms, delay));

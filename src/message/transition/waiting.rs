@@ -1,6 +1,6 @@
 //! Changes to messages that nobody is running.
 
-use super::{Grip, discard, guard, log_by_time, put, take};
+use super::{Grip, discard, guard, log_by_time, pass_turn, put, take};
 use crate::codec;
 use crate::layout::Log;
 use crate::message::{Change, Pointer, Record, Stored};
@@ -18,21 +18,37 @@ fn relocate(message: &Stored, log: Log, record: Record) -> Change {
     change
 }
 
-/// It keeps its due time, which applies again when it is let go.
+fn rewrite(message: &Stored, record: &Record) -> Change {
+    let (mut change, path) = (guard(message), message.slot.path.clone());
+    change.ops.push(Op::Update { path, data: codec::encode(record), version: Some(message.version) });
+    change.tally.note(message.log(), -1, &message.record);
+    change.tally.note(message.log(), 1, record);
+    change
+}
+
+/// It keeps its due time, which applies again when it is let go. One that is waiting keeps its place until its turn.
 pub(crate) fn hold(message: &Stored) -> Option<Change> {
-    (message.log() != Log::Held && !message.log().has_ended())
-        .then(|| relocate(message, Log::Held, message.record.clone()))
+    let (record, is_held) = (message.record.clone(), message.record.next_log().unwrap_or(message.log()) == Log::Held);
+    (!is_held && !message.has_ended()).then(|| match message.log() {
+        Log::Waiting => rewrite(message, &Record { bound_for: Some(Log::Held.to_string()), ..record }),
+        _ => relocate(message, Log::Held, record),
+    })
 }
 
 pub(crate) fn unhold(message: &Stored, now_ms: u64) -> Option<Change> {
     let mut record = message.record.clone();
+    if record.next_log() == Some(Log::Held) {
+        return Some(rewrite(message, &Record { bound_for: None, ..record }));
+    }
     (message.log() == Log::Held).then(|| relocate(message, log_by_time(&mut record, now_ms), record))
 }
 
 /// Makes it ready now. A dead one starts afresh, and conflicts on its digest if an equal has taken that since.
 pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
-    let (ready, mut record) =
-        (Log::Ready(message.record.priority()), Record { due_at_ms: None, ..message.record.clone() });
+    let (ready, mut record) = (
+        Log::Ready(message.record.priority()),
+        Record { due_at_ms: None, is_cancelled: false, ..message.record.clone() },
+    );
     if message.log() != Log::Dead {
         return message.log().is_timed().then(|| relocate(message, ready, record));
     }
@@ -46,11 +62,26 @@ pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
 
 /// Sets its fields, where it is.
 pub(crate) fn merge(message: &Stored, fields: String) -> Change {
-    let (mut change, record) = (guard(message), Record { fields, ..message.record.clone() });
-    let (path, data) = (message.slot.path.clone(), codec::encode(&record));
-    change.ops.push(Op::Update { path, data, version: Some(message.version) });
-    change.tally.note(message.log(), -1, message.record.bytes());
-    change.tally.note(message.log(), 1, record.bytes());
+    rewrite(message, &Record { fields, ..message.record.clone() })
+}
+
+/// Lets the key of a dead message move on without it.
+pub(crate) fn free_key(message: &Stored) -> Option<Change> {
+    message.record.turn.map(|_| {
+        let mut change = rewrite(message, &Record { turn: None, ..message.record.clone() });
+        pass_turn(&mut change, message);
+        change
+    })
+}
+
+/// Ends a message's wait: it has `turn` on its key, or else its parents have ended. The caller guards the waiting log.
+pub(crate) fn admit(message: &Stored, turn: Option<u64>, now_ms: u64) -> Change {
+    let (mut change, mut record) = (Change::new(message.queue()), Record { turn, ..message.record.clone() });
+    change.ops.push(Op::DeleteOwned { path: message.slot.path.clone() });
+    change.tally.note(Log::Waiting, -1, &message.record);
+    record.dependency.iter_mut().for_each(|dependency| dependency.is_met = true);
+    let log = record.next_log().unwrap_or_else(|| log_by_time(&mut record, now_ms));
+    put(&mut change, message, log, record);
     change
 }
 
@@ -62,7 +93,7 @@ pub(crate) fn promote(first: &Stored, more: &[Stored], bucket: &Node) -> Change 
     change.ops.push(Op::Update { path, data: bucket.data.clone(), version: Some(bucket.version) });
     for message in std::iter::once(first).chain(more) {
         change.ops.push(Op::DeleteOwned { path: message.slot.path.clone() });
-        change.tally.note(message.log(), -1, message.record.bytes());
+        change.tally.note(message.log(), -1, &message.record);
         let record = Record { due_at_ms: None, ..message.record.clone() };
         put(&mut change, message, Log::Ready(record.priority()), record);
     }

@@ -19,9 +19,13 @@ impl Keys {
         [&self.root, parent, "/:", name].concat()
     }
 
-    /// The prefix of a directory's children.
+    pub(super) fn of(&self, path: &Path) -> String {
+        path.outside_key().map_or_else(|| self.node(path.as_str()), str::to_owned)
+    }
+
+    /// The prefix of a directory's children. Outside the root, it takes in all descendants.
     pub(super) fn children(&self, dir: &Path) -> String {
-        [&self.root, dir.as_str(), "/:"].concat()
+        dir.outside_key().map_or_else(|| [&self.root, dir.as_str(), "/:"].concat(), |key| [key, "/"].concat())
     }
 
     /// The prefix of the keys that count a directory's appends.

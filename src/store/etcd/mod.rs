@@ -119,7 +119,7 @@ impl Store for Etcd {
     /// have been compacted away.
     async fn watch(&self, target: Target) -> Result<Watch> {
         let (key, options) = match &target {
-            Target::Node(path) => (self.keys.node(path.as_str()), WatchOptions::new()),
+            Target::Node(path) => (self.keys.of(path), WatchOptions::new()),
             Target::Children(dir) => (self.keys.children(dir), WatchOptions::new().with_prefix()),
             Target::Additions(dir) => {
                 (self.keys.children(dir), WatchOptions::new().with_prefix().with_filters([WatchFilterType::NoDelete]))

@@ -20,7 +20,7 @@ impl Etcd {
         freshness: Freshness,
     ) -> Result<Snapshot> {
         let get = |index: usize, options: GetOptions| match nodes.get(index) {
-            Some(node) => TxnOp::get(self.keys.node(node.as_str()), Some(options)),
+            Some(node) => TxnOp::get(self.keys.of(node), Some(options)),
             None => {
                 let prefix = self.keys.children(&dirs[index - nodes.len()]);
                 TxnOp::get(prefix, Some(options.with_prefix().with_keys_only()))

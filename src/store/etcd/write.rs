@@ -39,7 +39,7 @@ impl Etcd {
         for op in ops {
             plan.add(op, member).map_err(CommitError::NotApplied)?;
         }
-        plan.writes.extend(then_read.iter().map(|path| TxnOp::get(self.keys.node(path.as_str()), None)));
+        plan.writes.extend(then_read.iter().map(|path| TxnOp::get(self.keys.of(path), None)));
         let appended: Vec<&Path> = plan.appends.iter().map(|&(dir, _)| dir).collect();
         let reply = member.kv.clone().txn(plan.finish()).await.map_err(|error| {
             if errors::is_unapplied(&error) {
@@ -88,7 +88,7 @@ impl<'a> Plan<'a> {
 
     fn add(&mut self, op: &'a Op, member: &Member) -> Result<(), Error> {
         let keys = &self.etcd.keys;
-        let key = || keys.node(op.path().as_str());
+        let key = || keys.of(op.path());
         let (compare, write) = match op {
             Op::Create { data, .. } => (Some(absent(key())), Some(TxnOp::put(key(), data.to_vec(), None))),
             Op::CreateRun { paths, data } => {

@@ -2,6 +2,7 @@
 
 mod access;
 mod multi;
+mod reach;
 mod session;
 
 use std::sync::Arc;
@@ -13,6 +14,7 @@ use tokio::sync::watch;
 use zookeeper_client as zk;
 
 use self::access::Access;
+use self::reach::{Reach, unconfined};
 use super::credentials::Credentials;
 use super::keeper::Keeper;
 use super::probe::{Greeter, field, seconds_ahead};
@@ -52,9 +54,10 @@ impl ZooKeeper {
 impl Store for ZooKeeper {
     async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
         let transact = |client: zk::Client| async move {
+            let reach = Reach::to(client, &self.root, ops.iter().map(Op::path));
             // A session's requests are served in order, so the read can go before the write is answered.
             let (committed, read) =
-                tokio::join!(biased; multi::write(&client, &self.access, ops), multi::read(&client, then_read, &[]));
+                tokio::join!(biased; multi::write(&reach, &self.access, ops), multi::read(&reach, then_read, &[]));
             Ok(Committed { read: read.ok().map(|snapshot| snapshot.nodes), ..committed? })
         };
         self.keeper.call(transact).await?
@@ -77,14 +80,14 @@ impl Store for ZooKeeper {
             if freshness == Freshness::Latest {
                 client.sync("/").await?;
             }
-            multi::read(&client, nodes, dirs).await
+            multi::read(&Reach::to(client, &self.root, nodes.iter().chain(dirs)), nodes, dirs).await
         };
         self.keeper.call(read).await?.map_err(|error| self.access.translate(error))
     }
 
     async fn watch(&self, target: Target) -> Result<Watch> {
         let arm = |client: zk::Client| async move {
-            let watcher = arm(&client, &target).await.map_err(|error| self.access.translate(error))?;
+            let watcher = arm(client, &self.root, &target).await.map_err(|error| self.access.translate(error))?;
             Ok(watcher.changed().map(|_| Vec::new()).boxed())
         };
         self.keeper.watch(arm).await
@@ -129,12 +132,33 @@ impl Store for ZooKeeper {
         })
     }
 
+    fn has_directories(&self) -> bool {
+        true
+    }
+
+    fn check_key(&self, key: &str) -> Result<()> {
+        reach::check(key)
+    }
+
+    async fn create_ancestors(&self, path: &Path) -> Result<()> {
+        let parent = path.parent();
+        let Some(parent) = parent.outside_key().filter(|parent| !parent.is_empty()) else { return Ok(()) };
+        let create = |client: zk::Client| async move {
+            let client = unconfined(client);
+            match client.check_stat(parent).await? {
+                Some(_) => Ok(()),
+                None => client.mkdir(parent, &self.access.create(zk::CreateMode::Persistent)).await,
+            }
+        };
+        self.keeper.call(create).await?.map_err(|error| self.access.translate(error))
+    }
+
     async fn create_root(&self) -> Result<()> {
         let create = |client: zk::Client| async move {
             if client.check_stat("/").await?.is_some() {
                 return self.access.inherit(&client).await;
             }
-            let (Ok(unconfined) | Err(unconfined)) = client.clone().chroot("/");
+            let unconfined = unconfined(client.clone());
             // What lies above the root is not coordq's, so others are not shut out of it.
             if let Some((parent, _)) = self.root.rsplit_once('/').filter(|(parent, _)| !parent.is_empty())
                 && matches!(unconfined.check_stat(parent).await, Ok(None))
@@ -159,11 +183,13 @@ impl Store for ZooKeeper {
 }
 
 /// Watches are one-shot, because the client does not restore persistent ones after a reconnect.
-async fn arm(client: &zk::Client, target: &Target) -> Result<zk::OneshotWatcher, zk::Error> {
-    let dir = match target {
-        Target::Node(path) => return Ok(client.check_and_watch_stat(wire(path)).await?.1),
-        Target::Children(dir) | Target::Additions(dir) => wire(dir),
-    };
+async fn arm(client: zk::Client, root: &str, target: &Target) -> Result<zk::OneshotWatcher, zk::Error> {
+    let (Target::Node(path) | Target::Children(path) | Target::Additions(path)) = target;
+    let reach = Reach::to(client, root, std::iter::once(path));
+    let (client, dir) = (&reach.client, &*reach.wire(path));
+    if matches!(target, Target::Node(_)) {
+        return Ok(client.check_and_watch_stat(dir).await?.1);
+    }
     loop {
         match client.list_and_watch_children(dir).await {
             Err(zk::Error::NoNode) => {}
@@ -174,8 +200,4 @@ async fn arm(client: &zk::Client, target: &Target) -> Result<zk::OneshotWatcher,
             return Ok(watcher);
         }
     }
-}
-
-fn wire(path: &Path) -> &str {
-    if path.as_str().is_empty() { "/" } else { path.as_str() }
 }

@@ -3,7 +3,7 @@
 use zookeeper_client as zk;
 
 use super::access::Access;
-use super::wire;
+use super::reach::Reach;
 use crate::store::{Child, CommitError, Committed, Node, Op, Path, Snapshot, Version, appended_number, in_order};
 
 /// Versions wrap round, and a check for -1 matches anything. So an update from here writes twice, to step over it.
@@ -13,10 +13,10 @@ pub(super) fn next_version(version: Version) -> Option<Version> {
     (version != BEFORE_WILDCARD).then(|| Version((version.0 as i32).wrapping_add(1).into()))
 }
 
-pub(super) async fn write(client: &zk::Client, access: &Access, ops: &[Op]) -> Result<Committed, CommitError> {
-    let mut multi = client.new_multi_writer();
+pub(super) async fn write(reach: &Reach<'_>, access: &Access, ops: &[Op]) -> Result<Committed, CommitError> {
+    let mut multi = reach.client.new_multi_writer();
     for op in ops {
-        add(&mut multi, access, op).map_err(|error| CommitError::NotApplied(access.translate(error)))?;
+        add(&mut multi, reach, access, op).map_err(|error| CommitError::NotApplied(access.translate(error)))?;
     }
     let mut results = multi.commit().await.map_err(|error| classify(access, error))?.into_iter();
     let mut committed = Committed::new(0, Version(0));
@@ -47,14 +47,14 @@ fn requests(op: &Op) -> usize {
     }
 }
 
-fn add(multi: &mut zk::MultiWriter<'_>, access: &Access, op: &Op) -> Result<(), zk::Error> {
+fn add(multi: &mut zk::MultiWriter<'_>, reach: &Reach<'_>, access: &Access, op: &Op) -> Result<(), zk::Error> {
     let expected = |version: &Option<Version>| version.map(|Version(version)| version as i32);
-    let (path, persistent) = (op.path().as_str(), access.create(zk::CreateMode::Persistent));
+    let (path, persistent) = (&*reach.wire(op.path()), access.create(zk::CreateMode::Persistent));
     match op {
         Op::WriteOwned { data, is_new: false, .. } => multi.add_set_data(path, data, None),
         Op::Create { data, .. } | Op::WriteOwned { data, .. } => multi.add_create(path, data, &persistent),
         Op::CreateRun { paths, data } => {
-            paths.iter().try_for_each(|path| multi.add_create(path.as_str(), data, &persistent))
+            paths.iter().try_for_each(|path| multi.add_create(&reach.wire(path), data, &persistent))
         }
         Op::Append { label, data, .. } => multi.add_create(
             &[path, "/", label, "."].concat(),
@@ -88,10 +88,10 @@ fn classify(access: &Access, error: zk::MultiWriteError) -> CommitError {
     }
 }
 
-pub(super) async fn read(client: &zk::Client, nodes: &[Path], dirs: &[Path]) -> Result<Snapshot, zk::Error> {
-    let mut multi = client.new_multi_reader();
-    nodes.iter().try_for_each(|path| multi.add_get_data(wire(path)))?;
-    dirs.iter().try_for_each(|path| multi.add_get_children(wire(path)))?;
+pub(super) async fn read(reach: &Reach<'_>, nodes: &[Path], dirs: &[Path]) -> Result<Snapshot, zk::Error> {
+    let mut multi = reach.client.new_multi_reader();
+    nodes.iter().try_for_each(|path| multi.add_get_data(&reach.wire(path)))?;
+    dirs.iter().try_for_each(|path| multi.add_get_children(&reach.wire(path)))?;
     let mut snapshot = Snapshot::default();
     for result in multi.commit().await? {
         match result {

@@ -112,7 +112,8 @@ impl Chaos {
         let partition = Partition::prepare(&mut cluster).await;
         let cluster = cluster.start(&[]).await;
         let Config { session_timeout, orphan_grace: grace, .. } = Config::parse(&cluster.url(options)).unwrap();
-        let terms = Terms { session_timeout, grace, tolerated: session_timeout / 2, is_orderly: false };
+        let terms =
+            Terms { session_timeout, grace, tolerated: session_timeout / 2, is_orderly: false, is_limited: false };
         let script = Script {
             queues: 2,
             gap: Duration::from_millis(300),
@@ -122,6 +123,10 @@ impl Chaos {
             long_jobs: u32::MAX,
             max_messages: 250_000,
             pauses: false,
+            waits: false,
+            extras: false,
+            max_running: None,
+            per_second: None,
         };
         let stage = Stage { script, start: SystemTime::now(), journal: cluster.dir.path().join("journal") };
         stage.cast(Role::Founder, &cluster.url(options)).finish().await;

@@ -114,7 +114,9 @@ pub async fn plays_a_part() -> bool {
     match Client::connect(url).await {
         Ok(client) => {
             let dice = Mutex::new(fastrand::Rng::new());
-            Actor { client, process, script, record, dice, stop, long_jobs: 0.into() }.play(role).await;
+            Actor { client, process, script, record, dice, stop, long_jobs: 0.into(), parents: Default::default() }
+                .play(role)
+                .await;
         }
         Err(error) => assert_eq!(error.kind(), ErrorKind::Unavailable, "{error}"),
     }

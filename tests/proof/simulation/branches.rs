@@ -28,6 +28,11 @@ pub const RARE: &[&str] = &[
     "a publish takes over a digest",
     "removed kept completions to make room in a full queue",
     "not claiming until the store has room",
+    "a settle goes by newer rules",
+    "claimed a message that was cancelled",
+    "lost a race to usher",
+    "lost a race for a tick",
+    "every permit is taken",
 ];
 
 thread_local!(static COUNTS: RefCell<Counts> = RefCell::default());

@@ -78,6 +78,11 @@ impl Plan {
         let mishaps = [Delayed, ReplyDelayed, RequestLost, ReplyLost, LandsLate, WatchDropped];
         let faults =
             [Kill, Kill, Freeze, Freeze, Cut, Cut, Outage, StaleReads, SpuriousWatches, ClockStep, Shutdown, FullStore];
+        let faults: Vec<Fault> = faults.into_iter().filter(|_| dice.bool()).collect();
+        let max_running = (dice.u8(..4) == 0).then(|| dice.u32(1..=3));
+        // A clock that steps forward may start one more message.
+        let per_second = (dice.u8(..4) == 0 && !faults.contains(&ClockStep)).then_some(20);
+        let is_limited = max_running.or(per_second).is_some();
         Self {
             cast,
             script: Script {
@@ -89,17 +94,27 @@ impl Plan {
                 long_jobs: 3,
                 max_messages: [12, 40, 1000][dice.usize(..3)],
                 pauses: dice.bool(),
+                waits: dice.bool(),
+                extras: dice.u8(..3) == 0,
+                max_running,
+                per_second,
             },
             // Less the time between proofs of life, the margin, and what it takes to return.
-            terms: Terms { session_timeout, grace, tolerated: (session_timeout + grace) - ms(1300), is_orderly },
-            habits: Habits { is_like_etcd: dice.bool(), max_conditions: [20, 112][dice.usize(..2)] },
+            terms: Terms {
+                session_timeout,
+                grace,
+                tolerated: (session_timeout + grace) - ms(1300),
+                is_orderly,
+                is_limited,
+            },
+            habits: Habits { is_like_etcd: dice.bool(), max_conditions: [24, 112][dice.usize(..2)] },
             request_timeout: ms([2000, 30_000][dice.usize(..2)]),
             bucket_size: dice.u64(2..=6),
             latency_ms: [1, 4, 12][dice.usize(..3)],
             storm_ms: dice.u64(2000..12_000),
             mishaps: mishaps.into_iter().filter(|_| dice.bool()).collect(),
             mishap_odds: [5, 15, 60][dice.usize(..3)],
-            faults: faults.into_iter().filter(|_| dice.bool()).collect(),
+            faults,
             fault_gap_ms: [600, 1500, 4000][dice.usize(..3)],
         }
     }

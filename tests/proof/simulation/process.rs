@@ -109,8 +109,16 @@ impl Process {
             }
         });
         let (client, dice) = (Client::start(ctx), Mutex::new(dice));
-        let actor =
-            Actor { client, process: id, script: plan.script, record, dice, stop: stop.clone(), long_jobs: 0.into() };
+        let actor = Actor {
+            client,
+            process: id,
+            script: plan.script,
+            record,
+            dice,
+            stop: stop.clone(),
+            long_jobs: 0.into(),
+            parents: Default::default(),
+        };
         let main = tokio::spawn(actor.play(role));
         drop(_entered);
         Self { id, role, stop, clock, frozen_until_ms: 0, ran_until_ms: now_ms, is_dead, main, runtime }

@@ -10,9 +10,11 @@ use crate::layout::Log;
 use crate::message::{Label, Record};
 use crate::proof::actors::Payload;
 use crate::proof::history::What;
+use crate::rules::Rules;
 use crate::store::memory::MemoryServer;
 use crate::store::{Child, Committed, Node, Op, Path, Target, Version};
-use crate::token::Uid;
+use crate::suite::site::text;
+use crate::token::{Generation, Uid};
 
 pub struct Leader {
     pub server: MemoryServer,
@@ -20,6 +22,8 @@ pub struct Leader {
     log: Vec<(u64, Vec<Op>, u64)>,
     /// How many nodes each message has.
     places: BTreeMap<Uid, i32>,
+    /// When the claims under a rate were made.
+    starts: Vec<u64>,
     /// What the commits have shown, for the history.
     pub news: Vec<What>,
 }
@@ -42,7 +46,13 @@ struct Armed {
 
 impl Leader {
     pub fn new() -> Self {
-        Self { server: MemoryServer::new(), log: Vec::new(), places: BTreeMap::new(), news: Vec::new() }
+        Self {
+            server: MemoryServer::new(),
+            log: Vec::new(),
+            places: BTreeMap::new(),
+            starts: Vec::new(),
+            news: Vec::new(),
+        }
     }
 
     pub fn position(&self) -> usize {
@@ -52,6 +62,7 @@ impl Leader {
     pub fn commit(&mut self, ops: Vec<Op>, session: u64, now_ms: u64) -> Option<Committed> {
         let committed = self.server.commit(&ops, session)?;
         self.audit(&ops);
+        self.audit_claim(&ops, now_ms);
         self.log.push((now_ms, ops, session));
         Some(committed)
     }
@@ -88,16 +99,40 @@ impl Leader {
         paths.split_off(1)
     }
 
+    fn audit_claim(&mut self, ops: &[Op], now_ms: u64) {
+        let taken: Vec<&Path> =
+            ops.iter().filter(|op| matches!(op, Op::CreateRun { .. })).flat_map(Op::paths).collect();
+        let (queues, tree) =
+            (taken.iter().filter_map(|lock| Generation::parse(lock.as_str().split('/').nth(2)?)), &self.server.tree);
+        for queue in BTreeSet::from_iter(queues) {
+            let settings = Rules::decode(queue, &tree.read(&queue.settings()).unwrap()).unwrap().settings;
+            let locks: usize =
+                tree.list(&queue.locks()).iter().map(|dir| tree.list(&queue.locks().join(&dir.name)).len()).sum();
+            let own = taken.iter().filter(|lock| lock.as_str().starts_with(queue.dir().as_str()));
+            self.starts.extend(own.filter(|_| settings.rate.is_some()).map(|_| now_ms));
+            // A claim may be delayed until just before the next, but the one after that was planned later still.
+            let is_too_fast =
+                |rate: crate::Rate| matches!(self.starts[..], [.., a, _, c] if (c - a + 3) * 1000 < rate.interval_us());
+            if settings.max_running.is_some_and(|most| locks > most as usize) || settings.rate.is_some_and(is_too_fast)
+            {
+                self.news.push(What::OverLimit { claims: format!("{locks} locks, taken at {:?}", self.starts) });
+            }
+        }
+    }
+
     fn audit(&mut self, ops: &[Op]) {
         let (mut changes, mut appended) = (BTreeMap::<Uid, i32>::new(), BTreeSet::new());
+        let mut tags = BTreeMap::<String, usize>::new();
         for op in ops {
             match op {
                 Op::Append { dir, label, data } => {
                     let label = Label::parse(&format!("{label}.0")).unwrap();
                     *changes.entry(label.uid).or_default() += 1;
                     appended.insert(label.uid);
-                    if label.moves == 0 {
-                        self.news.push(What::Committed { message: number_of(dir, data, label, ops) });
+                    match (label.moves == 0).then(|| number_or_tag(dir, data, label, ops)) {
+                        Some(Ok(message)) => self.news.push(What::Committed { message }),
+                        Some(Err(tag)) => *tags.entry(tag).or_default() += 1,
+                        None => {}
                     }
                 }
                 Op::Delete { path, .. } | Op::DeleteOwned { path } => {
@@ -109,6 +144,7 @@ impl Leader {
                 _ => {}
             }
         }
+        self.news.extend(tags.into_iter().map(|(tag, copies)| What::Tagged { tag, copies }));
         for (uid, change) in changes {
             let before = self.places.get(&uid).copied();
             let places = before.unwrap_or(0) + change;
@@ -120,7 +156,7 @@ impl Leader {
     }
 }
 
-fn number_of(dir: &Path, data: &bytes::Bytes, label: Label, ops: &[Op]) -> u64 {
+fn number_or_tag(dir: &Path, data: &bytes::Bytes, label: Label, ops: &[Op]) -> Result<u64, String> {
     let record: Record =
         codec::decode(dir, &Node { data: data.clone(), version: Version::default(), commit: 0 }).unwrap();
     let uid = label.uid.to_string();
@@ -128,7 +164,8 @@ fn number_of(dir: &Path, data: &bytes::Bytes, label: Label, ops: &[Op]) -> u64 {
         Op::WriteOwned { path, data, .. } if label.has_body && path.split().1 == uid => Some(data),
         _ => None,
     });
-    serde_json::from_slice::<Payload>(body.unwrap_or(&record.payload)).unwrap().number
+    let tag = || record.headers.get("coordq-tick").map_or_else(|| text(&record.payload), |tick| format!("tick {tick}"));
+    serde_json::from_slice::<Payload>(body.unwrap_or(&record.payload)).map(|payload| payload.number).map_err(|_| tag())
 }
 
 impl Follower {

@@ -4,48 +4,57 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::{ReapLimits, evict, reap};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
 use crate::message::{Draft, Row, Tally, Unique};
 use crate::owner::Census;
-use crate::store::Version;
+use crate::rules::Rules;
 use crate::token::Generation;
-use crate::upkeep::{ReapLimits, evict, reap};
 
 /// A count is good for a large share of the room for this long, and after that for one batch.
 const FRESH: Duration = Duration::from_secs(1);
 const BATCH_MESSAGES: u64 = 1000;
 const BATCH_BYTES: u64 = 1 << 20;
 
-pub(super) struct Room {
+pub(crate) struct Room {
     pub queue: Generation,
-    /// The version of the settings that the limits came from.
-    pub settings: Version,
+    /// That the limits came from.
+    pub rules: Rules,
     messages: u64,
     bytes: u64,
     lasting_digests: u64,
     counted: Instant,
 }
 
-/// What one message takes.
-#[derive(Clone, Copy)]
-pub(super) struct Need {
+/// What some messages take.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Need {
+    messages: u64,
     bytes: u64,
-    /// 1 if it is unique for a period. Such digests have the same limit as messages, and a count of their own.
+    /// Those that are unique for a period. Their digests have the same limit as messages, and a count of their own.
     lasting_digests: u64,
 }
 
 impl Need {
-    pub(super) fn of(draft: &Draft) -> Self {
+    pub(crate) fn of(draft: &Draft) -> Self {
         Self {
+            messages: 1,
             bytes: draft.bytes() as u64,
             lasting_digests: matches!(draft.options.unique, Some(Unique::For(_))).into(),
         }
     }
 }
 
-pub(super) enum Measured {
+impl std::ops::AddAssign for Need {
+    fn add_assign(&mut self, other: Self) {
+        (self.messages, self.bytes) = (self.messages + other.messages, self.bytes + other.bytes);
+        self.lasting_digests += other.lasting_digests;
+    }
+}
+
+pub(crate) enum Measured {
     Room(Room),
     /// It depends on what becomes of the messages that are on their way.
     Undecided,
@@ -53,46 +62,40 @@ pub(super) enum Measured {
 }
 
 impl Room {
-    pub(super) fn fits(&mut self, need: Need, now: Instant) -> bool {
+    pub(crate) fn fits(&mut self, need: Need, now: Instant) -> bool {
         if now > self.counted + FRESH {
             (self.messages, self.bytes) = (self.messages.min(BATCH_MESSAGES), self.bytes.min(BATCH_BYTES));
         }
-        self.messages > 0 && self.bytes >= need.bytes && self.lasting_digests >= need.lasting_digests
+        self.messages >= need.messages && self.bytes >= need.bytes && self.lasting_digests >= need.lasting_digests
     }
 
-    pub(super) fn take(&mut self, need: Need) {
-        (self.messages, self.bytes) = (self.messages - 1, self.bytes - need.bytes);
+    pub(crate) fn take(&mut self, need: Need) {
+        (self.messages, self.bytes) = (self.messages - need.messages, self.bytes - need.bytes);
         self.lasting_digests -= need.lasting_digests;
     }
 
-    /// Finds room for a message, evicting kept completions and expired digests if need be. `pending` are this publisher's
+    /// Finds room for messages, evicting kept completions and expired digests if need be. `pending` are this publisher's
     /// messages and bytes that the count may not include.
-    pub(super) async fn measure(
+    pub(crate) async fn measure(
         ctx: &Context,
         queue: Generation,
-        Need { bytes, lasting_digests }: Need,
+        Need { messages, bytes, lasting_digests }: Need,
         pending: (u64, u64),
     ) -> Result<Measured> {
         loop {
             let Some(census) = Census::take(&*ctx.store, queue).await? else { return Ok(Measured::QueueGone) };
-            let (limits, used) = (&census.settings, census.tally.total());
+            let (limits, used) = (&census.rules.settings, census.tally.total());
             let free_messages = limits.max_messages.saturating_sub(used.0.saturating_add(pending.0));
             let free_bytes = limits.max_bytes.saturating_sub(used.1.saturating_add(pending.1));
             let lasting = census.tally.count(Row::LastingDigests).max(0) as u64;
             let free_digests = limits.max_messages.saturating_sub(lasting.saturating_add(pending.0));
-            if free_messages > 0 && free_bytes >= bytes && free_digests >= lasting_digests {
+            if free_messages >= messages && free_bytes >= bytes && free_digests >= lasting_digests {
                 // Every other owner may be doing the same.
                 let shares = 2 * census.owners.max(1) as u64;
-                let (messages, bytes) = ((free_messages / shares).max(1), (free_bytes / shares).max(bytes));
+                let (messages, bytes) = ((free_messages / shares).max(messages), (free_bytes / shares).max(bytes));
                 let lasting_digests = (free_digests / shares).max(lasting_digests);
-                let room = Self {
-                    queue,
-                    settings: census.settings_version,
-                    messages,
-                    bytes,
-                    lasting_digests,
-                    counted: Instant::now(),
-                };
+                let room =
+                    Self { queue, rules: census.rules, messages, bytes, lasting_digests, counted: Instant::now() };
                 return Ok(Measured::Room(room));
             }
             if pending.0 > 0 {
@@ -109,11 +112,11 @@ impl Room {
             // A few at once, so that a queue at its limit is not counted for every message.
             let (kept, kept_bytes) = census.tally.of(Log::Completed);
             let would_help = kept > 0
-                && used.0.saturating_sub(kept) < limits.max_messages
+                && used.0.saturating_sub(kept) + messages <= limits.max_messages
                 && used.1.saturating_sub(kept_bytes) + bytes <= limits.max_bytes;
             let evicted = if would_help { evict(ctx, queue, (kept / 16).clamp(1, BATCH_MESSAGES)).await? } else { 0 };
             if evicted == 0 {
-                return Err(full(&census, free_messages == 0));
+                return Err(full(&census, free_messages < messages));
             }
             tracing::info!(evicted, "removed kept completions to make room in a full queue");
         }
@@ -121,8 +124,8 @@ impl Room {
 }
 
 /// Whether the queue could hold `tally`.
-pub(super) fn check_limits(census: &Census, tally: &Tally) -> Result<()> {
-    let (limits, (messages, bytes)) = (&census.settings, tally.total());
+pub(crate) fn check_limits(census: &Census, tally: &Tally) -> Result<()> {
+    let (limits, (messages, bytes)) = (&census.rules.settings, tally.total());
     if messages > limits.max_messages || bytes > limits.max_bytes {
         Err(full(census, messages > limits.max_messages))
     } else if tally.count(Row::LastingDigests).max(0) as u64 > limits.max_messages {
@@ -133,7 +136,7 @@ pub(super) fn check_limits(census: &Census, tally: &Tally) -> Result<()> {
 }
 
 fn remembers_too_many(census: &Census) -> Error {
-    let (limit, count) = (census.settings.max_messages, census.tally.count(Row::LastingDigests));
+    let (limit, count) = (census.rules.settings.max_messages, census.tally.count(Row::LastingDigests));
     let cause = format!("max_messages is {limit}, and it remembers {count} messages that are unique for a period");
     Error::new(ErrorKind::QueueFull, format_args!("the queue is full: {cause}"))
 }
@@ -147,8 +150,8 @@ fn full(census: &Census, by_count: bool) -> Error {
     let held: Vec<String> =
         [Log::Ready(Default::default())].into_iter().chain(Log::NOT_READY).filter_map(describe).collect();
     let limit = match by_count {
-        true => format!("max_messages is {}", census.settings.max_messages),
-        false => format!("max_bytes is {}", census.settings.max_bytes),
+        true => format!("max_messages is {}", census.rules.settings.max_messages),
+        false => format!("max_bytes is {}", census.rules.settings.max_bytes),
     };
     let held = if held.is_empty() { "nothing".to_owned() } else { held.join(", ") };
     Error::new(ErrorKind::QueueFull, format_args!("the queue is full: {limit}, and it holds {held}"))

@@ -1,0 +1,165 @@
+//! How the old recipes name, order and wrap their items.
+
+use std::time::{Duration, SystemTime};
+
+use bytes::{Buf, Bytes};
+
+use crate::error::{Error, Result};
+use crate::message::{Draft, Options, When};
+use crate::name::{Name, Priority};
+use crate::store::Child;
+
+/// ZooKeeper ends a sequential node's name with this many digits.
+const SEQUENCE_DIGITS: usize = 10;
+
+/// A kind of queue that messages can be [moved in](crate::Queue::adopt) from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Recipe {
+    /// Apache Curator's `DistributedQueue`, with its priority, delay and id variants, and `SimpleDistributedQueue`.
+    Curator,
+    /// kazoo's `Queue` and `LockingQueue`.
+    Kazoo,
+    /// The `MessageQueue` of Ruby's zk gem.
+    ZkGem,
+    /// The `Queue` and `PriorityQueue` of etcd's Go client.
+    Etcd,
+}
+
+/// What an item's name says of it.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Item {
+    pub name: String,
+    /// Where its old consumers would have taken it: by its own priority, and then by its age.
+    pub rank: (i64, u64),
+    level: Option<u8>,
+    due_ms: Option<u64>,
+    title: Option<String>,
+    /// Whether its data is Curator's wrapping of any number of payloads.
+    is_wrapped: bool,
+}
+
+impl Recipe {
+    /// `None` if the recipe makes no such name.
+    pub(super) fn item(self, Child { name, order }: &Child) -> Option<Item> {
+        let plain = Item { name: name.clone(), ..Item::default() };
+        let sequenced = name.split_at_checked(name.len().saturating_sub(SEQUENCE_DIGITS));
+        let sequenced = sequenced.and_then(|(start, digits)| Some((start, number(digits, SEQUENCE_DIGITS, 10)?)));
+        match (self, sequenced) {
+            (Self::Curator, Some(("qn-", sequence))) | (Self::ZkGem, Some(("message", sequence))) => {
+                Some(Item { rank: (0, sequence), ..plain })
+            }
+            (Self::Curator, Some((start, sequence))) => {
+                curator(start.strip_prefix("queue-")?, Item { rank: (0, sequence), is_wrapped: true, ..plain })
+            }
+            (Self::Kazoo, Some((start, sequence))) => {
+                let priority = number(start.strip_prefix("entry-")?.strip_suffix('-')?, 3, 10)? as i64;
+                let level = if priority < 100 { 9 - priority / 20 } else { 4 - (priority - 100 + 224) / 225 };
+                Some(Item { rank: (priority, sequence), level: Some(level as u8), ..plain })
+            }
+            (Self::ZkGem, _) => {
+                let digits = &name[name.trim_end_matches(|c: char| c.is_ascii_digit()).len()..];
+                Some(Item { rank: (0, digits.parse().unwrap_or(0)), title: Some(name.clone()), ..plain })
+            }
+            (Self::Etcd, _) => match name.split_once('/') {
+                Some((priority, sequence)) => {
+                    let (priority, sequence) = (number(priority, 5, 10)?, number(sequence, 16, 10)?);
+                    Some(Item {
+                        rank: (priority as i64, sequence),
+                        level: Some(9_u64.saturating_sub(priority) as u8),
+                        ..plain
+                    })
+                }
+                None => number(name, 19, 10).map(|_| Item { rank: (0, *order), ..plain }),
+            },
+            (Self::Curator | Self::Kazoo, None) => None,
+        }
+    }
+}
+
+fn number(text: &str, digits: usize, radix: u32) -> Option<u64> {
+    let is_digit = |c: char| c.is_digit(radix) && !c.is_lowercase();
+    u64::from_str_radix(text, radix).ok().filter(|_| text.len() == digits && text.chars().all(is_digit))
+}
+
+/// `middle` is what stands between `queue-` and the sequence number.
+fn curator(middle: &str, item: Item) -> Option<Item> {
+    if let Some(tag) = middle.strip_prefix('|').and_then(|rest| rest.strip_suffix('|')) {
+        // The delay queue and the id queue use the same form. An id is unlikely to be a time of this century, in hex.
+        let due_ms = number(tag, 11, 16).filter(|&ms| ms < 4_102_444_800_000);
+        return Some(Item { rank: (due_ms.unwrap_or(0) as i64, item.rank.1), due_ms, ..item });
+    }
+    let priority = if middle.is_empty() { 0 } else { i64::from(number(middle, 9, 16)? as u32 as i32) };
+    Some(Item { rank: (priority, item.rank.1), level: Some((4 - priority).clamp(0, 9) as u8), ..item })
+}
+
+impl Item {
+    /// The messages that it becomes.
+    pub(super) fn drafts(&self, data: Bytes) -> Result<Vec<Draft>> {
+        let options = Options {
+            title: self.title.as_deref().map(|title| Name::new("title", title)).transpose()?,
+            priority: self.level.map_or(Ok(Priority::default()), Priority::new)?,
+            due: self.due_ms.map(|ms| When::At(SystemTime::UNIX_EPOCH + Duration::from_millis(ms))),
+            headers: [("coordq-source".to_owned(), self.name.clone())].into(),
+            ..Options::default()
+        };
+        let (options, payloads) =
+            (std::sync::Arc::new(options.checked()?), if self.is_wrapped { unwrap(data) } else { Some(vec![data]) });
+        let draft =
+            |payload: Bytes| Draft::check_size(payload.len()).map(|()| Draft { payload, options: options.clone() });
+        payloads.ok_or_else(|| Error::invalid("its data is not in Curator's format"))?.into_iter().map(draft).collect()
+    }
+}
+
+/// A version, then for each payload the byte 1 and its length, and at the end the byte 2.
+fn unwrap(mut data: Bytes) -> Option<Vec<Bytes>> {
+    let mut payloads = data.try_get_u32().ok().filter(|&version| version == 0x0001_0001).map(|_| Vec::new())?;
+    loop {
+        match data.try_get_u8().ok()? {
+            1 => {
+                let length =
+                    data.try_get_u32().ok().map(|length| length as usize).filter(|&length| length <= data.len())?;
+                payloads.push(data.split_to(length));
+            }
+            2 if data.is_empty() => return Some(payloads),
+            _ => return None,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn level(recipe: Recipe, name: &str) -> Option<u8> {
+        recipe.item(&Child { name: name.into(), order: 0 }).map(|item| item.level.unwrap_or(4))
+    }
+
+    #[test]
+    fn each_recipes_default_priority_is_coordqs_and_the_order_is_kept() {
+        let kazoo = [0, 19, 20, 99, 100, 101, 325, 326, 999]
+            .map(|p| level(Recipe::Kazoo, &format!("entry-{p:03}-0000000001")).unwrap());
+        assert_eq!(kazoo, [9, 9, 8, 5, 4, 3, 3, 2, 0]);
+        let curator = ["080000000", "0FFFFFFFF", "100000000", "", "100000001", "17FFFFFFF"];
+        assert_eq!(
+            curator.map(|p| level(Recipe::Curator, &format!("queue-{p}0000000001")).unwrap()),
+            [9, 5, 4, 4, 3, 0]
+        );
+        assert_eq!(
+            [0, 5, 65_535].map(|p| level(Recipe::Etcd, &format!("{p:05}/0000000000000001")).unwrap()),
+            [9, 4, 0]
+        );
+    }
+
+    #[test]
+    fn other_names_are_not_items() {
+        for name in ["", "config", "queue-", "queue-x0000000001", "entry-1-0000000001", "ééééééééééé", "1/2", "42"]
+        {
+            assert_eq!(
+                [Recipe::Curator, Recipe::Kazoo, Recipe::Etcd].map(|recipe| level(recipe, name)),
+                [None; 3],
+                "{name}"
+            );
+        }
+    }
+}

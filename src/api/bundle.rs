@@ -1,0 +1,218 @@
+//! Publishes to any queues that commit together, for topics, transactions and moving in.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+
+use futures::future::{OptionFuture, try_join_all};
+use tokio::time::Instant;
+
+use super::equals::{Contest, contest};
+use super::{Receipt, catalog};
+use crate::context::Context;
+use crate::engine::Engine;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout::{Log, Place};
+use crate::message::{Change, Draft, MessageId, transition};
+use crate::name::Name;
+use crate::owner::{Outcome, Rejection};
+use crate::rules::Rules;
+use crate::store::Op;
+use crate::sync::Lock;
+use crate::token::{Generation, Uid, Uids};
+use crate::upkeep::room::{Measured, Need, Room};
+
+/// etcd takes 128 conditions, and each queue needs three or more.
+pub(super) const MAX_QUEUES: usize = 32;
+/// The rooms are only a cache, which must not grow with the number of queues ever used.
+const MAX_ROOMS: usize = 4096;
+
+/// What a client keeps from one bundle to the next.
+#[derive(Default)]
+pub(super) struct Bundler {
+    rooms: Mutex<BTreeMap<Name, Room>>,
+    uids: Mutex<Uids>,
+}
+
+/// One try at it.
+pub(super) struct Bundle {
+    change: Change,
+    fates: Vec<Fate>,
+}
+
+/// What [`Bundle::seal`] keeps for reading the outcome.
+pub(super) struct Sealed(Vec<Fate>);
+
+#[derive(Clone, Copy)]
+enum Fate {
+    /// Stored by this bundle, for this publish or for an equal before it.
+    New {
+        queue: Generation,
+        log: Log,
+        uid: Uid,
+        is_duplicate: bool,
+    },
+    DuplicateOf(MessageId),
+}
+
+impl Bundler {
+    pub(super) async fn plan(&self, engine: &Engine, publishes: &[(Name, Draft)]) -> Result<Bundle> {
+        let ctx = &*engine.ctx;
+        let names = BTreeSet::from_iter(publishes.iter().map(|(name, _)| name));
+        if names.len() > MAX_QUEUES {
+            return Err(Error::new(
+                ErrorKind::TooLarge,
+                format_args!("one transaction publishes to at most {MAX_QUEUES} queues"),
+            ));
+        }
+        let find = async |name| Ok((name, self.find(ctx, name).await?)) as Result<_>;
+        let queues = BTreeMap::<&Name, Generation>::from_iter(try_join_all(names.into_iter().map(find)).await?);
+        let contest = async |(name, draft): &(Name, Draft)| {
+            let (queue, replaces) = (queues[name], draft.options.replaces);
+            let contested = draft.digest().map(async |digest| {
+                let path = queue.digest(digest);
+                ctx.patiently(|| contest(ctx, queue, &path, replaces)).await
+            });
+            OptionFuture::from(contested).await.unwrap_or(Ok(Contest::Free))
+        };
+        let contests = try_join_all(publishes.iter().map(contest)).await?;
+
+        // A duplicate needs no room.
+        let (mut needs, mut rules) = (BTreeMap::<&Name, Need>::new(), BTreeMap::new());
+        for ((name, draft), _) in
+            publishes.iter().zip(&contests).filter(|(_, won)| !matches!(won, Contest::Duplicate(_)))
+        {
+            *needs.entry(name).or_default() += Need::of(draft);
+            ctx.room_to_publish.spend(1, draft.bytes());
+        }
+        for (name, need) in needs {
+            ctx.patiently(|| ctx.room_to_publish.open(&*ctx.store)).await?;
+            let taken = self.take_room(ctx, name, queues[name], need).await;
+            rules.insert(name, taken.map_err(|error| error.during(format_args!("cannot publish to {name:?}")))?);
+        }
+
+        let mut bundle = Bundle { change: Change::new(Generation::NONE), fates: Vec::new() };
+        let (mut digests, mut shards) = (BTreeMap::new(), BTreeSet::new());
+        for ((name, draft), contest) in publishes.iter().zip(contests) {
+            let (queue, digest) = (queues[name], draft.digest().map(|digest| queues[name].digest(digest)));
+            let old = match (contest, digest.as_ref().and_then(|digest| digests.get(digest))) {
+                (_, Some(_)) if draft.options.replaces => {
+                    return Err(Error::invalid("a message cannot replace one of the same transaction"));
+                }
+                (_, Some(&fate)) => Err(fate),
+                (Contest::Duplicate(id), _) => Err(Fate::DuplicateOf(id)),
+                (Contest::Won(old), _) => Ok(Some(old)),
+                (Contest::Free, _) => Ok(None),
+            };
+            let fate = old.map(|old| {
+                let uid = self.uids.locked().next(&*ctx.env);
+                let (mut change, log) = transition::publish(queue, draft, uid, ctx.env.now_ms(), old.as_deref());
+                // A node may be named only once.
+                if let Some(shard) = digest
+                    .iter()
+                    .map(|digest| digest.parent())
+                    .find(|shard| old.is_some() && !shards.insert(shard.clone()))
+                {
+                    change.mend(&shard);
+                }
+                old.and_then(|old| old.replaced).inspect(|replaced| engine.trimmer.note(&replaced.slot.bucket));
+                digests
+                    .extend(digest.clone().map(|digest| (digest, Fate::New { queue, log, uid, is_duplicate: true })));
+                bundle.change.also.push(change.under(&rules[name]));
+                Fate::New { queue, log, uid, is_duplicate: false }
+            });
+            bundle.fates.push(fate.unwrap_or_else(|fate| fate));
+        }
+        Ok(bundle)
+    }
+
+    async fn find(&self, ctx: &Context, name: &Name) -> Result<Generation> {
+        if let Some(room) = self.rooms.locked().get(name) {
+            return Ok(room.queue);
+        }
+        ctx.patiently(|| catalog::find_or_create(ctx, name)).await
+    }
+
+    async fn take_room(&self, ctx: &Context, name: &Name, queue: Generation, need: Need) -> Result<Rules> {
+        let take = |room: &mut Room| {
+            (room.queue == queue && room.fits(need, Instant::now())).then(|| {
+                room.take(need);
+                room.rules.clone()
+            })
+        };
+        if let Some(rules) = self.rooms.locked().get_mut(name).and_then(take) {
+            return Ok(rules);
+        }
+        // For a queue that is gone any rules will do, since the lane turns the bundle back.
+        let Measured::Room(mut room) = ctx.patiently(|| Room::measure(ctx, queue, need, (0, 0))).await? else {
+            return Ok(Rules::default());
+        };
+        let (rules, mut rooms) = (take(&mut room).unwrap_or_default(), self.rooms.locked());
+        if rooms.len() >= MAX_ROOMS {
+            rooms.clear();
+        }
+        rooms.insert(name.clone(), room);
+        Ok(rules)
+    }
+
+    /// Whether a plan for these would make none of them.
+    pub(super) fn knows_all(&self, queues: &[Name]) -> bool {
+        let rooms = self.rooms.locked();
+        queues.iter().all(|queue| rooms.contains_key(queue))
+    }
+
+    /// The receipts, or `None` if nothing was done and it is worth planning again.
+    pub(super) fn conclude(&self, Sealed(fates): Sealed, outcome: Outcome) -> Result<Option<Vec<Receipt>>> {
+        let buckets = match outcome {
+            Ok(applied) => applied.buckets,
+            Err(Rejection::Failed(error)) => return Err(error),
+            Err(rejection) => {
+                matches!(rejection, Rejection::QueueGone | Rejection::Outdated).then(|| self.rooms.locked().clear());
+                return Ok(None);
+            }
+        };
+        let receipt = |fate| match fate {
+            Fate::DuplicateOf(id) => Receipt { id, is_duplicate: true },
+            Fate::New { queue, log, uid, is_duplicate } => {
+                Receipt { id: MessageId { origin: Place { log, bucket: buckets.of((queue, log)) }, uid }, is_duplicate }
+            }
+        };
+        Ok(Some(fates.into_iter().map(receipt).collect()))
+    }
+
+    /// Tries once, with `ops` as well.
+    pub(super) async fn commit(&self, engine: &Engine, bundle: Bundle, ops: Vec<Op>) -> Result<Option<Vec<Receipt>>> {
+        let (change, sealed) = bundle.seal(ops);
+        let owner = engine.ctx.in_time(engine.presence.owner()).await??;
+        let outcome = super::amend::outcome(&engine.ctx, owner.publish(change, None)).await;
+        sealed.note_waiting(engine);
+        self.conclude(sealed, outcome)
+    }
+}
+
+impl Bundle {
+    pub(super) fn has_duplicates(&self) -> bool {
+        self.change.also.len() < self.fates.len()
+    }
+
+    /// Adds a change to a message. `false` if one of the two went by rules that are out of date.
+    pub(super) fn add(&mut self, change: Change) -> bool {
+        let agrees = self.change.also.iter().all(|part| part.queue != change.queue || part.settings == change.settings);
+        self.change.also.push(change);
+        agrees
+    }
+
+    pub(super) fn seal(self, ops: Vec<Op>) -> (Change, Sealed) {
+        let goes_alone = ops.iter().any(|op| op.path().outside_key().is_some());
+        (Change { ops, goes_alone, ..self.change }, Sealed(self.fates))
+    }
+}
+
+impl Sealed {
+    pub(super) fn note_waiting(&self, engine: &Engine) {
+        for fate in &self.0 {
+            if let Fate::New { queue, log: Log::Waiting, .. } = fate {
+                engine.trimmer.note_waiting(*queue);
+            }
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! Acks, publishes and writes to the user's own keys that happen together or not at all.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::bundle::Sealed;
+use super::payload::sealed::{Encode, EncodeResult};
+use super::{Client, IntoResult, Job, Publish, Raw, Receipt};
+use crate::config::Location;
+use crate::consume::{Loan, Task};
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result};
+use crate::message::{Change, Draft};
+use crate::name::Name;
+use crate::owner::{Outcome, Rejection};
+use crate::store::{Freshness, Node, Op, Path};
+
+const MAX_KEY_BYTES: usize = 200;
+/// With the same limits on every store, what works on one works on all.
+const MAX_KEYS: usize = 64;
+const MAX_PUBLISHES: usize = 1000;
+
+/// Some work that [`commit`](Self::commit) does all of or none of: acking a message, publishing to any queues, and
+/// writing keys of your own in the same cluster. With the ack in it, each of its effects happens exactly once.
+///
+/// A *key* here is an etcd key or a ZooKeeper path outside coordq's root, as the store's own tools show it.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
+/// let client = coordq::Client::connect("memory://").await?;
+/// let (orders, emails) = (client.raw_queue("orders")?, client.raw_queue("emails")?);
+/// orders.publish("a book").await?;
+///
+/// let order = orders.poll().await?.unwrap();
+/// let mut transaction = client.transaction();
+/// let is_first = transaction.get("/shop/last-order").await?.is_none();
+/// transaction.set("/shop/last-order", order.payload());
+/// transaction.publish(emails.publish(if is_first { "welcome" } else { "thanks" }));
+/// transaction.ack(&order);
+/// transaction.commit().await?;
+/// # assert_eq!((orders.stats().await?.completed, emails.stats().await?.ready), (1, 1));
+/// # client.close().await }
+/// ```
+#[must_use = "nothing happens until this is committed"]
+pub struct Transaction {
+    client: Client,
+    /// Each as it was when it was first read.
+    reads: BTreeMap<Path, Option<Node>>,
+    /// `None` deletes.
+    writes: BTreeMap<Path, Option<Bytes>>,
+    publishes: Vec<(Name, Draft)>,
+    /// With its result.
+    ack: Option<(Arc<Task>, Option<Bytes>)>,
+    /// The first thing that was wrong.
+    fault: Option<Error>,
+}
+
+impl Client {
+    /// Begins a transaction.
+    pub fn transaction(&self) -> Transaction {
+        let (reads, writes, publishes, ack, fault) = Default::default();
+        Transaction { client: self.clone(), reads, writes, publishes, ack, fault }
+    }
+}
+
+/// The path of one of the user's own keys.
+pub(super) fn outside(ctx: &Context, key: &str) -> Result<Path> {
+    let is_under = |root: &str| key.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
+    match &ctx.config.location {
+        _ if !(1..=MAX_KEY_BYTES).contains(&key.len()) => Err(Error::invalid(format_args!(
+            "a key must be 1 to {MAX_KEY_BYTES} bytes long, and this one has {}",
+            key.len()
+        ))),
+        Location::Cluster(cluster) if is_under(&cluster.root) => {
+            Err(Error::invalid(format_args!("{key:?} is under {:?}, which is coordq's own", cluster.root)))
+        }
+        _ => ctx.store.check_key(key).map(|()| Path::outside(key)),
+    }
+}
+
+impl Transaction {
+    /// The latest value of a key, or what this transaction has read or set it to. The commit then fails if anyone has
+    /// changed the key since. Dropping the future has no effect.
+    pub async fn get(&mut self, key: &str) -> Result<Option<Raw>> {
+        let ctx = self.client.context()?;
+        let path = outside(ctx, key)?;
+        if let Some(written) = self.writes.get(&path) {
+            return Ok(written.clone().map(Raw));
+        }
+        if !self.reads.contains_key(&path) {
+            let node = ctx.patiently(|| ctx.store.read(&path, Freshness::Latest)).await?;
+            self.reads.insert(path.clone(), node);
+        }
+        Ok(self.reads[&path].as_ref().map(|node| Raw(node.data.clone())))
+    }
+
+    /// Sets a key to a value of at most 512 KiB. On ZooKeeper, missing ancestors are made beforehand, and stay.
+    pub fn set(&mut self, key: &str, value: impl AsRef<[u8]>) -> &mut Self {
+        self.write(key, Encode::<Raw>::encode(value).map(Some))
+    }
+
+    /// Deletes a key, if it is there.
+    pub fn delete(&mut self, key: &str) -> &mut Self {
+        self.write(key, Ok(None))
+    }
+
+    /// Adds a publish, with any options, to a queue of the same client. It does not wait for room.
+    pub fn publish(&mut self, publish: Publish) -> &mut Self {
+        let parts = publish.into_parts().and_then(|(client, queue, draft)| {
+            match Arc::ptr_eq(&client.engine, &self.client.engine) {
+                true => Ok((queue, draft)),
+                false => Err(Error::invalid(format_args!(
+                    "the queue {queue:?} belongs to another client than the transaction"
+                ))),
+            }
+        });
+        self.keep(parts, |this, parts| this.publishes.push(parts))
+    }
+
+    /// Completes the message of a job or a delivery. The commit then needs its claim. Afterwards, settling it in any
+    /// other way does nothing; if the commit fails, it is still claimed.
+    pub fn ack<T>(&mut self, job: &Job<T>) -> &mut Self {
+        self.ack_with(job, ())
+    }
+
+    /// Like [`ack`](Self::ack), with a result.
+    pub fn ack_with<T>(&mut self, job: &Job<T>, result: impl IntoResult) -> &mut Self {
+        let is_own =
+            job.task.tenure.rulebook.as_ref().is_some_and(|book| Arc::ptr_eq(&book.ctx, &self.client.engine.ctx));
+        let result = match self.ack {
+            _ if !is_own => Err(Error::invalid("the message was not claimed by the transaction's client")),
+            Some(_) => Err(Error::invalid("a transaction acks at most one message")),
+            None => EncodeResult::encode_result(result),
+        };
+        self.keep(result, |this, result| this.ack = Some((job.task.clone(), result)))
+    }
+
+    fn write(&mut self, key: &str, value: Result<Option<Bytes>>) -> &mut Self {
+        let write = outside(&self.client.engine.ctx, key).and_then(|path| Ok((path, value?)));
+        self.keep(write, |this, (path, value)| drop(this.writes.insert(path, value)))
+    }
+
+    fn keep<T>(&mut self, checked: Result<T>, keep: impl FnOnce(&mut Self, T)) -> &mut Self {
+        match checked {
+            Ok(value) => keep(self, value),
+            Err(error) => drop(self.fault.get_or_insert(error)),
+        }
+        self
+    }
+
+    /// Does all of it, and gives a receipt for each publish. `OutcomeUnknown`, or dropping the future, means that all
+    /// or none was done. Every other error means none.
+    ///
+    /// # Errors
+    /// `Conflict` if a key that was read has changed: make the transaction afresh. `ClaimLost` or `Cancelled` if the
+    /// message can no longer be acked. `TooLarge` for more than 64 keys or 1,000 publishes, or more than the store takes
+    /// at once. Whatever was wrong with a key, a value or a publish.
+    pub async fn commit(self) -> Result<Vec<Receipt>> {
+        self.try_until_timeout().await.map_err(|error| error.during("cannot commit the transaction"))
+    }
+
+    async fn try_until_timeout(self) -> Result<Vec<Receipt>> {
+        let (ctx, bundler, start) = (self.client.context()?, &self.client.bundler, Instant::now());
+        self.fault.clone().map_or(Ok(()), Err)?;
+        let keys = self.reads.len() + self.writes.keys().filter(|path| !self.reads.contains_key(*path)).count();
+        if keys > MAX_KEYS || self.publishes.len() > MAX_PUBLISHES {
+            let cause = format!("it has more than {MAX_KEYS} keys or {MAX_PUBLISHES} publishes");
+            return Err(Error::new(ErrorKind::TooLarge, cause));
+        }
+        while start.elapsed() < ctx.config.request_timeout {
+            let (ops, mut bundle) =
+                (self.key_ops(ctx).await?, bundler.plan(&self.client.engine, &self.publishes).await?);
+            let mut loan = self.ack.as_ref().map(|(task, _)| task.lend()).transpose()?;
+            let ack = loan.as_mut().zip(self.ack.as_ref()).map(|(loan, (_, result))| loan.plan(result.clone()));
+            let agrees = ack.transpose()?.is_none_or(|ack| bundle.add(ack));
+            let (change, sealed) = bundle.seal(ops);
+            let outcome = if agrees { self.send(change, loan).await? } else { Err(Rejection::Outdated) };
+            if let Some(receipts) = self.conclude(sealed, outcome).await? {
+                return Ok(receipts);
+            }
+        }
+        Err(Error::unavailable("what it depends on kept changing"))
+    }
+
+    /// The conditions on the keys, and the writes. A key that was not read is read now, to see whether it is there.
+    async fn key_ops(&self, ctx: &Context) -> Result<Vec<Op>> {
+        let unread: Vec<Path> = self.writes.keys().filter(|path| !self.reads.contains_key(*path)).cloned().collect();
+        let nodes = ctx.patiently(|| ctx.store.read_all(&unread, Freshness::Monotonic)).await?;
+        let mut ops = Vec::new();
+        for (path, node) in self.reads.iter().chain(unread.iter().zip(&nodes)) {
+            let version = node.as_ref().map(|node| node.version).filter(|_| self.reads.contains_key(path));
+            if node.is_none() {
+                ctx.patiently(|| ctx.store.create_ancestors(path)).await?;
+            }
+            let (write, path) = (self.writes.get(path).cloned(), path.clone());
+            ops.push(match (write, node) {
+                (Some(Some(data)), Some(_)) => Op::Update { path, data, version },
+                (Some(Some(data)), None) => Op::Create { path, data },
+                (Some(None), Some(_)) => Op::Delete { path, version },
+                (None, Some(_)) => Op::Check { path, version },
+                (Some(None) | None, None) => Op::Absent { path },
+            });
+        }
+        if self.writes.values().any(Option::is_some) {
+            ctx.patiently(|| ctx.room_to_claim.open(&*ctx.store)).await?;
+            ctx.room_to_claim.spend(self.writes.len(), self.writes.values().flatten().map(Bytes::len).sum());
+        }
+        Ok(ops)
+    }
+
+    /// An ack goes through the lane of the owner that has the claim, and is seen to its end whoever is still waiting.
+    async fn send(&self, change: Change, loan: Option<Loan>) -> Result<Outcome> {
+        let engine = &self.client.engine;
+        let Some((owner, loan)) = loan.and_then(|loan| Some((loan.owner()?.clone(), loan))) else {
+            let owner = engine.ctx.in_time(engine.presence.owner()).await??;
+            return Ok(super::amend::outcome(&engine.ctx, owner.amend(change)).await);
+        };
+        let mut ticket = owner.amend(change);
+        let sent = tokio::spawn(async move {
+            let outcome = ticket.outcome().await;
+            outcome.is_ok().then(|| loan.spend());
+            outcome
+        });
+        let answered = engine.ctx.in_time(sent).await.and_then(|sent| sent.map_err(|_| Error::closed()));
+        Ok(answered.unwrap_or_else(|cause| Err(Rejection::unknown(cause))))
+    }
+
+    async fn conclude(&self, sealed: Sealed, outcome: Outcome) -> Result<Option<Vec<Receipt>>> {
+        let (engine, rulebook) =
+            (&self.client.engine, self.ack.as_ref().and_then(|(task, _)| task.tenure.rulebook.as_ref()));
+        match (&outcome, rulebook) {
+            (Err(Rejection::Conflict { path, .. }), _) if self.reads.contains_key(path) => {
+                return Err(Error::new(ErrorKind::Conflict, format_args!("{path:?} has changed since it was read")));
+            }
+            (Err(Rejection::Fenced), Some(_)) => {
+                engine.ensure_open()?;
+                return Err(Error::claim_lost());
+            }
+            (Err(Rejection::Outdated | Rejection::QueueGone), Some(rulebook)) => {
+                engine.ctx.patiently(|| rulebook.refresh()).await?;
+            }
+            _ => sealed.note_waiting(engine),
+        }
+        self.client.bundler.conclude(sealed, outcome)
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut transaction = f.debug_struct("Transaction");
+        transaction.field("reads", &self.reads.keys()).field("writes", &self.writes.keys());
+        transaction.field("publishes", &self.publishes.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,107 @@
+//! Keeps all the consumers of a queue within its `max_running` and its `rate`.
+//!
+//! Under a limit, each claim changes the gate's node on condition of the version that was read before the locks were
+//! counted. So no lock can have been taken since, and a permit is nothing but a lock that is not there.
+
+use std::task::Context;
+use std::time::Duration;
+
+use futures::FutureExt;
+use tokio::time::Instant;
+
+use super::source::Source;
+use crate::codec;
+use crate::context::LOOK_ANYWAY;
+use crate::error::Result;
+use crate::message::Row;
+use crate::owner::Census;
+use crate::settings::Settings;
+use crate::store::{Freshness, Op, Path, Target, Version, Watch};
+
+/// A high rate needs more than one message in a claim, so this much of it may start at once.
+const BURST_US: u64 = 50_000;
+
+/// What the gate's node holds.
+#[derive(Clone, PartialEq, prost::Message)]
+struct Record {
+    /// When the last message was due to start, by its consumer's clock.
+    #[prost(uint64, tag = "1")]
+    last_start_us: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Gate {
+    shut_until: Option<Instant>,
+    vacancy: Option<Watch>,
+    /// The last commit of the node, and when that was first seen.
+    seen: Option<(u64, Instant)>,
+}
+
+/// Leave to claim up to `most` messages.
+pub(super) struct Pass {
+    pub most: usize,
+    path: Path,
+    version: Version,
+    last_start_us: u64,
+    interval_us: u64,
+}
+
+impl Pass {
+    pub(super) fn op(&self, claimed: usize) -> Op {
+        let data = codec::encode(&Record { last_start_us: self.last_start_us + self.interval_us * claimed as u64 });
+        Op::Update { path: self.path.clone(), data, version: Some(self.version) }
+    }
+}
+
+impl Gate {
+    /// When to ask again, if it has said no.
+    pub(super) fn shut_until(&self) -> Option<Instant> {
+        self.shut_until.filter(|&until| until > Instant::now())
+    }
+
+    pub(super) fn reopen(&mut self) {
+        self.shut_until = None;
+    }
+
+    /// Whether a permit may have come free.
+    pub(super) fn poll_vacancy(&mut self, cx: &mut Context<'_>) -> bool {
+        self.vacancy.take_if(|watch| watch.poll_unpin(cx).is_ready()).map(|_| self.reopen()).is_some()
+    }
+
+    /// Without `waits`, it arms no watch.
+    pub(super) async fn ask(&mut self, source: &Source, settings: &Settings, waits: bool) -> Result<Option<Pass>> {
+        let (store, queue, path) = (source.store(), source.queue(), source.queue().gate());
+        let node = store.read(&path, Freshness::Monotonic).await?.ok_or_else(|| source.destroyed())?;
+        let mut pass = Pass { most: usize::MAX, version: node.version, last_start_us: 0, interval_us: 0, path };
+        if let Some(rate) = settings.rate {
+            let (now, now_us, interval_us) =
+                (Instant::now(), source.engine.ctx.env.now_ms() * 1000, rate.interval_us());
+            let (_, since) =
+                *self.seen.insert(self.seen.filter(|&(commit, _)| commit == node.commit).unwrap_or((node.commit, now)));
+            let stored = codec::decode::<Record>(&pass.path, &node).unwrap_or_default().last_start_us;
+            // The last start was before this consumer heard of it, whatever a clock that is ahead has said.
+            let last_us = stored.min(now_us.saturating_sub((now - since).as_micros() as u64));
+            (pass.last_start_us, pass.interval_us) =
+                (last_us.max(now_us.saturating_sub(interval_us.max(BURST_US))), interval_us);
+            pass.most = ((now_us - pass.last_start_us) / interval_us) as usize;
+            if pass.most == 0 {
+                self.shut_until = Some(now + Duration::from_micros(pass.last_start_us + interval_us - now_us));
+                return Ok(None);
+            }
+        }
+        if let Some(limit) = settings.max_running {
+            let census = Census::take(store, queue).await?.ok_or_else(|| source.destroyed())?;
+            pass.most = pass.most.min(i64::from(limit).saturating_sub(census.tally.count(Row::Locks)).max(0) as usize);
+            if pass.most == 0 {
+                tracing::trace!("every permit is taken");
+                match self.vacancy {
+                    // Only a count made after the watch is armed misses nothing.
+                    None if waits => self.vacancy = Some(store.watch(Target::Node(queue.vacancy())).await?),
+                    _ => self.shut_until = Some(Instant::now() + LOOK_ANYWAY),
+                }
+                return Ok(None);
+            }
+        }
+        Ok(Some(pass))
+    }
+}

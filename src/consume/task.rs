@@ -1,0 +1,102 @@
+//! What a claim shares with its handler.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+
+use super::lock::Hold;
+use super::rulebook::Rulebook;
+use crate::message::{Stored, transition};
+use crate::name::Name;
+use crate::owner::{Outcome, Term};
+use crate::sync::Lock;
+
+const REPORT_EVERY: Duration = Duration::from_millis(250);
+
+pub(crate) struct Task {
+    pub message: Stored,
+    pub queue: Name,
+    pub token: u64,
+    pub max_attempts: u32,
+    pub tenure: Arc<Tenure>,
+    /// The message's fields, once the handler has changed them.
+    pub fields: Mutex<Option<String>>,
+    pub(super) hold: Mutex<Hold>,
+    progress: Mutex<Progress>,
+}
+
+/// For how long a claim can be relied on.
+pub(crate) struct Tenure {
+    pub since: Instant,
+    pub term: Arc<Term>,
+    pub destroyed: CancellationToken,
+    /// `None` for a job that a test has built.
+    pub rulebook: Option<Arc<Rulebook>>,
+}
+
+#[derive(Default)]
+struct Progress {
+    unsent: Option<String>,
+    is_reporting: bool,
+}
+
+impl Tenure {
+    pub(crate) fn holds(&self) -> bool {
+        self.term.holds() && !self.destroyed.is_cancelled()
+    }
+
+    pub(crate) async fn ended(&self) {
+        self.destroyed.run_until_cancelled(self.term.ended()).await;
+    }
+}
+
+impl Task {
+    /// It has no lock yet.
+    pub(crate) fn new(message: Stored, queue: Name, token: u64, max_attempts: u32, tenure: Arc<Tenure>) -> Self {
+        let (fields, hold, progress) = Default::default();
+        Self { message, queue, token, max_attempts, tenure, fields, hold, progress }
+    }
+
+    pub(crate) fn is_cancelled(&self) -> bool {
+        self.tenure.rulebook.as_ref().is_some_and(|book| book.current().cancel_of(self.message.slot.name()).is_some())
+    }
+
+    /// Completes when the claim is lost or in doubt, or the message is cancelled.
+    pub(crate) async fn halted(&self) {
+        let Some(rulebook) = &self.tenure.rulebook else { return self.tenure.ended().await };
+        tokio::select! {
+            biased;
+            () = self.tenure.ended() => {}
+            () = rulebook.cancelled(self.message.slot.name(), self.tenure.since) => {}
+        }
+    }
+
+    /// Writes the latest report to the lock, now or after a pause.
+    pub(crate) fn report(self: &Arc<Self>, progress: String) {
+        let mut state = self.progress.locked();
+        state.unsent = Some(progress);
+        let runtime = self.hold.locked().grant().map(|grant| grant.source.engine.runtime.clone());
+        if let Some(runtime) = runtime.filter(|_| !std::mem::replace(&mut state.is_reporting, true)) {
+            runtime.spawn(self.clone().keep_reporting());
+        }
+    }
+
+    async fn keep_reporting(self: Arc<Self>) {
+        loop {
+            let (sender, is_written) = tokio::sync::oneshot::channel();
+            {
+                let (mut state, hold) = (self.progress.locked(), self.hold.locked());
+                let Some((progress, grant)) = state.unsent.take().zip(hold.grant()) else {
+                    state.is_reporting = false;
+                    return;
+                };
+                // With the hold locked, so that it is in the lane ahead of whatever deletes the lock.
+                let change = transition::report(&self.message, &grant.lock, Some(progress));
+                grant.standing.owner.settle(change, move |_: Outcome| _ = sender.send(()));
+            }
+            let _ = tokio::join!(biased; is_written, tokio::time::sleep(REPORT_EVERY));
+        }
+    }
+}

@@ -1,0 +1,69 @@
+//! All that a queue's `settings` node holds. Claims and settles are conditional on its version, so each goes by the
+//! latest of it, and nobody has to read it meanwhile.
+
+use bytes::Bytes;
+use prost::Message as _;
+
+use crate::codec;
+use crate::error::Result;
+use crate::settings::{Settings, SettingsRecord};
+use crate::store::{Freshness, Node, Op, Store, Version};
+use crate::token::Generation;
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Rules {
+    pub settings: Settings,
+    pub notices: Notices,
+    pub version: Version,
+    pub commit: u64,
+}
+
+/// What coordq keeps there for itself. The numbers leave the settings room to grow.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Notices {
+    /// Set once a message has waited for another. From then on, each that ends leaves a note.
+    #[prost(bool, tag = "100")]
+    pub has_dependents: bool,
+    #[prost(message, repeated, tag = "101")]
+    pub cancels: Vec<Cancel>,
+}
+
+/// Whoever next moves this message must make it dead. A message never has the same name twice, so this then lapses.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Cancel {
+    #[prost(string, tag = "1")]
+    pub place: String,
+    #[prost(string, tag = "2")]
+    pub name: String,
+    #[prost(string, tag = "3")]
+    pub reason: String,
+}
+
+impl Rules {
+    /// `None` means that the queue was destroyed.
+    pub(crate) async fn read(store: &(dyn Store + 'static), queue: Generation) -> Result<Option<Self>> {
+        store.read(&queue.settings(), Freshness::Monotonic).await?.map(|node| Self::decode(queue, &node)).transpose()
+    }
+
+    pub(crate) fn decode(queue: Generation, node: &Node) -> Result<Self> {
+        let path = queue.settings();
+        let settings = codec::decode::<SettingsRecord>(&path, node)?;
+        let settings = settings.try_into().map_err(|cause| codec::unreadable(&path, cause))?;
+        Ok(Self { settings, notices: codec::decode(&path, node)?, version: node.version, commit: node.commit })
+    }
+
+    /// In Protocol Buffers, joining two messages merges their fields.
+    pub(crate) fn encode(&self) -> Bytes {
+        [&codec::encode(&SettingsRecord::from(&self.settings))[..], &self.notices.encode_to_vec()].concat().into()
+    }
+
+    /// Stores them, if nobody has since they were read.
+    pub(crate) fn update(&self, queue: Generation) -> Op {
+        Op::Update { path: queue.settings(), data: self.encode(), version: Some(self.version) }
+    }
+
+    /// Why the message whose node has this name was cancelled while it ran, if it was.
+    pub(crate) fn cancel_of(&self, name: &str) -> Option<&str> {
+        self.notices.cancels.iter().find(|cancel| cancel.name == name).map(|cancel| cancel.reason.as_str())
+    }
+}

@@ -1,0 +1,47 @@
+//! Requests that name users' own nodes, outside the root.
+
+use std::borrow::Cow;
+
+use zookeeper_client as zk;
+
+use crate::error::{Error, Result};
+use crate::store::Path;
+
+/// A client that can name all the paths of one request. It stays confined to the root unless one is outside.
+pub(super) struct Reach<'a> {
+    pub client: zk::Client,
+    /// What must go before a path below the root.
+    prefix: &'a str,
+}
+
+impl<'a> Reach<'a> {
+    pub(super) fn to<'p>(client: zk::Client, root: &'a str, mut paths: impl Iterator<Item = &'p Path>) -> Self {
+        match paths.any(|path| path.outside_key().is_some()) {
+            true => Self { client: unconfined(client), prefix: root },
+            false => Self { client, prefix: "" },
+        }
+    }
+
+    pub(super) fn wire<'p>(&self, path: &'p Path) -> Cow<'p, str> {
+        match (path.outside_key(), self.prefix, path.as_str()) {
+            (Some(key), ..) => key.into(),
+            (None, "", "") => "/".into(),
+            (None, "", path) => path.into(),
+            (None, root, path) => [root, path].concat().into(),
+        }
+    }
+}
+
+pub(super) fn unconfined(client: zk::Client) -> zk::Client {
+    let (Ok(client) | Err(client)) = client.chroot("/");
+    client
+}
+
+pub(super) fn check(key: &str) -> Result<()> {
+    let is_banned = |c: char| c.is_control() || ('\u{e000}'..='\u{f8ff}').contains(&c) || c >= '\u{fff0}';
+    let is_name = |name: &str| !matches!(name, "" | "." | "..") && !name.contains(is_banned);
+    if key.strip_prefix('/').is_some_and(|names| names.split('/').all(is_name)) {
+        return Ok(());
+    }
+    Err(Error::invalid(format_args!("{key:?} is not a path that ZooKeeper takes, such as /app/counter")))
+}

@@ -1,0 +1,162 @@
+//! Tidies up after messages have moved: deletes buckets that are closed and empty, keeps completions in bounds, forgets
+//! cancels, and ushers in queues that have no consumer to do that.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
+
+use super::{Helper, Usher};
+use crate::context::Context;
+use crate::error::Result;
+use crate::layout::{Bucket, Log, Place};
+use crate::log;
+use crate::message::Change;
+use crate::owner::{Census, Presence};
+use crate::sync::Lock;
+use crate::token::Generation;
+
+/// Long enough that a bucket being drained is looked at once or twice, not once per message.
+const PAUSE: Duration = Duration::from_millis(250);
+
+pub(crate) struct Trimmer {
+    ctx: Arc<Context>,
+    noted: Mutex<BTreeSet<(Generation, Place)>>,
+    with_completions: Mutex<BTreeSet<Generation>>,
+    with_cancels: Mutex<BTreeSet<Generation>>,
+    with_waiting: Mutex<BTreeSet<Generation>>,
+    has_work: Notify,
+}
+
+impl Trimmer {
+    pub(crate) fn new(ctx: Arc<Context>) -> Self {
+        Self {
+            ctx,
+            noted: Mutex::default(),
+            with_completions: Mutex::default(),
+            with_cancels: Mutex::default(),
+            with_waiting: Mutex::default(),
+            has_work: Notify::new(),
+        }
+    }
+
+    /// Something left this bucket, or it was seen empty. If this client dies first, the next reader notes it again.
+    pub(crate) fn note(&self, bucket: &Bucket) {
+        if self.noted.locked().insert((bucket.queue, bucket.place)) {
+            self.has_work.notify_one();
+        }
+    }
+
+    /// No consumer reads the held, the dead and the waiting, so nobody would come by a bucket there that a dead client emptied.
+    pub(crate) async fn note_some_unread(&self, queue: Generation) -> Result<()> {
+        const AT_ONCE: usize = 8;
+        for log in [Log::Held, Log::Dead, Log::Waiting] {
+            let buckets = log::buckets(&*self.ctx.store, queue, log).await?;
+            let closed = buckets.iter().rev().skip(1);
+            let first = self.ctx.env.random() as usize % buckets.len().max(1);
+            closed
+                .cycle()
+                .skip(first)
+                .take(AT_ONCE)
+                .for_each(|&bucket| self.note(&queue.bucket(Place { log, bucket })));
+        }
+        Ok(())
+    }
+
+    /// The queue may have more or older completions than it is to keep.
+    pub(crate) fn note_completions(&self, queue: Generation) {
+        self.note_in(&self.with_completions, queue);
+    }
+
+    pub(crate) fn note_cancels(&self, queue: Generation) {
+        self.note_in(&self.with_cancels, queue);
+    }
+
+    pub(crate) fn note_waiting(&self, queue: Generation) {
+        self.note_in(&self.with_waiting, queue);
+    }
+
+    /// What a change that is about to be sent may leave to do, but for its buckets.
+    pub(crate) fn note_change(&self, change: &Change) {
+        for part in change.parts() {
+            (part.log() == Some(Log::Completed)).then(|| self.note_completions(part.queue));
+            part.stirs_waiting().then(|| self.note_waiting(part.queue));
+        }
+    }
+
+    fn note_in(&self, queues: &Mutex<BTreeSet<Generation>>, queue: Generation) {
+        if queues.locked().insert(queue) {
+            self.has_work.notify_one();
+        }
+    }
+
+    /// Returns between passes, once `stop` is cancelled.
+    pub(crate) async fn run(&self, presence: &Presence, stop: &CancellationToken) {
+        let mut pause = PAUSE;
+        let next_pass = async |pause| {
+            self.has_work.notified().await;
+            tokio::time::sleep(pause).await;
+        };
+        while stop.run_until_cancelled(next_pass(pause)).await.is_some() {
+            let began = tokio::time::Instant::now();
+            self.run_once().await;
+            // Passing over many pinned completions takes a while, and must not take most of the time.
+            pause = (began.elapsed() * 4).clamp(PAUSE, 8 * PAUSE);
+            stop.run_until_cancelled(self.usher_unattended(presence)).await;
+        }
+    }
+
+    async fn usher_unattended(&self, presence: &Presence) {
+        let queues = self.with_waiting.locked().clone();
+        for queue in queues {
+            self.with_waiting.locked().remove(&queue);
+            // Put back if this is cut short, for the round that closing makes.
+            let mut unfinished = Unfinished(Some((self, queue)));
+            let mut usher = Usher::new(Helper { ctx: &self.ctx, presence, trimmer: self, queue });
+            let is_unattended =
+                async || matches!(Census::take(&*self.ctx.store, queue).await, Ok(Some(Census { consumers: 0, .. })));
+            while is_unattended().await && matches!(usher.run_once().await, Ok(true)) {}
+            unfinished.0 = None;
+        }
+    }
+
+    /// One round in each queue, so that what a short-lived client has published or ended shows in the counts.
+    pub(crate) async fn usher_once(&self, presence: &Presence) {
+        let queues = std::mem::take(&mut *self.with_waiting.locked());
+        for queue in queues {
+            let _ = Usher::new(Helper { ctx: &self.ctx, presence, trimmer: self, queue }).run_once().await;
+        }
+    }
+
+    pub(crate) async fn run_once(&self) {
+        let queues = std::mem::take(&mut *self.with_completions.locked());
+        for queue in queues {
+            if super::evict(&self.ctx, queue, 0).await.is_err_and(|error| error.is_transient()) {
+                self.note_completions(queue);
+            }
+        }
+        let queues = std::mem::take(&mut *self.with_cancels.locked());
+        for queue in queues {
+            if super::cancels::run_once(&*self.ctx.store, queue).await.is_err_and(|error| error.is_transient()) {
+                self.note_cancels(queue);
+            }
+        }
+        let noted = std::mem::take(&mut *self.noted.locked());
+        for (queue, place) in noted {
+            let bucket = queue.bucket(place);
+            if log::trim(&*self.ctx.store, &bucket).await.is_err_and(|error| error.is_transient()) {
+                self.note(&bucket);
+            }
+        }
+    }
+}
+
+struct Unfinished<'a>(Option<(&'a Trimmer, Generation)>);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.inspect(|&(trimmer, queue)| trimmer.note_waiting(queue));
+    }
+}

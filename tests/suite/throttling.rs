@@ -1,0 +1,84 @@
+//! Fleet-wide limits.
+
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::{Instant, sleep};
+
+use super::common::soon;
+use super::site::{Kind, Site, counts, next, publish_numbers};
+use crate::sync::Lock;
+use crate::{Job, Queue, Rate, Raw};
+
+on_every_store!(
+    max_running_holds_across_workers,
+    a_permit_comes_back_after_a_crash_and_a_new_limit_is_picked_up,
+    a_rate_holds_across_workers,
+);
+
+async fn max_running_holds_across_workers(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.max_running = Some(3)).await.unwrap();
+    publish_numbers(&queue, 0..60).await;
+    let running = Arc::new([AtomicUsize::new(0), AtomicUsize::new(0)]);
+    let work = async |queue: Queue<Raw>| {
+        let running = running.clone();
+        let handler = move |job: Job<Raw>| {
+            let running = running.clone();
+            async move {
+                let [now, most] = &*running;
+                most.fetch_max(now.fetch_add(1, SeqCst) + 1, SeqCst);
+                // The first two wait for company, which shows that all the permits can be used.
+                while super::site::number(job.payload()) < 2 && most.load(SeqCst) < 3 {
+                    sleep(Duration::from_millis(5)).await;
+                }
+                sleep(Duration::from_millis(5)).await;
+                now.fetch_sub(1, SeqCst);
+                Ok(())
+            }
+        };
+        soon(queue.client.worker().handle(&queue, handler).concurrency(4).run_until_empty()).await.unwrap();
+    };
+    join_all([site.queue().await, site.queue().await, site.queue().await].map(&work)).await;
+    assert_eq!((running[1].load(SeqCst), counts(&queue).await), (3, (0, 0, 60)));
+}
+
+async fn a_permit_comes_back_after_a_crash_and_a_new_limit_is_picked_up(site: Site) {
+    let (rig, queue) = (site.rig("orphan_grace=0s").await, site.queue().await);
+    publish_numbers(&queue, 0..4).await;
+    let _held = rig.queue().poll().await.unwrap().unwrap();
+    queue.configure(|settings| settings.max_running = Some(1)).await.unwrap();
+    assert!(queue.poll().await.unwrap().is_none());
+    let mut deliveries = queue.subscribe().await.unwrap();
+    rig.faults.kill().await;
+    let recovered = next(&mut deliveries).await;
+    assert!(recovered.crashes() == 1 && queue.poll().await.unwrap().is_none());
+    let raise = async { queue.configure(|settings| settings.max_running = Some(2)).await.unwrap() };
+    let (_second, _) = tokio::join!(next(&mut deliveries), raise);
+    let start = Instant::now();
+    let (_third, acked) = tokio::join!(next(&mut deliveries), async {
+        sleep(Duration::from_millis(200)).await;
+        recovered.ack().await
+    });
+    assert!(acked.is_ok() && (site.kind != Kind::Memory || start.elapsed() < Duration::from_millis(300)));
+    assert_eq!(counts(&queue).await, (1, 2, 1));
+}
+
+async fn a_rate_holds_across_workers(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.rate = Some(Rate::per_second(10))).await.unwrap();
+    publish_numbers(&queue, 0..21).await;
+    let (starts, start) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
+    let work = async |queue: Queue<Raw>| {
+        let starts = starts.clone();
+        let handler = move |_: Job<Raw>| std::future::ready(Ok(starts.locked().push(start.elapsed().as_millis())));
+        soon(queue.client.worker().handle(&queue, handler).concurrency(4).run_until_empty()).await.unwrap();
+    };
+    join_all([site.queue().await, site.queue().await].map(&work)).await;
+    let starts = starts.locked();
+    assert!(starts.len() == 21 && starts.iter().zip(0..).all(|(&at, before)| at + 2 >= before * 100), "{starts:?}");
+    // Only the paused clock can hold a run to a time.
+    assert!(site.kind != Kind::Memory || starts[20] < 2200, "{starts:?}");
+}

@@ -1,0 +1,140 @@
+//! Acks, publishes and the user's own keys, all or nothing.
+
+use super::common::soon;
+use super::faulty::Fault;
+use super::site::{Kind, Site, counts, drain, info, number, publish_numbers, text};
+use crate::{Client, ErrorKind, Failure, Job, Raw};
+
+on_every_store!(
+    all_of_it_happens_or_none,
+    a_counter_stays_exact_whichever_write_its_worker_dies_at,
+    a_lost_claim_commits_nothing,
+    one_that_is_too_large_or_wrong_is_refused_whole,
+);
+
+pub async fn value(client: &Client, key: &str) -> Option<String> {
+    client.transaction().get(key).await.unwrap().map(|value| text(&value))
+}
+
+pub async fn set(client: &Client, key: &str, value: impl AsRef<[u8]>) {
+    let mut transaction = client.transaction();
+    transaction.set(key, value);
+    transaction.commit().await.unwrap();
+}
+
+async fn all_of_it_happens_or_none(site: Site) {
+    let (queue, other) = (site.queue().await, site.client().await);
+    let (client, [a, b, c]) = (&queue.client, ["a", "deep/b", "c"].map(|name| site.outside(name)));
+    let next = client.raw_queue("next").unwrap();
+    set(&other, &c, "old").await;
+    let taken = next.publish("first").title("t").await.unwrap().id();
+    publish_numbers(&queue, 0..1).await;
+    let delivery = queue.poll().await.unwrap().unwrap();
+    let prepare = async || {
+        let mut transaction = client.transaction();
+        transaction.get(&a).await.unwrap();
+        transaction.set(&b, "new").delete(&c).ack_with(&delivery, 7);
+        transaction.publish(next.publish("equal").title("t")).publish(next.publish("second").title("u"));
+        transaction.publish(next.publish("equal").title("u")).publish(queue.publish([b'x'; 2000]).key("k"));
+        assert_eq!(text(&transaction.get(&b).await.unwrap().unwrap()), "new");
+        transaction
+    };
+    for change in ["made", "changed"] {
+        let transaction = prepare().await;
+        set(&other, &a, change).await;
+        assert_eq!(transaction.commit().await.unwrap_err().kind(), ErrorKind::Conflict);
+        assert_eq!((counts(&queue).await, counts(&next).await, value(&other, &b).await), ((0, 1, 0), (1, 0, 0), None));
+    }
+    let transaction = prepare().await;
+    queue.configure(|settings| settings.max_attempts = 2).await.unwrap();
+    let receipts = transaction.commit().await.unwrap();
+    assert_eq!(Vec::from_iter(receipts.iter().map(|receipt| receipt.is_duplicate())), [true, false, true, false]);
+    assert_eq!((receipts[0].id(), receipts[2].id()), (taken, receipts[1].id()));
+    assert_eq!((value(&other, &b).await, value(&other, &c).await), (Some("new".into()), None));
+    assert_eq!(prepare().await.commit().await.unwrap_err().kind(), ErrorKind::ClaimLost);
+    let id = delivery.id();
+    drop(delivery);
+    assert_eq!(number(&info(&queue, id).await.result.unwrap()), 7);
+    assert_eq!(info(&queue, receipts[3].id()).await.payload.len(), 2000);
+    assert_eq!(drain(&next).await, ["first", "second"]);
+}
+
+async fn count(client: Client, key: String, job: Job<Raw>) -> Result<(), Failure> {
+    loop {
+        let mut transaction = client.transaction();
+        let count = transaction.get(&key).await?.map_or(0, |count| number(&count));
+        transaction.set(&key, (count + 1).to_string()).ack(&job);
+        match transaction.commit().await {
+            Err(error) if error.kind() == ErrorKind::Conflict => {}
+            outcome => return Ok(outcome.map(drop)?),
+        }
+    }
+}
+
+async fn a_counter_stays_exact_whichever_write_its_worker_dies_at(site: Site) {
+    let (queue, key) = (site.queue().await, site.outside("count"));
+    queue.configure(|settings| settings.max_crashes = 100).await.unwrap();
+    publish_numbers(&queue, 0..60).await;
+    let worker = |client: &Client| {
+        let (own, key) = (client.clone(), key.clone());
+        let handler = move |job| count(own.clone(), key.clone(), job);
+        client.worker().handle(&client.raw_queue("q").unwrap(), handler).concurrency(3).run_until_empty()
+    };
+    for (nth, fault) in (2..7).flat_map(|nth| [(nth, Fault::DieBefore), (nth, Fault::DieAfter)]) {
+        let rig = site.rig("orphan_grace=0s").await;
+        rig.faults.trap_nth(nth, fault);
+        soon(rig.faults.sprung.run_until_cancelled(worker(&rig.client))).await;
+    }
+    let rig = site.rig("").await;
+    rig.faults.trap(|ops| ops.iter().any(|op| op.path().outside_key().is_some()), Fault::LoseReply);
+    assert_eq!(soon(worker(&rig.client)).await.unwrap().failed, 0);
+    assert!(rig.faults.sprung.is_cancelled());
+    assert_eq!((value(&queue.client, &key).await, counts(&queue).await), (Some("60".into()), (0, 0, 60)));
+}
+
+async fn a_lost_claim_commits_nothing(site: Site) {
+    let (rig, queue, key) =
+        (site.rig("session_timeout=2s&orphan_grace=0s").await, site.queue().await, site.outside("a"));
+    publish_numbers(&queue, 0..1).await;
+    let zombie = rig.queue().poll().await.unwrap().unwrap();
+    rig.cut();
+    assert_eq!(drain(&queue).await, ["0"]);
+    rig.heal();
+    let mut transaction = rig.client.transaction();
+    transaction.set(&key, "x").publish(rig.queue().publish("never")).ack(&zombie);
+    // If the write was sent as the connection came back, only the lane that is gone could have told.
+    let kind = transaction.commit().await.unwrap_err().kind();
+    assert!(matches!(kind, ErrorKind::ClaimLost | ErrorKind::OutcomeUnknown), "{kind:?}");
+    assert_eq!((value(&queue.client, &key).await, counts(&queue).await), (None, (0, 0, 1)));
+}
+
+async fn one_that_is_too_large_or_wrong_is_refused_whole(site: Site) {
+    let (queue, other, key) = (site.queue().await, site.queue().await, site.outside("a"));
+    queue.configure(|settings| settings.max_messages = 10).await.unwrap();
+    publish_numbers(&queue, 0..1).await;
+    let delivery = queue.poll().await.unwrap().unwrap();
+    for (case, kind) in [
+        ErrorKind::TooLarge,
+        ErrorKind::TooLarge,
+        ErrorKind::QueueFull,
+        ErrorKind::InvalidArgument,
+        ErrorKind::InvalidArgument,
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        let mut transaction = queue.client.transaction();
+        transaction.set(&key, "x").ack(&delivery);
+        match case {
+            0 => (0..4).for_each(|_| _ = transaction.publish(queue.publish(vec![0; 500_000]))),
+            1 => (0..64).for_each(|n| _ = transaction.set(&format!("{key}{n}"), "")),
+            2 => (0..10).for_each(|_| _ = transaction.publish(queue.publish(""))),
+            3 => _ = transaction.publish(other.publish("")),
+            _ if site.kind == Kind::Memory => _ = transaction.set("", ""),
+            _ => _ = transaction.set(&format!("/{}/queues/q", site.root), ""),
+        }
+        assert_eq!(transaction.commit().await.unwrap_err().kind(), kind, "{case}");
+        assert_eq!((value(&queue.client, &key).await, counts(&queue).await), (None, (0, 1, 0)));
+    }
+    delivery.ack().await.unwrap();
+}
