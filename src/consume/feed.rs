@@ -265,15 +265,15 @@ impl Feed {
         if self.wake.is_none() && self.stay != Stay::Glance {
             self.wake = Some(store.watch(Target::Node(queue.wake())).await?);
         }
-        let ([Some(settings)], [logs]) = store.view([queue.settings()], [queue.dir()], Freshness::Monotonic).await?
-        else {
+        let nodes = [queue.settings(), queue.wake()];
+        let ([Some(settings), woken], [logs]) = store.view(nodes, [queue.dir()], Freshness::Monotonic).await? else {
             return Err(self.source.destroyed());
         };
         let (was_paused, was_limited) = (self.rules.settings.paused, self.rules.settings.is_limited());
         self.rules = Arc::new(Rules::decode(queue, &settings)?);
         self.source.rulebook.learn(&self.rules);
         self.source.features.send_if_modified(|known| std::mem::replace(known, Features::of(queue, &logs)) != *known);
-        self.gate.reopen();
+        self.gate.restart(woken);
         if self.rules.settings.paused != was_paused {
             tracing::info!(queue = ?self.source.selection.name, "the queue is {}", if was_paused { "resumed" } else { "paused" });
         }

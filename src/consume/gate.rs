@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::message::Row;
 use crate::owner::Census;
 use crate::settings::Settings;
-use crate::store::{Freshness, Op, Path, Target, Version, Watch};
+use crate::store::{Freshness, Node, Op, Path, Target, Version, Watch};
 
 /// A high rate needs more than one message in a claim, so this much of it may start at once.
 const BURST_US: u64 = 50_000;
@@ -33,6 +33,7 @@ struct Record {
 pub(super) struct Gate {
     shut_until: Option<Instant>,
     vacancy: Option<Watch>,
+    woken: Option<Node>,
     /// The last commit of the node, and when that was first seen.
     seen: Option<(u64, Instant)>,
 }
@@ -59,13 +60,14 @@ impl Gate {
         self.shut_until.filter(|&until| until > Instant::now())
     }
 
-    pub(super) fn reopen(&mut self) {
-        self.shut_until = None;
+    /// The feed has gone back to the start, and `woken` is the queue's `wake` node as of then.
+    pub(super) fn restart(&mut self, woken: Option<Node>) {
+        (self.shut_until, self.woken) = (None, woken);
     }
 
     /// Whether a permit may have come free.
     pub(super) fn poll_vacancy(&mut self, cx: &mut Context<'_>) -> bool {
-        self.vacancy.take_if(|watch| watch.poll_unpin(cx).is_ready()).map(|_| self.reopen()).is_some()
+        self.vacancy.take_if(|watch| watch.poll_unpin(cx).is_ready()).map(|_| self.shut_until = None).is_some()
     }
 
     /// Without `waits`, it arms no watch.
@@ -99,6 +101,11 @@ impl Gate {
                     None if waits => self.vacancy = Some(store.watch(Target::Node(queue.vacancy())).await?),
                     _ => self.shut_until = Some(Instant::now() + LOOK_ANYWAY),
                 }
+                return Ok(None);
+            }
+            // The permit may be that of a message which is back in its old place, ahead of the feed's candidates.
+            if store.read(&queue.wake(), Freshness::Monotonic).await? != self.woken {
+                source.ask_for_restart();
                 return Ok(None);
             }
         }

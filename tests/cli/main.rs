@@ -26,12 +26,15 @@ macro_rules! on_servers {
 mod common;
 mod shell;
 
+mod coordinating;
 mod large;
 mod lifecycle;
 #[cfg(feature = "zookeeper")]
 mod logins;
 mod manual;
 mod messages;
+#[cfg(feature = "zookeeper")]
+mod moving_in;
 mod operating;
 mod usage;
 mod working;

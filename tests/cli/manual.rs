@@ -17,7 +17,10 @@ async fn run_blocks(shell: &Shell, page: &str) -> String {
     // Installing, and starting a store, are done by now.
     let is_to_run = |line: &&str| !["cargo ", "scripts/"].iter().any(|program| line.contains(program));
     let lines: Vec<&str> = blocks.flat_map(str::lines).filter(is_to_run).collect();
-    shell.write("page", format!("{SETTING}{}", lines.join("\n")));
+    shell.write(
+        "page",
+        format!("{SETTING}{}", lines.join("\n").replace("/shop/", &format!("/{}/", crate::common::fresh_root()))),
+    );
     shell.ok("bash -e -x -o pipefail page").await
 }
 

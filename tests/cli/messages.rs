@@ -104,7 +104,7 @@ async fn listings_show_every_field_and_no_raw_control_character(shell: Shell) {
     let mut listed = shell.json("coordq ls q --json").await;
     assert!(listed[0].as_object_mut().unwrap().remove("published_at").is_some());
     let expected = json!({
-        "id": id.trim(), "state": "ready", "title": hostile, "kind": "k", "priority": 7, "attempts": 0, "crashes": 0,
+        "id": id.trim(), "state": "ready", "title": hostile, "kind": "k", "priority": 7, "attempts": 0, "after": [], "blocks_key": false, "cancelled": false, "key": null, "progress": null, "crashes": 0,
         "error": null, "errors": [], "queue": "q", "expires_at": null, "started_at": null, "ended_at": null, "fields": {},
         "due_at": null, "host": null, "worker": null, "headers": {}, "result": null, "payload": hostile,
     });

@@ -1,14 +1,15 @@
-//! A tree that a released version stored, which every later version must open whole. Its file is never changed.
+//! A tree that a released version stored, which every later version must open whole. Its files are never changed.
 //!
 //! Each line of `tests/data/format-1.txt` is a path and, after a space, the node's data with bytes escaped as in a URL.
 //! A message's name ends in `.N`, and its lock's in the same, where N is the store's to choose.
+//! Waiting messages are named in full by other nodes, so `format-1-waiting.txt` has the memory store's numbers.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
-use super::site::{Site, drain, text};
+use super::site::{Kind, Site, drain, text};
 use crate::store::{Op, Path};
 use crate::{Settings, State};
 
@@ -20,6 +21,25 @@ async fn load(site: &Site, tree: &str) {
     for (path, data) in tree.lines().map(|line| line.split_once(' ').unwrap_or((line, ""))) {
         let (path, data) = (Path::root().join(&path[1..]), Vec::from_iter(percent_decode_str(data)).into());
         let (dir, label) = (path.parent(), path.split().1.strip_suffix(".N"));
+        if let Some((label, _)) =
+            path.split().1.split_once('.').filter(|_| label.is_none() && !dir.as_str().contains("/locks/"))
+        {
+            // Those in between have been removed.
+            let append = [Op::Append { dir: dir.clone(), label: label.into(), data }];
+            while let Some(made) = site
+                .store
+                .commit(&append)
+                .await
+                .map(|_| site.children(&dir))
+                .unwrap()
+                .await
+                .pop()
+                .filter(|made| *made != path)
+            {
+                site.store.commit(&[Op::DeleteOwned { path: made }]).await.unwrap();
+            }
+            continue;
+        }
         let op = match label {
             None => Op::Create { path: path.clone(), data },
             Some(label) if dir.as_str().contains("/locks/") => {
@@ -63,7 +83,7 @@ async fn a_tree_of_format_1_opens_whole(site: Site) {
         "completed comp",
     ];
     assert_eq!(shown, states);
-    assert_eq!(State::ALL.iter().map(|&state| stats.count(state)).collect::<Vec<_>>(), [3, 1, 1, 1, 1, 1, 1]);
+    assert_eq!(State::ALL.iter().map(|&state| stats.count(state)).collect::<Vec<_>>(), [3, 1, 1, 1, 1, 1, 1, 0]);
     for info in &found {
         assert_eq!(queue.get(info.id).await.unwrap().unwrap().payload, info.payload);
     }
@@ -86,4 +106,27 @@ async fn a_tree_of_format_1_opens_whole(site: Site) {
     assert_eq!(queue.clear_all().await.unwrap(), 1);
     let stats = queue.stats().await.unwrap();
     assert_eq!((stats.completed, stats.bytes), (9, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tree_of_format_1_with_waiting_messages_opens_whole() {
+    let site = Site::new(Kind::Memory).await;
+    load(&site, include_str!("../data/format-1-waiting.txt")).await;
+    let queue = site.queue().await;
+    let settings = queue.settings().await.unwrap();
+    assert_eq!((settings.max_running, settings.rate), (Some(3), Some(crate::Rate::per_second(1000))));
+    assert_eq!(queue.client.topic::<()>("t").unwrap().queues().await.unwrap(), ["q"]);
+    let cron = queue.crons().await.unwrap().remove(0);
+    assert_eq!(
+        (&*cron.name, &*cron.expression, &*cron.zone, &*text(&cron.payload)),
+        ("c", "0 0 0 1 1 * 2999", "Europe/Paris", "tick")
+    );
+    let running = queue.list().state(State::Running).await.unwrap().remove(0);
+    assert_eq!((running.progress, queue.stats().await.unwrap().blocked_keys), (Some(50.into()), 1));
+    assert_eq!(queue.client.audit().await.unwrap(), []);
+
+    assert_eq!(queue.retry_dead().await.unwrap(), 1);
+    let expected = (0..35).map(|n| n.to_string()).chain(["child".into()]);
+    assert_eq!(drain(&queue).await, Vec::from_iter(expected));
+    assert!(queue.get(running.id).await.unwrap().unwrap().is_cancelled);
 }

@@ -10,7 +10,7 @@ use crate::progress::Progress;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Moving in")]
-pub struct Args {
+pub struct Flags {
     /// Drain the live queue that this recipe keeps at PATH on the same cluster; exit with 1 if any item stays
     #[arg(long, value_name = "RECIPE", ignore_case = true, requires = "file")]
     pub from: Option<Kind>,
@@ -30,7 +30,7 @@ pub enum Kind {
     EtcdRecipe,
 }
 
-impl Args {
+impl Flags {
     pub async fn run(self, queue: &Queue<Raw>, kind: Kind, path: &str, output: &mut Output) -> Result {
         let recipe = match kind {
             Kind::Curator => Recipe::Curator,

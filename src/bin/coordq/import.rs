@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(value_name = "PATH")]
     file: Option<PathBuf>,
     #[command(flatten)]
-    adopt: adopt::Args,
+    adopt: adopt::Flags,
 }
 
 impl Args {
