@@ -54,6 +54,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let mut tidy = client.transaction();
     let sum = tidy.get(COUNTER).await?.unwrap_or_default();
     println!("the counter is {}, after {MESSAGES} messages", String::from_utf8_lossy(&sum));
+    assert_eq!(*sum, *MESSAGES.to_string().as_bytes());
     tidy.delete(COUNTER);
     tidy.commit().await?;
     ones.destroy().await?;

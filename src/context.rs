@@ -9,6 +9,8 @@ use tokio::time::timeout;
 use crate::config::Config;
 use crate::env::{Env, System};
 use crate::error::{Error, Result};
+use crate::meters::Meters;
+use crate::propagator::Propagator;
 use crate::space::Gauge;
 use crate::store::Store;
 
@@ -24,6 +26,8 @@ pub(crate) struct Context {
     pub config: Config,
     pub room_to_publish: Gauge,
     pub room_to_claim: Gauge,
+    pub meters: Meters,
+    pub propagator: Option<Arc<dyn Propagator>>,
     pub host: String,
     /// What the user calls this client, or nothing.
     pub name: String,
@@ -43,6 +47,8 @@ impl Context {
             config,
             room_to_publish: Gauge::for_publishing(),
             room_to_claim: Gauge::for_claiming(),
+            meters: Meters::new(),
+            propagator: None,
             host,
             name,
             suspect_turn: SUSPECT_TURN.clone(),

@@ -10,6 +10,7 @@ use tokio_util::task::TaskTracker;
 
 use crate::context::Context;
 use crate::error::{Error, Result};
+use crate::meters;
 use crate::owner::Presence;
 use crate::sync::Lock;
 use crate::token::Generation;
@@ -18,7 +19,7 @@ use crate::upkeep::{Helper, Locks, Observer, Trimmer, dissolve};
 /// Closing rides out a failover, but not an outage: what it leaves behind is recovered like a crash.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
 /// For the ushering that closing does as a courtesy.
-const LAST_ROUND: Duration = Duration::from_millis(500);
+const LAST_ROUND: Duration = Duration::from_secs(2);
 
 /// Closes the client when the last handle to it is dropped.
 pub(crate) struct Engine {
@@ -100,6 +101,7 @@ impl Supervisor {
             biased;
             outcome = self.serve(&abort) => outcome,
             error = self.give_up() => Err(error),
+            never = meters::follow(self.ctx.store.session()) => match never {},
         };
         self.presence.leave();
         abort.cancel();

@@ -32,7 +32,7 @@
 //!
 //! Start at [`Client`]. A [`Queue`] publishes, polls, subscribes and inspects, and a [`Worker`] runs handlers.
 //! Delivery is at least once, so a handler should be safe to run again. Everything needs a Tokio runtime, and what an
-//! operator cares about is reported through [`tracing`].
+//! operator cares about is reported through [`tracing`] and [`metrics`]. Install a recorder before connecting.
 //!
 //! # Features
 //! - `zookeeper` (default): `zk://` URLs.
@@ -68,6 +68,7 @@ mod settings;
 mod codec;
 mod context;
 mod layout;
+mod meters;
 mod space;
 
 mod store;
@@ -76,6 +77,7 @@ mod config;
 mod env;
 mod error;
 mod name;
+mod propagator;
 mod rate;
 mod security;
 mod sync;
@@ -101,14 +103,15 @@ pub use parsers::parse_as_everything;
 pub use futures::StreamExt;
 
 pub use crate::api::{
-    AddCron, Adopt, Adopted, Amended, Client, Connect, CronInfo, Delivery, DigestInfo, ErrorInfo, FromPayload, Health,
-    Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo, MessageInfo, Outcome, Publish,
-    PublishAll, Queue, Raw, Receipt, Recipe, State, Stats, Subscribe, Subscription, Topic, TopicPublish,
-    TopicPublishAll, Transaction, WorkerInfo,
+    AddCron, Adopt, Adopted, Amended, Bookmark, Client, Connect, CronInfo, Delivery, DigestInfo, ErrorInfo,
+    FromPayload, Health, Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo, MessageInfo,
+    Outcome, Page, Publish, PublishAll, Queue, Raw, Receipt, Recipe, State, Stats, Subscribe, Subscription, Topic,
+    TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
 };
 pub use crate::audit::Finding;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId, Unique};
+pub use crate::propagator::Propagator;
 pub use crate::rate::Rate;
 pub use crate::settings::Settings;
 pub use crate::upkeep::{ReapLimits, Reaped};

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use crate::codec;
 use crate::error::Result;
-use crate::layout::{Log, Place};
+use crate::layout::{Bucket, Log, Place};
 use crate::message::{Label, MessageId, Pointer, Slot, Stored};
-use crate::store::{Freshness, Node, Path, Store};
+use crate::store::{Child, Freshness, Node, Path, Store};
 use crate::token::{Generation, Uid};
 
 const BUCKETS_AT_ONCE: usize = 16;
@@ -70,18 +70,31 @@ pub(crate) async fn read_messages(store: &(dyn Store + 'static), slots: &[Slot])
         .collect())
 }
 
-/// Every lock in the queue, with the place of its message. There are as many as the consumers have claimed.
-pub(crate) async fn held_locks(store: &(dyn Store + 'static), queue: Generation) -> Result<Vec<(Slot, Node)>> {
+/// The buckets that have locks, each with the names of those.
+pub(crate) async fn lock_names(
+    store: &(dyn Store + 'static),
+    queue: Generation,
+) -> Result<Vec<(Arc<Bucket>, Vec<Child>)>> {
+    /// Nearly all are empty.
+    const DIRS_AT_ONCE: usize = 100;
     let places = store.list(&queue.locks(), Freshness::Monotonic).await?;
     let places = places.iter().filter_map(|dir| Place::parse(&dir.name)).filter(|place| place.log.is_ready());
-    let (buckets, mut held): (Vec<_>, _) = (places.map(|place| Arc::new(queue.bucket(place))).collect(), Vec::new());
-    for buckets in buckets.chunks(BUCKETS_AT_ONCE) {
+    let (buckets, mut locked): (Vec<_>, _) = (places.map(|place| Arc::new(queue.bucket(place))).collect(), Vec::new());
+    for buckets in buckets.chunks(DIRS_AT_ONCE) {
         let dirs: Vec<Path> = buckets.iter().map(|bucket| bucket.locks.clone()).collect();
-        for (bucket, listing) in buckets.iter().zip(store.snapshot(&[], &dirs, Freshness::Monotonic).await?.dirs) {
-            let slots: Vec<Slot> = listing.iter().filter_map(|lock| Slot::new(bucket, &lock.name)).collect();
-            let locks = store.read_all(&Vec::from_iter(slots.iter().map(Slot::lock)), Freshness::Monotonic).await?;
-            held.extend(slots.into_iter().zip(locks).filter_map(|(slot, lock)| Some((slot, lock?))));
-        }
+        let listings = store.snapshot(&[], &dirs, Freshness::Monotonic).await?.dirs;
+        locked.extend(buckets.iter().cloned().zip(listings).filter(|(_, listing)| !listing.is_empty()));
+    }
+    Ok(locked)
+}
+
+/// Every lock in the queue, with the place of its message. There are as many as the consumers have claimed.
+pub(crate) async fn held_locks(store: &(dyn Store + 'static), queue: Generation) -> Result<Vec<(Slot, Node)>> {
+    let mut held = Vec::new();
+    for (bucket, listing) in lock_names(store, queue).await? {
+        let slots: Vec<Slot> = listing.iter().filter_map(|lock| Slot::new(&bucket, &lock.name)).collect();
+        let locks = store.read_all(&Vec::from_iter(slots.iter().map(Slot::lock)), Freshness::Monotonic).await?;
+        held.extend(slots.into_iter().zip(locks).filter_map(|(slot, lock)| Some((slot, lock?))));
     }
     Ok(held)
 }

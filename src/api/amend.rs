@@ -171,11 +171,14 @@ impl<T> Queue<T> {
                     return Err(Error::new(ErrorKind::Running, "it is running; try again when it is not"));
                 }
                 let (is_kept, stirs_waiting) = (change.log() == Some(Log::Completed), change.stirs_waiting());
+                let (is_dead, is_completed) = (change.log() == Some(Log::Dead), change.tally.completed > 0);
                 make_room(ctx, [&change]).await?;
                 let ticket = ctx.in_time(self.client.engine.presence.owner()).await??.amend(change);
                 match outcome(ctx, ticket).await {
                     Ok(_) => {
                         trimmer.note(&message.slot.bucket);
+                        ctx.meters.of(&self.name).dead.increment(is_dead.into());
+                        ctx.meters.of(&self.name).completed.increment(is_completed.into());
                         is_kept.then(|| trimmer.note_completions(queue));
                         stirs_waiting.then(|| trimmer.note_waiting(queue));
                         match cancel {
@@ -206,7 +209,7 @@ impl<T> Queue<T> {
     }
 }
 
-fn settled(message: &Stored, ctx: &Context, settings: &Settings, verdict: Verdict) -> Change {
+pub(super) fn settled(message: &Stored, ctx: &Context, settings: &Settings, verdict: Verdict) -> Change {
     let occasion = Occasion { env: &*ctx.env, settings, host: &ctx.host, run: None, fields: None };
     transition::settle(message, Grip::None, verdict, occasion)
 }

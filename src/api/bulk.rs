@@ -1,23 +1,26 @@
 //! Changing all the messages that a listing would show.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use futures::future::{join_all, ready};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
-use super::amend::{make_room, outcome};
+use super::amend::{make_room, outcome, settled};
 use super::list::Filters;
 use super::walk::Walk;
 use super::{List, Queue, State, info};
+use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::lookup::read_messages;
+use crate::message::transition::Verdict;
 use crate::message::{Change, MessageId, Slot, Stored, transition};
 use crate::owner::Rejection;
 use crate::rules::Rules;
+use crate::settings::Settings;
 
-/// Given a message and the time.
-type Plan = fn(&Stored, u64) -> Option<Change>;
+type Plan = Arc<dyn Fn(&Stored, &Context, &Settings) -> Option<Change> + Send + Sync>;
 
 /// These take only the [kinds](Self::only_kinds) of the handle. If the future is dropped or fails, some have been changed.
 impl<T> Queue<T> {
@@ -43,7 +46,7 @@ impl<T> Queue<T> {
     /// Lets every key that a dead message blocks move on, whatever its kind.
     pub(super) async fn free_keys(&self) -> Result<u64> {
         let all = self.client.raw_queue(self.name())?.list();
-        count(all.change_all("freed", &[State::Dead], |message, _| transition::free_key(message))).await
+        count(all.change_all("freed", &[State::Dead], |message, _, _| transition::free_key(message))).await
     }
 }
 
@@ -69,7 +72,7 @@ impl List {
             State::Dead,
             State::Completed,
         ];
-        self.change_all("deleted", &states, |message, _| Some(transition::delete(message)))
+        self.change_all("deleted", &states, |message, _, _| Some(transition::delete(message)))
     }
 
     /// [Retries](Queue::retry) those that are dead, retrying or scheduled.
@@ -77,21 +80,67 @@ impl List {
     /// # Errors
     /// `InvalidArgument` if the query asks for another state.
     pub fn retry(self) -> BoxStream<'static, Result<MessageId>> {
-        self.change_all("retried", &[State::Dead, State::Retrying, State::Scheduled], transition::retry)
+        self.change_all("retried", &[State::Dead, State::Retrying, State::Scheduled], |message, ctx, _| {
+            transition::retry(message, ctx.env.now_ms())
+        })
     }
 
-    fn change_all(self, verb: &str, possible: &[State], plan: Plan) -> BoxStream<'static, Result<MessageId>> {
+    /// [Holds](Queue::hold) those that are waiting, scheduled, retrying or ready.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the query asks for another state.
+    pub fn hold(self) -> BoxStream<'static, Result<MessageId>> {
+        let states = [State::Waiting, State::Scheduled, State::Retrying, State::Ready];
+        self.change_all("held", &states, |message, _, _| transition::hold(message))
+    }
+
+    /// [Lets go](Queue::unhold) of those that are held, or will be when their wait ends.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the query asks for another state.
+    pub fn unhold(self) -> BoxStream<'static, Result<MessageId>> {
+        self.change_all("let go", &[State::Waiting, State::Held], |message, ctx, _| {
+            transition::unhold(message, ctx.env.now_ms())
+        })
+    }
+
+    /// [Cancels](Queue::cancel) those that have not ended. It takes running ones only if the query asks for nothing else.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the query asks for a state in which they have ended, or for running and another.
+    pub fn cancel(self, reason: &str) -> BoxStream<'static, Result<MessageId>> {
+        let reason = reason.to_owned();
+        if self.states == [State::Running] {
+            let client = self.client.clone();
+            let cancel = move |info: super::MessageInfo| {
+                let (queue, reason) = (client.raw_queue(&info.queue), reason.clone());
+                async move { Ok((queue?.cancel(info.id, &reason).await? == super::Amended::Done).then_some(info.id)) }
+            };
+            return self.stream().try_filter_map(cancel).boxed();
+        }
+        let states = [State::Waiting, State::Scheduled, State::Retrying, State::Held, State::Ready];
+        self.change_all("cancelled along with others", &states, move |message, ctx, settings| {
+            (!message.has_ended()).then(|| settled(message, ctx, settings, Verdict::Cancel { reason: reason.clone() }))
+        })
+    }
+
+    fn change_all(
+        self,
+        verb: &str,
+        possible: &[State],
+        plan: impl Fn(&Stored, &Context, &Settings) -> Option<Change> + Send + Sync + 'static,
+    ) -> BoxStream<'static, Result<MessageId>> {
         if let Some(state) = self.states.iter().find(|state| !possible.contains(state)) {
             return stream::iter([Err(Error::invalid(format_args!("{state} messages cannot be {verb}")))]).boxed();
         }
         let states: Vec<State> =
             possible.iter().copied().filter(|state| self.states.is_empty() || self.states.contains(state)).collect();
-        let filters = self.filters.clone();
+        let (filters, plan): (_, Plan) = (self.filters.clone(), Arc::new(plan));
         let sweeps = self.queues().map_ok(move |queue| {
             let sweeps = states.iter().map(|&state| Sweep {
                 walk: Walk::new(queue.clone(), vec![state]),
                 filters: filters.clone(),
-                plan,
+                plan: plan.clone(),
             });
             stream::iter(Vec::from_iter(sweeps)).flat_map(|sweep| stream::try_unfold(sweep, Sweep::step))
         });
@@ -124,7 +173,11 @@ impl Sweep {
             let Some(rules) = ctx.patiently(|| Rules::read(&*ctx.store, slots[0].bucket.queue)).await? else { break };
             let planned = messages
                 .iter()
-                .filter_map(|message| Some((message, (self.plan)(message, ctx.env.now_ms())?.under(&rules))));
+                .filter_map(|message| Some((message, (self.plan)(message, ctx, &rules.settings)?.under(&rules))));
+            // One that was cancelled as it ran must not be moved anywhere but to the dead.
+            let planned = planned.filter(|(message, change)| {
+                rules.cancel_of(message.slot.name()).is_none() || change.log().is_none_or(|log| log.has_ended())
+            });
             let (sent, changes): (Vec<&Stored>, Vec<Change>) = planned.unzip();
             make_room(ctx, &changes).await?;
             let owner = ctx.in_time(engine.presence.owner()).await??;

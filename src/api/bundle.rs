@@ -16,7 +16,7 @@ use crate::message::{Change, Draft, MessageId, transition};
 use crate::name::Name;
 use crate::owner::{Outcome, Rejection};
 use crate::rules::Rules;
-use crate::store::Op;
+use crate::store::{Op, Path};
 use crate::sync::Lock;
 use crate::token::{Generation, Uid, Uids};
 use crate::upkeep::room::{Measured, Need, Room};
@@ -37,10 +37,12 @@ pub(super) struct Bundler {
 pub(super) struct Bundle {
     change: Change,
     fates: Vec<Fate>,
+    /// How many new messages each queue gets.
+    counts: BTreeMap<Name, u64>,
 }
 
 /// What [`Bundle::seal`] keeps for reading the outcome.
-pub(super) struct Sealed(Vec<Fate>);
+pub(super) struct Sealed(Vec<Fate>, BTreeMap<Name, u64>);
 
 #[derive(Clone, Copy)]
 enum Fate {
@@ -55,7 +57,13 @@ enum Fate {
 }
 
 impl Bundler {
-    pub(super) async fn plan(&self, engine: &Engine, publishes: &[(Name, Draft)]) -> Result<Bundle> {
+    /// `freed` is a digest that the same transaction gives up, so an equal can take it.
+    pub(super) async fn plan(
+        &self,
+        engine: &Engine,
+        publishes: &[(Name, Draft)],
+        freed: Option<&Path>,
+    ) -> Result<Bundle> {
         let ctx = &*engine.ctx;
         let names = BTreeSet::from_iter(publishes.iter().map(|(name, _)| name));
         if names.len() > MAX_QUEUES {
@@ -68,7 +76,7 @@ impl Bundler {
         let queues = BTreeMap::<&Name, Generation>::from_iter(try_join_all(names.into_iter().map(find)).await?);
         let contest = async |(name, draft): &(Name, Draft)| {
             let (queue, replaces) = (queues[name], draft.options.replaces);
-            let contested = draft.digest().map(async |digest| {
+            let contested = draft.digest().filter(|&digest| Some(&queue.digest(digest)) != freed).map(async |digest| {
                 let path = queue.digest(digest);
                 ctx.patiently(|| contest(ctx, queue, &path, replaces)).await
             });
@@ -90,7 +98,7 @@ impl Bundler {
             rules.insert(name, taken.map_err(|error| error.during(format_args!("cannot publish to {name:?}")))?);
         }
 
-        let mut bundle = Bundle { change: Change::new(Generation::NONE), fates: Vec::new() };
+        let mut bundle = Bundle { change: Change::new(Generation::NONE), fates: Vec::new(), counts: BTreeMap::new() };
         let (mut digests, mut shards) = (BTreeMap::new(), BTreeSet::new());
         for ((name, draft), contest) in publishes.iter().zip(contests) {
             let (queue, digest) = (queues[name], draft.digest().map(|digest| queues[name].digest(digest)));
@@ -99,7 +107,15 @@ impl Bundler {
                     return Err(Error::invalid("a message cannot replace one of the same transaction"));
                 }
                 (_, Some(&fate)) => Err(fate),
-                (Contest::Duplicate(id), _) => Err(Fate::DuplicateOf(id)),
+                (Contest::Duplicate(id), _) => {
+                    // If the equal starts or ends first, this one is needed after all.
+                    bundle
+                        .change
+                        .also
+                        .push(Change { ops: Vec::from_iter(digest.clone().map(Op::exists)), ..Change::new(queue) });
+                    digests.extend(digest.clone().map(|digest| (digest, Fate::DuplicateOf(id))));
+                    Err(Fate::DuplicateOf(id))
+                }
                 (Contest::Won(old), _) => Ok(Some(old)),
                 (Contest::Free, _) => Ok(None),
             };
@@ -117,6 +133,7 @@ impl Bundler {
                 old.and_then(|old| old.replaced).inspect(|replaced| engine.trimmer.note(&replaced.slot.bucket));
                 digests
                     .extend(digest.clone().map(|digest| (digest, Fate::New { queue, log, uid, is_duplicate: true })));
+                *bundle.counts.entry(name.clone()).or_default() += 1;
                 bundle.change.also.push(change.under(&rules[name]));
                 Fate::New { queue, log, uid, is_duplicate: false }
             });
@@ -150,7 +167,7 @@ impl Bundler {
         if rooms.len() >= MAX_ROOMS {
             rooms.clear();
         }
-        rooms.insert(name.clone(), room);
+        rooms.insert(name.clone(), *room);
         Ok(rules)
     }
 
@@ -161,7 +178,12 @@ impl Bundler {
     }
 
     /// The receipts, or `None` if nothing was done and it is worth planning again.
-    pub(super) fn conclude(&self, Sealed(fates): Sealed, outcome: Outcome) -> Result<Option<Vec<Receipt>>> {
+    pub(super) fn conclude(
+        &self,
+        ctx: &Context,
+        Sealed(fates, counts): Sealed,
+        outcome: Outcome,
+    ) -> Result<Option<Vec<Receipt>>> {
         let buckets = match outcome {
             Ok(applied) => applied.buckets,
             Err(Rejection::Failed(error)) => return Err(error),
@@ -170,6 +192,7 @@ impl Bundler {
                 return Ok(None);
             }
         };
+        counts.iter().for_each(|(name, &count)| ctx.meters.of(name).published.increment(count));
         let receipt = |fate| match fate {
             Fate::DuplicateOf(id) => Receipt { id, is_duplicate: true },
             Fate::New { queue, log, uid, is_duplicate } => {
@@ -185,25 +208,38 @@ impl Bundler {
         let owner = engine.ctx.in_time(engine.presence.owner()).await??;
         let outcome = super::amend::outcome(&engine.ctx, owner.publish(change, None)).await;
         sealed.note_waiting(engine);
-        self.conclude(sealed, outcome)
+        self.conclude(&engine.ctx, sealed, outcome)
     }
 }
 
 impl Bundle {
     pub(super) fn has_duplicates(&self) -> bool {
-        self.change.also.len() < self.fates.len()
+        self.counts.values().sum::<u64>() < self.fates.len() as u64
     }
 
     /// Adds a change to a message. `false` if one of the two went by rules that are out of date.
-    pub(super) fn add(&mut self, change: Change) -> bool {
-        let agrees = self.change.also.iter().all(|part| part.queue != change.queue || part.settings == change.settings);
+    pub(super) fn add(&mut self, mut change: Change) -> bool {
+        // A digest that it gives up goes straight to the equal that is published with it.
+        for op in self.change.also.iter_mut().flat_map(|part| &mut part.ops) {
+            if let Op::Create { path, data } = op
+                && change.ops.iter().any(|own| own.path() == path)
+            {
+                change.mend(path);
+                *op = Op::WriteOwned { path: path.clone(), data: data.clone(), is_new: false };
+            }
+        }
+        let agrees = self
+            .change
+            .also
+            .iter()
+            .all(|part| part.queue != change.queue || part.settings.is_none_or(|its| Some(its) == change.settings));
         self.change.also.push(change);
         agrees
     }
 
     pub(super) fn seal(self, ops: Vec<Op>) -> (Change, Sealed) {
         let goes_alone = ops.iter().any(|op| op.path().outside_key().is_some());
-        (Change { ops, goes_alone, ..self.change }, Sealed(self.fates))
+        (Change { ops, goes_alone, ..self.change }, Sealed(self.fates, self.counts))
     }
 }
 

@@ -17,6 +17,7 @@ use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::name::Name;
+use crate::propagator::Propagator;
 use crate::security::Secret;
 use crate::store::Freshness;
 use crate::{layout, store};
@@ -39,6 +40,7 @@ pub struct Client {
 pub struct Connect {
     pub(super) config: Result<Config>,
     name: Option<Result<Name>>,
+    propagator: Option<Arc<dyn Propagator>>,
 }
 
 /// What [`Client::health`] found.
@@ -59,7 +61,7 @@ impl Client {
     /// `InvalidUrl` or `Unsupported` at once; `Unavailable`, `WrongServer`, `Tls`, `LoginFailed` or `PermissionDenied`
     /// within the connect timeout.
     pub fn connect(url: impl AsRef<str>) -> Connect {
-        Connect { config: Config::parse(url.as_ref()), name: None }
+        Connect { config: Config::parse(url.as_ref()), name: None, propagator: None }
     }
 
     pub(crate) fn start(ctx: Context) -> Self {
@@ -95,6 +97,13 @@ impl Client {
         Ok(Health { round_trip: sent.elapsed(), session_timeout: store.session().borrow().timeout })
     }
 
+    /// The bytes that the store has in use, and its quota, if it tells those. Only etcd does. Dropping the future has no
+    /// effect.
+    pub async fn space(&self) -> Result<Option<(u64, u64)>> {
+        let ctx = self.context()?;
+        Ok(ctx.patiently(|| ctx.store.space(Freshness::Monotonic)).await?.map(|space| (space.used, space.quota)))
+    }
+
     /// Closes this client and all its clones. Publishes and settles under way are finished, subscriptions and workers
     /// end, deliveries still out are released, and the client's own nodes are removed. Dropping the future leaves that
     /// going on in the background.
@@ -124,6 +133,12 @@ impl Connect {
         self
     }
 
+    /// Has trace context travel from each publish to its handler.
+    pub fn propagate(mut self, propagator: impl Propagator) -> Self {
+        self.propagator = Some(Arc::new(propagator));
+        self
+    }
+
     /// Logs in as this user, in place of any login in the URL or the environment.
     pub fn login(mut self, user: &str, password: &str) -> Self {
         if let Ok(Config { security, .. }) = &mut self.config {
@@ -141,7 +156,10 @@ impl IntoFuture for Connect {
         Box::pin(async move {
             let config = self.config?;
             let name = self.name.transpose()?.map(|name| name.as_str().to_owned()).unwrap_or_default();
-            Ok(Client::start(Context::new(store::open(&config).await?, config, name)))
+            Ok(Client::start(Context {
+                propagator: self.propagator,
+                ..Context::new(store::open(&config).await?, config, name)
+            }))
         })
     }
 }

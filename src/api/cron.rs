@@ -75,7 +75,7 @@ impl Publish {
         let mut schedule = Schedule::default();
         (schedule.name, schedule.expression) = (name.to_owned(), expression.trim().to_owned());
         (schedule.zone, schedule.catch_up) = ("UTC".to_owned(), 1);
-        AddCron { publish: self, schedule }
+        AddCron { publish: self.untraced(), schedule }
     }
 }
 

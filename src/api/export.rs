@@ -13,11 +13,11 @@ use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::shards;
 use crate::lookup::{Located, locate_moved};
-use crate::message::{Slot, Tally, portable};
+use crate::message::{LineId, Slot, Tally, portable};
 use crate::owner::Census;
 use crate::store::Path;
 use crate::token::{Generation, Uid};
-use crate::upkeep::{schedules, sorted_names};
+use crate::upkeep::{key_holder, schedules, sorted_names};
 
 struct Export {
     walk: Walk,
@@ -79,7 +79,8 @@ impl Export {
     /// The next lines, and itself unless those are the last.
     async fn step(mut self) -> Result<(Vec<String>, Option<Self>)> {
         if let Some(slots) = self.walk.next_piece().await? {
-            return Ok((self.read(&slots).await?, Some(self)));
+            let lines = self.read(&slots).await?;
+            return Ok(([self.catch_holders(&slots).await?, lines].concat(), Some(self)));
         }
         let handle = self.walk.queue.clone();
         let ctx = handle.client.context()?;
@@ -107,6 +108,24 @@ impl Export {
                 format_args!("{count} messages could not be read, and are left out"),
             )),
         }
+    }
+
+    /// A message whose turn has come since the walk began must still be written before those that wait behind it.
+    async fn catch_holders(&mut self, slots: &[(Slot, State)]) -> Result<Vec<String>> {
+        let (handle, keys) =
+            (self.walk.queue.clone(), BTreeSet::from_iter(slots.iter().filter_map(|(slot, _)| slot.label.key)));
+        let (ctx, queue, mut lines) = (handle.client.context()?, self.queue, Vec::new());
+        if keys.is_empty() || handle.census(queue).await?.tally == self.before {
+            return Ok(lines);
+        }
+        let holder = |key| async move {
+            unless_unreadable(ctx.patiently(|| key_holder(&*ctx.store, queue, LineId::Key(key))).await)
+        };
+        for found in futures::future::try_join_all(keys.into_iter().map(holder)).await?.into_iter().flatten().flatten()
+        {
+            lines.extend(self.catch(ctx, found.message.slot.label.uid).await?);
+        }
+        Ok(lines)
     }
 
     /// A message can move from a log that is still to be read to one that has been. It then has an index node.

@@ -120,7 +120,7 @@ async fn commit(client: &Client, batch: &[Item]) -> Result<Vec<Receipts>> {
         if was_known && !client.bundler.knows_all(queues) {
             continue;
         }
-        let planned = client.bundler.plan(&client.engine, &copies);
+        let planned = client.bundler.plan(&client.engine, &copies, None);
         match planned.and_then(|bundle| client.bundler.commit(&client.engine, bundle, vec![bindings.guard()])).await {
             Ok(Some(receipts)) => {
                 let named = |receipts: &[Receipt]| {

@@ -19,7 +19,7 @@ use crate::name::Name;
 type Times = (Bound<SystemTime>, Bound<SystemTime>);
 
 /// A query about to be made: add filters, then call [`stream`](Self::stream) or await it for a `Vec`. Dropping either
-/// has no effect. [`retry`](Self::retry) and [`delete`](Self::delete) change what it finds.
+/// has no effect. [`retry`](Self::retry), [`delete`](Self::delete) and the like change what it finds.
 ///
 /// Ready and running messages come first, in the order of delivery, and then each other state in the order in which
 /// they entered it. It reads a bucket at a time, so it is not a snapshot: a message that moves meanwhile may be missed
@@ -27,7 +27,7 @@ type Times = (Bound<SystemTime>, Bound<SystemTime>);
 #[must_use = "nothing is read until this is streamed or awaited"]
 #[derive(Debug)]
 pub struct List {
-    client: Client,
+    pub(super) client: Client,
     /// `None` means all.
     queue: Option<Name>,
     kinds: Result<Kinds>,
@@ -169,6 +169,10 @@ impl List {
         self
     }
 
+    pub(super) fn is_of_all(&self) -> bool {
+        self.queue.is_none()
+    }
+
     /// A handle to each queue that is asked about, with the kinds.
     pub(super) fn queues(self) -> BoxStream<'static, Result<Queue<()>>> {
         let Self { client, queue, kinds, .. } = self;
@@ -190,7 +194,7 @@ impl List {
 
     /// The messages, read as they are needed, in constant memory.
     pub fn stream(self) -> BoxStream<'static, Result<MessageInfo>> {
-        let (states, filters, is_of_all) = (self.states.clone(), self.filters.clone(), self.queue.is_none());
+        let (states, filters, is_of_all) = (self.states.clone(), self.filters.clone(), self.is_of_all());
         let pieces = self
             .queues()
             .map_ok(move |queue| stream::try_unfold(Walk::new(queue, states.clone()), read_piece))

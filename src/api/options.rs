@@ -1,6 +1,6 @@
 //! What publishing to a queue and to a topic have in common.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,13 +19,18 @@ pub(super) struct Request {
     pub payloads: Vec<Result<Bytes>>,
     /// Or the first that was wrong.
     pub options: Result<Options>,
+    /// Headers with the trace context.
+    pub trace: BTreeMap<String, String>,
     pub patience: Duration,
     pub allows_unbound: bool,
 }
 
 impl Request {
     pub(super) fn new<T>(client: &Client, target: &Name, payloads: impl IntoIterator<Item: IntoPayload<T>>) -> Self {
+        let mut trace = BTreeMap::new();
+        client.engine.ctx.propagator.iter().for_each(|propagator| propagator.inject(&mut trace));
         Self {
+            trace,
             client: client.clone(),
             target: target.clone(),
             payloads: payloads.into_iter().map(super::payload::sealed::Encode::encode).collect(),
@@ -41,6 +46,11 @@ impl Request {
     }
 
     pub(super) fn take_drafts(&mut self) -> VecDeque<Result<Draft>> {
+        if let Ok(Options { headers, .. }) = &mut self.options {
+            std::mem::take(&mut self.trace)
+                .into_iter()
+                .for_each(|(name, value)| _ = headers.entry(name).or_insert(value));
+        }
         let options =
             std::mem::replace(&mut self.options, Ok(Options::default())).and_then(Options::checked).map(Arc::new);
         self.payloads.drain(..).map(|payload| Ok(Draft { payload: payload?, options: options.clone()? })).collect()

@@ -96,6 +96,12 @@ queue_options!(PublishAll);
 title_option!(Publish);
 
 impl Publish {
+    /// For a message that will be published many times, long after this trace has ended.
+    pub(super) fn untraced(mut self) -> Self {
+        self.0.trace.clear();
+        self
+    }
+
     /// For storing it in some other way.
     pub(super) fn into_parts(mut self) -> Result<(Client, Name, Draft)> {
         let draft = self.0.take_drafts().pop_front().unwrap_or_else(|| Err(Error::closed()))?;

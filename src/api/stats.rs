@@ -54,6 +54,8 @@ pub struct Stats {
     pub consumers: usize,
     /// Whether the queue is paused; in a sum, whether any is.
     pub paused: bool,
+    /// Whether it is at its limit of messages, or within a hundredth of that of bytes, leaving out kept completions.
+    pub is_full: bool,
 }
 
 impl Stats {
@@ -91,6 +93,7 @@ impl<'a> std::iter::Sum<&'a Self> for Stats {
             oldest_ready: sum.oldest_ready.max(one.oldest_ready),
             consumers: sum.consumers + one.consumers,
             paused: sum.paused || one.paused,
+            is_full: sum.is_full || one.is_full,
         })
     }
 }
@@ -120,6 +123,7 @@ impl<T> Queue<T> {
         // A lock on a message that is gone lasts until its claimant has read that.
         let running = queued.min(tally.count(Row::Locks).max(0) as u64);
         let [scheduled, retrying, held, dead, kept, waiting] = Log::NOT_READY.map(|log| tally.of(log).0);
+        let ((messages, bytes), kept_bytes) = (tally.total(), tally.of(Log::Completed).1);
         Ok(Stats {
             ready: queued - running,
             running,
@@ -132,11 +136,13 @@ impl<T> Queue<T> {
             published: tally.published.max(0) as u64,
             completed: tally.completed.max(0) as u64,
             kept,
-            bytes: tally.total().1,
-            kept_bytes: tally.of(Log::Completed).1,
+            bytes,
+            kept_bytes,
             oldest_ready: oldest_ms.map(|ms| Duration::from_millis(ctx.env.now_ms().saturating_sub(ms))),
             consumers,
             paused: rules.settings.paused,
+            is_full: messages.saturating_sub(kept) >= rules.settings.max_messages
+                || bytes.saturating_sub(kept_bytes) >= rules.settings.max_bytes - rules.settings.max_bytes / 100,
         })
     }
 

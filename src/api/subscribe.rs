@@ -48,7 +48,7 @@ impl<T: FromPayload> Queue<T> {
         let ctx = self.client.context()?;
         let glance = async {
             let Some(queue) = self.find().await? else { return Ok(None) };
-            if let Err(error) = recover_stamped(&*ctx.store).await {
+            if let Err(error) = recover_stamped(ctx).await {
                 tracing::warn!(%error, "could not look for dead owners");
             }
             loop {

@@ -1,6 +1,5 @@
 //! Acks, publishes and writes to the user's own keys that happen together or not at all.
 
-use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
@@ -8,18 +7,16 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::bundle::Sealed;
+use super::own_keys::{OwnKeys, outside};
 use super::payload::sealed::{Encode, EncodeResult};
 use super::{Client, IntoResult, Job, Publish, Raw, Receipt};
-use crate::config::Location;
 use crate::consume::{Loan, Task};
-use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::{Change, Draft};
 use crate::name::Name;
 use crate::owner::{Outcome, Rejection};
-use crate::store::{Freshness, Node, Op, Path};
+use crate::store::Freshness;
 
-const MAX_KEY_BYTES: usize = 200;
 /// With the same limits on every store, what works on one works on all.
 const MAX_KEYS: usize = 64;
 const MAX_PUBLISHES: usize = 1000;
@@ -48,10 +45,7 @@ const MAX_PUBLISHES: usize = 1000;
 #[must_use = "nothing happens until this is committed"]
 pub struct Transaction {
     client: Client,
-    /// Each as it was when it was first read.
-    reads: BTreeMap<Path, Option<Node>>,
-    /// `None` deletes.
-    writes: BTreeMap<Path, Option<Bytes>>,
+    keys: OwnKeys,
     publishes: Vec<(Name, Draft)>,
     /// With its result.
     ack: Option<(Arc<Task>, Option<Bytes>)>,
@@ -62,23 +56,8 @@ pub struct Transaction {
 impl Client {
     /// Begins a transaction.
     pub fn transaction(&self) -> Transaction {
-        let (reads, writes, publishes, ack, fault) = Default::default();
-        Transaction { client: self.clone(), reads, writes, publishes, ack, fault }
-    }
-}
-
-/// The path of one of the user's own keys.
-pub(super) fn outside(ctx: &Context, key: &str) -> Result<Path> {
-    let is_under = |root: &str| key.strip_prefix(root).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'));
-    match &ctx.config.location {
-        _ if !(1..=MAX_KEY_BYTES).contains(&key.len()) => Err(Error::invalid(format_args!(
-            "a key must be 1 to {MAX_KEY_BYTES} bytes long, and this one has {}",
-            key.len()
-        ))),
-        Location::Cluster(cluster) if is_under(&cluster.root) => {
-            Err(Error::invalid(format_args!("{key:?} is under {:?}, which is coordq's own", cluster.root)))
-        }
-        _ => ctx.store.check_key(key).map(|()| Path::outside(key)),
+        let (keys, publishes, ack, fault) = Default::default();
+        Transaction { client: self.clone(), keys, publishes, ack, fault }
     }
 }
 
@@ -88,22 +67,22 @@ impl Transaction {
     pub async fn get(&mut self, key: &str) -> Result<Option<Raw>> {
         let ctx = self.client.context()?;
         let path = outside(ctx, key)?;
-        if let Some(written) = self.writes.get(&path) {
+        if let Some(written) = self.keys.writes.get(&path) {
             return Ok(written.clone().map(Raw));
         }
-        if !self.reads.contains_key(&path) {
+        if !self.keys.reads.contains_key(&path) {
             let node = ctx.patiently(|| ctx.store.read(&path, Freshness::Latest)).await?;
-            self.reads.insert(path.clone(), node);
+            self.keys.reads.insert(path.clone(), node);
         }
-        Ok(self.reads[&path].as_ref().map(|node| Raw(node.data.clone())))
+        Ok(self.keys.reads[&path].as_ref().map(|node| Raw(node.data.clone())))
     }
 
-    /// Sets a key to a value of at most 512 KiB. On ZooKeeper, missing ancestors are made beforehand, and stay.
+    /// Sets a key to a value of at most 512 KiB. On ZooKeeper, missing ancestors are made with it.
     pub fn set(&mut self, key: &str, value: impl AsRef<[u8]>) -> &mut Self {
         self.write(key, Encode::<Raw>::encode(value).map(Some))
     }
 
-    /// Deletes a key, if it is there.
+    /// Deletes a key, if it is there. On ZooKeeper, all that is under it must be deleted too.
     pub fn delete(&mut self, key: &str) -> &mut Self {
         self.write(key, Ok(None))
     }
@@ -141,7 +120,7 @@ impl Transaction {
 
     fn write(&mut self, key: &str, value: Result<Option<Bytes>>) -> &mut Self {
         let write = outside(&self.client.engine.ctx, key).and_then(|path| Ok((path, value?)));
-        self.keep(write, |this, (path, value)| drop(this.writes.insert(path, value)))
+        self.keep(write, |this, (path, value)| drop(this.keys.writes.insert(path, value)))
     }
 
     fn keep<T>(&mut self, checked: Result<T>, keep: impl FnOnce(&mut Self, T)) -> &mut Self {
@@ -166,14 +145,26 @@ impl Transaction {
     async fn try_until_timeout(self) -> Result<Vec<Receipt>> {
         let (ctx, bundler, start) = (self.client.context()?, &self.client.bundler, Instant::now());
         self.fault.clone().map_or(Ok(()), Err)?;
-        let keys = self.reads.len() + self.writes.keys().filter(|path| !self.reads.contains_key(*path)).count();
-        if keys > MAX_KEYS || self.publishes.len() > MAX_PUBLISHES {
-            let cause = format!("it has more than {MAX_KEYS} keys or {MAX_PUBLISHES} publishes");
-            return Err(Error::new(ErrorKind::TooLarge, cause));
+        for (what, count, most) in
+            [("keys", self.keys.len(), MAX_KEYS), ("publishes", self.publishes.len(), MAX_PUBLISHES)]
+        {
+            if count > most {
+                return Err(Error::new(
+                    ErrorKind::TooLarge,
+                    format_args!("it has {count} {what}, over the limit of {most}"),
+                ));
+            }
         }
+        if self.keys.writes.values().any(Option::is_some) {
+            ctx.patiently(|| ctx.room_to_claim.open(&*ctx.store)).await?;
+            ctx.room_to_claim.spend(self.keys.writes.len(), self.keys.writes.values().flatten().map(Bytes::len).sum());
+        }
+        let freed = self.ack.as_ref().and_then(|(task, _)| task.message.digest());
         while start.elapsed() < ctx.config.request_timeout {
-            let (ops, mut bundle) =
-                (self.key_ops(ctx).await?, bundler.plan(&self.client.engine, &self.publishes).await?);
+            let (ops, mut bundle) = (
+                ctx.patiently(|| self.keys.ops(ctx)).await?,
+                bundler.plan(&self.client.engine, &self.publishes, freed.as_ref()).await?,
+            );
             let mut loan = self.ack.as_ref().map(|(task, _)| task.lend()).transpose()?;
             let ack = loan.as_mut().zip(self.ack.as_ref()).map(|(loan, (_, result))| loan.plan(result.clone()));
             let agrees = ack.transpose()?.is_none_or(|ack| bundle.add(ack));
@@ -184,32 +175,6 @@ impl Transaction {
             }
         }
         Err(Error::unavailable("what it depends on kept changing"))
-    }
-
-    /// The conditions on the keys, and the writes. A key that was not read is read now, to see whether it is there.
-    async fn key_ops(&self, ctx: &Context) -> Result<Vec<Op>> {
-        let unread: Vec<Path> = self.writes.keys().filter(|path| !self.reads.contains_key(*path)).cloned().collect();
-        let nodes = ctx.patiently(|| ctx.store.read_all(&unread, Freshness::Monotonic)).await?;
-        let mut ops = Vec::new();
-        for (path, node) in self.reads.iter().chain(unread.iter().zip(&nodes)) {
-            let version = node.as_ref().map(|node| node.version).filter(|_| self.reads.contains_key(path));
-            if node.is_none() {
-                ctx.patiently(|| ctx.store.create_ancestors(path)).await?;
-            }
-            let (write, path) = (self.writes.get(path).cloned(), path.clone());
-            ops.push(match (write, node) {
-                (Some(Some(data)), Some(_)) => Op::Update { path, data, version },
-                (Some(Some(data)), None) => Op::Create { path, data },
-                (Some(None), Some(_)) => Op::Delete { path, version },
-                (None, Some(_)) => Op::Check { path, version },
-                (Some(None) | None, None) => Op::Absent { path },
-            });
-        }
-        if self.writes.values().any(Option::is_some) {
-            ctx.patiently(|| ctx.room_to_claim.open(&*ctx.store)).await?;
-            ctx.room_to_claim.spend(self.writes.len(), self.writes.values().flatten().map(Bytes::len).sum());
-        }
-        Ok(ops)
     }
 
     /// An ack goes through the lane of the owner that has the claim, and is seen to its end whoever is still waiting.
@@ -233,7 +198,7 @@ impl Transaction {
         let (engine, rulebook) =
             (&self.client.engine, self.ack.as_ref().and_then(|(task, _)| task.tenure.rulebook.as_ref()));
         match (&outcome, rulebook) {
-            (Err(Rejection::Conflict { path, .. }), _) if self.reads.contains_key(path) => {
+            (Err(Rejection::Conflict { path, .. }), _) if self.keys.reads.contains_key(path) => {
                 return Err(Error::new(ErrorKind::Conflict, format_args!("{path:?} has changed since it was read")));
             }
             (Err(Rejection::Fenced), Some(_)) => {
@@ -245,14 +210,14 @@ impl Transaction {
             }
             _ => sealed.note_waiting(engine),
         }
-        self.client.bundler.conclude(sealed, outcome)
+        self.client.bundler.conclude(&engine.ctx, sealed, outcome)
     }
 }
 
 impl fmt::Debug for Transaction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut transaction = f.debug_struct("Transaction");
-        transaction.field("reads", &self.reads.keys()).field("writes", &self.writes.keys());
+        transaction.field("reads", &self.keys.reads.keys()).field("writes", &self.keys.writes.keys());
         transaction.field("publishes", &self.publishes.len()).finish_non_exhaustive()
     }
 }

@@ -4,20 +4,29 @@ use std::collections::VecDeque;
 
 use tokio::sync::Mutex;
 
-use super::{Queue, State};
+use super::{Bookmark, Queue, State};
+use crate::context::Context;
 use crate::error::Result;
 use crate::log::Scan;
+use crate::lookup::lock_names;
 use crate::message::Slot;
+use crate::token::Generation;
 
 const PIECE_MESSAGES: usize = 512;
 const PIECE_BYTES: usize = 4 << 20;
 
+type Piece = Vec<(Slot, State)>;
+
 pub(super) struct Walk {
     pub queue: Queue<()>,
+    /// All up to here has been given, or is not wanted.
+    pub passed: Option<Bookmark>,
     states: Vec<State>,
     /// Locked only to lend it to each try at a read.
     scan: Option<Mutex<Scan>>,
-    slots: VecDeque<(Slot, State)>,
+    slots: VecDeque<((Slot, State), Bookmark)>,
+    /// The end of the listing that those are from.
+    listed: Option<Bookmark>,
     /// Starts small and grows, for callers that want only the first few.
     piece: usize,
 }
@@ -25,42 +34,71 @@ pub(super) struct Walk {
 impl Walk {
     /// Over the messages in `states`, or with none in any, whose names say that they may be of the handle's kinds.
     pub(super) fn new(queue: Queue<()>, states: Vec<State>) -> Self {
-        Self { queue, states, scan: None, slots: VecDeque::new(), piece: 1 }
+        Self { queue, passed: None, states, scan: None, slots: VecDeque::new(), listed: None, piece: 1 }
     }
 
-    pub(super) async fn next_piece(&mut self) -> Result<Option<Vec<(Slot, State)>>> {
-        while self.slots.is_empty() {
-            if !self.turn_page().await? {
-                return Ok(None);
+    pub(super) fn starting_at(self, start: Option<Bookmark>) -> Self {
+        Self { passed: start, piece: PIECE_MESSAGES / 8, ..self }
+    }
+
+    pub(super) async fn next_piece(&mut self) -> Result<Option<Piece>> {
+        loop {
+            match self.next_marked(usize::MAX).await? {
+                Some((piece, _)) if piece.is_empty() => {}
+                next => return Ok(next.map(|(piece, _)| piece)),
             }
         }
-        let count = Slot::within(self.slots.iter().map(|(slot, _)| slot).take(self.piece), PIECE_BYTES);
+    }
+
+    /// Lists at most one bucket, so the piece may be empty. Also gives the bookmark after each message.
+    pub(super) async fn next_marked(&mut self, most: usize) -> Result<Option<(Piece, Vec<Bookmark>)>> {
+        if self.slots.is_empty() && !self.turn_page().await? {
+            return Ok(None);
+        }
+        let slots = self.slots.iter().map(|((slot, _), _)| slot).take(self.piece.min(most));
+        let count = Slot::within(slots, PIECE_BYTES).min(self.slots.len());
         self.piece = (self.piece * 8).min(PIECE_MESSAGES);
-        Ok(Some(self.slots.drain(..count).collect()))
+        let (piece, marks): (Piece, Vec<Bookmark>) = self.slots.drain(..count).unzip();
+        self.passed = if self.slots.is_empty() { self.listed } else { marks.last().copied() }.or(self.passed);
+        Ok(Some((piece, marks)))
+    }
+
+    fn is_wanted(&self, state: State) -> bool {
+        self.states.is_empty() || self.states.contains(&state)
+    }
+
+    async fn start(&self, ctx: &Context, queue: Generation) -> Result<Option<Scan>> {
+        let picks = |log| [false, true].into_iter().any(|is_locked| self.is_wanted(State::of(log, is_locked)));
+        let Some(scan) = Scan::start(&*ctx.store, queue, picks).await? else { return Ok(None) };
+        let mut scan = scan.bounded(&*ctx.store).await?;
+        self.passed.inspect(|start| scan.skip_to(start.place, start.after));
+        if self.is_wanted(State::Running) && !self.is_wanted(State::Ready) {
+            let locked = lock_names(&*ctx.store, queue).await?;
+            scan.retain(|place| !place.log.is_ready() || locked.iter().any(|(bucket, _)| bucket.place == place));
+        }
+        Ok(Some(scan))
     }
 
     async fn turn_page(&mut self) -> Result<bool> {
-        let (ctx, is_wanted) =
-            (self.queue.client.context()?, |state| self.states.is_empty() || self.states.contains(&state));
+        let ctx = self.queue.client.context()?;
         if self.scan.is_none()
             && let Some(queue) = self.queue.find().await?
         {
-            let picks = |log| [false, true].into_iter().any(|is_locked| is_wanted(State::of(log, is_locked)));
-            let start = || async {
-                let Some(scan) = Scan::start(&*ctx.store, queue, picks).await? else { return Ok(None) };
-                scan.bounded(&*ctx.store).await.map(Some)
-            };
-            self.scan = ctx.patiently(start).await?.map(Mutex::new);
+            self.scan = ctx.patiently(|| self.start(ctx, queue)).await?.map(Mutex::new);
         }
         let Some(scan) = &self.scan else { return Ok(false) };
         let Some(page) = ctx.patiently(|| async { scan.lock().await.next_page(&*ctx.store).await }).await? else {
             return Ok(false);
         };
         for entry in page.entries {
-            let state = State::of(page.bucket.place.log, entry.is_locked);
+            let (state, mark) = (
+                State::of(page.bucket.place.log, entry.is_locked),
+                Bookmark { place: page.bucket.place, after: entry.order },
+            );
             let slot = Slot::new(&page.bucket, &entry.name)
-                .filter(|slot| is_wanted(state) && self.queue.kinds.may_take(&slot.label));
-            self.slots.extend(slot.map(|slot| (slot, state)));
+                .filter(|slot| self.is_wanted(state) && self.queue.kinds.may_take(&slot.label));
+            self.slots.extend(slot.map(|slot| ((slot, state), mark)));
+            self.listed = Some(mark);
         }
         Ok(true)
     }

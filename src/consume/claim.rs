@@ -92,6 +92,11 @@ impl Claim {
             self.with_lock(Lock::take_back);
             return None;
         }
+        let record = &self.task.message.record;
+        if record.last_run.is_none() && record.crashes == 0 {
+            let waited_ms = self.grant.lock.claimed_at_ms.saturating_sub(record.published_at_ms);
+            self.grant.source.meters.wait_seconds.record(waited_ms as f64 / 1e3);
+        }
         Some(self)
     }
 

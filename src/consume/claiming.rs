@@ -50,7 +50,7 @@ pub(super) async fn claim(
     let paths: Vec<Path> = slots.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
     let mut change = transition::claim(source.queue(), &slots, &lock);
     change.settings = Some(rules.version);
-    change.ops.extend(pass.map(|pass| pass.op(slots.len())));
+    change.ops.extend(pass.as_ref().map(|pass| pass.op(slots.len())));
     if slots.iter().map(|slot| slot.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES {
         change.then_read.clone_from(&paths);
     }
@@ -63,7 +63,7 @@ pub(super) async fn claim(
             if matches!(rejection, Rejection::Conflict { .. }) {
                 tracing::trace!("lost a race for locks");
             }
-            source.inbox.count_claim(matches!(rejection, Rejection::Conflict { .. }));
+            source.count_claim(matches!(rejection, Rejection::Conflict { .. }));
             if matches!(rejection, Rejection::Outdated) || slots.iter().any(|slot| slot.label.exclusive.is_some()) {
                 source.ask_for_restart();
             }
@@ -84,6 +84,7 @@ pub(super) async fn claim(
         None => ctx.patiently(|| source.store().read_all(&paths, Freshness::Monotonic)).await?.into_iter(),
     };
 
+    let claimed = slots.len();
     let mut haul = Haul { claims: Vec::with_capacity(slots.len()), is_stale: false };
     for (slot, mut lock) in slots.into_iter().zip(locks) {
         let node = nodes.next().flatten();
@@ -115,7 +116,10 @@ pub(super) async fn claim(
             }
         }
     }
-    source.inbox.count_claim(haul.is_stale);
+    if let Some(pass) = pass.filter(|_| haul.claims.len() < claimed) {
+        let _ = pass.refund(source.store(), token, haul.claims.len()).await;
+    }
+    source.count_claim(haul.is_stale);
     Ok(haul)
 }
 

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::duties;
 use super::inbox::Inbox;
@@ -27,7 +27,7 @@ const LOOK_AGAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Until {
-    /// Nothing that the consumer could take is ready.
+    /// Nothing that the consumer could take is ready, or a limit keeps it from that for over a second.
     Idle,
     /// Nor is any such message running elsewhere, from where it might come back, or retrying, or waiting behind one that is.
     Empty,
@@ -50,6 +50,7 @@ pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc
                     let _ = timeout(LOOK_AGAIN, watch).await;
                 }
             }
+            Ok(Some((source, _))) if source.shut_until.locked().is_some() => sleep(LOOK_AGAIN / 4).await,
             Err(_) => sleep(LOOK_AGAIN / 4).await,
             _ => {}
         }
@@ -72,7 +73,8 @@ async fn find_work<'a>(
         let (store, queue) = (source.store(), source.queue());
         let settings = store.read(&queue.settings(), Freshness::Latest).await?.ok_or_else(|| source.destroyed())?;
         let Some(Rules { settings, .. }) = codec::or_report(Rules::decode(queue, &settings)) else { continue };
-        if until == Until::Idle && settings.paused {
+        let is_shut = source.shut_until.locked().is_some_and(|until| until > Instant::now() + LOOK_AGAIN);
+        if until == Until::Idle && (settings.paused || is_shut) {
             continue;
         }
         let before = waiting_census(source).await?;

@@ -142,6 +142,7 @@ impl Feed {
     async fn turn(&mut self) -> Result<bool> {
         let has_candidates = self.catch_up(false).await?.is_some();
         let shut_until = self.gate.shut_until();
+        *self.source.shut_until.locked() = shut_until;
         let (has_candidates, is_limited) = (has_candidates && shut_until.is_none(), self.rules.settings.is_limited());
         let may_end = self.stay == Stay::Glance && !has_candidates;
         if may_end && self.source.inbox.end_if_idle() {

@@ -16,7 +16,7 @@ use crate::error::Result;
 use crate::message::Row;
 use crate::owner::Census;
 use crate::settings::Settings;
-use crate::store::{Freshness, Node, Op, Path, Target, Version, Watch};
+use crate::store::{Freshness, Node, Op, Path, Store, Target, Version, Watch};
 
 /// A high rate needs more than one message in a claim, so this much of it may start at once.
 const BURST_US: u64 = 50_000;
@@ -51,6 +51,18 @@ impl Pass {
     pub(super) fn op(&self, claimed: usize) -> Op {
         let data = codec::encode(&Record { last_start_us: self.last_start_us + self.interval_us * claimed as u64 });
         Op::Update { path: self.path.clone(), data, version: Some(self.version) }
+    }
+
+    /// Counts only those that will start, unless another has claimed since `commit`. Or a row of expired messages would
+    /// hold up the queue for an interval each.
+    pub(super) async fn refund(mut self, store: &(dyn Store + 'static), commit: u64, starting: usize) -> Result<()> {
+        if self.interval_us > 0
+            && let Some(node) = store.read(&self.path, Freshness::Monotonic).await?.filter(|node| node.commit == commit)
+        {
+            self.version = node.version;
+            store.try_commit(&[self.op(starting)]).await?;
+        }
+        Ok(())
     }
 }
 

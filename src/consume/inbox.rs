@@ -267,16 +267,18 @@ impl Inbox {
     }
 
     /// The taker is done with a claim that it was handed at `since`. One that it could not use does not count.
-    pub(super) fn returned(&self, since: Instant, was_used: bool) {
+    /// Returns how long it had it.
+    pub(super) fn returned(&self, since: Instant, was_used: bool) -> Duration {
+        let now = Instant::now();
         self.update(|state| {
             state.out -= 1;
             if !was_used {
                 state.budget = state.budget.saturating_add(1);
             } else if state.prefetches {
-                let now = Instant::now();
                 state.prefetch.settled(now - since, now);
             }
         });
+        now - since
     }
 
     pub(super) fn count_claim(&self, was_lost: bool) {

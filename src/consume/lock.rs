@@ -116,7 +116,7 @@ impl Lock {
 
     fn note_used(&mut self) {
         if let Some(since) = self.handed_out.take() {
-            self.grant.source.inbox.returned(since, true);
+            self.grant.source.meters.run_seconds.record(self.grant.source.inbox.returned(since, true));
         }
     }
 }
@@ -261,6 +261,15 @@ impl Errand for Leaving {
             self.task.filter(|_| self.goes_to == Some(Log::Dead) && self.started.is_some() && outcome.is_ok())
         {
             tracing::warn!(queue = ?task.queue, id = %task.message.id(), cancelled = self.is_cancelled, "a message is dead");
+        }
+        if outcome.is_ok() {
+            match &self.parting.intent {
+                _ if self.is_cancelled => {}
+                Intent::Settle(Verdict::Complete { .. }) => source.meters.completed.increment(1),
+                Intent::Settle(Verdict::Fail { .. } | Verdict::Reject { .. }) => source.meters.failed.increment(1),
+                _ => {}
+            }
+            source.meters.dead.increment((self.goes_to == Some(Log::Dead)).into());
         }
         self.wakes.then(|| source.ask_for_restart());
         (self.goes_to == Some(Log::Completed)).then(|| trimmer.note_completions(queue));

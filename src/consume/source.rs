@@ -15,6 +15,7 @@ use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Page;
 use crate::message::{Kinds, Label};
+use crate::meters::QueueMeters;
 use crate::name::Name;
 use crate::owner::{Stake, Standing};
 use crate::store::Store;
@@ -41,6 +42,7 @@ pub(super) struct Source {
     pub inbox: Arc<Inbox>,
     pub selection: Selection,
     pub rulebook: Arc<Rulebook>,
+    pub meters: Arc<QueueMeters>,
     /// As of the feed's last restart.
     pub features: watch::Sender<Features>,
     /// Taken on first need, so that polling an empty queue writes nothing.
@@ -49,6 +51,8 @@ pub(super) struct Source {
     needs_restart: AtomicBool,
     /// Run locks that were taken, or found taken, since the last restart.
     pub blocked: Mutex<BTreeSet<Digest>>,
+    /// Until when the queue's limits keep the feed from claiming.
+    pub shut_until: Mutex<Option<tokio::time::Instant>>,
     /// How many of the queue's consumers come before this one.
     rank: AtomicUsize,
     /// Cancelled when the queue is found to be destroyed.
@@ -62,10 +66,12 @@ impl Source {
             inbox: inbox.clone(),
             stake: OnceLock::new(),
             rulebook: Rulebook::new(engine.ctx.clone(), selection.queue),
+            meters: engine.ctx.meters.of(&selection.name),
             features: watch::Sender::default(),
             selection,
             needs_restart: AtomicBool::new(false),
             blocked: Mutex::default(),
+            shut_until: Mutex::default(),
             rank: AtomicUsize::new(1),
             gone: CancellationToken::new(),
         })
@@ -95,6 +101,11 @@ impl Source {
         if page.is_closed && page.is_whole && page.entries.is_empty() {
             self.engine.trimmer.note(&page.bucket);
         }
+    }
+
+    pub(super) fn count_claim(&self, was_lost: bool) {
+        self.inbox.count_claim(was_lost);
+        self.meters.lost_races.increment(was_lost.into());
     }
 
     pub(super) fn ask_for_restart(&self) {

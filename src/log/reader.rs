@@ -16,8 +16,12 @@ use crate::token::{Generation, Uid};
 pub(crate) fn logs_in(queue: Generation, listing: &[Child]) -> Vec<Log> {
     let mut logs: Vec<Log> =
         codec::parse_names(&queue.dir(), listing, Generation::parse_child).into_iter().flatten().collect();
-    logs.sort_by(|a, b| if a.is_ready() && b.is_ready() { b.cmp(a) } else { a.cmp(b) });
+    logs.sort_by_key(|&log| listing_order(log));
     logs
+}
+
+fn listing_order(log: Log) -> impl Ord {
+    if log.is_ready() { Ok(std::cmp::Reverse(log)) } else { Err(log) }
 }
 
 pub(crate) async fn buckets(store: &(dyn Store + 'static), queue: Generation, log: Log) -> Result<BTreeSet<u64>> {
@@ -177,6 +181,21 @@ impl Scan {
         futures::future::try_join_all(self.readers.iter_mut().map(|reader| reader.find_buckets(store))).await?;
         self.readers.iter_mut().for_each(|reader| reader.is_bounded = true);
         Ok(self)
+    }
+
+    /// For a [bounded](Self::bounded) scan: leaves out the buckets that are not wanted.
+    pub(crate) fn retain(&mut self, is_wanted: impl Fn(Place) -> bool) {
+        for Reader { known, place, .. } in &mut self.readers {
+            known.retain(|&bucket| is_wanted(Place { bucket, ..*place }));
+        }
+    }
+
+    /// For the same: leaves out all up to the entry of that order in that bucket.
+    pub(crate) fn skip_to(&mut self, start: Place, after: u64) {
+        self.retain(|place| (listing_order(place.log), place.bucket) >= (listing_order(start.log), start.bucket));
+        for reader in self.readers.iter_mut().filter(|reader| reader.place.log == start.log) {
+            (reader.place, reader.after) = (start, Some(after));
+        }
     }
 
     /// Leaves a closed bucket out.

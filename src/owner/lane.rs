@@ -210,7 +210,10 @@ impl Lane {
             let is_first = batch.is_empty() && ledger.has_room_for(&next.change);
             match self.waiting.pop_front().and_then(|member| batch.add(member, tail)) {
                 Some(member) if is_first => {
-                    let error = Error::new(ErrorKind::TooLarge, "the change is too large for one transaction");
+                    let error = Error::new(
+                        ErrorKind::TooLarge,
+                        "it does not fit one transaction of the store, which takes about 900 KiB in all and, on etcd, about 110 conditions",
+                    );
                     member.finish(Err(Rejection::Failed(error)));
                 }
                 Some(member) => {
@@ -225,6 +228,7 @@ impl Lane {
             return None;
         }
         let (mut ops, plan) = batch.finish();
+        self.ctx.meters.batch_size.record(plan.members.len() as f64);
         ops.splice(..0, follows.map(|(after, _)| after));
         let then_read = plan.members.iter().flat_map(|(member, _)| &member.change.then_read).cloned().collect();
         replies.push_back(self.writers[writer].send(ops, then_read, &plan.ledger));

@@ -49,9 +49,10 @@ impl Writer {
     ) -> BoxFuture<'static, Reply> {
         self.turn += 1;
         ops.insert(0, self.step(ledger));
-        let (store, lane, sent) = (self.ctx.store.clone(), self.path.clone(), Instant::now());
+        let (ctx, lane, sent) = (self.ctx.clone(), self.path.clone(), Instant::now());
         Box::pin(async move {
-            let reply = store.transact(&ops, &then_read).await;
+            let reply = ctx.store.transact(&ops, &then_read).await;
+            ctx.meters.commit_seconds.record(sent.elapsed());
             tracing::trace!(?lane, steps = ops.len(), took = ?sent.elapsed(), "a transaction has ended");
             reply
         })

@@ -53,9 +53,9 @@ impl Observer {
 
 /// Recovery for consumers that do not live as long as a grace: stamps each suspect, and recovers those that an
 /// earlier look stamped long enough ago.
-pub(crate) async fn recover_stamped(store: &(dyn Store + 'static)) -> Result<()> {
-    for suspect in look(store).await?.1 {
-        suspect.recover_if_stamped(store).await?;
+pub(crate) async fn recover_stamped(ctx: &Context) -> Result<()> {
+    for suspect in look(&*ctx.store).await?.1 {
+        suspect.recover_if_stamped(ctx).await?;
     }
     Ok(())
 }
@@ -102,20 +102,21 @@ impl Suspect {
         store.stamp(&self.owner.stamp(self.record.revision), self.record.grace()).await
     }
 
-    async fn recover_if_stamped(&self, store: &(dyn Store + 'static)) -> Result<()> {
-        if !self.stamp(store).await? {
+    async fn recover_if_stamped(&self, ctx: &Context) -> Result<()> {
+        if !self.stamp(&*ctx.store).await? {
             return Ok(());
         }
         tracing::debug!(owner = %self.owner, "an owner's stamp is older than its grace");
-        self.recover(store).await
+        self.recover(ctx).await
     }
 
-    async fn recover(&self, store: &(dyn Store + 'static)) -> Result<()> {
+    async fn recover(&self, ctx: &Context) -> Result<()> {
         let OwnerRecord { name, host, pid, .. } = &self.record;
-        match dissolve(store, self.owner, Some(self.version), Locks::Crashed).await? {
+        match dissolve(&*ctx.store, self.owner, Some(self.version), Locks::Crashed).await? {
             None => tracing::debug!(owner = %self.owner, "a recovery was overtaken"),
             Some(0) => tracing::info!(owner = %self.owner, ?name, ?host, pid, "removed an owner that is gone"),
             Some(messages) => {
+                ctx.meters.recovered.increment(messages as u64);
                 tracing::warn!(owner = %self.owner, ?name, ?host, pid, messages, "recovered the messages of a dead owner");
             }
         }
@@ -134,7 +135,7 @@ struct Task {
 impl Task {
     async fn run(mut self) {
         // Stamps count only at the start. After an outage they would deny everyone the time to return.
-        if let Err(error) = recover_stamped(&*self.ctx.store).await {
+        if let Err(error) = recover_stamped(&self.ctx).await {
             tracing::debug!(%error, "could not look for stamped owners");
         }
         let (mut link, mut backoff) = (self.link(), self.ctx.env.backoff());
@@ -176,7 +177,7 @@ impl Task {
         }
         let over = self.timer.take_over(Instant::now());
         for suspect in over.iter().filter_map(|key| self.suspects.get(key)) {
-            if let Err(error) = suspect.recover(&*store).await {
+            if let Err(error) = suspect.recover(&self.ctx).await {
                 tracing::warn!(%error, owner = %suspect.owner, "could not recover an owner; trying again");
                 self.timer.is_waiting(suspect.key(), TAKE_OVER_AFTER, Instant::now());
             }

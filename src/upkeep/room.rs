@@ -55,7 +55,7 @@ impl std::ops::AddAssign for Need {
 }
 
 pub(crate) enum Measured {
-    Room(Room),
+    Room(Box<Room>),
     /// It depends on what becomes of the messages that are on their way.
     Undecided,
     QueueGone,
@@ -96,7 +96,7 @@ impl Room {
                 let lasting_digests = (free_digests / shares).max(lasting_digests);
                 let room =
                     Self { queue, rules: census.rules, messages, bytes, lasting_digests, counted: Instant::now() };
-                return Ok(Measured::Room(room));
+                return Ok(Measured::Room(Box::new(room)));
             }
             if pending.0 > 0 {
                 return Ok(Measured::Undecided);

@@ -122,11 +122,12 @@ impl Trimmer {
         }
     }
 
-    /// One round in each queue, so that what a short-lived client has published or ended shows in the counts.
+    /// A round or so in each queue, so that what a short-lived client has published or ended shows in the counts.
     pub(crate) async fn usher_once(&self, presence: &Presence) {
         let queues = std::mem::take(&mut *self.with_waiting.locked());
         for queue in queues {
-            let _ = Usher::new(Helper { ctx: &self.ctx, presence, trimmer: self, queue }).run_once().await;
+            let mut usher = Usher::new(Helper { ctx: &self.ctx, presence, trimmer: self, queue });
+            while matches!(usher.run_once().await, Ok(true)) && usher.is_skipping {}
         }
     }
 

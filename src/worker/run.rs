@@ -9,10 +9,11 @@ use futures::future::OptionFuture;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
+use tracing::{Instrument, Span};
 
 use super::supervise::{Ended, supervise};
 use super::{Pace, Route, Rule, WorkLog};
-use crate::consume::{Claim, Consumer};
+use crate::consume::{Claim, Consumer, Task};
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 
@@ -109,8 +110,21 @@ impl Run {
         let route = self.routes.iter().find(|Route { queue, .. }| queue.name == *name && queue.kinds.take(kind));
         if let Some((claim, handler)) = route.and_then(|route| (route.handler)(claim)) {
             let turn = claim.task.message.is_suspect().then(|| self.engine.ctx.suspect_turn.clone());
+            let span = self.span(&claim.task);
+            let handler = if span.is_disabled() { handler } else { handler.instrument(span).boxed() };
             self.handlers.spawn(supervise(claim, handler, freed, turn, self.pace));
         }
+    }
+
+    /// It has no parent but what the message brings.
+    fn span(&self, Task { message, queue, .. }: &Task) -> Span {
+        let (kind, attempt) = (message.record.kind.as_deref(), message.record.attempts.saturating_add(1));
+        let span =
+            tracing::info_span!(parent: None, "handle", queue = queue.as_str(), id = %message.id(), kind, attempt);
+        if let Some(propagator) = self.engine.ctx.propagator.as_ref().filter(|_| !span.is_disabled()) {
+            propagator.extract(&message.record.headers, &span);
+        }
+        span
     }
 
     fn note(&mut self, ended: Result<Ended, JoinError>) {

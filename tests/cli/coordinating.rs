@@ -88,9 +88,13 @@ async fn a_counter_stays_exact_while_workers_are_killed(shell: Shell) {
     shell.ok(&start).await;
     shell.fails(&start, 3, "has failed").await;
     shell.fails(r#"coordq transact '{"sett": {}}'"#, 2, "sett").await;
+    shell.write("stuck", format!(r#"echo >> tries; echo '{{"check": {{"{key}": "never"}}}}'"#));
+    shell.fails("coordq publish other x; coordq poll other --transact -- sh stuck", 1, "has failed").await;
+    shell.fails("coordq publish other x; coordq poll other --transact -- true", 1, "printed no transaction").await;
+    assert_eq!(shell.lines("tries").len(), 10);
     shell.write("count", format!(r#"n=$(coordq read {key}); echo >> runs; echo "{{\"check\": {{\"{key}\": \"$n\"}}, \"set\": {{\"{key}\": \"$((n + 1))\"}}}}""#));
     shell.ok("coordq config q max_crashes=100 && seq 20 | coordq publish q --lines").await;
-    let work = r#"coordq --url "$COORDQ_URL?session_timeout=2s&orphan_grace=0s" work q --concurrency 2 --until-empty --transact -- sh count"#;
+    let work = r#"coordq --url "$COORDQ_URL?session_timeout=2s&orphan_grace=0s" work q --concurrency 2 --backoff 10ms --until-empty --transact -- sh count"#;
     for round in 1..=3 {
         let worker = shell.start(work);
         shell.await_lines("runs", 5 * round).await;

@@ -37,4 +37,5 @@ mod messages;
 mod moving_in;
 mod operating;
 mod usage;
+mod web;
 mod working;

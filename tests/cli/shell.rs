@@ -33,6 +33,10 @@ impl Shell {
         Self { url: url.to_owned(), dir: TempDir::new().unwrap() }
     }
 
+    pub fn scheme(&self) -> &str {
+        self.url.split(':').next().unwrap()
+    }
+
     /// Starts one program, which takes the place of the shell and so gets the signals.
     pub fn start(&self, line: &str) -> Running {
         self.spawn(&format!("exec {line}"))

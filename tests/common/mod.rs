@@ -1,5 +1,7 @@
 //! What the library's tests and the command's have in common.
 
+pub mod proxy;
+
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};

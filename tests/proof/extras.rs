@@ -67,7 +67,10 @@ impl Actor {
             match transaction.commit().await {
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 Err(error) => return Err(error),
-                Ok(_) => return Ok(self.promise(tag, 1, &Ok(()))),
+                Ok(_) => {
+                    self.promise(tag, 1, &Ok(()));
+                    return Ok(());
+                }
             }
         }
     }

@@ -95,8 +95,16 @@ async fn the_zk_gems_titles_and_locks_are_respected(site: Site) {
     }
     set(&queue.client, &lock("message0000000001"), "").await;
     set(&queue.client, &format!("{}/ex0000000000", lock("message0000000003")), "").await;
+    set(&queue.client, &format!("{old}/entry-100-0000000000"), "").await;
+    if site.kind != Kind::Memory {
+        let above_root = queue.adopt(Recipe::Kazoo, "/tests").stream().next().await.unwrap();
+        assert!(above_root.unwrap_err().to_string().contains("own root"));
+    }
     queue.publish("ours").title("taken").await.unwrap();
-    assert_eq!(run(queue.adopt(Recipe::ZkGem, &old).locks(&locks)).await, ["message0000000003", "taken"]);
+    assert_eq!(
+        run(queue.adopt(Recipe::ZkGem, &old).locks(&locks)).await,
+        ["entry-100-0000000000", "message0000000003", "taken"]
+    );
     assert!(queue.id_of("welcome").await.unwrap().is_some());
     assert_eq!(drain(&queue).await, ["ours", "welcome", "message0000000001", "message0000000002"]);
 }

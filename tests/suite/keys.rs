@@ -20,6 +20,8 @@ on_every_store!(
     waiting_messages_can_be_held_cancelled_and_deleted,
     a_key_whose_head_was_removed_by_hand_is_repaired,
     keys_keep_their_order_and_their_blocks_through_an_export,
+    a_key_that_moves_on_during_an_export_keeps_its_order,
+    clearing_a_long_key_leaves_nothing,
 );
 
 pub async fn publish_keyed(queue: &Queue<Raw>, key: &str, payloads: &[&str]) -> Vec<MessageId> {
@@ -170,4 +172,31 @@ async fn keys_keep_their_order_and_their_blocks_through_an_export(site: Site) {
     assert_eq!(new.retry_dead().await.unwrap(), 1);
     assert_eq!(drain(&new).await, ["a1", "a2", "child"]);
     assert_eq!(text(&new.crons().await.unwrap()[0].payload), "tick");
+}
+
+async fn a_key_that_moves_on_during_an_export_keeps_its_order(site: Site) {
+    let (old, new) = (site.queue().await, site.another().await.queue().await);
+    publish_keyed(&old, "a", &["1", "2", "3", "4"]).await;
+    let first = old.poll().await.unwrap().unwrap();
+    let (mut lines, mut import) = (old.export(), new.import());
+    for _header_and_first in 0..2 {
+        import.add(lines.next().await.unwrap().unwrap().as_bytes()).unwrap();
+    }
+    first.ack().await.unwrap();
+    let _second = old.poll().await.unwrap().unwrap();
+    while let Some(line) = lines.next().await {
+        import.add(line.unwrap().as_bytes()).unwrap();
+    }
+    import.finish().await.unwrap();
+    assert_eq!(drain(&new).await, ["1", "2", "3", "4"]);
+}
+
+async fn clearing_a_long_key_leaves_nothing(site: Site) {
+    let queue = site.queue().await;
+    publish_keyed(&queue, "a", &["x"; 200]).await;
+    eventually("all are in line", async || site.nodes("lines", 5).await.len() == 7).await;
+    assert_eq!(queue.clear_all().await.unwrap(), 200);
+    eventually("the line is gone", async || site.nodes("lines", 5).await.is_empty()).await;
+    close(&queue).await;
+    site.assert_tidy().await;
 }

@@ -37,7 +37,6 @@ macro_rules! on_servers {
 #[path = "../common/mod.rs"]
 pub mod common;
 mod faulty;
-pub mod proxy;
 pub mod site;
 
 mod adopting;
@@ -58,6 +57,7 @@ mod lost_replies;
 mod moving;
 #[cfg(all(feature = "zookeeper", feature = "etcd"))]
 mod network;
+mod observing;
 mod publishing;
 mod retries;
 mod scheduling;

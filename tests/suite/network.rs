@@ -2,8 +2,8 @@
 
 use futures::FutureExt;
 
+use super::common::proxy::Mode;
 use super::common::{eventually, hosts, soon};
-use super::proxy::Mode;
 use super::site::{Kind, Site, drain, next, number, publish_numbers};
 use crate::{Client, ErrorKind};
 

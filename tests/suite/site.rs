@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use tokio_util::task::AbortOnDropHandle;
 
+use super::common::proxy::{Mode, Proxy};
 use super::common::{fresh_root, hosts, soon};
 use super::faulty::Faulty;
-use super::proxy::{Mode, Proxy};
 use crate::config::Config;
 use crate::context::Context;
 use crate::env::Env;

@@ -16,6 +16,7 @@ on_every_store!(
     max_running_holds_across_workers,
     a_permit_comes_back_after_a_crash_and_a_new_limit_is_picked_up,
     a_rate_holds_across_workers,
+    only_messages_that_start_use_up_the_rate,
 );
 
 async fn max_running_holds_across_workers(site: Site) {
@@ -73,7 +74,10 @@ async fn a_rate_holds_across_workers(site: Site) {
     let (starts, start) = (Arc::new(Mutex::new(Vec::new())), Instant::now());
     let work = async |queue: Queue<Raw>| {
         let starts = starts.clone();
-        let handler = move |_: Job<Raw>| std::future::ready(Ok(starts.locked().push(start.elapsed().as_millis())));
+        let handler = move |_: Job<Raw>| {
+            starts.locked().push(start.elapsed().as_millis());
+            std::future::ready(Ok(()))
+        };
         soon(queue.client.worker().handle(&queue, handler).concurrency(4).run_until_empty()).await.unwrap();
     };
     join_all([site.queue().await, site.queue().await].map(&work)).await;
@@ -81,4 +85,14 @@ async fn a_rate_holds_across_workers(site: Site) {
     assert!(starts.len() == 21 && starts.iter().zip(0..).all(|(&at, before)| at + 2 >= before * 100), "{starts:?}");
     // Only the paused clock can hold a run to a time.
     assert!(site.kind != Kind::Memory || starts[20] < 2200, "{starts:?}");
+}
+
+async fn only_messages_that_start_use_up_the_rate(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.rate = Some("1/h".parse().unwrap())).await.unwrap();
+    queue.publish_all(["expired"; 3]).expires_at(std::time::SystemTime::UNIX_EPOCH).await;
+    publish_numbers(&queue, 0..2).await;
+    let worker = queue.client.worker().handle(&queue, |_| async { Ok(()) }).stop_when_idle();
+    assert_eq!(soon(worker.run_until(std::future::pending())).await.unwrap().processed, 1);
+    assert_eq!((counts(&queue).await, queue.stats().await.unwrap().dead), ((1, 0, 1), 3));
 }

@@ -1,14 +1,18 @@
 //! Acks, publishes and the user's own keys, all or nothing.
 
+use tokio_util::sync::CancellationToken;
+
 use super::common::soon;
 use super::faulty::Fault;
 use super::site::{Kind, Site, counts, drain, info, number, publish_numbers, text};
-use crate::{Client, ErrorKind, Failure, Job, Raw};
+use crate::{Client, ErrorKind, Failure, Job, Raw, Unique};
 
 on_every_store!(
     all_of_it_happens_or_none,
     a_counter_stays_exact_whichever_write_its_worker_dies_at,
     a_lost_claim_commits_nothing,
+    a_title_passes_to_a_successor_and_a_duplicate_is_a_condition,
+    keys_under_one_another_come_and_go_together,
     one_that_is_too_large_or_wrong_is_refused_whole,
 );
 
@@ -137,4 +141,43 @@ async fn one_that_is_too_large_or_wrong_is_refused_whole(site: Site) {
         assert_eq!((value(&queue.client, &key).await, counts(&queue).await), (None, (0, 1, 0)));
     }
     delivery.ack().await.unwrap();
+}
+
+async fn a_title_passes_to_a_successor_and_a_duplicate_is_a_condition(site: Site) {
+    let (rig, queue, gate) = (site.rig("").await, site.queue().await, CancellationToken::new());
+    queue.publish("first").title("t").await.unwrap();
+    let (first, mut transaction) = (queue.poll().await.unwrap().unwrap(), queue.client.transaction());
+    transaction.ack(&first).publish(queue.publish("second").title("t").unique(Unique::UntilStarted));
+    let second = transaction.commit().await.unwrap()[0];
+    assert_eq!((second.is_duplicate(), queue.id_of("t").await.unwrap()), (false, Some(second.id())));
+
+    // Its equal starts between the plan and the commit, and so will not see the key.
+    rig.faults.trap(|ops| ops.iter().any(|op| op.path().outside_key().is_some()), Fault::Stall(gate.clone()));
+    let mut transaction = rig.client.transaction();
+    transaction.set(&site.outside("a"), "new").publish(rig.queue().publish("third").title("t"));
+    let start = async {
+        rig.faults.sprung.cancelled().await;
+        assert_eq!(drain(&queue).await, ["second"]);
+        gate.cancel();
+    };
+    assert!(!tokio::join!(transaction.commit(), start).0.unwrap()[0].is_duplicate());
+    assert_eq!(drain(&queue).await, ["third"]);
+}
+
+async fn keys_under_one_another_come_and_go_together(site: Site) {
+    let (client, [parent, child, far]) = (site.client().await, ["a", "a/b", "c/d/e"].map(|name| site.outside(name)));
+    let mut transaction = client.transaction();
+    assert_eq!((transaction.get(&parent).await.unwrap(), transaction.get(&far).await.unwrap()), (None, None));
+    transaction.set(&child, "2").set(&parent, "1");
+    transaction.commit().await.unwrap();
+    assert_eq!((value(&client, &parent).await, value(&client, &site.outside("c")).await), (Some("1".into()), None));
+
+    let mut transaction = client.transaction();
+    transaction.delete(&parent);
+    let refusal = transaction.commit().await.err().map(|error| error.kind());
+    assert_eq!(refusal, (site.kind == Kind::ZooKeeper).then_some(ErrorKind::InvalidArgument));
+    let mut transaction = client.transaction();
+    transaction.delete(&parent).delete(&child).delete(&far);
+    transaction.commit().await.unwrap();
+    assert_eq!((value(&client, &parent).await, value(&client, &child).await), (None, None));
 }

@@ -213,7 +213,7 @@ impl Mover {
 
 /// An item whose title is taken is not dropped as a duplicate, since its payload may differ.
 async fn commit(client: &Client, publishes: &[(Name, Draft)], ops: Vec<Op>) -> Result<Option<Vec<Receipt>>> {
-    let bundle = client.bundler.plan(&client.engine, publishes).await?;
+    let bundle = client.bundler.plan(&client.engine, publishes, None).await?;
     if bundle.has_duplicates() {
         return Err(Error::new(ErrorKind::Duplicate, "a message in the queue has that title"));
     }

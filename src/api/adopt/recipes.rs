@@ -41,7 +41,7 @@ pub(super) struct Item {
 
 impl Recipe {
     /// `None` if the recipe makes no such name.
-    pub(super) fn item(self, Child { name, order }: &Child) -> Option<Item> {
+    pub(super) fn item(self, child @ Child { name, order }: &Child) -> Option<Item> {
         let plain = Item { name: name.clone(), ..Item::default() };
         let sequenced = name.split_at_checked(name.len().saturating_sub(SEQUENCE_DIGITS));
         let sequenced = sequenced.and_then(|(start, digits)| Some((start, number(digits, SEQUENCE_DIGITS, 10)?)));
@@ -56,6 +56,13 @@ impl Recipe {
                 let priority = number(start.strip_prefix("entry-")?.strip_suffix('-')?, 3, 10)? as i64;
                 let level = if priority < 100 { 9 - priority / 20 } else { 4 - (priority - 100 + 224) / 225 };
                 Some(Item { rank: (priority, sequence), level: Some(level as u8), ..plain })
+            }
+            // Any name can be a title, but these show that the path is not the gem's.
+            (Self::ZkGem, _)
+                if name.contains('/')
+                    || [Self::Curator, Self::Kazoo].iter().any(|other| other.item(child).is_some()) =>
+            {
+                None
             }
             (Self::ZkGem, _) => {
                 let digits = &name[name.trim_end_matches(|c: char| c.is_ascii_digit()).len()..];

@@ -3,7 +3,8 @@
 use bytes::Bytes;
 
 use super::recipes::{Item, Recipe};
-use crate::api::transaction::outside;
+use crate::api::own_keys::{is_under, outside};
+use crate::config::Location;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::store::{Freshness, Op, Path};
@@ -38,6 +39,15 @@ pub(super) enum Found {
 impl Source {
     pub(super) fn new(ctx: &Context, recipe: Recipe, path: &str, locks: Option<&str>) -> Result<Self> {
         let dir = |path: &str| outside(ctx, path.trim_end_matches('/'));
+        let path = path.trim_end_matches('/');
+        if matches!(&ctx.config.location, Location::Cluster(cluster) if is_under(&cluster.root, path)) {
+            return Err(Error::invalid(format_args!(
+                "coordq's own root is under {path:?}, so that is not an old queue"
+            )));
+        }
+        // The locks of a `LockingQueue` are beside its entries, and must not be overlooked.
+        let path =
+            path.strip_suffix("/entries").filter(|queue| recipe == Recipe::Kazoo && !queue.is_empty()).unwrap_or(path);
         let locks = match (recipe, locks) {
             (Recipe::Kazoo | Recipe::Etcd, Some(_)) => {
                 return Err(Error::invalid("that recipe has no lock path to name"));

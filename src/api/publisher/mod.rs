@@ -214,6 +214,8 @@ impl Task {
                 && let Some(call) = self.calls.pop_front()
             {
                 self.admitted -= 1;
+                let stored = call.outcomes.iter().flatten().filter(|receipt| !receipt.is_duplicate).count();
+                self.ctx.meters.of(&call.shared.queue).published.increment(stored as u64);
                 let _ = call.reply.send(call.outcomes);
             }
         }

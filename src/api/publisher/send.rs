@@ -148,7 +148,7 @@ impl Task {
                     if self.rooms.len() >= MAX_ROOMS {
                         self.rooms.clear();
                     }
-                    self.rooms.insert(name.clone(), room);
+                    self.rooms.insert(name.clone(), *room);
                     return Ok(true);
                 }
                 Measured::Undecided => return Ok(false),

@@ -64,6 +64,9 @@ impl Flags {
         };
         drop(progress);
         outcome.map_err(|exit: Exit| exit.and(format_args!("moved so far: {moved}. It is safe to run again")))?;
+        if moved + stayed == 0 && !self.follow {
+            say(format_args!("there are no items at {path:?}"));
+        }
         output.result(
             format_args!("moved {moved}, left {stayed}"),
             || json!({ "queue": queue.name(), "moved": moved, "left": stayed }),

@@ -13,15 +13,17 @@ use tokio::process::Command;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::exit::{Exit, Result};
+use crate::exit::{Code, Exit, Result};
 use crate::group::Groups;
 use crate::output::is_reader_gone;
-use crate::{log, parse, transact};
+use crate::{log, parse, telemetry, transact};
 
 /// `EX_DATAERR`: the input is wrong, so running it again would not help.
 const REJECTS: i32 = 65;
 /// Begins a line of stderr that reports progress.
 const PROGRESS: &str = "coordq-progress:";
+/// A check that fails this often in a row has not just lost races.
+const TRIES_AT_A_CHECK: u64 = 10;
 const KEPT_STDERR_BYTES: usize = 900;
 /// Something that the command left running may keep its pipes open for ever.
 const LAST_OUTPUT: Duration = Duration::from_millis(200);
@@ -32,13 +34,13 @@ pub struct Terms {
     /// End CMD if it runs for longer, which spends an attempt
     #[arg(long, value_name = "DURATION", requires = "command", value_parser = parse::positive_duration)]
     timeout: Option<Duration>,
-    /// How long CMD has between SIGTERM and SIGKILL
+    /// How long CMD has between SIGTERM and SIGKILL, but 0.1s after a cancel or a lost claim
     #[arg(long, value_name = "DURATION", default_value = "2s", requires = "command", value_parser = parse::duration)]
     pub kill_after: Duration,
     /// Store CMD's stdout as the message's result; one of over 512 KiB makes the message dead
     #[arg(long, requires = "command")]
     pub result: bool,
-    /// Ack in the transaction that CMD prints, as for `coordq transact`; if a check fails, CMD runs again
+    /// Ack in the transaction that CMD prints, as for `coordq transact`; if a check fails, CMD runs again, up to 10 times an attempt
     #[arg(long, requires = "command", conflicts_with = "result")]
     transact: bool,
 }
@@ -62,8 +64,6 @@ pub enum Failed {
     Blameless(Exit),
     /// It was told to stop, or has nowhere to write.
     Stopped,
-    /// A check in its transaction has failed, so it is to run again.
-    Outraced(String),
     Attempt(String),
     Permanently(String),
 }
@@ -77,6 +77,25 @@ impl Program {
     /// Gives its stdout, if that is the result. When `stop` completes, or sooner if the future is dropped, the command is
     /// ended with whatever it has started.
     pub async fn run(&self, job: &Job<Raw>, stop: impl Future<Output = ()>) -> Result<Raw, Failed> {
+        let (mut stop, mut tries) = (pin!(stop), 0);
+        loop {
+            let stdout = self.run_once(job, stop.as_mut()).await?;
+            if !self.terms.transact {
+                return Ok(stdout);
+            }
+            tries += 1;
+            match transact::ack_in(&self.client, job, &stdout).await {
+                Ok(()) => return Ok(Raw::default()),
+                Err(Exit { code: Code::NothingToDo, .. }) if tries < TRIES_AT_A_CHECK => {}
+                Err(Exit { code: Code::Usage, message }) => return Err(Failed::Permanently(message)),
+                Err(Exit { message, .. }) => return Err(Failed::Attempt(message)),
+            }
+            // At random, so that rivals fall out of step.
+            sleep(Duration::from_millis(getrandom::u64().unwrap_or(0) % (4 * tries * tries))).await;
+        }
+    }
+
+    async fn run_once(&self, job: &Job<Raw>, stop: impl Future<Output = ()>) -> Result<Raw, Failed> {
         let name = &self.command[0];
         let unstartable = |error| Failed::Blameless(Exit::io(&format!("cannot run {name:?}{}", hint(name)), error));
         let marks = [format!("COORDQ_ID={}", job.id()), format!("COORDQ_TOKEN={}", job.token())];
@@ -132,9 +151,6 @@ impl Program {
             _ if result.len() > MAX_PAYLOAD_BYTES => {
                 Err(Failed::Permanently("its output is over the limit of 512 KiB".into()))
             }
-            Some(0) if self.terms.transact => {
-                transact::ack_in(&self.client, job, &result).await.map(|()| Raw::default())
-            }
             Some(0) => Ok(result.into()),
             // Its stdout is the worker's, and no fault of the message.
             _ if !self.terms.takes_stdout() && is_reader_gone() => Err(Failed::Stopped),
@@ -160,6 +176,12 @@ impl Program {
         ];
         // The environment cannot hold a NUL, and a name that has one must not stop the worker.
         command.envs(variables.map(|(name, value)| (name, value.replace('\0', "\u{fffd}"))));
+        for (header, variable) in telemetry::TRACE_CONTEXT {
+            match job.headers().get(header).filter(|value| !value.contains('\0')) {
+                Some(value) => command.env(variable, value),
+                None => command.env_remove(variable),
+            };
+        }
         command
     }
 }

@@ -61,7 +61,7 @@ impl Args {
         } else {
             for (key, value) in shown(&settings) {
                 let value = if value.is_null() { "none".into() } else { value };
-                output.line(format_args!("{key}={}", value.as_str().map_or_else(|| value.to_string(), str::to_owned)));
+                output.line(format_args!("{key}={}", crate::get::plain(&value)));
             }
         }
         output.flush().await

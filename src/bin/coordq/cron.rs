@@ -83,7 +83,10 @@ impl Command {
 impl Add {
     async fn run(self, client: &Client) -> Result<CronInfo> {
         let (queue, local) = (existing::or_new(client, &self.queue).await?, TimeZone::system());
-        let zone = self.zone.as_deref().or(local.iana_name()).unwrap_or("UTC");
+        let zone = self.zone.as_deref().or(local.iana_name()).unwrap_or_else(|| {
+            crate::log::say("this machine's time zone has no name, so the schedule is in UTC; --zone sets another");
+            "UTC"
+        });
         let publish = with_traits!(self.traits, queue.publish(self.payload.unwrap_or_default().into_encoded_bytes()));
         let add = publish.cron(&self.name, &self.expression).zone(zone).catch_up(self.catch_up);
         Ok(if self.skip_if_unfinished { add.skip_if_unfinished() } else { add }.await?)

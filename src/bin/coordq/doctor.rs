@@ -203,7 +203,13 @@ impl Report<'_> {
                 !name.starts_with('-') && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
             let word = if is_plain { &name } else { "QUEUE" };
             // Kept completions make way for new messages.
-            let messages = stats.ready + stats.running + stats.scheduled + stats.retrying + stats.held + stats.dead;
+            let messages = stats.ready
+                + stats.running
+                + stats.scheduled
+                + stats.retrying
+                + stats.held
+                + stats.dead
+                + stats.waiting;
             let bytes = stats.bytes.saturating_sub(stats.kept_bytes);
             // With one more of the usual size, since a publish is refused before the limit is passed.
             let bytes = bytes.saturating_add(bytes / messages.max(1));
@@ -230,6 +236,23 @@ impl Report<'_> {
             } else if let Some(oldest) = stats.oldest_ready.filter(|_| stats.consumers == 0) {
                 let finding = format!("it has no consumer, and {} ready, the oldest for {}", stats.ready, age(oldest));
                 self.note("queue", subject, &finding, Verdict::Warning("start a worker, unless it is polled"));
+            }
+            if stats.blocked_keys > 0 {
+                let advice = format!("`coordq ls {word} --blocking` shows the dead messages; retry or delete them");
+                self.note(
+                    "queue",
+                    subject,
+                    &format!("it has {} blocked keys", stats.blocked_keys),
+                    Verdict::Warning(&advice),
+                );
+            }
+            if stats.consumers == 0 && client.raw_queue(&name)?.crons().await?.iter().any(|cron| cron.is_due) {
+                self.note(
+                    "queue",
+                    subject,
+                    "a schedule is due, and no consumer is there to tick it",
+                    Verdict::Warning("start a worker, unless it is polled"),
+                );
             }
             if stats.dead > 0 {
                 let advice = format!(

@@ -82,9 +82,12 @@ impl Get {
 impl Results {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         let (queue, id) = self.one.find(client).await?;
-        let (mut results, mut has_any) = (queue.parent_results(id), false);
+        if let Some(awaited) = describe_wait(queue.waits_for(id).await?) {
+            return Err(Exit::failed(format_args!("{id} still waits for {awaited}")));
+        }
+        let (mut results, mut parents, mut without) = (queue.parent_results(id), 0, 0);
         while let Some((id, result)) = results.try_next().await? {
-            has_any = true;
+            (parents, without) = (parents + 1, without + u64::from(result.is_none()));
             match output.is_json {
                 true => {
                     output.json(&result.iter().fold(json!({ "id": id, "result": null }), |object, result| {
@@ -99,7 +102,11 @@ impl Results {
                 output.flush().await?;
             }
         }
-        if !has_any && queue.get(id).await?.is_none() {
+        if without > 0 {
+            crate::log::say(format_args!(
+                "{without} of {parents} parents gave no result, or it was evicted before the child was published"
+            ));
+        } else if parents == 0 && queue.get(id).await?.is_none() {
             return Err(missing(&queue));
         }
         output.flush().await
@@ -119,6 +126,11 @@ fn describe_wait(mut awaited: Vec<(MessageId, State)>) -> Option<String> {
     (!shown.is_empty()).then(|| shown.join(", "))
 }
 
+/// Text without its quotes, and anything else as JSON.
+pub fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
 /// With a warning if it is blocked by this message.
 pub fn key_of(message: &MessageInfo) -> Option<String> {
     message.key.as_ref().map(|key| format!("{key}{}", if message.blocks_key { " (blocked)" } else { "" }))
@@ -135,10 +147,7 @@ fn show(message: MessageInfo, awaited: Vec<(MessageId, State)>, output: &mut Out
     let count = |count: u32| (count > 0).then(|| count.to_string());
     let facts = [
         ("cancelled", message.is_cancelled.then(|| "yes".to_owned())),
-        (
-            "progress",
-            message.progress.as_ref().map(|value| value.as_str().map_or_else(|| value.to_string(), str::to_owned)),
-        ),
+        ("progress", message.progress.as_ref().map(plain)),
         ("waits for", describe_wait(awaited)),
         ("parents", count(message.parents.len() as u32)),
         ("key", key_of(&message)),

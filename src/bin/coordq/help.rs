@@ -39,6 +39,10 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ),
     ("stats", &["coordq stats", "coordq stats emails --watch"]),
     ("workers", &["coordq workers", "coordq workers emails --json"]),
+    (
+        "web",
+        &["coordq web --demo", "coordq web --read-only", "coordq web --listen 0.0.0.0:8420 --token-file token.txt"],
+    ),
     ("ls", &["coordq ls emails --state dead", "coordq ls --has-errors --newer-than 2h"]),
     ("get", &["coordq get emails r4-0-7k2m9x4qv1c80001", "coordq get emails --title welcome:42 --json"]),
     ("await", &["coordq await sums r4-0-7k2m9x4qv1c80001 --timeout 1m"]),

@@ -30,9 +30,11 @@ mod reaper;
 mod remove;
 mod stats;
 mod subscribe;
+mod telemetry;
 mod text;
 mod topic;
 mod transact;
+mod web;
 mod work;
 mod workers;
 
@@ -67,6 +69,7 @@ enum Command {
     Work(work::Args),
     Stats(stats::Args),
     Workers(workers::Args),
+    Web(web::Args),
     Ls(ls::Args),
     Get(get::Get),
     Await(get::Await),
@@ -115,7 +118,7 @@ fn main() -> ExitCode {
     };
     log::start(match cli.command {
         Command::Work(_) => Manner::Worker { is_json: cli.json },
-        Command::Subscribe(_) => Manner::Lasting,
+        Command::Subscribe(_) | Command::Web(_) => Manner::Lasting,
         _ => Manner::Brief,
     });
     let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| {
@@ -139,6 +142,9 @@ async fn run(cli: Cli) -> Result {
         output.line(String::from_utf8_lossy(&script).trim_end());
         return output.flush().await;
     }
+    if let Command::Web(args @ web::Args { demo: true, .. }) = &cli.command {
+        return args.run(web::DEMO_URL, output).await;
+    }
     let url = cli.url.filter(|url| !url.is_empty());
     let url =
         url.ok_or_else(|| Exit::usage("no store given: pass --url or set COORDQ_URL, e.g. zk://localhost:2181"))?;
@@ -150,10 +156,11 @@ async fn run(cli: Cli) -> Result {
             return Err(Exit::usage("memory:// ends with this command, messages and all; use zk:// or etcd://"));
         }
         Command::Doctor(args) => return args.run(&url, output).await,
-        Command::Work(work::Args { name: Some(name), .. }) => Client::connect(&url).name(name),
+        Command::Web(args) => return args.run(&url, output).await,
+        Command::Work(args) => args.prepare(Client::connect(&url))?,
         _ => Client::connect(&url),
     };
-    let client = &connect.await?;
+    let client = &connect.propagate(telemetry::FromEnvironment::read()).await?;
     let outcome = match cli.command {
         Command::Publish(args) => args.run(client, output).await,
         Command::Poll(args) => args.run(client, output).await,
@@ -180,7 +187,9 @@ async fn run(cli: Cli) -> Result {
         Command::Delete(args) => args.run(client, output).await,
         Command::Export(args) => args.run(client, output).await,
         Command::Import(args) => args.run(client, output).await,
-        Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Reaper => Ok(()),
+        Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Web(_) | Command::Reaper => {
+            Ok(())
+        }
     };
     // What the command did stands, so this does not change its exit code.
     if let Err(error) = client.close().await {

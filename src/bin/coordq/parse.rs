@@ -1,5 +1,6 @@
 //! Values as people type them.
 
+use std::net::{Ipv4Addr, SocketAddr};
 use std::time::{Duration, SystemTime};
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
@@ -36,6 +37,13 @@ pub fn past_time(text: &str) -> Result<SystemTime, String> {
         Ok(ago) => Ok(SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH)),
         Err(_) => time(text).map_err(|cause| format!("{cause}, or how long ago, such as 2h")),
     }
+}
+
+/// A port alone is on loopback.
+pub fn address(text: &str) -> Result<SocketAddr, String> {
+    let port = text.to_ascii_lowercase().trim_start_matches("localhost").trim_start_matches(':').parse::<u16>();
+    let address = port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse());
+    address.map_err(|_| "expected a port, or an address such as 127.0.0.1:8420 or [::1]:8420".into())
 }
 
 pub fn pair(text: &str) -> Result<(String, String), String> {

@@ -56,14 +56,10 @@ impl Args {
         match outcome {
             Ok(stdout) if has_result => Ok(delivery.ack_with(stdout).await?),
             Ok(_) => Ok(delivery.ack().await?),
-            Err(failed @ (Failed::Blameless(_) | Failed::Stopped | Failed::Outraced(_))) => {
+            Err(failed @ (Failed::Blameless(_) | Failed::Stopped)) => {
                 // Closing the client waits for it, and says so if it fails.
                 drop(delivery.release());
-                Err(match failed {
-                    Failed::Blameless(exit) => exit,
-                    Failed::Outraced(cause) => Exit::failed(cause).and("the message stays"),
-                    _ => interrupted(),
-                })
+                Err(if let Failed::Blameless(exit) = failed { exit } else { interrupted() })
             }
             Err(Failed::Attempt(error)) => {
                 Err(delivery.fail(&error).await.map_or_else(Exit::from, |()| Exit::failed(error)))

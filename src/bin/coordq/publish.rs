@@ -114,6 +114,9 @@ async fn read_ids(path: &Path) -> Result<Vec<MessageId>> {
             ids.push(String::from_utf8_lossy(&line.payload).parse().map_err(wrong)?);
         }
     }
+    if ids.is_empty() {
+        say(format_args!("{path:?} has no ids, so there is nothing in it to wait for"));
+    }
     Ok(ids)
 }
 

@@ -33,7 +33,7 @@ pub enum Command {
 pub struct Bindings {
     /// The topic
     topic: String,
-    /// The queues
+    /// The queues; a topic has at most 32
     #[arg(required = true, value_name = "QUEUE")]
     queues: Vec<String>,
 }
@@ -56,7 +56,10 @@ impl Command {
         match self {
             Self::Bind(Bindings { topic, queues }) => {
                 for queue in queues {
-                    client.topic(&topic)?.bind(&existing::or_new(client, &queue).await?).await?;
+                    let stopped = |error| {
+                        Exit::from(error).and(format_args!("it stopped at {queue:?}, and any before that are bound"))
+                    };
+                    client.topic(&topic)?.bind(&existing::or_new(client, &queue).await?).await.map_err(stopped)?;
                 }
                 Ok(())
             }

@@ -6,7 +6,6 @@ use coordq::{Client, ErrorKind, Job, Raw, Receipt};
 use serde::Deserialize;
 use serde_json::json;
 
-use crate::child::Failed;
 use crate::exit::{Code, Exit, Result};
 use crate::output::{Output, with_bytes};
 use crate::parse;
@@ -88,20 +87,21 @@ impl Read {
 }
 
 /// Acks `job` in the transaction that its command has printed.
-pub async fn ack_in(client: &Client, job: &Job<Raw>, stdout: &[u8]) -> Result<(), Failed> {
-    let plan = if stdout.trim_ascii().is_empty() { Ok(Plan::default()) } else { Plan::parse(stdout) };
-    let committed = async { plan?.commit(client, Some(job)).await };
-    committed.await.map(drop).map_err(|Exit { code, message }| match code {
-        Code::NothingToDo => Failed::Outraced(message),
-        Code::Usage => Failed::Permanently(message),
-        _ => Failed::Attempt(message),
-    })
+pub async fn ack_in(client: &Client, job: &Job<Raw>, stdout: &[u8]) -> Result {
+    if stdout.trim_ascii().is_empty() {
+        return Err(Exit::failed("the command printed no transaction; {} is one that only acks"));
+    }
+    Plan::parse(stdout)?.commit(client, Some(job)).await.map(drop)
 }
 
 impl Plan {
     fn parse(text: &[u8]) -> Result<Self> {
-        let mut json = serde_json::Deserializer::from_slice(text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text));
+        let text = text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text);
+        let mut json = serde_json::Deserializer::from_slice(text);
         let wrong = |cause: &dyn std::fmt::Display| Exit::usage(format_args!("that is not a transaction: {cause}"));
+        if !text.trim_ascii().starts_with(b"{") {
+            return Err(wrong(&"it is not a JSON object"));
+        }
         let plan = serde_path_to_error::deserialize(&mut json).map_err(|cause| wrong(&cause))?;
         json.end().map(|()| plan).map_err(|cause| wrong(&cause))
     }

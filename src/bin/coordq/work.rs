@@ -1,10 +1,11 @@
 //! `coordq work`.
 
 use std::ffi::OsString;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use coordq::{Client, Failure, Job, Raw, Worker, shutdown_signal};
+use coordq::{Client, Connect, Failure, Job, Raw, Worker, shutdown_signal};
 use futures::TryFutureExt;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
@@ -12,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 use crate::child::{Failed, Program, Terms};
 use crate::exit::{Exit, Result};
 use crate::output::reader_gone;
-use crate::{existing, parse};
+use crate::{existing, parse, telemetry};
 
 /// For a command to be seen to have died of SIGKILL.
 const LAST_GASP: Duration = Duration::from_millis(400);
@@ -41,7 +42,10 @@ pub struct Args {
     kind: Vec<String>,
     /// A name for this worker, which `ls` shows beside its messages
     #[arg(long)]
-    pub name: Option<String>,
+    name: Option<String>,
+    /// Serve Prometheus metrics at /metrics and a check at /health, on this address or loopback port
+    #[arg(long, visible_alias = "metrics", value_name = "ADDR", value_parser = parse::address)]
+    listen: Option<SocketAddr>,
     /// Stop after this many runs, failed ones included
     #[arg(long, value_name = "N")]
     count: Option<u64>,
@@ -68,7 +72,15 @@ pub struct Args {
 }
 
 impl Args {
+    pub fn prepare(&self, connect: Connect) -> Result<Connect> {
+        self.listen.map(|_| telemetry::record()).transpose()?;
+        Ok(self.name.iter().fold(connect, |connect, name| connect.name(name)))
+    }
+
     pub async fn run(self, client: &Client) -> Result {
+        if let Some(address) = self.listen {
+            telemetry::serve(address, client.clone()).await?;
+        }
         let queue = existing::or_new(client, &self.queue).await?.only_kinds(&self.kind)?;
         let takes_stdout = self.terms.takes_stdout();
         let (has_result, ending) = (self.terms.result, self.terms.kill_after.saturating_add(LAST_GASP));
@@ -156,7 +168,6 @@ impl Shift {
                 Err(error.into()),
             ),
             Err(Failed::Permanently(error)) => ("dead", Some(error.clone()), Err(Failure::permanent(error))),
-            Err(Failed::Outraced(error)) => ("released", Some(error), Err(Failure::release())),
             Err(Failed::Stopped) => ("released", Some("the worker is stopping".into()), Err(Failure::release())),
             Err(Failed::Blameless(exit)) => {
                 self.fatal.send_replace(Some(exit.clone()));

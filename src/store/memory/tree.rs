@@ -100,6 +100,7 @@ impl Tree {
             }
             Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => entry.is_none(),
             Op::Update { version, .. } | Op::Check { version, .. } => is_at(version),
+            Op::Delete { path, version } if path.outside_key().is_some() => is_at(version),
             Op::Delete { version, .. } | Op::DeleteDir { version, .. } => is_at(version) && is_leaf(),
             Op::WriteOwned { is_new, .. } => entry.is_none() == *is_new,
             Op::DeleteOwned { .. } => entry.is_some() && is_leaf(),

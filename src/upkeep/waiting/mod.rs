@@ -31,7 +31,8 @@ use crate::store::{Child, Freshness, Op, Path, Target, Watch};
 
 /// How much longer each consumer waits than the one ranked before it, up to the third.
 const RANK_LAG: Duration = Duration::from_millis(100);
-const NOTES_AT_ONCE: usize = 16;
+const NOTES_PER_READ: usize = 32;
+const NOTES_AT_ONCE: usize = 256;
 const ENDS_AT_ONCE: usize = 1024;
 
 pub(crate) struct Usher<'a> {
@@ -42,6 +43,8 @@ pub(crate) struct Usher<'a> {
     arrivals: Arrivals,
     /// About how many messages a round can admit, and so should read.
     appetite: usize,
+    /// Whether the last round only passed over messages that were removed, and has more of that to do.
+    pub is_skipping: bool,
 }
 
 /// One transaction in the making.
@@ -54,6 +57,10 @@ struct Round<'a> {
 }
 
 impl Round<'_> {
+    fn has_enough_work(&self) -> bool {
+        self.work.ends.len() + self.work.dependents.len() >= ENDS_AT_ONCE
+    }
+
     fn admit(&mut self, helper: Helper<'_>, message: &Stored, turn: Option<u64>) {
         let change = transition::admit(message, turn, self.now_ms);
         self.budget.spend_on(&change);
@@ -64,7 +71,14 @@ impl Round<'_> {
 
 impl<'a> Usher<'a> {
     pub(crate) fn new(helper: Helper<'a>) -> Self {
-        Self { helper, known_at: None, lines: Lines::new(helper.queue), arrivals: Arrivals::default(), appetite: 256 }
+        Self {
+            helper,
+            known_at: None,
+            lines: Lines::new(helper.queue),
+            arrivals: Arrivals::default(),
+            appetite: 256,
+            is_skipping: false,
+        }
     }
 
     /// `rank` is how many consumers come before this one. It steps in only if none of them does.
@@ -147,6 +161,7 @@ impl<'a> Usher<'a> {
         turns::pass(self.helper, &mut self.lines, &mut round, &mut self.appetite).await?;
 
         let Round { mut change, work, .. } = round;
+        self.is_skipping = change.appends.is_none() && !work.ends.is_empty();
         change.ops.push(Op::Update { path: queue.ends(), data: guard.data, version: Some(guard.version) });
         change.ops.extend(cursor.map(|data| Op::WriteOwned { path: queue.lines(), data, is_new: false }));
         change.ops.extend(self.lines.flush().into_iter().chain(work.leave(queue, &*ctx.env)));
@@ -164,18 +179,20 @@ impl<'a> Usher<'a> {
     /// Those that cannot be read stay, and hold up no others.
     async fn take_notes(&self, listing: &[Child], round: &mut Round<'_>) -> Result<()> {
         let Helper { ctx, queue, .. } = self.helper;
-        for children in listing.chunks(NOTES_AT_ONCE) {
+        for children in listing.chunks(NOTES_PER_READ) {
             let paths: Vec<Path> = children.iter().map(|child| queue.ends().join(&child.name)).collect();
             for (path, node) in paths.iter().zip(ctx.store.read_all(&paths, Freshness::Monotonic).await?) {
-                let is_enough = round.work.ends.len() + round.work.dependents.len() >= ENDS_AT_ONCE;
-                let note =
-                    node.filter(|_| !is_enough).and_then(|node| codec::or_report(codec::decode::<Note>(path, &node)));
+                let note = node
+                    .filter(|_| !round.has_enough_work())
+                    .and_then(|node| codec::or_report(codec::decode::<Note>(path, &node)));
                 let Some(Note { ends, dependents }) = note else { continue };
                 round.work.ends.extend(ends);
                 round.work.dependents.extend(dependents);
-                round.change.ops.push(Op::DeleteOwned { path: path.clone() });
+                let delete = Op::DeleteOwned { path: path.clone() };
+                round.budget.spend_on_op(&delete, 0);
+                round.change.ops.push(delete);
             }
-            if !round.change.ops.is_empty() {
+            if round.has_enough_work() || round.change.ops.len() >= NOTES_AT_ONCE {
                 break;
             }
         }

@@ -13,7 +13,7 @@ use crate::config::{Config, Server};
 use crate::proof::actors::{Role, Script};
 use crate::proof::checker::{Checker, Terms};
 use crate::proof::history::{EVERYONE, What};
-use crate::suite::proxy::{Mode, Proxy};
+use crate::suite::common::proxy::{Mode, Proxy};
 use crate::suite::site::{leftovers, seconds, tree};
 
 on_own_clusters!(each_fault_once, long_half_an_hour_of_faults);

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::Cluster;
-use crate::suite::proxy::{Mode, relay};
+use crate::suite::common::proxy::{Mode, relay};
 
 const RELAY_OFFSET: usize = 30;
 

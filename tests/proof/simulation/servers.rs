@@ -102,6 +102,10 @@ impl Leader {
     fn audit_claim(&mut self, ops: &[Op], now_ms: u64) {
         let taken: Vec<&Path> =
             ops.iter().filter(|op| matches!(op, Op::CreateRun { .. })).flat_map(Op::paths).collect();
+        // The gate is written alone to take back a claim that starts nothing.
+        if matches!(ops, [Op::Update { path, .. }] if path.split().1 == "running") {
+            self.starts.pop();
+        }
         let (queues, tree) =
             (taken.iter().filter_map(|lock| Generation::parse(lock.as_str().split('/').nth(2)?)), &self.server.tree);
         for queue in BTreeSet::from_iter(queues) {

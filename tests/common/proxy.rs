@@ -8,7 +8,7 @@ use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[cfg_attr(not(all(feature = "zookeeper", feature = "etcd")), allow(dead_code))]
+#[allow(dead_code, reason = "no one set of tests uses them all")]
 pub enum Mode {
     Open,
     /// Connections are closed, as by a server that has stopped.

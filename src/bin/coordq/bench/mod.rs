@@ -1,0 +1,108 @@
+//! `coordq bench`.
+
+mod features;
+mod load;
+mod waking;
+
+use std::time::{Duration, SystemTime};
+
+use coordq::{Client, MAX_PAYLOAD_BYTES};
+use futures::future::{join_all, try_join_all};
+
+use self::load::Load;
+use crate::exit::{Exit, Result};
+use crate::output::Output;
+use crate::parse;
+
+/// Time publishing, draining and latency, with default settings, on queues of its own that it removes
+#[derive(clap::Args)]
+#[command(after_help = "It publishes and drains twice, and reports the second round: the first warms the servers.")]
+pub struct Args {
+    /// How many messages to publish and drain
+    #[arg(long, value_name = "N", default_value_t = 100_000, value_parser = clap::value_parser!(u32).range(1..))]
+    messages: u32,
+    /// The size of each payload
+    #[arg(long, value_name = "B", default_value_t = 256)]
+    #[arg(value_parser = clap::value_parser!(u32).range(..=MAX_PAYLOAD_BYTES as i64))]
+    bytes: u32,
+    /// How many workers drain, each with a connection of its own
+    #[arg(long, value_name = "C", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    consumers: u16,
+    /// How many connections publish
+    #[arg(long, value_name = "P", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    publishers: u16,
+    /// How many queues the messages are spread over
+    #[arg(long, value_name = "Q", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
+    queues: u16,
+    /// How long each handler sleeps in the drain
+    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse::duration)]
+    handler: Duration,
+    /// How many handlers each worker runs at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
+    concurrency: u16,
+    /// Also leave the workers idle for this long, and report their use of the processor and the store's writes
+    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    idle: Option<Duration>,
+    /// Also time the other ways to publish and consume, each feature, inspection and recovery
+    #[arg(long, conflicts_with = "queues")]
+    all: bool,
+}
+
+/// Each a name that ends in its unit, and a value.
+type Figures = Vec<(&'static str, f64)>;
+
+impl Args {
+    pub async fn run(&self, url: &str, output: &mut Output) -> Result {
+        let connections = 0..self.consumers.max(self.publishers);
+        let clients = try_join_all(connections.map(|_| Client::connect(url).into_future())).await?;
+        let started = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+        let name = |number| format!("bench-{started}-{}-{number}", std::process::id());
+        let names = Vec::from_iter((0..self.queues).map(name));
+        let open = |client: &Client| names.iter().map(|name| client.raw_queue(name)).collect();
+        let queues = clients.iter().map(open).collect::<coordq::Result<_>>()?;
+        let load = Load { args: self, clients, queues, payload: vec![b'x'; self.bytes as usize] };
+        let measured = tokio::select! {
+            biased;
+            () = coordq::shutdown_signal() => Err(Exit::failed("interrupted")),
+            measured = self.measure(&load, url) => measured,
+        };
+        let mut tidied = Ok(());
+        for queue in &load.queues[0] {
+            tidied = tidied.and(queue.destroy().await.map(drop));
+        }
+        let closed: coordq::Result<()> = join_all(load.clients.iter().map(Client::close)).await.into_iter().collect();
+        report(&measured?, output).await?;
+        Ok(tidied.and(closed)?)
+    }
+
+    async fn measure(&self, load: &Load<'_>, url: &str) -> Result<Figures> {
+        for queue in &load.queues[0] {
+            queue.configure(|settings| (settings.max_messages, settings.max_bytes) = (u64::MAX, u64::MAX)).await?;
+        }
+        load.publish(None).await?;
+        load.drain().await?;
+        let publish_per_s = load.publish(None).await?;
+        let (drain_per_s, logs) = load.drain().await?;
+        let mut figures = vec![
+            ("publish_per_s", publish_per_s),
+            ("drain_per_s", drain_per_s),
+            ("claims", logs.iter().map(|log| log.claims as f64).sum()),
+            ("lost_races", logs.iter().map(|log| log.lost_races as f64).sum()),
+        ];
+        figures.extend(waking::measure(load).await?);
+        if self.all {
+            figures.extend(features::measure(load, url, publish_per_s).await?);
+        }
+        Ok(figures)
+    }
+}
+
+async fn report(figures: &Figures, output: &mut Output) -> Result {
+    let rounded = figures.iter().map(|&(name, value)| match value.fract() == 0.0 || value >= 100.0 {
+        true => (name, serde_json::Value::from(value as u64)),
+        false => (name, ((value * 1e3).round() / 1e3).into()),
+    });
+    let lines = Vec::from_iter(rounded.clone().map(|(name, value)| format!("{name:24} {value}")));
+    output.result(lines.join("\n"), || rounded.collect());
+    output.flush().await
+}

@@ -1,0 +1,65 @@
+// Keeps the figures up to date. The pages work without it.
+"use strict";
+
+const EVERY_MS = 2000;
+const live = document.getElementById("live");
+// A page that began as an outage is loaded whole once that is over.
+const isWaiting = live.querySelector('[data-status="503"]') !== null;
+const source = isWaiting ? location.href : live.dataset.source;
+
+// Changes only what differs, so that focus, selected text and scrolling stay.
+function morph(old, fresh) {
+  const [olds, freshes] = [[...old.childNodes], [...fresh.childNodes]];
+  olds.slice(freshes.length).forEach((node) => node.remove());
+  freshes.forEach((node, index) => {
+    const was = olds[index];
+    if (!was) return old.append(node);
+    if (was.isEqualNode(node)) return;
+    if (was.nodeName !== node.nodeName || node.nodeType !== Node.ELEMENT_NODE) return was.replaceWith(node);
+    // A key that is pressed next must not do something other than it would have.
+    if (was.nodeName === "BUTTON" || was.getAttribute("href") !== node.getAttribute("href")) return was.replaceWith(node);
+    was.getAttributeNames().filter((name) => !node.hasAttribute(name)).forEach((name) => was.removeAttribute(name));
+    node.getAttributeNames().forEach((name) => was.setAttribute(name, node.getAttribute(name)));
+    morph(was, node);
+  });
+}
+
+async function refresh() {
+  let response, fresh;
+  try {
+    // With a login in the page's address, a relative one would be refused.
+    const url = new URL(source, location.href);
+    [url.username, url.password] = ["", ""];
+    response = await fetch(url, { signal: AbortSignal.timeout(8000) });
+    fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
+  } catch {}
+  if (isWaiting && response?.status === 405) return location.assign(".");
+  if (isWaiting && response?.ok) return location.reload();
+  if (fresh) morph(live, fresh);
+  document.getElementById("offline").hidden = Boolean(fresh);
+  live.hidden = !fresh;
+  document.getElementById("still").hidden = !(fresh && response.ok);
+}
+
+async function keepUpToDate() {
+  for (;;) {
+    await new Promise((resume) => {
+      setTimeout(resume, EVERY_MS);
+      document.onvisibilitychange = resume;
+    });
+    if (!document.hidden) await refresh();
+  }
+}
+
+if (source) keepUpToDate();
+
+document.getElementById("tick-all")?.addEventListener("change", ({ target }) => {
+  document.querySelectorAll('input[type="checkbox"][name="id"]').forEach((box) => (box.checked = target.checked));
+});
+
+// What an action came to is said once, and not again on reloading.
+const address = new URL(location.href);
+if (address.searchParams.has("did")) {
+  ["did", "changed", "unchanged"].forEach((name) => address.searchParams.delete(name));
+  history.replaceState(null, "", address.search);
+}

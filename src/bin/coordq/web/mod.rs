@@ -1,0 +1,124 @@
+//! `coordq web`: a dashboard, rendered on the server from the library's public API.
+
+mod actions;
+mod cache;
+mod chart;
+mod demo;
+mod fleet;
+mod gauges;
+mod guard;
+mod links;
+mod message;
+mod overview;
+mod page;
+mod queue;
+mod sampler;
+mod show;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::header::CONTENT_TYPE;
+use axum::routing::{get, post};
+use coordq::Client;
+use serde_json::json;
+
+use self::cache::Cache;
+pub use self::demo::URL as DEMO_URL;
+use self::guard::Guard;
+use self::sampler::Sampler;
+use crate::exit::{Exit, Result};
+use crate::output::Output;
+use crate::{parse, telemetry};
+
+/// Serve a dashboard, with Prometheus metrics at /metrics and a check at /health
+#[derive(clap::Args)]
+#[command(after_help = "It speaks plain HTTP. On a network that you do not trust, put it behind a proxy with TLS.")]
+pub struct Args {
+    /// The address, or just a port; any that is not loopback needs a token
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8420", value_parser = parse::address)]
+    listen: SocketAddr,
+    /// Let in only those who give this, as the password of any user or as a bearer token
+    #[arg(long, visible_alias = "password", env = "COORDQ_WEB_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+    /// Read the token from this file
+    #[arg(long, value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Also answer to this host name, such as a proxy's; can be given more than once
+    #[arg(long, value_name = "NAME")]
+    allow_host: Vec<String>,
+    /// Show everything, and change nothing
+    #[arg(long)]
+    read_only: bool,
+    /// Show sample traffic on memory://, in place of a store
+    #[arg(long)]
+    pub demo: bool,
+}
+
+/// What all requests share.
+struct Site {
+    client: Client,
+    sampler: Sampler,
+    cache: Cache,
+    is_read_only: bool,
+}
+
+type Shared = State<Arc<Site>>;
+
+impl Args {
+    pub async fn run(&self, url: &str, output: &mut Output) -> Result {
+        let guard = Arc::new(Guard::new(self.listen, self.token()?, &self.allow_host)?);
+        let (listener, address) = telemetry::listen(self.listen).await?;
+        telemetry::record()?;
+        let client = Client::connect(url).name("dashboard").await?;
+        if self.demo {
+            demo::start().await?;
+        }
+        let sampler = Sampler::start(client.clone()).await;
+        let site =
+            Arc::new(Site { client: client.clone(), sampler, cache: Cache::default(), is_read_only: self.read_only });
+        let routes = routes().with_state(site).layer(axum::middleware::from_fn_with_state(guard, guard::check));
+
+        let url = format!("http://{address}/");
+        output.result(&url, || json!({ "url": url }));
+        output.flush().await?;
+        let served = tokio::select! {
+            served = axum::serve(listener, routes) => served.map_err(|error| Exit::io("cannot serve", error)),
+            () = coordq::shutdown_signal() => Ok(()),
+        };
+        let _ = client.close().await.inspect_err(|error| tracing::warn!("{error}"));
+        served
+    }
+
+    fn token(&self) -> Result<Option<String>> {
+        let Some(path) = &self.token_file else { return Ok(self.token.clone()) };
+        let text = std::fs::read_to_string(path).map_err(|error| Exit::io(&format!("cannot read {path:?}"), error))?;
+        Ok(Some(text.trim_start_matches('\u{feff}').trim().to_owned()))
+    }
+}
+
+/// All are at the top, so that the pages' links are relative and work under any path of a proxy.
+fn routes() -> Router<Arc<Site>> {
+    let asset = |kind: &'static str, text: &'static str| get(async move || ([(CONTENT_TYPE, kind)], text));
+    Router::new()
+        .route("/", get(overview::show))
+        .route("/queue", get(queue::show))
+        .route("/message", get(message::show))
+        .route("/download", get(message::download))
+        .route("/workers", get(fleet::workers))
+        .route("/schedules", get(fleet::schedules))
+        .route("/topics", get(fleet::topics))
+        .route("/act", post(actions::act))
+        .route(
+            "/metrics",
+            get(async |site: Shared| telemetry::metrics(gauges::render(site.sampler.latest().ok().as_deref()))),
+        )
+        .route("/health", get(async |site: Shared| telemetry::health(site.sampler.latest().is_ok())))
+        .route("/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
+        .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("assets/live.js")))
+        .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
+        .fallback(async || page::Fault::missing("There is no such page."))
+}

@@ -1,0 +1,104 @@
+//! The frame of every page, and the page that is shown in place of one that cannot be.
+
+use std::sync::Arc;
+
+use askama::Template;
+use axum::http::StatusCode;
+use axum::response::{Html, IntoResponse, Response};
+use coordq::{ErrorKind, Queue, Raw};
+
+use super::Site;
+use super::sampler::Sample;
+use super::show::text;
+
+pub type Rendered = Result<Html<String>, Fault>;
+
+const NAV: [(&str, &str); 4] =
+    [("Queues", "."), ("Workers", "workers"), ("Schedules", "schedules"), ("Topics", "topics")];
+
+#[derive(Default, Template)]
+#[template(path = "page.html")]
+pub struct Page {
+    pub title: String,
+    /// Its entry in the navigation.
+    pub section: &'static str,
+    /// What came of the last action.
+    pub notice: Option<String>,
+    /// HTML that the browser keeps up to date, from the address `source` if there is one.
+    pub live: String,
+    pub source: Option<String>,
+    /// HTML that stays as it is, so that it can be worked on.
+    pub still: String,
+}
+
+#[derive(Clone, Debug, Template)]
+#[template(path = "fault.html")]
+pub struct Fault {
+    status: StatusCode,
+    heading: &'static str,
+    detail: String,
+}
+
+impl Page {
+    fn is_in(&self, section: &str) -> bool {
+        self.section == section
+    }
+
+    pub fn html(self) -> Rendered {
+        Ok(Html(self.render()?))
+    }
+}
+
+impl Site {
+    /// Every page begins with this, so that none shows old figures during an outage.
+    pub(super) fn sample(&self) -> Result<Arc<Sample>, Fault> {
+        self.sampler.latest().map_err(Fault::unreachable)
+    }
+
+    pub(super) fn queue(&self, name: &str) -> Result<Queue<Raw>, Fault> {
+        self.sample()?;
+        Ok(self.client.raw_queue(name)?)
+    }
+}
+
+impl Fault {
+    pub fn new(status: StatusCode, heading: &'static str, detail: impl std::fmt::Display) -> Self {
+        Self { status, heading, detail: text(&detail.to_string()) }
+    }
+
+    pub fn unreachable(cause: impl std::fmt::Display) -> Self {
+        let detail = format_args!("No figures are shown, since they would be old. The cause: {cause}.");
+        Self::new(StatusCode::SERVICE_UNAVAILABLE, "The store cannot be reached", detail)
+    }
+
+    pub fn missing(what: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::NOT_FOUND, "Not found", what)
+    }
+
+    pub fn wrong(cause: impl std::fmt::Display) -> Self {
+        Self::new(StatusCode::BAD_REQUEST, "That makes no sense", cause)
+    }
+}
+
+impl From<coordq::Error> for Fault {
+    fn from(error: coordq::Error) -> Self {
+        match error.kind() {
+            ErrorKind::Unavailable => Self::unreachable(error),
+            ErrorKind::InvalidArgument | ErrorKind::InvalidName => Self::wrong(error),
+            _ => Self::new(StatusCode::BAD_GATEWAY, "That did not work", error),
+        }
+    }
+}
+
+impl From<askama::Error> for Fault {
+    fn from(error: askama::Error) -> Self {
+        Self::new(StatusCode::INTERNAL_SERVER_ERROR, "The page cannot be drawn", error)
+    }
+}
+
+impl IntoResponse for Fault {
+    fn into_response(self) -> Response {
+        let page = Page { title: self.heading.to_owned(), live: self.render().unwrap_or_default(), ..Page::default() };
+        (self.status, Html(page.render().unwrap_or(self.detail))).into_response()
+    }
+}

@@ -1,0 +1,135 @@
+//! Counts the queues at a steady pace, for all who are looking.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use coordq::{Client, Stats};
+use tokio::sync::{Notify, watch};
+use tokio::time::{Instant, timeout};
+
+use crate::telemetry;
+
+pub const INTERVAL: Duration = Duration::from_secs(2);
+pub const HISTORY: Duration = Duration::from_secs(300);
+/// Counts that take longer than this would be old when they came.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub struct Sampler {
+    latest: watch::Receiver<Result<Arc<Sample>, String>>,
+    hurry: Arc<Notify>,
+}
+
+#[derive(Clone)]
+pub struct Sample {
+    pub taken: Instant,
+    pub queues: BTreeMap<String, Series>,
+    pub total: Series,
+    /// In use, and the quota.
+    pub space: Option<(u64, u64)>,
+}
+
+#[derive(Clone, Default)]
+pub struct Series {
+    pub stats: Stats,
+    /// Oldest first.
+    pub points: VecDeque<Point>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Point {
+    pub at: Instant,
+    pub backlog: f64,
+    /// Each a second.
+    pub published: f64,
+    pub completed: f64,
+    /// Whether nothing is known of the time just before.
+    pub follows_gap: bool,
+    /// Published and completed ever.
+    counts: [u64; 2],
+}
+
+impl Sampler {
+    pub async fn start(client: Client) -> Self {
+        let mut sample =
+            Sample { taken: Instant::now(), queues: BTreeMap::new(), total: Series::default(), space: None };
+        let (sender, latest) = watch::channel(sample.renew(&client, true).await);
+        let hurry = Arc::new(Notify::new());
+        let hurried = hurry.clone();
+        tokio::spawn(async move {
+            let mut took = Duration::ZERO;
+            loop {
+                // With many queues, counting must not take most of the time.
+                let _ = timeout(INTERVAL.max(2 * took), hurried.notified()).await;
+                let (began, follows_gap) = (Instant::now(), sender.borrow().is_err());
+                let renewed = sample.renew(&client, follows_gap).await;
+                took = if renewed.is_ok() { began.elapsed() } else { Duration::ZERO };
+                drop(sender.send_replace(renewed));
+            }
+        });
+        Self { latest, hurry }
+    }
+
+    /// Or why the store cannot be reached.
+    pub fn latest(&self) -> Result<Arc<Sample>, String> {
+        self.latest.borrow().clone()
+    }
+
+    /// Waits a moment for counts that include a change which has just been made.
+    pub async fn catch_up(&self) {
+        let (mut latest, now) = (self.latest.clone(), Instant::now());
+        self.hurry.notify_one();
+        let _ =
+            timeout(INTERVAL / 2, latest.wait_for(|sample| sample.as_ref().is_ok_and(|sample| sample.taken >= now)))
+                .await;
+    }
+}
+
+impl Sample {
+    async fn renew(&mut self, client: &Client, follows_gap: bool) -> Result<Arc<Self>, String> {
+        let taken = Instant::now();
+        telemetry::check(client).await?;
+        let counted = timeout(PATIENCE, async { tokio::try_join!(client.stats(), client.space()) }).await;
+        let (queues, space) =
+            counted.map_err(|_| "it did not answer within 10 s")?.map_err(|error| error.to_string())?;
+        let mut earlier = std::mem::take(&mut self.queues);
+        self.total.add(queues.iter().map(|(_, stats)| stats).sum(), taken, follows_gap);
+        for (name, stats) in queues {
+            let series = earlier.remove(&name).unwrap_or_default();
+            self.queues.entry(name).or_insert(series).add(stats, taken, follows_gap);
+        }
+        (self.taken, self.space) = (taken, space);
+        Ok(Arc::new(self.clone()))
+    }
+}
+
+impl Series {
+    fn add(&mut self, stats: Stats, at: Instant, follows_gap: bool) {
+        let (counts, last) = ([stats.published, stats.completed], self.points.back().copied());
+        let backlog = (stats.ready + stats.running + stats.waiting + stats.retrying) as f64;
+        self.stats = stats;
+        // A rate over a moment would be mostly noise.
+        if last.is_some_and(|last| at - last.at < INTERVAL / 2) {
+            return;
+        }
+        let rate = |index: usize| {
+            last.map_or(0.0, |last| {
+                counts[index].saturating_sub(last.counts[index]) as f64 / (at - last.at).as_secs_f64()
+            })
+        };
+        self.points.push_back(Point {
+            at,
+            backlog,
+            published: rate(0),
+            completed: rate(1),
+            follows_gap: follows_gap || last.is_none(),
+            counts,
+        });
+        self.points.retain(|point| at - point.at <= HISTORY);
+    }
+
+    /// The latest point, if its rates are known.
+    pub fn rates(&self) -> Option<&Point> {
+        self.points.back().filter(|point| !point.follows_gap)
+    }
+}

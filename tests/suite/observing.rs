@@ -1,0 +1,91 @@
+//! Pages, changes in bulk, spans and trace context: what a dashboard and a monitor build on.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use futures::TryStreamExt;
+use futures::stream::BoxStream;
+use tracing_subscriber::Registry;
+use tracing_subscriber::registry::LookupSpan;
+
+use super::common::soon;
+use super::site::{Site, counts, drain, number, publish_numbers};
+use crate::sync::Lock;
+use crate::{Amended, Client, ErrorKind, Job, MessageId, Propagator, Raw, Result, State};
+
+on_every_store!(pages_show_each_message_once_while_others_go, a_listing_is_held_let_go_and_cancelled);
+
+async fn pages_show_each_message_once_while_others_go(site: Site) {
+    let queue = site.queue().await;
+    for start in (0..60).step_by(10) {
+        publish_numbers(&queue, start..start + 10).await;
+    }
+    let (mut seen, mut start) = (Vec::new(), None);
+    loop {
+        let page = queue.list().page(start, 7).await.unwrap();
+        assert!(page.messages.len() <= 7);
+        for message in &page.messages {
+            seen.push(number(&message.payload));
+            if seen.len() % 3 > 0 {
+                assert_eq!(queue.delete(message.id).await.unwrap(), Amended::Done);
+            }
+        }
+        let Some(next) = page.next else { break };
+        start = Some(next.to_string().parse().unwrap());
+    }
+    assert_eq!(seen, Vec::from_iter(0..60));
+    assert_eq!(queue.client.list().page(None, 7).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+async fn a_listing_is_held_let_go_and_cancelled(site: Site) {
+    let count = async |changed: BoxStream<'_, Result<MessageId>>| changed.try_collect::<Vec<_>>().await.unwrap().len();
+    let queue = site.queue().await;
+    publish_numbers(&queue, 0..20).await;
+    queue.publish("odd").kind("odd").await.unwrap();
+    let running = queue.poll().await.unwrap().unwrap();
+    assert_eq!((count(queue.list().hold()).await, counts(&queue).await), (20, (0, 1, 0)));
+    assert_eq!(count(queue.list().kind("odd").cancel("why")).await, 1);
+    assert_eq!(count(queue.list().unhold()).await, 19);
+    assert_eq!(count(queue.list().state(State::Running).cancel("why")).await, 1);
+    assert!(running.ack().await.is_err());
+    assert_eq!(drain(&queue).await, Vec::from_iter((1..20).map(|number| number.to_string())));
+    let dead = queue.list().state(State::Dead).await.unwrap();
+    assert_eq!(Vec::from_iter(dead.iter().map(|dead| (dead.is_cancelled, &*dead.errors[0].text))), [(true, "why"); 2]);
+}
+
+#[tokio::test]
+async fn a_handler_runs_in_a_span_that_its_publisher_can_reach() {
+    struct Noting(Arc<Mutex<Vec<(String, tracing::Id)>>>);
+    impl Propagator for Noting {
+        fn inject(&self, headers: &mut BTreeMap<String, String>) {
+            headers.insert("trace".into(), "ambient".into());
+        }
+
+        fn extract(&self, headers: &BTreeMap<String, String>, span: &tracing::Span) {
+            self.0.locked().push((headers["trace"].clone(), span.id().unwrap()));
+        }
+    }
+    // With only one subscriber, `tracing` would remember for all threads that another test's had no use for the span.
+    let _second = tracing::Dispatch::new(Registry::default());
+    let _subscriber = tracing::subscriber::set_default(Registry::default());
+    let noted = Arc::new(Mutex::default());
+    let client = Client::connect("memory://").propagate(Noting(noted.clone())).await.unwrap();
+    let queue = client.raw_queue("q").unwrap();
+    queue.publish("ambient").await.unwrap();
+    queue.publish("own").header("trace", "own").await.unwrap();
+    let handler = move |job: Job<Raw>| {
+        let noted = noted.clone();
+        async move {
+            let span = tracing::Span::current();
+            assert!(noted.locked().contains(&(super::site::text(job.payload()), span.id().unwrap())));
+            let fields = span.with_subscriber(|(id, dispatch)| {
+                let span = dispatch.downcast_ref::<Registry>().unwrap().span(id).unwrap();
+                Vec::from_iter(span.fields().iter().map(|field| field.name()))
+            });
+            assert_eq!(fields.unwrap(), ["queue", "id", "kind", "attempt"]);
+            Ok(())
+        }
+    };
+    let log = soon(client.worker().handle(&queue, handler).run_until_empty()).await.unwrap();
+    assert_eq!((log.processed, log.failed), (2, 0));
+}
