@@ -14,9 +14,8 @@ groups:
         annotations: { summary: "etcd is {{ $value | humanizePercentage }} full, and publishing stops at 70%." }
       - alert: CoordqNoConsumer
         expr: >
-          coordq_queue_messages{state="ready"} > 0
-          and ignoring(state) coordq_queue_consumers == 0
-          and ignoring(state) coordq_queue_paused == 0
+          sum without (state) (coordq_queue_messages{state=~"ready|running|retrying"}) > 0
+          and coordq_queue_consumers == 0 and coordq_queue_paused == 0
         for: 5m
         labels: { severity: critical }
         annotations: { summary: "{{ $labels.queue }} has work and no consumer." }
@@ -24,7 +23,7 @@ groups:
         expr: coordq_queue_oldest_ready_seconds > 900 and coordq_queue_paused == 0
         for: 5m
         labels: { severity: warning }
-        annotations: { summary: "The oldest ready message of {{ $labels.queue }} is {{ $value | humanizeDuration }} old." }
+        annotations: { summary: "A message of {{ $labels.queue }} has been ready for {{ $value | humanizeDuration }}." }
       - alert: CoordqQueueFull
         expr: coordq_queue_full == 1
         for: 1m

@@ -11,6 +11,7 @@ use tokio_util::task::TaskTracker;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::meters;
+use crate::owner::Owner;
 use crate::owner::Presence;
 use crate::sync::Lock;
 use crate::token::Generation;
@@ -65,6 +66,11 @@ impl Engine {
 
     pub(crate) fn ensure_open(&self) -> Result<()> {
         if self.closing.is_cancelled() { Err(Error::closed()) } else { Ok(()) }
+    }
+
+    /// This client as an owner, registered within the request timeout if need be.
+    pub(crate) async fn owner(&self) -> Result<Arc<Owner>> {
+        self.ctx.in_time(self.presence.owner()).await?
     }
 
     pub(crate) fn helper(&self, queue: Generation) -> Helper<'_> {

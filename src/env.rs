@@ -1,4 +1,4 @@
-//! The wall clock and randomness. Nothing else reads either, so a test can supply its own and replay a run.
+//! The wall clock and randomness. Queue logic reads neither directly, so a test can supply its own and replay a run.
 
 use std::time::{Duration, SystemTime};
 

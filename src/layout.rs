@@ -153,6 +153,11 @@ pub(crate) struct Place {
 }
 
 impl Log {
+    /// Stands for all priorities, where they are counted or named together.
+    pub(crate) fn any_ready() -> Self {
+        Self::Ready(Priority::default())
+    }
+
     pub(crate) const NOT_READY: [Self; 6] =
         [Self::Scheduled, Self::Retrying, Self::Held, Self::Dead, Self::Completed, Self::Waiting];
     /// Their messages become ready when they are due.

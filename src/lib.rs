@@ -34,6 +34,8 @@
 //! Delivery is at least once, so a handler should be safe to run again. Everything needs a Tokio runtime, and what an
 //! operator cares about is reported through [`tracing`] and [`metrics`]. Install a recorder before connecting.
 //!
+//! The API names types of `futures` 0.3, `serde` 1, `serde_json` 1 and `tracing` 0.1.
+//!
 //! # Features
 //! - `zookeeper` (default): `zk://` URLs.
 //! - `etcd`: `etcd://` URLs. Building it needs `protoc`.
@@ -74,14 +76,15 @@ mod space;
 mod store;
 
 mod config;
-mod env;
-mod error;
 mod name;
 mod propagator;
 mod rate;
 mod security;
-mod sync;
 mod token;
+
+mod env;
+mod error;
+mod sync;
 
 #[cfg(test)]
 #[path = "../tests/suite/mod.rs"]
@@ -114,6 +117,7 @@ pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId, Unique};
 pub use crate::propagator::Propagator;
 pub use crate::rate::Rate;
 pub use crate::settings::Settings;
+pub use crate::store::Space;
 pub use crate::upkeep::{ReapLimits, Reaped};
 pub use crate::worker::{Failure, WorkLog, Worker, shutdown_signal};
 

@@ -20,7 +20,7 @@ pub struct Settings {
     pub max_crashes: u32,
     /// The wait after a first failure, which doubles with each further one: 1 s.
     pub min_backoff: Duration,
-    /// The longest wait after a failure: 1 h.
+    /// The longest wait after a failure, before jitter adds up to a tenth: 1 h.
     pub max_backoff: Duration,
     /// Whether every completed message is kept. Otherwise only those with a result or merged fields are, and those
     /// published with [`keep`](crate::Publish::keep).

@@ -110,7 +110,7 @@ impl<T> JobBuilder<T> {
     /// # Errors
     /// As for [`Job::merge`], if the fields could not be merged.
     pub fn build(self) -> Result<Job<T>> {
-        let bucket = Arc::new(Generation(0).bucket(Place { log: Log::Ready(Default::default()), bucket: 0 }));
+        let bucket = Arc::new(Generation(0).bucket(Place { log: Log::any_ready(), bucket: 0 }));
         let slot = Slot::labelled(&bucket, "", Label::new(Uid::random(&System)));
         let message =
             Stored { slot, record: Record { fields: self.fields?, ..self.record }, version: Default::default() };

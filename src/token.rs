@@ -100,7 +100,7 @@ impl Generation {
     /// For a change that is in no queue.
     pub(crate) const NONE: Self = Self(0);
 
-    /// Stands in for the queue of lines that come from none.
+    /// The source of an import whose lines have no header.
     pub(crate) fn of(fingerprint: Uid) -> Self {
         Self(Token::<8>::new(fingerprint.bits()).bits() as u64)
     }

@@ -3,14 +3,15 @@
 use serde::Serialize;
 
 use super::Queue;
+use super::commit::{Effects, answer, make_room, settled};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
 use crate::lookup::{Located, locate};
-use crate::message::transition::{self, Grip, Occasion, Verdict};
+use crate::message::transition::{self, Verdict};
 use crate::message::{Change, MessageId, Pointer, Stored, fields};
 use crate::name::Name;
-use crate::owner::{Outcome, Rejection, Ticket};
+use crate::owner::Rejection;
 use crate::rules::Cancel;
 use crate::settings::Settings;
 use crate::store::{Freshness, Op};
@@ -32,8 +33,9 @@ pub enum Amended {
     NotFound,
 }
 
-/// Each of these is one transaction. All but `cancel` fail with `Running` if a consumer has claimed the message, and all with
-/// `OutcomeUnknown` if the store did not answer in time. If the future is dropped, the change may or may not be made.
+/// Each of these is one transaction. If a consumer has claimed the message, `cancel` stops it, `retry` and `unhold` change
+/// nothing, and the rest fail with `Running`. All fail with `OutcomeUnknown` if the store did not answer in time.
+/// If the future is dropped, the change may or may not be made.
 impl<T> Queue<T> {
     /// Deletes a message in any state.
     pub async fn delete(&self, id: MessageId) -> Result<Amended> {
@@ -51,7 +53,7 @@ impl<T> Queue<T> {
 
     /// Holds a ready, scheduled or retrying message until someone lets it go. A waiting one is held when its wait ends.
     pub async fn hold(&self, id: MessageId) -> Result<Amended> {
-        self.amend("hold", id, |message, _, _| Ok(transition::hold(message))).await
+        self.amend("hold", id, |message, ctx, _| Ok(transition::hold(message, ctx.env.now_ms()))).await
     }
 
     /// Lets a held message go. It is ready at once, or scheduled if it had a time that is still to come.
@@ -106,7 +108,7 @@ impl<T> Queue<T> {
             goes_alone: true,
             ..Change::new(Generation::NONE)
         };
-        match outcome(ctx, ctx.in_time(self.client.engine.presence.owner()).await??.amend(change)).await {
+        match answer(ctx, self.client.engine.owner().await?.amend(change)).await {
             Err(Rejection::Failed(error)) => Err(error),
             outcome => Ok(outcome.is_ok()),
         }
@@ -135,7 +137,7 @@ impl<T> Queue<T> {
         let settle = |message: &Stored, ctx: &Context, settings: &Settings| {
             let applies = match verdict {
                 Verdict::Complete { .. } => message.log() != Log::Completed,
-                // It would lose its place.
+                // Failing it would lose its place in its line.
                 Verdict::Fail { .. } if message.log() == Log::Waiting => false,
                 _ => !message.has_ended(),
             };
@@ -170,17 +172,12 @@ impl<T> Queue<T> {
                 if is_locked {
                     return Err(Error::new(ErrorKind::Running, "it is running; try again when it is not"));
                 }
-                let (is_kept, stirs_waiting) = (change.log() == Some(Log::Completed), change.stirs_waiting());
-                let (is_dead, is_completed) = (change.log() == Some(Log::Dead), change.tally.completed > 0);
+                let effects = Effects::of(&change);
                 make_room(ctx, [&change]).await?;
-                let ticket = ctx.in_time(self.client.engine.presence.owner()).await??.amend(change);
-                match outcome(ctx, ticket).await {
+                let ticket = self.client.engine.owner().await?.amend(change);
+                match answer(ctx, ticket).await {
                     Ok(_) => {
-                        trimmer.note(&message.slot.bucket);
-                        ctx.meters.of(&self.name).dead.increment(is_dead.into());
-                        ctx.meters.of(&self.name).completed.increment(is_completed.into());
-                        is_kept.then(|| trimmer.note_completions(queue));
-                        stirs_waiting.then(|| trimmer.note_waiting(queue));
+                        effects.record(&self.client.engine, &self.name, &message);
                         match cancel {
                             Some(_) => trimmer.note_cancels(queue),
                             None => return Ok(Amended::Done),
@@ -207,24 +204,4 @@ impl<T> Queue<T> {
         };
         amend.await.map_err(|error| error.during(format_args!("cannot {verb} {id}")))
     }
-}
-
-pub(super) fn settled(message: &Stored, ctx: &Context, settings: &Settings, verdict: Verdict) -> Change {
-    let occasion = Occasion { env: &*ctx.env, settings, host: &ctx.host, run: None, fields: None };
-    transition::settle(message, Grip::None, verdict, occasion)
-}
-
-/// In a store that is nearly full, only deletions go ahead.
-pub(super) async fn make_room(ctx: &Context, changes: impl IntoIterator<Item = &Change>) -> Result<()> {
-    let sizes: Vec<usize> = changes.into_iter().map(Change::stored_bytes).filter(|&bytes| bytes > 0).collect();
-    if !sizes.is_empty() {
-        ctx.patiently(|| ctx.room_to_claim.open(&*ctx.store)).await?;
-        ctx.room_to_claim.spend(sizes.len(), sizes.iter().sum());
-    }
-    Ok(())
-}
-
-/// Waits for a lane's answer, up to the request timeout.
-pub(super) async fn outcome(ctx: &Context, mut ticket: Ticket) -> Outcome {
-    ctx.in_time(ticket.outcome()).await.unwrap_or_else(|timed_out| ticket.give_up(timed_out))
 }

@@ -79,7 +79,7 @@ pub(super) async fn set(ctx: &Context, topic: &Name, queue: &Name, is_bound: boo
     }
 }
 
-/// Or the next publish to one of its topics would make the queue again.
+/// For a queue that is being destroyed, so that no publish to a topic makes it again.
 pub(super) async fn unbind_from_all(ctx: &Context, queue: &Name) -> Result<()> {
     for topic in topics(ctx).await? {
         codec::unless_unreadable(set(ctx, &topic, queue, false).await)?;

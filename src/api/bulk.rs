@@ -7,10 +7,10 @@ use futures::future::{join_all, ready};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
-use super::amend::{make_room, outcome, settled};
+use super::commit::{Effects, answer, make_room, settled};
 use super::list::Filters;
 use super::walk::Walk;
-use super::{List, Queue, State, info};
+use super::{List, Queue, State, reading};
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::lookup::read_messages;
@@ -91,7 +91,7 @@ impl List {
     /// `InvalidArgument` if the query asks for another state.
     pub fn hold(self) -> BoxStream<'static, Result<MessageId>> {
         let states = [State::Waiting, State::Scheduled, State::Retrying, State::Ready];
-        self.change_all("held", &states, |message, _, _| transition::hold(message))
+        self.change_all("held", &states, |message, ctx, _| transition::hold(message, ctx.env.now_ms()))
     }
 
     /// [Lets go](Queue::unhold) of those that are held, or will be when their wait ends.
@@ -162,7 +162,7 @@ impl Sweep {
         let (ctx, engine) = (queue.client.context()?, &queue.client.engine);
         let mut slots: Vec<Slot> = piece.iter().map(|(slot, _)| slot.clone()).collect();
         if !self.filters.is_empty() {
-            let found = ctx.patiently(|| info::read(&*ctx.store, &queue.name, &piece)).await?;
+            let found = ctx.patiently(|| reading::read(&*ctx.store, &queue.name, &piece)).await?;
             let passes: BTreeMap<_, _> = found.iter().map(|info| (info.id.uid, self.filters.pass(info))).collect();
             slots.retain(|slot| passes.get(&slot.label.uid) == Some(&true));
         }
@@ -180,20 +180,25 @@ impl Sweep {
             });
             let (sent, changes): (Vec<&Stored>, Vec<Change>) = planned.unzip();
             make_room(ctx, &changes).await?;
-            let owner = ctx.in_time(engine.presence.owner()).await??;
-            let stirs_waiting = changes.iter().any(Change::stirs_waiting);
-            let outcomes: Vec<_> = changes.into_iter().map(|change| outcome(ctx, owner.amend(change))).collect();
+            let owner = engine.owner().await?;
+            let effects = Vec::from_iter(changes.iter().map(Effects::of));
+            let outcomes: Vec<_> = changes.into_iter().map(|change| answer(ctx, owner.amend(change))).collect();
             slots.clear();
-            for (message, outcome) in sent.into_iter().zip(join_all(outcomes).await) {
+            for ((message, effects), outcome) in sent.into_iter().zip(effects).zip(join_all(outcomes).await) {
                 match outcome {
-                    Ok(_) => changed.push(Ok(message.id())),
+                    Ok(_) => {
+                        effects.record(engine, &queue.name, message);
+                        changed.push(Ok(message.id()));
+                    }
                     Err(Rejection::Fenced | Rejection::Outdated) => slots.push(message.slot.clone()),
-                    Err(Rejection::Failed(error)) => failure = Some(error),
+                    // It may have committed all the same.
+                    Err(Rejection::Failed(error)) => {
+                        engine.trimmer.note(&message.slot.bucket);
+                        failure = Some(error);
+                    }
                     // It was claimed, moved or removed first.
                     Err(Rejection::Conflict { .. } | Rejection::QueueGone) => {}
                 }
-                engine.trimmer.note(&message.slot.bucket);
-                stirs_waiting.then(|| engine.trimmer.note_waiting(message.queue()));
             }
         }
         changed.extend(failure.map(Err));

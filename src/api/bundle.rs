@@ -130,7 +130,9 @@ impl Bundler {
                 {
                     change.mend(&shard);
                 }
-                old.and_then(|old| old.replaced).inspect(|replaced| engine.trimmer.note(&replaced.slot.bucket));
+                if let Some(replaced) = old.and_then(|old| old.replaced) {
+                    engine.trimmer.note(&replaced.slot.bucket);
+                }
                 digests
                     .extend(digest.clone().map(|digest| (digest, Fate::New { queue, log, uid, is_duplicate: true })));
                 *bundle.counts.entry(name.clone()).or_default() += 1;
@@ -188,7 +190,9 @@ impl Bundler {
             Ok(applied) => applied.buckets,
             Err(Rejection::Failed(error)) => return Err(error),
             Err(rejection) => {
-                matches!(rejection, Rejection::QueueGone | Rejection::Outdated).then(|| self.rooms.locked().clear());
+                if matches!(rejection, Rejection::QueueGone | Rejection::Outdated) {
+                    self.rooms.locked().clear();
+                }
                 return Ok(None);
             }
         };
@@ -205,8 +209,8 @@ impl Bundler {
     /// Tries once, with `ops` as well.
     pub(super) async fn commit(&self, engine: &Engine, bundle: Bundle, ops: Vec<Op>) -> Result<Option<Vec<Receipt>>> {
         let (change, sealed) = bundle.seal(ops);
-        let owner = engine.ctx.in_time(engine.presence.owner()).await??;
-        let outcome = super::amend::outcome(&engine.ctx, owner.publish(change, None)).await;
+        let owner = engine.owner().await?;
+        let outcome = super::commit::answer(&engine.ctx, owner.publish(change, None)).await;
         sealed.note_waiting(engine);
         self.conclude(&engine.ctx, sealed, outcome)
     }

@@ -9,6 +9,7 @@ use crate::audit::{Auditor, Finding};
 use crate::config::{Cluster, Config, Location};
 use crate::error::Result;
 use crate::layout;
+use crate::store::Space;
 use crate::store::{self, Description, Freshness};
 
 /// A member that is well answers far sooner, and several may be down.
@@ -31,10 +32,8 @@ pub struct MemberInfo {
     /// By how many seconds its clock is ahead of this machine's. On etcd that is to half a second. On ZooKeeper it is the
     /// leader's clock, which is known once the root exists.
     pub clock_ahead_s: Option<f64>,
-    /// On etcd, the bytes in use and the quota.
-    pub space: Option<(u64, u64)>,
-    /// Whether etcd's NOSPACE alarm is raised.
-    pub is_alarmed: bool,
+    /// On etcd, how full it is.
+    pub space: Option<Space>,
     /// On etcd, whether its history has ever been compacted, or the URL asks for that.
     pub is_compacted: Option<bool>,
 }
@@ -77,8 +76,7 @@ async fn examine(config: &Config, compacts: bool) -> Result<MemberInfo> {
             session_timeout_asked: config.session_timeout,
             session_timeout: store.session().borrow().timeout,
             clock_ahead_s,
-            space: space.map(|space| (space.used, space.quota)),
-            is_alarmed: space.is_some_and(|space| space.is_alarmed),
+            space,
             is_compacted: is_compacted.map(|is_compacted| is_compacted || compacts),
         })
     };

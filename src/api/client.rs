@@ -20,6 +20,7 @@ use crate::name::Name;
 use crate::propagator::Propagator;
 use crate::security::Secret;
 use crate::store::Freshness;
+use crate::store::Space;
 use crate::{layout, store};
 
 /// A connection to a store, with one session however many queues and workers use it. Cheap to clone.
@@ -97,11 +98,11 @@ impl Client {
         Ok(Health { round_trip: sent.elapsed(), session_timeout: store.session().borrow().timeout })
     }
 
-    /// The bytes that the store has in use, and its quota, if it tells those. Only etcd does. Dropping the future has no
+    /// How full the store is, if it tells that. Only etcd does. Dropping the future has no
     /// effect.
-    pub async fn space(&self) -> Result<Option<(u64, u64)>> {
+    pub async fn space(&self) -> Result<Option<Space>> {
         let ctx = self.context()?;
-        Ok(ctx.patiently(|| ctx.store.space(Freshness::Monotonic)).await?.map(|space| (space.used, space.quota)))
+        ctx.patiently(|| ctx.store.space(Freshness::Monotonic)).await
     }
 
     /// Closes this client and all its clones. Publishes and settles under way are finished, subscriptions and workers

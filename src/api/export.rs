@@ -7,7 +7,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
 use super::walk::Walk;
-use super::{DigestInfo, Queue, State, info};
+use super::{DigestInfo, Queue, State, reading};
 use crate::codec::unless_unreadable;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
@@ -37,7 +37,7 @@ impl<T> Queue<T> {
     /// that it holds about 30 bytes for each.
     ///
     /// # Errors
-    /// `Unreadable`, in place of the last line, if some messages could not.
+    /// `Unreadable`, in place of the last line, if some messages could not be read.
     pub fn export(&self) -> BoxStream<'static, Result<String>> {
         let handle: Queue<()> = Queue::new(self.client.clone(), self.name.clone());
         let lines = async move {
@@ -144,7 +144,7 @@ impl Export {
 
     async fn read(&mut self, slots: &[(Slot, State)]) -> Result<Vec<String>> {
         let ctx = self.walk.queue.client.context()?;
-        let (messages, unreadable) = ctx.patiently(|| info::read_whole(&*ctx.store, slots)).await?;
+        let (messages, unreadable) = ctx.patiently(|| reading::read_whole(&*ctx.store, slots)).await?;
         self.unreadable += unreadable;
         let unseen = messages.into_iter().filter(|whole| self.seen.insert(whole.message.slot.label.uid));
         Ok(unseen

@@ -4,8 +4,8 @@ use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 
 use super::Queue;
-use super::amend::outcome;
-use super::imported::Memory;
+use super::commit::answer;
+use super::import_notes::Notes;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::layout::{Log, Place};
@@ -53,7 +53,7 @@ pub struct Import {
     /// What the lines come from: the last header's queue or, with none, the first line.
     source: Option<Generation>,
     lacks_end: bool,
-    memory: Option<Memory>,
+    memory: Option<Notes>,
     /// How many lines to try in the next transaction.
     batch: usize,
     imported: Imported,
@@ -95,7 +95,7 @@ impl Import {
     /// `InvalidArgument`, `InvalidName` or `TooLarge`, saying what is wrong with it. The import can go on without it.
     pub fn add(&mut self, line: &[u8]) -> Result<()> {
         let fingerprint = Uid::digest(&[&self.fingerprint.bits().to_be_bytes(), line.trim_ascii()].concat());
-        let spare_id = MessageId { origin: Place { log: Log::Ready(Default::default()), bucket: 0 }, uid: fingerprint };
+        let spare_id = MessageId { origin: Place { log: Log::any_ready(), bucket: 0 }, uid: fingerprint };
         let line = Line::parse(line, spare_id, self.handle.client.context()?.env.now_ms())?;
         self.lacks_end = matches!(line, Line::Header { .. }) || self.lacks_end && !matches!(line, Line::End);
         self.source.get_or_insert(Generation::of(fingerprint));
@@ -168,7 +168,7 @@ impl Import {
         let ctx = self.handle.client.context()?;
         let memory = match &mut self.memory {
             Some(memory) => memory,
-            none => none.insert(Memory::new(self.handle.find_or_create().await?.queue)),
+            none => none.insert(Notes::new(self.handle.find_or_create().await?.queue)),
         };
         let (queue, census) = (memory.queue, self.handle.census(memory.queue).await?);
         let log_of = |line: &Line| match line {
@@ -179,7 +179,7 @@ impl Import {
         let alike = self.pending.iter().take_while(|line| log_of(line) == log_of(&self.pending[0]));
         let lines: Vec<&Line> = alike.take(self.batch.min(ctx.bucket_size as usize)).collect();
 
-        // It is made with the directory that their pins go in.
+        // Pins go in a directory that is made with the waiting log.
         if lines.iter().filter_map(|line| message_of(line)).any(|message| message.past.dependency.is_some()) {
             ctx.patiently(|| Tail::open(&*ctx.store, queue, Log::Waiting)).await?;
         }
@@ -188,7 +188,7 @@ impl Import {
         let mut held = held_digests(ctx, queue, &lines).await?;
 
         let (mut change, mut counts, mut taken) = (Change::new(queue), self.imported, 0);
-        let (mut uids, mut duplicates, mut load) = (Vec::new(), Vec::new(), Memory::LOAD);
+        let (mut uids, mut duplicates, mut load) = (Vec::new(), Vec::new(), Notes::LOAD);
         let mut dirs = BTreeSet::new();
         for line in &lines {
             let (message, digest) = (message_of(line), digest_of(line));
@@ -252,7 +252,7 @@ fn restore(ctx: &Context, queue: Generation, line: &Line) -> Option<(Change, Opt
         Line::Message(message) => {
             let is_large =
                 message.draft.payload.len() + message.result.as_ref().map_or(0, |result| result.len()) > BYTES_TOGETHER;
-            Some(transition::restore(queue, message, ctx.env.random() as u16, is_large))
+            Some(transition::restore(queue, message, ctx.env.random() as u16, is_large, ctx.env.now_ms()))
         }
         Line::Digest(digest, pointer) if !pointer.has_expired(ctx.env.now_ms()) => {
             Some((transition::restore_digest(queue, *digest, pointer), None))
@@ -283,7 +283,7 @@ async fn held_digests(ctx: &Context, queue: Generation, lines: &[&Line]) -> Resu
 async fn commit(ctx: &Context, presence: &crate::owner::Presence, change: Change) -> Result<bool> {
     ctx.patiently(|| ctx.room_to_publish.open(&*ctx.store)).await?;
     ctx.room_to_publish.spend(change.ops.len(), change.tally.total().1 as usize);
-    match outcome(ctx, ctx.in_time(presence.owner()).await??.publish(change, None)).await {
+    match answer(ctx, ctx.in_time(presence.owner()).await??.publish(change, None)).await {
         Err(Rejection::Failed(error)) => Err(error),
         outcome => Ok(outcome.is_ok()),
     }

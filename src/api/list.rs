@@ -9,9 +9,9 @@ use futures::{StreamExt, TryStreamExt};
 use serde_json::Value;
 
 use super::walk::Walk;
-use super::{Client, MessageInfo, Queue, State, info};
+use super::{Client, MessageInfo, Queue, State, reading};
 use crate::codec::unless_unreadable;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lookup::{Located, locate};
 use crate::message::{Kinds, MessageId};
 use crate::name::Name;
@@ -30,8 +30,10 @@ pub struct List {
     pub(super) client: Client,
     /// `None` means all.
     queue: Option<Name>,
+    /// The handle's, within which `kinds` must stay.
+    allowed: Kinds,
     kinds: Result<Kinds>,
-    /// None means all.
+    /// Empty means all.
     pub(super) states: Vec<State>,
     pub(super) filters: Filters,
 }
@@ -49,6 +51,7 @@ enum Filter {
     ErrorContains(String),
     Field(String, Value),
     Published(Times),
+    Entered(Times),
     Started(Times),
     Ended(Times),
 }
@@ -59,6 +62,7 @@ impl Client {
         List {
             client: self.clone(),
             queue: None,
+            allowed: Kinds::default(),
             kinds: Ok(Kinds::default()),
             states: Vec::new(),
             filters: Filters::default(),
@@ -69,7 +73,7 @@ impl Client {
 impl<T> Queue<T> {
     /// Lists the queue's messages. One that cannot be read is reported through `tracing` and left out.
     pub fn list(&self) -> List {
-        List { queue: Some(self.name.clone()), kinds: Ok(self.kinds.clone()), ..self.client.list() }
+        List { queue: Some(self.name.clone()), allowed: self.kinds.clone(), ..self.client.list() }
     }
 
     /// The message with this id, at about the same cost at any backlog. Dropping the future has no effect.
@@ -84,7 +88,7 @@ impl<T> Queue<T> {
             let mut unread = None;
             while let Some(found) = locate(&*ctx.store, queue, id).await? {
                 let slot = (found.message.slot.clone(), State::of(found.message.log(), found.is_locked));
-                if let Some(info) = info::read(&*ctx.store, &self.name, &[slot]).await?.pop() {
+                if let Some(info) = reading::read(&*ctx.store, &self.name, &[slot]).await?.pop() {
                     return Ok(Some((info, found)));
                 }
                 // Either it has moved on, or this is the second time at the same place.
@@ -99,7 +103,8 @@ impl<T> Queue<T> {
 }
 
 impl List {
-    /// Only those in this state, or in any of the states if called more than once.
+    /// Only those in this state, or in any of the states if called more than once. One that the queue's handle does not take
+    /// is an error.
     pub fn state(mut self, state: State) -> Self {
         self.states.push(state);
         self
@@ -107,6 +112,10 @@ impl List {
 
     /// Only those of this kind, or of any of the kinds if called more than once.
     pub fn kind(self, kind: &str) -> Self {
+        if !self.allowed.take(Some(kind)) {
+            let error = Error::invalid(format_args!("this handle of the queue does not take the kind {kind:?}"));
+            return Self { kinds: Err(error), ..self };
+        }
         let kinds =
             self.kinds.and_then(|mut kinds| Name::new("kind", kind).map(|kind| kinds.push(kind)).map(|()| kinds));
         Self { kinds, ..self }
@@ -154,6 +163,12 @@ impl List {
         self.filter(Filter::Published(bounds(times)))
     }
 
+    /// Only those that came into their present state within these times. A change that a person has agreed to can so leave
+    /// alone what came after the question.
+    pub fn entered(self, times: impl RangeBounds<SystemTime>) -> Self {
+        self.filter(Filter::Entered(bounds(times)))
+    }
+
     /// Only those whose present or last run began at these times.
     pub fn started(self, times: impl RangeBounds<SystemTime>) -> Self {
         self.filter(Filter::Started(bounds(times)))
@@ -175,13 +190,13 @@ impl List {
 
     /// A handle to each queue that is asked about, with the kinds.
     pub(super) fn queues(self) -> BoxStream<'static, Result<Queue<()>>> {
-        let Self { client, queue, kinds, .. } = self;
+        let Self { client, queue, allowed, kinds, .. } = self;
         let handles = async move {
             let names = match queue {
                 Some(name) => vec![name.as_str().to_owned()],
                 None => client.queue_names().await?,
             };
-            let kinds = kinds?;
+            let kinds = kinds.map(|kinds| if kinds.are_all() { allowed } else { kinds })?;
             let handle = move |name: String| {
                 let mut queue = client.queue(&name)?;
                 queue.kinds = kinds.clone();
@@ -209,7 +224,7 @@ impl List {
 async fn read_piece(mut walk: Walk) -> Result<Option<(Vec<MessageInfo>, Walk)>> {
     let Some(slots) = walk.next_piece().await? else { return Ok(None) };
     let ctx = walk.queue.client.context()?;
-    let mut piece = ctx.patiently(|| info::read(&*ctx.store, &walk.queue.name, &slots)).await?;
+    let mut piece = ctx.patiently(|| reading::read(&*ctx.store, &walk.queue.name, &slots)).await?;
     piece.retain(|info| walk.queue.kinds.take(info.kind.as_deref()));
     Ok(Some((piece, walk)))
 }
@@ -245,6 +260,7 @@ impl Filter {
                 find(info.fields.clone().into()).or_else(in_payload).as_ref() == Some(value)
             }
             Self::Published(times) => times.contains(&info.published_at),
+            Self::Entered(times) => times.contains(&info.entered_at),
             Self::Started(times) => info.started_at.is_some_and(|time| times.contains(&time)),
             Self::Ended(times) => info.ended_at.is_some_and(|time| times.contains(&time)),
         }

@@ -17,7 +17,7 @@ pub(super) struct Request {
     /// A queue or a topic.
     pub target: Name,
     pub payloads: Vec<Result<Bytes>>,
-    /// Or the first that was wrong.
+    /// Or the first error in setting one.
     pub options: Result<Options>,
     /// Headers with the trace context.
     pub trace: BTreeMap<String, String>,

@@ -8,6 +8,7 @@ use crate::store::{Freshness, Target};
 
 /// How a message ended.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Outcome {
     /// It was completed. Its result, if it has one, is in [`MessageInfo::result`].
     Completed(MessageInfo),

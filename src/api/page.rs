@@ -8,7 +8,7 @@ use futures::TryStreamExt;
 use tokio::time::Instant;
 
 use super::walk::Walk;
-use super::{List, MessageInfo, info};
+use super::{List, MessageInfo, reading};
 use crate::error::{Error, Result};
 use crate::layout::Place;
 
@@ -55,7 +55,7 @@ impl List {
             let Some((slots, marks)) = walk.next_marked(most).await? else { return Ok(Page { next: None, ..page }) };
             let ctx = walk.queue.client.context()?;
             let mut found =
-                ctx.patiently(|| info::read(&*ctx.store, &walk.queue.name, &slots)).await?.into_iter().peekable();
+                ctx.patiently(|| reading::read(&*ctx.store, &walk.queue.name, &slots)).await?.into_iter().peekable();
             for ((slot, _), mark) in slots.iter().zip(marks) {
                 let info = found.next_if(|info| info.id.uid == slot.label.uid);
                 let info = info.filter(|info| walk.queue.kinds.take(info.kind.as_deref()) && filters.pass(info));

@@ -48,7 +48,7 @@ pub struct Stats {
     pub bytes: u64,
     /// The part of that which kept completions take, and give up when it is needed.
     pub kept_bytes: u64,
-    /// How long ago the message that has been ready for longest was published.
+    /// How long the message that has been ready for longest has been so.
     pub oldest_ready: Option<Duration>,
     /// Subscriptions and workers whose sessions are alive.
     pub consumers: usize,
@@ -119,7 +119,7 @@ impl<T> Queue<T> {
         let (Some(Census { tally, rules, consumers, .. }), oldest_ms) = ctx.patiently(gather).await? else {
             return Ok(Stats::default());
         };
-        let queued = tally.of(Log::Ready(Default::default())).0;
+        let queued = tally.of(Log::any_ready()).0;
         // A lock on a message that is gone lasts until its claimant has read that.
         let running = queued.min(tally.count(Row::Locks).max(0) as u64);
         let [scheduled, retrying, held, dead, kept, waiting] = Log::NOT_READY.map(|log| tally.of(log).0);
@@ -152,7 +152,7 @@ impl<T> Queue<T> {
     }
 }
 
-/// When the oldest of the first unclaimed messages of each priority was published.
+/// When the oldest of the first unclaimed messages of each priority became ready.
 async fn oldest_ready_ms(ctx: &Context, queue: Generation) -> Result<Option<u64>> {
     let store = &*ctx.store;
     let mut firsts = Vec::new();
@@ -172,5 +172,5 @@ async fn oldest_ready_ms(ctx: &Context, queue: Generation) -> Result<Option<u64>
             }
         }
     }
-    Ok(read_messages(store, &firsts).await?.iter().map(|message| message.record.published_at_ms).min())
+    Ok(read_messages(store, &firsts).await?.iter().map(|message| message.record.entered_at_ms()).min())
 }

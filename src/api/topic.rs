@@ -17,6 +17,7 @@ use super::{Client, IntoPayload, Queue, Receipt};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Draft;
 use crate::name::Name;
+use crate::sync::answered;
 
 /// A handle to a topic whose payloads are `T`. A publish to it puts a message of its own in each bound queue, or in
 /// none. Cheap to clone.
@@ -127,7 +128,9 @@ async fn send(request: Request) -> Vec<Result<Receipts>> {
         fanout::submit(&client, items);
         let stopped = || Error::new(ErrorKind::OutcomeUnknown, "the client's runtime has stopped");
         join_all(
-            outcomes.into_iter().map(move |outcome| async move { outcome?.await.unwrap_or_else(|_| Err(stopped())) }),
+            outcomes
+                .into_iter()
+                .map(move |outcome| async move { answered(outcome?).await.unwrap_or_else(|_| Err(stopped())) }),
         )
     };
     request.send("the topic ", submit).await

@@ -63,7 +63,8 @@ impl Client {
 
 impl Transaction {
     /// The latest value of a key, or what this transaction has read or set it to. The commit then fails if anyone has
-    /// changed the key since. Dropping the future has no effect.
+    /// changed the key since, though ZooKeeper cannot tell one that was deleted and made again up to the same version.
+    /// Dropping the future has no effect.
     pub async fn get(&mut self, key: &str) -> Result<Option<Raw>> {
         let ctx = self.client.context()?;
         let path = outside(ctx, key)?;
@@ -181,13 +182,15 @@ impl Transaction {
     async fn send(&self, change: Change, loan: Option<Loan>) -> Result<Outcome> {
         let engine = &self.client.engine;
         let Some((owner, loan)) = loan.and_then(|loan| Some((loan.owner()?.clone(), loan))) else {
-            let owner = engine.ctx.in_time(engine.presence.owner()).await??;
-            return Ok(super::amend::outcome(&engine.ctx, owner.amend(change)).await);
+            let owner = engine.owner().await?;
+            return Ok(super::commit::answer(&engine.ctx, owner.amend(change)).await);
         };
         let mut ticket = owner.amend(change);
         let sent = tokio::spawn(async move {
             let outcome = ticket.outcome().await;
-            outcome.is_ok().then(|| loan.spend());
+            if outcome.is_ok() {
+                loan.spend();
+            }
             outcome
         });
         let answered = engine.ctx.in_time(sent).await.and_then(|sent| sent.map_err(|_| Error::closed()));

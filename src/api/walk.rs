@@ -71,7 +71,9 @@ impl Walk {
         let picks = |log| [false, true].into_iter().any(|is_locked| self.is_wanted(State::of(log, is_locked)));
         let Some(scan) = Scan::start(&*ctx.store, queue, picks).await? else { return Ok(None) };
         let mut scan = scan.bounded(&*ctx.store).await?;
-        self.passed.inspect(|start| scan.skip_to(start.place, start.after));
+        if let Some(start) = self.passed {
+            scan.skip_to(start.place, start.after);
+        }
         if self.is_wanted(State::Running) && !self.is_wanted(State::Ready) {
             let locked = lock_names(&*ctx.store, queue).await?;
             scan.retain(|place| !place.log.is_ready() || locked.iter().any(|(bucket, _)| bucket.place == place));

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use super::{Client, catalog, info};
+use super::{Client, catalog, reading};
 use crate::codec;
 use crate::context::Context;
 use crate::error::Result;
@@ -90,7 +90,7 @@ async fn read(ctx: &Context) -> Result<Vec<WorkerInfo>> {
             liveness: if alive.contains_key(&owner) { Liveness::Alive } else { absence(ctx, owner, &record).await? },
             grace: record.grace(),
             queues: queues.into_iter().cloned().collect(),
-            name: info::named(&record.name),
+            name: reading::named(&record.name),
             host: record.host,
             pid: record.pid,
             running,

@@ -7,7 +7,7 @@ use futures::future::BoxFuture;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout};
 
-use super::lock::{Grant, Hold, Intent, Lock, Parting};
+use super::lock::{Grant, HeldLock, Hold, Intent, Parting};
 use super::source::Source;
 use super::task::Task;
 use crate::engine::Engine;
@@ -16,7 +16,7 @@ use crate::message::transition::{self, Verdict};
 use crate::message::{Change, Stored};
 use crate::owner::{Outcome, Rejection};
 use crate::store::{Freshness, Space};
-use crate::sync::Lock as _;
+use crate::sync::{Lock as _, answered};
 
 /// How long a settle that has timed out spends on finding out whether the store is full.
 const ASK_WHY: std::time::Duration = std::time::Duration::from_millis(200);
@@ -37,7 +37,7 @@ pub(crate) struct Settling {
 }
 
 impl Claim {
-    pub(super) fn new(lock: Lock, message: Stored, payload: Bytes) -> Self {
+    pub(super) fn new(lock: HeldLock, message: Stored, payload: Bytes) -> Self {
         let grant = lock.grant().clone();
         let max_attempts = message.record.max_attempts.unwrap_or(grant.rules.settings.max_attempts);
         let task =
@@ -61,7 +61,7 @@ impl Claim {
 
     /// Makes dead a message that was handed out and turned out to be of no use. It does not count towards a limit.
     pub(crate) fn bury(mut self, reason: String) {
-        self.with_lock(Lock::take_back);
+        self.with_lock(HeldLock::take_back);
         self.give_up(Parting::by(Intent::Settle(Verdict::Bury { reason })));
     }
 
@@ -89,12 +89,12 @@ impl Claim {
     pub(super) fn hand_out(self) -> Option<Self> {
         self.with_lock(|lock| lock.handed_out = Some(Instant::now()));
         if !self.task.tenure.holds() || self.task.is_cancelled() {
-            self.with_lock(Lock::take_back);
+            self.with_lock(HeldLock::take_back);
             return None;
         }
         let record = &self.task.message.record;
         if record.last_run.is_none() && record.crashes == 0 {
-            let waited_ms = self.grant.lock.claimed_at_ms.saturating_sub(record.published_at_ms);
+            let waited_ms = self.grant.lock.claimed_at_ms.saturating_sub(record.entered_at_ms());
             self.grant.source.meters.wait_seconds.record(waited_ms as f64 / 1e3);
         }
         Some(self)
@@ -108,7 +108,7 @@ impl Claim {
         Arc::ptr_eq(&self.grant.source, source)
     }
 
-    fn with_lock(&self, act: impl FnOnce(&mut Lock)) {
+    fn with_lock(&self, act: impl FnOnce(&mut HeldLock)) {
         if let Hold::Held(lock) = &mut *self.task.hold.locked() {
             act(lock);
         }
@@ -142,7 +142,7 @@ impl Settling {
     /// Waits for the store's answer, up to the request timeout.
     pub(crate) async fn confirmed(self) -> Result<()> {
         let Engine { ctx, closing, .. } = &*self.source.engine;
-        let outcome = match ctx.in_time(self.outcome).await {
+        let outcome = match ctx.in_time(answered(self.outcome)).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err(Rejection::unknown(Error::closed())),
             Err(timed_out) => match timeout(ASK_WHY, ctx.store.space(Freshness::Monotonic)).await {

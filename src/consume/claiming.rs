@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::claim::Claim;
 use super::gate::Pass;
-use super::lock::{Grant, Intent, Lock, Parting};
+use super::lock::{Grant, HeldLock, Intent, Parting};
 use super::source::Source;
 use super::task::Tenure;
 use crate::error::{ErrorKind, Result};
@@ -78,7 +78,7 @@ pub(super) async fn claim(
         rulebook: Some(source.rulebook.clone()),
     });
     let grant = Arc::new(Grant { source: source.clone(), standing, tenure, rules, token, lock });
-    let locks: Vec<Lock> = slots.iter().map(|slot| Lock::new(&grant, slot.clone())).collect();
+    let locks: Vec<HeldLock> = slots.iter().map(|slot| HeldLock::new(&grant, slot.clone())).collect();
     let mut nodes = match read.filter(|nodes| nodes.len() == paths.len()) {
         Some(nodes) => nodes.into_iter(),
         None => ctx.patiently(|| source.store().read_all(&paths, Freshness::Monotonic)).await?.into_iter(),

@@ -119,7 +119,7 @@ async fn waiting_census(source: &Source) -> Result<Option<Tally>> {
 
 /// Whether a message that the consumer could take is waiting, while the queue moves or has work of other kinds.
 async fn may_stop_waiting(source: &Source, before: Tally) -> Result<bool> {
-    let has_work = [Log::Ready(Default::default()), Log::Retrying].into_iter().any(|log| before.of(log).0 > 0);
+    let has_work = [Log::any_ready(), Log::Retrying].into_iter().any(|log| before.of(log).0 > 0);
     if waiting_census(source).await? != Some(before) {
         return Ok(true);
     }

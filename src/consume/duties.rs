@@ -66,9 +66,7 @@ pub(super) async fn run(source: Arc<Source>) {
             if is_routine && source.rank() > 0 {
                 continue;
             }
-            trimmer.note_completions(queue);
-            trimmer.note_cancels(queue);
-            let _ = trimmer.note_some_unread(queue).await;
+            let _ = trimmer.note_sweep(queue).await;
             match reaper.run_once(ctx, &ReapLimits::default()).await {
                 Ok(reaped) if reaped.expired + reaped.orphaned > 0 => {
                     tracing::debug!(queue = ?source.selection.name, ?reaped, "reaped digests");
@@ -87,9 +85,7 @@ pub(super) async fn run(source: Arc<Source>) {
 /// The same duties for a consumer that only glances. Returns whether more messages may be due.
 pub(crate) async fn run_once(engine: &Engine, queue: Generation) -> Result<bool> {
     if engine.ctx.env.random().is_multiple_of(POLLS_PER_SWEEP) {
-        engine.trimmer.note_completions(queue);
-        engine.trimmer.note_cancels(queue);
-        engine.trimmer.note_some_unread(queue).await?;
+        engine.trimmer.note_sweep(queue).await?;
         let limits = ReapLimits { max_time: Duration::from_millis(10), ..ReapLimits::default() };
         Reaper::new(&engine.ctx, queue).run_once(&engine.ctx, &limits).await?;
     }

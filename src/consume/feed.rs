@@ -35,6 +35,9 @@ use crate::upkeep::{Observer, Roster};
 const MAX_CLAIM: usize = 512;
 /// The least that an idle consumer leaves a message to the one that it prefers.
 const SHORTEST_IDLE_WAIT: Duration = Duration::from_millis(10);
+/// How long one with work of its own does, in a small fleet.
+const BUSY_WAIT: Duration = Duration::from_secs(1);
+const SMALL_FLEET: usize = 8;
 /// With other consumers about, a listing older than this is likely to lose the race.
 const LISTING_LIFE: Duration = Duration::from_millis(250);
 
@@ -190,14 +193,18 @@ impl Feed {
     }
 
     fn alarm(&self) -> Instant {
-        let idle_wait = Some(self.idle_wait());
         let is_idle = !self.cursors.iter().any(Cursor::has_candidates);
         let rounds = self
             .cursors
             .iter()
             .filter(|cursor| is_idle && cursor.is_parked())
-            .filter_map(|cursor| cursor.share.due(idle_wait));
+            .filter_map(|cursor| cursor.share.due(self.idle_wait()));
         rounds.chain(self.next_review).fold(self.next_restart, Instant::min)
+    }
+
+    /// Where jobs are quick the store is what limits them, and a large fleet must not spend it on looking back.
+    fn busy_wait(&self) -> Duration {
+        BUSY_WAIT * if self.source.inbox.is_brisk() { self.peers.count().div_ceil(SMALL_FLEET) as u32 } else { 1 }
     }
 
     fn idle_wait(&self) -> Duration {
@@ -229,12 +236,15 @@ impl Feed {
 
     /// Rewinds the cursors for every reason that has come up.
     async fn go_back(&mut self, is_about_to_claim: bool) -> Result<()> {
-        let (now, idle_wait) = (Instant::now(), self.idle_wait());
+        let (now, idle_wait, busy_wait) = (Instant::now(), self.idle_wait(), self.busy_wait());
+        // A store that is slow to answer must not be asked for more.
+        let listing_life = LISTING_LIFE.max(2 * idle_wait);
         let is_idle = !self.cursors.iter().any(Cursor::has_candidates);
         for cursor in self.cursors.iter_mut().filter(|_| is_about_to_claim || is_idle) {
-            let is_due = cursor.share.due(cursor.is_parked().then_some(idle_wait)).is_some_and(|due| due <= now);
+            let is_due =
+                cursor.share.due(if cursor.is_parked() { idle_wait } else { busy_wait }).is_some_and(|due| due <= now);
             let overtaken = if is_due { cursor.share.widen(now) } else { None };
-            let outdated = cursor.listed().filter(|&(_, at)| !self.peers.is_alone() && now - at > LISTING_LIFE);
+            let outdated = cursor.listed().filter(|&(_, at)| !self.peers.is_alone() && now - at > listing_life);
             let buckets = overtaken.into_iter().chain(outdated.map(|(bucket, _)| bucket));
             self.stale.extend(buckets.map(|bucket| Place { log: cursor.log, bucket }));
         }
@@ -308,8 +318,12 @@ impl Feed {
             }
         }
         self.source.set_rank(peers.before.len());
-        if std::mem::replace(&mut self.peers, peers) != self.peers {
-            self.next_restart = Instant::now();
+        let earlier = std::mem::replace(&mut self.peers, peers);
+        if self.peers != earlier {
+            // Listing again for each that joins would cost a fleet that starts together the square of its size.
+            let is_crowding = self.peers.count() > earlier.count().max(SMALL_FLEET);
+            let pause = if is_crowding { LISTING_LIFE } else { Duration::ZERO };
+            self.next_restart = self.next_restart.min(Instant::now() + pause);
         }
     }
 

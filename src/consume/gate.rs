@@ -79,7 +79,11 @@ impl Gate {
 
     /// Whether a permit may have come free.
     pub(super) fn poll_vacancy(&mut self, cx: &mut Context<'_>) -> bool {
-        self.vacancy.take_if(|watch| watch.poll_unpin(cx).is_ready()).map(|_| self.shut_until = None).is_some()
+        let has_fired = self.vacancy.take_if(|watch| watch.poll_unpin(cx).is_ready()).is_some();
+        if has_fired {
+            self.shut_until = None;
+        }
+        has_fired
     }
 
     /// Without `waits`, it arms no watch.
@@ -90,8 +94,8 @@ impl Gate {
         if let Some(rate) = settings.rate {
             let (now, now_us, interval_us) =
                 (Instant::now(), source.engine.ctx.env.now_ms() * 1000, rate.interval_us());
-            let (_, since) =
-                *self.seen.insert(self.seen.filter(|&(commit, _)| commit == node.commit).unwrap_or((node.commit, now)));
+            let since = self.seen.filter(|&(commit, _)| commit == node.commit).map_or(now, |(_, since)| since);
+            self.seen = Some((node.commit, since));
             let stored = codec::decode::<Record>(&pass.path, &node).unwrap_or_default().last_start_us;
             // The last start was before this consumer heard of it, whatever a clock that is ahead has said.
             let last_us = stored.min(now_us.saturating_sub((now - since).as_micros() as u64));

@@ -7,6 +7,8 @@ use tokio::time::Instant;
 const MAX_MESSAGES: usize = 2048;
 const GROWTH: usize = 4;
 const BRISK: usize = 16;
+/// So many in a row that take no longer than this are brisk too, however slowly the store supplies them.
+const INSTANT: (usize, Duration) = (4, Duration::from_millis(2));
 const SHORTEST_WINDOW: Duration = Duration::from_millis(40);
 const LONGEST_WINDOW: Duration = Duration::from_millis(400);
 
@@ -19,6 +21,7 @@ pub(super) struct Prefetch {
     window_start: Instant,
     this_window: usize,
     last_window: usize,
+    instants_in_a_row: usize,
     is_brisk: bool,
 }
 
@@ -30,6 +33,7 @@ impl Prefetch {
             window_start: now,
             this_window: 0,
             last_window: 0,
+            instants_in_a_row: 0,
             is_brisk: false,
         }
     }
@@ -56,7 +60,8 @@ impl Prefetch {
         self.handling = (self.handling * 3 + took.min(LONGEST_WINDOW)) / 4;
         let is_quick = took < self.window() / 2;
         self.this_window += usize::from(is_quick);
-        self.is_brisk = self.this_window >= BRISK || self.is_brisk && is_quick;
+        self.instants_in_a_row = if took <= INSTANT.1 { self.instants_in_a_row + 1 } else { 0 };
+        self.is_brisk = self.this_window >= BRISK || self.instants_in_a_row >= INSTANT.0 || self.is_brisk && is_quick;
     }
 
     pub(super) fn allowance(&mut self, now: Instant) -> usize {
@@ -73,7 +78,7 @@ impl Prefetch {
     }
 
     pub(super) fn reset(&mut self) {
-        (self.this_window, self.last_window, self.is_brisk) = (0, 0, false);
+        (self.this_window, self.last_window, self.instants_in_a_row, self.is_brisk) = (0, 0, 0, false);
     }
 
     fn advance(&mut self, now: Instant) {

@@ -10,9 +10,6 @@ use tokio::time::Instant;
 
 use crate::message::Label;
 
-/// How long a consumer with work of its own leaves an older message to the others.
-const BUSY_WAIT: Duration = Duration::from_secs(1);
-
 /// The consumers of one queue, as one of them sees them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Peers {
@@ -114,10 +111,10 @@ impl Share {
         }
     }
 
-    /// When to go back. A consumer with nothing to do waits only `idle_wait`.
-    pub(super) fn due(&self, idle_wait: Option<Duration>) -> Option<Instant> {
+    /// When to go back.
+    pub(super) fn due(&self, wait: Duration) -> Option<Instant> {
         let ((first, _), round) = self.left.zip(self.round)?;
-        (first <= round.up_to).then(|| round.since + idle_wait.unwrap_or(BUSY_WAIT))
+        (first <= round.up_to).then(|| round.since + wait)
     }
 
     /// Reaches further, and returns the bucket to go back to.
@@ -166,7 +163,7 @@ mod tests {
         for round in 0..3 {
             assert!(!share.admits((5, 1), 3));
             share.ran_dry(start + wait * round);
-            assert_eq!(share.due(Some(wait)), Some(start + wait * (round + 1)));
+            assert_eq!(share.due(wait), Some(start + wait * (round + 1)));
             assert_eq!(share.widen(start + wait * (round + 1)), Some(5));
             share.rewound(5);
         }
@@ -176,11 +173,11 @@ mod tests {
 
     #[test]
     fn a_busy_consumer_goes_back_only_for_what_it_has_overtaken() {
-        let (mut share, start) = (Share::default(), Instant::now());
+        let (mut share, start, wait) = (Share::default(), Instant::now(), Duration::from_secs(1));
         assert!(share.admits((0, 1), 0) && !share.admits((0, 2), 1) && share.admits((0, 3), 0));
         share.claimed((0, 1), start);
-        assert_eq!(share.due(None), None);
+        assert_eq!(share.due(wait), None);
         share.claimed((0, 3), start);
-        assert_eq!(share.due(None), Some(start + BUSY_WAIT));
+        assert_eq!(share.due(wait), Some(start + wait));
     }
 }

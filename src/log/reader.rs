@@ -21,7 +21,7 @@ pub(crate) fn logs_in(queue: Generation, listing: &[Child]) -> Vec<Log> {
 }
 
 fn listing_order(log: Log) -> impl Ord {
-    if log.is_ready() { Ok(std::cmp::Reverse(log)) } else { Err(log) }
+    (std::cmp::Reverse(log.is_ready().then_some(log)), log)
 }
 
 pub(crate) async fn buckets(store: &(dyn Store + 'static), queue: Generation, log: Log) -> Result<BTreeSet<u64>> {

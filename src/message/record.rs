@@ -77,9 +77,12 @@ pub(crate) struct Record {
     /// While it is waiting, the log that it goes to next, unless that depends only on the time.
     #[prost(string, optional, tag = "24")]
     pub bound_for: Option<String>,
-    /// Whether that is why it is dead.
+    /// Whether it is dead because it was cancelled.
     #[prost(bool, tag = "25")]
     pub is_cancelled: bool,
+    /// When it came into its log, unless it was published there.
+    #[prost(uint64, optional, tag = "26")]
+    pub moved_at_ms: Option<u64>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -115,6 +118,10 @@ pub(crate) struct Uniqueness {
 }
 
 impl Record {
+    pub(crate) fn entered_at_ms(&self) -> u64 {
+        self.moved_at_ms.unwrap_or(self.published_at_ms)
+    }
+
     pub(crate) fn payload_bytes(&self) -> usize {
         self.payload.len() + self.body_bytes as usize
     }

@@ -52,7 +52,7 @@ pub(crate) struct TallyRecord {
 
 impl Row {
     pub(crate) fn all() -> impl Iterator<Item = Self> {
-        let logs = [Log::Ready(Default::default())].into_iter().chain(Log::NOT_READY);
+        let logs = [Log::any_ready()].into_iter().chain(Log::NOT_READY);
         logs.map(Self::Log).chain([Self::Locks, Self::LastingDigests, Self::BlockedKeys])
     }
 

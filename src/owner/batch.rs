@@ -68,7 +68,7 @@ pub(super) struct Plan {
     /// The logs that get a new bucket, in the order of their updates, which are the transaction's first.
     pub rolled: Vec<LogKey>,
     pub ledger: Ledger,
-    /// Those that it checks.
+    /// The shards that it proves to exist.
     pub shards: Vec<Path>,
 }
 

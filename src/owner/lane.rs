@@ -17,7 +17,7 @@ use super::batch::{Batch, LogKey, Plan, logs_of};
 use super::conflict::STRIKES_TO_GO_ALONE;
 use super::ledger::Ledger;
 use super::ticket::{Applied, Buckets, Member, Rejection};
-use super::writer::{Reply, Verdict, Writer};
+use super::writer::{Conclusion, Reply, Writer};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::log::Tail;
@@ -160,15 +160,15 @@ impl Lane {
                 Some((writer, plan)) if reply.is_err() => {
                     let Some(reply) = replies.next().await else { break };
                     match self.writers[writer].conclude(reply, plan.ledger.clone()).await {
-                        Verdict::Conflict | Verdict::NotApplied(_) => _ = self.put_back(plan.members),
-                        verdict => self.act_on(verdict, writer, plan, true).await?,
+                        Conclusion::Conflict | Conclusion::NotApplied(_) => _ = self.put_back(plan.members),
+                        conclusion => self.act_on(conclusion, writer, plan, true).await?,
                     }
                     None
                 }
                 follower => follower,
             };
-            let verdict = self.writers[writer].conclude(reply, plan.ledger.clone()).await;
-            self.act_on(verdict, writer, plan, next.is_some()).await?;
+            let conclusion = self.writers[writer].conclude(reply, plan.ledger.clone()).await;
+            self.act_on(conclusion, writer, plan, next.is_some()).await?;
             self.waiting.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()));
         }
         Ok(())
@@ -235,21 +235,21 @@ impl Lane {
         Some((writer, plan))
     }
 
-    async fn act_on(&mut self, verdict: Verdict, writer: usize, plan: Plan, is_followed: bool) -> Result<()> {
-        match verdict {
-            Verdict::Committed { number, details } => self.committed(plan, number, details, is_followed).await,
-            Verdict::Conflict => {
+    async fn act_on(&mut self, conclusion: Conclusion, writer: usize, plan: Plan, is_followed: bool) -> Result<()> {
+        match conclusion {
+            Conclusion::Committed { number, details } => self.committed(plan, number, details, is_followed).await,
+            Conclusion::Conflict => {
                 let sent = self.put_back(plan.members);
                 self.diagnose(writer, sent, plan.tails.into_keys().collect()).await?;
             }
-            Verdict::NotApplied(error) => {
+            Conclusion::NotApplied(error) => {
                 let sent = self.put_back(plan.members);
                 if error.is_transient() || self.waiting.iter().take(sent).any(Member::is_insistent) {
                     return Err(error);
                 }
                 self.waiting.drain(..sent).for_each(|member| member.finish(Err(Rejection::Failed(error.clone()))));
             }
-            Verdict::FencedInDoubt => {
+            Conclusion::FencedInDoubt => {
                 self.fenced.cancel();
                 let rejection = Rejection::unknown("the reply was lost, and this client was then given up for dead");
                 plan.members.into_iter().for_each(|(member, _)| member.finish(Err(rejection.clone())));
@@ -343,10 +343,10 @@ impl Lane {
         let ops = self.writers[writer].ledger.fold(&*self.ctx.store).await?;
         let reply = self.writers[writer].send(ops, Vec::new(), &Ledger::default()).await;
         match self.writers[writer].conclude(reply, Ledger::default()).await {
-            Verdict::Committed { .. } => {}
-            Verdict::Conflict => self.diagnose(writer, 0, Vec::new()).await?,
-            Verdict::NotApplied(error) => return Err(error),
-            Verdict::FencedInDoubt => self.fenced.cancel(),
+            Conclusion::Committed { .. } => {}
+            Conclusion::Conflict => self.diagnose(writer, 0, Vec::new()).await?,
+            Conclusion::NotApplied(error) => return Err(error),
+            Conclusion::FencedInDoubt => self.fenced.cancel(),
         }
         Ok(())
     }

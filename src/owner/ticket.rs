@@ -196,7 +196,9 @@ impl Member {
     /// `false` if its sender must do that.
     pub(super) fn replan(&mut self, rules: &Rules) -> bool {
         let Reply::Always(Callback(Some(errand))) = &mut self.reply else { return false };
-        errand.replan(rules).map(|change| *self.change = change).is_some()
+        let Some(change) = errand.replan(rules) else { return false };
+        *self.change = change;
+        true
     }
 
     pub(super) fn is_withdrawn(&self) -> bool {

@@ -21,7 +21,7 @@ pub(super) struct Writer {
 
 pub(super) type Reply = Result<Committed, CommitError>;
 
-pub(super) enum Verdict {
+pub(super) enum Conclusion {
     /// `details` are lost if the reply was.
     Committed {
         number: u64,
@@ -59,28 +59,28 @@ impl Writer {
     }
 
     /// Waits out any outage if the reply was lost.
-    pub(super) async fn conclude(&mut self, reply: Reply, ledger: Ledger) -> Verdict {
-        let verdict = match reply {
+    pub(super) async fn conclude(&mut self, reply: Reply, ledger: Ledger) -> Conclusion {
+        let conclusion = match reply {
             Ok(mut committed) => {
                 self.version = committed.updated.remove(0);
-                Verdict::Committed { number: committed.number, details: Some(committed) }
+                Conclusion::Committed { number: committed.number, details: Some(committed) }
             }
-            Err(CommitError::Conflict) => Verdict::Conflict,
-            Err(CommitError::NotApplied(error)) => Verdict::NotApplied(error),
+            Err(CommitError::Conflict) => Conclusion::Conflict,
+            Err(CommitError::NotApplied(error)) => Conclusion::NotApplied(error),
             Err(CommitError::Unknown(cause)) => {
-                let verdict = self.resolve(cause).await;
-                tracing::debug!(lane = ?self.path, "{}", match verdict {
-                    Verdict::Committed { .. } => "the write had committed",
-                    Verdict::FencedInDoubt => "the lane that would have told is gone",
-                    Verdict::Conflict | Verdict::NotApplied(_) => "the write is shut out",
+                let conclusion = self.resolve(cause).await;
+                tracing::debug!(lane = ?self.path, "{}", match conclusion {
+                    Conclusion::Committed { .. } => "the write had committed",
+                    Conclusion::FencedInDoubt => "the lane that would have told is gone",
+                    Conclusion::Conflict | Conclusion::NotApplied(_) => "the write is shut out",
                 });
-                verdict
+                conclusion
             }
         };
-        if matches!(verdict, Verdict::Committed { .. }) {
+        if matches!(conclusion, Conclusion::Committed { .. }) {
             self.ledger = ledger;
         }
-        verdict
+        conclusion
     }
 
     /// A condition that holds once what was sent last has committed, for as long as that is not concluded otherwise.
@@ -94,7 +94,7 @@ impl Writer {
 
     /// The lost try may yet land, so no read can show that it failed. Instead this races it with an empty write on the
     /// same condition. Only one of them can commit, and the lane then says which.
-    async fn resolve(&mut self, cause: Error) -> Verdict {
+    async fn resolve(&mut self, cause: Error) -> Conclusion {
         tracing::debug!(%cause, lane = ?self.path, "a reply was lost; finding out whether the write happened");
         let lost_turn = self.turn;
         self.turn += 1;
@@ -108,18 +108,18 @@ impl Writer {
             match race {
                 Ok(committed) => {
                     self.version = committed.updated[0];
-                    return Verdict::NotApplied(cause);
+                    return Conclusion::NotApplied(cause);
                 }
                 Err(CommitError::Conflict) => match self.read().await {
-                    Ok(None) => return Verdict::FencedInDoubt,
+                    Ok(None) => return Conclusion::FencedInDoubt,
                     Ok(Some(node)) => {
                         self.version = node.version;
                         return match Ledger::decode(&self.path, &node) {
                             Ok((turn, _)) if turn == lost_turn => {
-                                Verdict::Committed { number: node.commit, details: None }
+                                Conclusion::Committed { number: node.commit, details: None }
                             }
-                            Ok(_) => Verdict::NotApplied(cause),
-                            Err(_) => Verdict::FencedInDoubt,
+                            Ok(_) => Conclusion::NotApplied(cause),
+                            Err(_) => Conclusion::FencedInDoubt,
                         };
                     }
                     Err(_) => {}

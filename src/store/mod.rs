@@ -8,6 +8,7 @@ mod credentials;
 mod etcd;
 #[cfg(any(feature = "zookeeper", feature = "etcd"))]
 mod keeper;
+mod load;
 pub(crate) mod memory;
 mod open;
 mod path;
@@ -25,10 +26,11 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
+pub(crate) use self::load::Load;
 pub(crate) use self::open::open;
 pub(crate) use self::path::Path;
 pub(crate) use self::session::Session;
-pub(crate) use self::txn::{CommitError, Committed, Load, Op};
+pub(crate) use self::txn::{CommitError, Committed, Op};
 use crate::error::{Error, ErrorKind, Result};
 
 /// A connection to one store, confined to one root but for [outside](Path::outside) paths. Every call ends within the request timeout, and none is retried.
@@ -164,10 +166,13 @@ pub(crate) struct Description {
     pub is_compacted: Option<bool>,
 }
 
-/// In bytes.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Space {
+/// How full a store is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Space {
+    /// The bytes in use.
     pub used: u64,
+    /// The most that it may use. Publishing stops at 70% of this.
     pub quota: u64,
     /// Whether the store has reached its quota, and takes no writes until an operator says so.
     pub is_alarmed: bool,

@@ -63,7 +63,9 @@ pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Re
                 return Ok(evicted);
             };
             ops.push(count);
-            known.take_if(|_| !doomed.is_empty());
+            if !doomed.is_empty() {
+                known = None;
+            }
             if !doomed.is_empty() && !store.try_commit(&ops).await? {
                 conflicts += 1;
                 if conflicts < MAX_CONFLICTS { continue } else { return Ok(evicted) }

@@ -311,7 +311,7 @@ impl<'a> Timetable<'a> {
         const SPARE: Load = Load { steps: 16, conditions: 16, bytes: 64 * 1024, appended_dirs: 1 };
         loop {
             let (first, more) = messages.split_first()?;
-            let change = transition::promote(first, more, bucket);
+            let change = transition::promote(first, more, bucket, self.ctx.env.now_ms());
             let load = change.load(&first.slot.bucket.messages) + Load::of_dirs(&change.ops) + SPARE;
             if self.ctx.store.fits_batch(load) || more.is_empty() {
                 return Some((change, messages));

@@ -144,8 +144,9 @@ impl Task {
                 Ok(()) => backoff = self.ctx.env.backoff(),
                 Err(error) => {
                     tracing::debug!(%error, "could not observe the owners");
-                    self.roster
-                        .send_if_modified(|roster| roster.is_none() && roster.replace(Roster::default()).is_none());
+                    if self.roster.borrow().is_none() {
+                        self.roster.send_replace(Some(Roster::default()));
+                    }
                     backoff.wait().await;
                 }
             }

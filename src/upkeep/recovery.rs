@@ -4,7 +4,7 @@
 //! recovery that has stalled cannot delete a later claimant's lock, and anyone may finish what another began.
 
 use crate::codec;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::lookup::held_locks;
 use crate::message::{Lock, Slot, Stored, transition};
 use crate::owner::OwnerRecord;
@@ -66,11 +66,11 @@ struct Recovery<'a> {
 
 enum Stop {
     Overtaken,
-    Failed(crate::Error),
+    Failed(Error),
 }
 
-impl From<crate::Error> for Stop {
-    fn from(error: crate::Error) -> Self {
+impl From<Error> for Stop {
+    fn from(error: Error) -> Self {
         Self::Failed(error)
     }
 }
@@ -194,9 +194,7 @@ impl Recovery<'_> {
                     Some(node) if node.version != self.version => Err(Stop::Overtaken),
                     None => Err(Stop::Overtaken),
                     Some(_) if self.conflicts < MAX_CONFLICTS_IN_A_ROW => Ok(None),
-                    Some(_) => {
-                        Err(crate::Error::unavailable(format_args!("removing {path:?} keeps conflicting")).into())
-                    }
+                    Some(_) => Err(Error::unavailable(format_args!("removing {path:?} keeps conflicting")).into()),
                 }
             }
         }

@@ -147,8 +147,7 @@ fn full(census: &Census, by_count: bool) -> Error {
         let state = if log.is_ready() { "ready or running" } else { log.state() };
         (messages > 0).then(|| format!("{messages} {state} ({bytes} bytes)"))
     };
-    let held: Vec<String> =
-        [Log::Ready(Default::default())].into_iter().chain(Log::NOT_READY).filter_map(describe).collect();
+    let held: Vec<String> = [Log::any_ready()].into_iter().chain(Log::NOT_READY).filter_map(describe).collect();
     let limit = match by_count {
         true => format!("max_messages is {}", census.rules.settings.max_messages),
         false => format!("max_bytes is {}", census.rules.settings.max_bytes),

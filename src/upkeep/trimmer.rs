@@ -49,8 +49,15 @@ impl Trimmer {
         }
     }
 
+    /// Notes all that a client which died may have left undone.
+    pub(crate) async fn note_sweep(&self, queue: Generation) -> Result<()> {
+        self.note_completions(queue);
+        self.note_cancels(queue);
+        self.note_some_unread(queue).await
+    }
+
     /// No consumer reads the held, the dead and the waiting, so nobody would come by a bucket there that a dead client emptied.
-    pub(crate) async fn note_some_unread(&self, queue: Generation) -> Result<()> {
+    async fn note_some_unread(&self, queue: Generation) -> Result<()> {
         const AT_ONCE: usize = 8;
         for log in [Log::Held, Log::Dead, Log::Waiting] {
             let buckets = log::buckets(&*self.ctx.store, queue, log).await?;
@@ -81,8 +88,12 @@ impl Trimmer {
     /// What a change that is about to be sent may leave to do, but for its buckets.
     pub(crate) fn note_change(&self, change: &Change) {
         for part in change.parts() {
-            (part.log() == Some(Log::Completed)).then(|| self.note_completions(part.queue));
-            part.stirs_waiting().then(|| self.note_waiting(part.queue));
+            if part.log() == Some(Log::Completed) {
+                self.note_completions(part.queue);
+            }
+            if part.stirs_waiting() {
+                self.note_waiting(part.queue);
+            }
         }
     }
 
@@ -158,6 +169,8 @@ struct Unfinished<'a>(Option<(&'a Trimmer, Generation)>);
 
 impl Drop for Unfinished<'_> {
     fn drop(&mut self) {
-        self.0.inspect(|&(trimmer, queue)| trimmer.note_waiting(queue));
+        if let Some((trimmer, queue)) = self.0 {
+            trimmer.note_waiting(queue);
+        }
     }
 }

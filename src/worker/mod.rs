@@ -8,8 +8,8 @@ mod supervise;
 use std::fmt;
 use std::time::Duration;
 
-use futures::FutureExt;
 use futures::future::BoxFuture;
+use futures::{FutureExt, StreamExt, stream};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -20,6 +20,8 @@ use crate::api::{Client, FromPayload, IntoResult, Job, Queue, completion};
 use crate::consume::{Claim, Consumer, Ending, Selection, Stay, Until};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::transition::Verdict;
+
+const QUEUES_AT_ONCE: usize = 16;
 
 /// Runs handlers on the messages of one or more queues, which share its slots fairly.
 ///
@@ -262,10 +264,12 @@ impl Worker {
 /// One selection for each queue, with the kinds of all its routes.
 async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
     let (mut selections, mut unreadable): (Vec<Selection>, _) = (Vec::new(), None);
-    for Route { queue, .. } in routes {
+    let finds = Vec::from_iter(routes.iter().map(|route| route.queue.find_or_create()));
+    let found: Vec<_> = stream::iter(finds).buffered(QUEUES_AT_ONCE).collect().await;
+    for (Route { queue, .. }, found) in routes.iter().zip(found) {
         match selections.iter_mut().find(|selection| selection.name == queue.name) {
             Some(selection) => selection.kinds.widen(&queue.kinds),
-            None => match queue.find_or_create().await {
+            None => match found {
                 Ok(found) => {
                     selections.push(Selection { set_aside: Default::default(), isolates_suspects: true, ..found })
                 }

@@ -43,12 +43,17 @@ async fn a_child_reads_its_parents_results(shell: Shell) {
 
 async fn a_running_command_reports_and_is_cancelled(shell: Shell) {
     let get = format!("coordq get q --json {}", shell.ok("coordq publish q x").await);
-    let worker =
-        shell.start("coordq work q --until-empty -- sh -c 'echo $$ > child; echo coordq-progress: 0.5 >&2; sleep 100'");
+    shell.ok("coordq config q max_attempts=1 && coordq publish q bystander").await;
+    let bystander = "if [ $(cat) = bystander ]; then echo > bystander; until [ -e go ]; do sleep 0.1; done; exit; fi";
+    shell.write("job", format!("{bystander}; echo $$ > child; echo coordq-progress: 0.5 >&2; sleep 100"));
+    let worker = shell.start("coordq work q --concurrency 2 --until-empty -- sh job");
+    shell.await_lines("bystander", 1).await;
     eventually("it reports", async || shell.json(&get).await[0]["progress"] == 0.5).await;
     shell.ok(&get.replace("get", "cancel")).await;
     shell.await_end_of("child").await;
+    shell.write("go", "");
     assert!(worker.finish().await.stderr.contains("it was cancelled"));
+    assert_eq!(shell.counts().await, [0, 0, 1]);
     let dead = shell.json(&get).await.remove(0);
     assert_eq!((&dead["state"], &dead["cancelled"]), (&json!("dead"), &json!(true)));
 }

@@ -52,7 +52,7 @@ impl Actor {
 
     pub async fn move_in(&self) -> Result<()> {
         let news: Vec<Adopted> = self.extra(0).adopt(Recipe::Kazoo, OLD_QUEUE).stream().try_collect().await?;
-        for stayed in news.iter().filter(|news| !matches!(news, Adopted::Moved(..))) {
+        for stayed in news.iter().filter(|news| !matches!(news, Adopted::Moved { .. })) {
             (self.record)(What::Surprised { error: format!("{stayed:?}") });
         }
         Ok(())

@@ -20,8 +20,8 @@ on_every_store!(
 /// The names of the items that stay.
 async fn run(adopt: Adopt) -> Vec<String> {
     let stayed = |news| match news {
-        Adopted::Moved(..) => None,
-        Adopted::Locked(name) | Adopted::Left(name, _) => Some(name),
+        Adopted::Moved { .. } => None,
+        Adopted::Locked { item: name } | Adopted::Left { item: name, .. } => Some(name),
     };
     let mut names =
         Vec::from_iter(soon(adopt.stream().try_collect::<Vec<_>>()).await.unwrap().into_iter().filter_map(stayed));
@@ -77,13 +77,13 @@ async fn following_moves_what_comes_and_what_is_unlocked(site: Site) {
     set(&queue.client, &lock, "").await;
     set(&queue.client, &item, "locked").await;
     let mut news = queue.adopt(Recipe::Kazoo, &old).follow().stream();
-    assert!(matches!(soon(news.next()).await, Some(Ok(Adopted::Locked(_)))));
+    assert!(matches!(soon(news.next()).await, Some(Ok(Adopted::Locked { .. }))));
     let (moved, ()) = tokio::join!(soon(news.next()), set(&queue.client, item.replace("00-0", "00-1").leak(), "new"));
-    assert!(matches!(moved, Some(Ok(Adopted::Moved(..)))));
+    assert!(matches!(moved, Some(Ok(Adopted::Moved { .. }))));
     let mut unlock = queue.client.transaction();
     unlock.delete(&lock);
     unlock.commit().await.unwrap();
-    assert!(matches!(soon(news.next()).await, Some(Ok(Adopted::Moved(..)))));
+    assert!(matches!(soon(news.next()).await, Some(Ok(Adopted::Moved { .. }))));
     assert_eq!(drain(&queue).await, ["new", "locked"]);
 }
 

@@ -9,11 +9,15 @@ use tracing_subscriber::Registry;
 use tracing_subscriber::registry::LookupSpan;
 
 use super::common::soon;
-use super::site::{Site, counts, drain, number, publish_numbers};
+use super::site::{Site, counts, drain, info, number, publish_numbers, seconds};
 use crate::sync::Lock;
 use crate::{Amended, Client, ErrorKind, Job, MessageId, Propagator, Raw, Result, State};
 
-on_every_store!(pages_show_each_message_once_while_others_go, a_listing_is_held_let_go_and_cancelled);
+on_every_store!(
+    a_message_is_as_old_as_its_present_state,
+    pages_show_each_message_once_while_others_go,
+    a_listing_is_held_let_go_and_cancelled
+);
 
 async fn pages_show_each_message_once_while_others_go(site: Site) {
     let queue = site.queue().await;
@@ -37,6 +41,19 @@ async fn pages_show_each_message_once_while_others_go(site: Site) {
     assert_eq!(queue.client.list().page(None, 7).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
 
+async fn a_message_is_as_old_as_its_present_state(site: Site) {
+    let queue = site.queue().await;
+    let id = queue.publish("held").hold().await.unwrap().id();
+    let published = info(&queue, id).await.entered_at;
+    tokio::time::sleep(seconds(1)).await;
+    assert_eq!(queue.unhold(id).await.unwrap(), Amended::Done);
+    let age = queue.stats().await.unwrap().oldest_ready.unwrap();
+    let now = queue.client.engine.ctx.env.now();
+    assert!(published + seconds(1) + age <= now + std::time::Duration::from_millis(2));
+    assert_eq!(queue.list().published(..=published).await.unwrap().len(), 1);
+    assert!(queue.list().entered(..=published).await.unwrap().is_empty());
+}
+
 async fn a_listing_is_held_let_go_and_cancelled(site: Site) {
     let count = async |changed: BoxStream<'_, Result<MessageId>>| changed.try_collect::<Vec<_>>().await.unwrap().len();
     let queue = site.queue().await;
@@ -44,7 +61,10 @@ async fn a_listing_is_held_let_go_and_cancelled(site: Site) {
     queue.publish("odd").kind("odd").await.unwrap();
     let running = queue.poll().await.unwrap().unwrap();
     assert_eq!((count(queue.list().hold()).await, counts(&queue).await), (20, (0, 1, 0)));
-    assert_eq!(count(queue.list().kind("odd").cancel("why")).await, 1);
+    let narrow = queue.only_kinds(["odd", "even"]).unwrap();
+    assert_eq!(count(narrow.list().kind("even").delete()).await, 0);
+    assert_eq!(narrow.list().kind("other").await.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    assert_eq!(count(narrow.list().kind("odd").cancel("why")).await, 1);
     assert_eq!(count(queue.list().unhold()).await, 19);
     assert_eq!(count(queue.list().state(State::Running).cancel("why")).await, 1);
     assert!(running.ack().await.is_err());

@@ -48,7 +48,7 @@ fn parse_text(text: &str) {
     let _ = OwnerId::parse_alive(text);
     let id = MessageId { origin: Place { log: Log::Dead, bucket: 0 }, uid: Uid::new(0_u8) };
     if let Ok(Line::Message(message)) = Line::parse(text.as_bytes(), id, 0) {
-        transition::restore(Generation(0), &message, u16::MAX, false);
+        transition::restore(Generation(0), &message, u16::MAX, false, 0);
     }
 }
 
@@ -81,7 +81,7 @@ fn parse_record(path: &Path, node: &Node) {
 
 fn move_every_way(message: &Stored, node: &Node) {
     let _ = (message.id(), message.payload(None), fields::merge(&message.record.fields, Default::default()));
-    let _ = (transition::delete(message), transition::retry(message, 0), transition::promote(message, &[], node));
+    let _ = (transition::delete(message), transition::retry(message, 0), transition::promote(message, &[], node, 0));
     let _ = (transition::crash(message, &Lock::default()), transition::merge(message, "{}".into()));
     let fail = Verdict::Fail { error: "error".into(), backoff: None };
     for verdict in [Verdict::Complete { result: None }, fail] {

@@ -12,6 +12,7 @@ use super::site::{Site, seconds};
 use crate::store::{CommitError, Freshness, Load, Node, Op, Path, Store, Target};
 
 on_every_store!(
+    pipelined_transactions_commit_in_order,
     each_write_gives_a_new_version_and_a_higher_commit_number,
     one_failed_condition_undoes_the_whole_transaction,
     appends_list_in_commit_order_and_stay_counted_once_deleted,
@@ -231,4 +232,16 @@ async fn roots_do_not_see_each_other(site: Site) {
     prepared(&site, &["dir", "dir/child", "dir/child/grandchild", "dir2"]).await;
     assert_eq!(site.children(&path("dir")).await, [path("dir/child")]);
     assert_eq!(site.another().await.tree().await, []);
+}
+
+/// The publishing lane would otherwise lose every second transaction.
+async fn pipelined_transactions_commit_in_order(site: Site) {
+    let (store, path) = (&site.store, Path::root().join("node"));
+    store.create_root().await.unwrap();
+    let first = store.commit(&[Op::create_dir(path.clone())]).await.unwrap().created;
+    let versions = std::iter::successors(Some(first), |&version| store.next_version(version)).take(8);
+    let update = async |version| {
+        store.commit(&[Op::Update { path: path.clone(), data: "".into(), version: Some(version) }]).await
+    };
+    futures::future::try_join_all(versions.map(update)).await.unwrap();
 }

@@ -40,11 +40,24 @@ pub struct Adopt {
 #[non_exhaustive]
 pub enum Adopted {
     /// It is gone from there, and is these messages. Only Curator puts more than one in an item.
-    Moved(String, Vec<MessageId>),
+    Moved {
+        /// Its name.
+        item: String,
+        /// In their order.
+        ids: Vec<MessageId>,
+    },
     /// An old consumer has its lock, so it stays.
-    Locked(String),
-    /// It stays, for this reason.
-    Left(String, String),
+    Locked {
+        /// Its name.
+        item: String,
+    },
+    /// It cannot be moved, so it stays.
+    Left {
+        /// Its name.
+        item: String,
+        /// Why not.
+        reason: String,
+    },
 }
 
 impl<T> Queue<T> {
@@ -109,8 +122,10 @@ impl Mover {
         match news {
             Ok(mut news) => {
                 news.retain(|news| match news {
-                    Adopted::Moved(..) => true,
-                    Adopted::Locked(name) | Adopted::Left(name, _) => self.reported.insert(name.clone()),
+                    Adopted::Moved { .. } => true,
+                    Adopted::Locked { item: name } | Adopted::Left { item: name, .. } => {
+                        self.reported.insert(name.clone())
+                    }
                 });
                 self.is_held_up = false;
                 Ok(Some((news, self)))
@@ -150,7 +165,10 @@ impl Mover {
         watch.take_if(|_| self.listing.as_ref().is_some_and(|last| last.dir != listing.dir));
         let names: BTreeSet<&String> = listing.items.iter().map(|item| &item.name).chain(&listing.strangers).collect();
         self.reported.retain(|name| names.contains(name));
-        let stranger = |name: &String| Adopted::Left(name.clone(), "the recipe makes no item of that name".into());
+        let stranger = |name: &String| Adopted::Left {
+            item: name.clone(),
+            reason: "the recipe makes no item of that name".into(),
+        };
         let news = listing.strangers.iter().map(stranger).collect();
         (self.listing, self.next, self.is_retrying) = (Some(listing), 0, false);
         Ok(news)
@@ -164,9 +182,9 @@ impl Mover {
         for (item, found) in items.iter().zip(ctx.patiently(|| self.source.read(ctx, listing, items)).await?) {
             match found {
                 Found::Gone => {}
-                Found::Locked => news.push(Adopted::Locked(item.name.clone())),
+                Found::Locked => news.push(Adopted::Locked { item: item.name.clone() }),
                 Found::Free(data, steps) => match item.drafts(data) {
-                    Err(error) => news.push(Adopted::Left(item.name.clone(), error.to_string())),
+                    Err(error) => news.push(Adopted::Left { item: item.name.clone(), reason: error.to_string() }),
                     Ok(drafts) => {
                         moving.push((&item.name, drafts.len()));
                         publishes.extend(drafts.into_iter().map(|draft| (queue.name.clone(), draft)));
@@ -183,18 +201,17 @@ impl Mover {
         match committed {
             Ok(Some(receipts)) => {
                 let mut ids = receipts.iter().map(Receipt::id);
-                news.extend(
-                    moving
-                        .iter()
-                        .map(|&(name, count)| Adopted::Moved(name.clone(), ids.by_ref().take(count).collect())),
-                );
+                news.extend(moving.iter().map(|&(name, count)| Adopted::Moved {
+                    item: name.clone(),
+                    ids: ids.by_ref().take(count).collect(),
+                }));
                 self.most = (2 * self.most).min(ITEMS_AT_ONCE);
             }
             Err(error)
                 if items.len() == 1
                     && matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::Duplicate | ErrorKind::Unreadable) =>
             {
-                news.push(Adopted::Left(items[0].name.clone(), error.to_string()));
+                news.push(Adopted::Left { item: items[0].name.clone(), reason: error.to_string() });
             }
             Err(error) if items.len() == 1 || error.is_transient() || error.kind() == ErrorKind::OutcomeUnknown => {
                 return Err(error);
@@ -206,7 +223,7 @@ impl Mover {
             }
         }
         self.next += items.len();
-        self.is_retrying |= is_retrying || news.iter().any(|news| matches!(news, Adopted::Left(..)));
+        self.is_retrying |= is_retrying || news.iter().any(|news| matches!(news, Adopted::Left { .. }));
         Ok(news)
     }
 }

@@ -19,6 +19,7 @@ use crate::message::{Draft, MessageId, Pointer};
 use crate::name::Name;
 use crate::owner::{Convoy, Outcome, Owner, Presence, Rejection, Ticket};
 use crate::store::Path;
+use crate::sync::answered;
 use crate::token::{Digest, Generation, Uids};
 use crate::upkeep::Trimmer;
 use crate::upkeep::room::Room;
@@ -79,7 +80,7 @@ impl Publisher {
             return vec![Err(Error::closed()); total];
         }
         let stopped = || Error::new(ErrorKind::OutcomeUnknown, "the client's runtime has stopped");
-        outcomes.await.unwrap_or_else(|_| vec![Err(stopped()); total])
+        answered(outcomes).await.unwrap_or_else(|_| vec![Err(stopped()); total])
     }
 }
 
@@ -122,7 +123,7 @@ struct Open {
 
 struct Flight {
     queue: Generation,
-    /// But for the bucket.
+    /// Its bucket is 0 until the commit says which.
     id: MessageId,
     ticket: Ticket,
     /// Where the message was that it replaces.
@@ -244,7 +245,9 @@ impl Task {
             Ok(applied) => {
                 vacated.iter().for_each(|bucket| self.trimmer.note(bucket));
                 id.origin.bucket = applied.buckets.own;
-                stirs_waiting.then(|| self.trimmer.note_waiting(queue));
+                if stirs_waiting {
+                    self.trimmer.note_waiting(queue);
+                }
                 Ok(Receipt { id, is_duplicate: false })
             }
             Err(Rejection::Conflict { .. }) if open.contested.is_some() => return false,

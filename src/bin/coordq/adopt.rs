@@ -44,9 +44,9 @@ impl Flags {
         let move_all = async {
             while let Some(news) = news.next().await.transpose()? {
                 let (name, why) = match news {
-                    Adopted::Locked(name) if !self.follow => (name, "an old consumer has its lock".to_owned()),
-                    Adopted::Left(name, why) => (name, why),
-                    Adopted::Moved(..) => {
+                    Adopted::Locked { item: name } if !self.follow => (name, "an old consumer has its lock".to_owned()),
+                    Adopted::Left { item, reason } => (item, reason),
+                    Adopted::Moved { .. } => {
                         moved += 1;
                         progress.add(1);
                         continue;

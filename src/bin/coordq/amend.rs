@@ -4,8 +4,8 @@ use coordq::{Amended, Client, ErrorKind, MessageId, Queue, Raw};
 use serde_json::{Value, json};
 
 use crate::existing;
+use crate::existing::titled;
 use crate::exit::{Code, Exit, Result};
-use crate::get::titled;
 use crate::log::say;
 use crate::output::Output;
 

@@ -1,17 +1,20 @@
 //! `coordq retry` and `coordq delete`, by id or of all that some filters pick.
 
+use std::time::SystemTime;
+
 use coordq::{Client, List, MessageId, Queue, Raw, State, StreamExt};
 use futures::TryStreamExt;
 use futures::stream::{self, BoxStream};
 use serde_json::json;
 
 use crate::amend::Named;
+use crate::consent::Consent;
 use crate::exit::{Code, Exit, Result};
 use crate::filters::Filters;
 use crate::log::say;
+use crate::maybe::Maybe;
 use crate::output::Output;
 use crate::progress::Progress;
-use crate::remove::Consent;
 use crate::{existing, ls};
 
 const RETRIABLE: &[State] = &[State::Dead, State::Retrying, State::Scheduled];
@@ -69,7 +72,8 @@ impl Retry {
             return picked.named.each(client, output, "retry", Queue::retry).await;
         }
         let retried = change_all(&queue, picked.list(&queue).retry(), "retried", None, output).await?;
-        if let (true, left @ 1..) = (dead, queue.stats().await?.dead) {
+        let left = if dead { queue.stats().await?.dead } else { 0 };
+        if left > 0 {
             say(format_args!(
                 "{left} are dead now; one stays so if an equal has taken its title. See `coordq ls --state dead`"
             ));
@@ -87,13 +91,17 @@ impl Delete {
         } else if picked.named.names_any() {
             return picked.named.each(client, output, "delete", Queue::delete).await;
         }
-        let mut total = None;
+        let (mut total, mut asked) = (None, None);
         if consent.is_needed()? {
+            asked = Some(SystemTime::now());
             let count = *total.insert(picked.list(&queue).stream().try_fold(0, async |count, _| Ok(count + 1)).await?);
             nothing_to_do_if(count == 0)?;
             consent.ask(format_args!("Delete {count} of the messages in {:?}?", queue.name())).await?;
         }
-        nothing_to_do_if(change_all(&queue, picked.list(&queue).delete(), "deleted", total, output).await? == 0)
+        nothing_to_do_if(
+            change_all(&queue, picked.list(&queue).maybe(asked, entered_by).delete(), "deleted", total, output).await?
+                == 0,
+        )
     }
 }
 
@@ -125,6 +133,11 @@ impl Picked {
         say(format_args!("{count} would be {done}; nothing was changed"));
         nothing_to_do_if(count == 0)
     }
+}
+
+/// Leaves out what has come since a question was put.
+pub fn entered_by(list: List, asked: SystemTime) -> List {
+    list.entered(..=asked)
 }
 
 fn nothing_to_do_if(is_so: bool) -> Result {

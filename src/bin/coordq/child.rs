@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 use crate::exit::{Code, Exit, Result};
 use crate::group::Groups;
 use crate::output::is_reader_gone;
-use crate::{log, parse, telemetry, transact};
+use crate::{log, parse, transact};
 
 /// `EX_DATAERR`: the input is wrong, so running it again would not help.
 const REJECTS: i32 = 65;
@@ -98,8 +98,7 @@ impl Program {
     async fn run_once(&self, job: &Job<Raw>, stop: impl Future<Output = ()>) -> Result<Raw, Failed> {
         let name = &self.command[0];
         let unstartable = |error| Failed::Blameless(Exit::io(&format!("cannot run {name:?}{}", hint(name)), error));
-        let marks = [format!("COORDQ_ID={}", job.id()), format!("COORDQ_TOKEN={}", job.token())];
-        let mut group = self.groups.spawn(&mut self.command_for(job), &marks).map_err(unstartable)?;
+        let mut group = self.groups.spawn(&mut self.command_for(job), job).map_err(unstartable)?;
 
         let (stdin, stdout, stderr) =
             (group.leader.stdin.take(), group.leader.stdout.take(), group.leader.stderr.take());
@@ -176,7 +175,7 @@ impl Program {
         ];
         // The environment cannot hold a NUL, and a name that has one must not stop the worker.
         command.envs(variables.map(|(name, value)| (name, value.replace('\0', "\u{fffd}"))));
-        for (header, variable) in telemetry::TRACE_CONTEXT {
+        for (header, variable) in crate::trace::TRACE_CONTEXT {
             match job.headers().get(header).filter(|value| !value.contains('\0')) {
                 Some(value) => command.env(variable, value),
                 None => command.env_remove(variable),

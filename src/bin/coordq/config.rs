@@ -61,7 +61,7 @@ impl Args {
         } else {
             for (key, value) in shown(&settings) {
                 let value = if value.is_null() { "none".into() } else { value };
-                output.line(format_args!("{key}={}", crate::get::plain(&value)));
+                output.line(format_args!("{key}={}", crate::message::plain(&value)));
             }
         }
         output.flush().await

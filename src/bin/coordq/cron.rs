@@ -105,13 +105,14 @@ async fn list(client: &Client, queue: Option<String>) -> Result<Vec<(String, Cro
     Ok(crons)
 }
 
-/// Its times are in its own zone.
+pub fn in_its_zone(cron: &CronInfo, time: &SystemTime) -> String {
+    let zoned =
+        jiff::Timestamp::try_from(*time).and_then(|time| Ok(time.to_zoned_datetime(TimeZone::get(&cron.zone)?)));
+    zoned.map_or_else(|_| timestamp(*time), |zoned| zoned.strftime("%Y-%m-%dT%H:%M:%S%:z").to_string())
+}
+
 fn row(queue: String, cron: CronInfo) -> Vec<String> {
-    let show = |&time: &SystemTime| {
-        let zoned =
-            jiff::Timestamp::try_from(time).and_then(|time| Ok(time.to_zoned_datetime(TimeZone::get(&cron.zone)?)));
-        zoned.map_or_else(|_| timestamp(time), |zoned| zoned.strftime("%Y-%m-%dT%H:%M:%S%:z").to_string())
-    };
+    let show = |time| in_its_zone(&cron, time);
     let mut next = cron.is_due.then(|| "due".to_owned()).into_iter().chain(cron.next_ticks.iter().map(show));
     let times = [cron.last_tick.as_ref().map(show), next.next(), next.next()].map(or_dash);
     [queue, cron.name, cron.expression, cron.zone].into_iter().chain(times).collect()

@@ -147,10 +147,12 @@ impl Report<'_> {
             let finding = format!("the skew between this machine and the servers is {:.1} s at most", skew.abs());
             self.note("clock", None, &finding, if skew.abs() > SKEW_S { skewed } else { Verdict::Fine });
         }
-        if members.iter().any(|member| member.is_alarmed) {
+        if members.iter().filter_map(|member| member.space).any(|space| space.is_alarmed) {
             let advice = "compact and defragment etcd, then run `etcdctl alarm disarm`";
             self.note("room", None, "etcd's NOSPACE alarm is raised, and it takes no writes", Verdict::Problem(advice));
-        } else if let Some((used, quota)) = members.iter().filter_map(|member| member.space).max() {
+        } else if let Some(coordq::Space { used, quota, .. }) =
+            members.iter().filter_map(|member| member.space).max_by_key(|space| space.used)
+        {
             let (percent, advice) = (
                 used / (quota / 100).max(1),
                 "publishing stops at 70%; compact etcd, clear some backlog, or raise the quota and quota=",

@@ -3,6 +3,9 @@
 use coordq::{Client, Queue, Raw};
 
 use crate::exit::{Code, Exit, Result};
+use coordq::{MessageId, MessageInfo, State};
+use futures::TryStreamExt;
+use std::future::ready;
 
 const MOST_SUGGESTED: usize = 3;
 
@@ -45,6 +48,22 @@ fn near(name: &str, names: Vec<String>) -> Vec<String> {
     let mut near: Vec<(usize, String)> = names.into_iter().filter_map(rate).collect();
     near.sort();
     near.iter().take(MOST_SUGGESTED).map(|(_, name)| format!("{name:?}")).collect()
+}
+
+/// The message that has this title now or, failing that, the last that is dead or else completed and had it.
+pub async fn titled(queue: &Queue<Raw>, title: &str) -> Result<MessageId> {
+    let mut found = queue.id_of(title).await?;
+    for state in [State::Dead, State::Completed] {
+        if found.is_none() {
+            let last = |last, message: MessageInfo| {
+                ready(Ok(if message.title.as_deref() == Some(title) { Some(message.id) } else { last }))
+            };
+            found = queue.list().state(state).stream().try_fold(None, last).await?;
+        }
+    }
+    found.ok_or_else(|| {
+        Exit::new(Code::NothingToDo, format_args!("no message in {:?} has the title {title:?}", queue.name()))
+    })
 }
 
 #[cfg(test)]

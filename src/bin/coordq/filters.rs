@@ -5,6 +5,7 @@ use std::time::SystemTime;
 
 use coordq::{List, State};
 
+use crate::maybe::Maybe;
 use crate::parse;
 
 #[derive(clap::Args)]
@@ -49,12 +50,12 @@ impl Filters {
     pub fn narrow(&self, mut list: List) -> List {
         list = self.state.iter().copied().fold(list, List::state);
         list = self.kind.iter().fold(list, |list, kind| list.kind(kind));
-        list = self.key.iter().fold(list, |list, key| list.key(key));
+        list = list.maybe(self.key.as_deref(), List::key);
         list = if self.blocking { list.blocking() } else { list };
-        list = self.host.iter().fold(list, |list, host| list.host(host));
-        list = self.worker.iter().fold(list, |list, worker| list.worker(worker));
-        list = self.has_errors.into_iter().fold(list, List::has_errors);
-        list = self.error.iter().fold(list, |list, text| list.error_contains(text));
+        list = list.maybe(self.host.as_deref(), List::host);
+        list = list.maybe(self.worker.as_deref(), List::worker);
+        list = list.maybe(self.has_errors, List::has_errors);
+        list = list.maybe(self.error.as_deref(), List::error_contains);
         for (name, value) in &self.field {
             list = list
                 .field(name, serde_json::from_str(value).unwrap_or_else(|_| serde_json::Value::from(value.as_str())));

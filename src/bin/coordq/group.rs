@@ -5,53 +5,47 @@ use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
+use coordq::{Job, Raw};
 use tokio::process::{Child, Command};
 
-use crate::reaper::Reaper;
+use crate::signal::{LOOK_AGAIN, Signal, signal};
+use crate::watchdog::Watchdog;
 
 /// When claims are in doubt, the library leaves 250 ms before others may take them.
 const IN_HASTE: Duration = Duration::from_millis(100);
-pub const LOOK_AGAIN: Duration = Duration::from_millis(5);
 
 pub struct Groups {
-    reaper: Reaper,
+    watchdog: Watchdog,
     /// Each that is running, and when it is to be killed, once they are all being ended in haste.
     running: Mutex<HashMap<i32, Option<Instant>>>,
 }
 
-/// Dropping it ends it in haste, and with it all the others, since a worker's claims are lost together. That blocks the
-/// thread, so that the commands are gone before their messages are released.
+/// Dropping it ends it in haste. Unless its message is cancelled, all the others end too, since a worker's claims are lost
+/// together. That blocks the thread, so that the commands are gone before their messages are released.
 pub struct Group<'a> {
     groups: &'a Groups,
+    job: &'a Job<Raw>,
     id: i32,
     pub leader: Child,
     is_running: bool,
 }
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Signal {
-    /// Only finds out whether any process is left.
-    None,
-    Terminate,
-    Kill,
-}
-
 impl Groups {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { reaper: Reaper::start()?, running: Mutex::default() })
+        Ok(Self { watchdog: Watchdog::start()?, running: Mutex::default() })
     }
 
-    /// `marks` are variables of its environment, as `NAME=VALUE`, that no other run has together.
-    pub fn spawn(&self, command: &mut Command, marks: &[String]) -> io::Result<Group<'_>> {
+    pub fn spawn<'a>(&'a self, command: &mut Command, job: &'a Job<Raw>) -> io::Result<Group<'a>> {
         // It also keeps from the command the Ctrl-C that asks the worker to let it finish.
         #[cfg(unix)]
         command.process_group(0);
-        self.reaper.expect(marks);
+        // No other run has both in its environment.
+        self.watchdog.expect(&[format!("COORDQ_ID={}", job.id()), format!("COORDQ_TOKEN={}", job.token())]);
         let leader = command.kill_on_drop(true).spawn()?;
         let id = leader.id().and_then(|id| id.try_into().ok()).unwrap_or(0);
-        self.reaper.started(id);
+        self.watchdog.started(id);
         self.running().insert(id, None);
-        Ok(Group { groups: self, id, leader, is_running: true })
+        Ok(Group { groups: self, job, id, leader, is_running: true })
     }
 
     pub fn count(&self) -> usize {
@@ -92,8 +86,10 @@ impl Drop for Group<'_> {
         let mut running = self.groups.running();
         if self.is_running {
             let deadline = running.get(&self.id).copied().flatten().unwrap_or_else(|| {
-                let deadline = Instant::now() + IN_HASTE;
-                for (&id, end) in running.iter_mut().filter(|(_, end)| end.is_none()) {
+                let (deadline, is_cancelled) = (Instant::now() + IN_HASTE, self.job.is_cancelled());
+                for (&id, end) in
+                    running.iter_mut().filter(|(id, end)| end.is_none() && (**id == self.id || !is_cancelled))
+                {
                     signal(id, Signal::Terminate);
                     *end = Some(deadline);
                 }
@@ -107,29 +103,6 @@ impl Drop for Group<'_> {
             }
         }
         running.remove(&self.id);
-        self.groups.reaper.ended(self.id);
+        self.groups.watchdog.ended(self.id);
     }
-}
-
-/// Returns whether the group has any process.
-#[cfg(unix)]
-pub fn signal(group: i32, signal: Signal) -> bool {
-    use rustix::process::{self as system, Pid, kill_process_group, test_kill_process_group};
-    // Group 1 would mean every process.
-    let Some(group) = Pid::from_raw(group).filter(|_| group > 1) else { return false };
-    match signal {
-        Signal::None => test_kill_process_group(group),
-        // One that is stopped would not get it.
-        Signal::Terminate => {
-            kill_process_group(group, system::Signal::TERM).and(kill_process_group(group, system::Signal::CONT))
-        }
-        Signal::Kill => kill_process_group(group, system::Signal::KILL),
-    }
-    .is_ok()
-}
-
-/// There are no groups, and the command itself is killed when it is dropped.
-#[cfg(not(unix))]
-pub fn signal(_: i32, _: Signal) -> bool {
-    false
 }

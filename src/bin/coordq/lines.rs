@@ -29,7 +29,7 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         Self { input: BufReader::with_capacity(BUFFER_BYTES, input), read: 0, max_bytes, limit, error: None }
     }
 
-    /// The next line that is not empty, and those after it that have already arrived. None means the end.
+    /// The next line that is not empty, and those after it that have already arrived. Empty means the end.
     pub async fn next_batch(&mut self) -> Result<Vec<Line>> {
         let mut batch = Vec::new();
         while self.error.is_none() && (batch.is_empty() || batch.len() < BATCH_LINES && self.has_whole_line()) {

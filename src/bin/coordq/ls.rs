@@ -2,16 +2,16 @@
 
 use std::time::SystemTime;
 
-use anstyle::Style;
-use coordq::{Client, MessageInfo, State, StreamExt};
+use coordq::{Client, MessageInfo, StreamExt};
 use futures::Stream;
 
 use crate::existing;
 use crate::exit::{Code, Result};
 use crate::filters::Filters;
-use crate::get::{key_of, last_error, object};
+use crate::message::style;
+use crate::message::{key_of, last_error, object};
 use crate::output::Output;
-use crate::text::{self, age, or_dash, printable, table};
+use crate::text::{age, or_dash, printable, table};
 
 /// A table must be held whole to align it, so a long listing is a series of them.
 const TABLE_ROWS: usize = 1000;
@@ -65,15 +65,6 @@ pub async fn print(
             None => return Ok(count),
         }
         count += 1;
-    }
-}
-
-pub fn style(state: State) -> Style {
-    match state {
-        State::Running => text::GOOD,
-        State::Retrying | State::Held => text::DOUBTFUL,
-        State::Dead => text::BAD,
-        _ => text::PLAIN,
     }
 }
 

@@ -6,6 +6,7 @@ mod bench;
 mod bulk;
 mod child;
 mod config;
+mod consent;
 mod cron;
 mod digests;
 mod doctor;
@@ -20,20 +21,25 @@ mod import;
 mod lines;
 mod log;
 mod ls;
+mod maybe;
+mod message;
 mod options;
 mod output;
 mod parse;
 mod poll;
 mod progress;
 mod publish;
-mod reaper;
+mod publishing;
 mod remove;
+mod signal;
 mod stats;
 mod subscribe;
 mod telemetry;
 mod text;
 mod topic;
+mod trace;
 mod transact;
+mod watchdog;
 mod web;
 mod work;
 mod workers;
@@ -101,14 +107,14 @@ enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
-    #[command(name = reaper::COMMAND, hide = true)]
-    Reaper,
+    #[command(name = watchdog::COMMAND, hide = true)]
+    Watchdog,
 }
 
 fn main() -> ExitCode {
     let cli = help::with_examples(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
     let cli = match cli {
-        Ok(Cli { command: Command::Reaper, .. }) => return reaper::serve(),
+        Ok(Cli { command: Command::Watchdog, .. }) => return watchdog::serve(),
         Ok(cli) => cli,
         Err(error) if text::without_passwords(&error.to_string()) == error.to_string() => error.exit(),
         Err(error) => {
@@ -160,7 +166,7 @@ async fn run(cli: Cli) -> Result {
         Command::Work(args) => args.prepare(Client::connect(&url))?,
         _ => Client::connect(&url),
     };
-    let client = &connect.propagate(telemetry::FromEnvironment::read()).await?;
+    let client = &connect.propagate(trace::FromEnvironment::read()).await?;
     let outcome = match cli.command {
         Command::Publish(args) => args.run(client, output).await,
         Command::Poll(args) => args.run(client, output).await,
@@ -187,7 +193,7 @@ async fn run(cli: Cli) -> Result {
         Command::Delete(args) => args.run(client, output).await,
         Command::Export(args) => args.run(client, output).await,
         Command::Import(args) => args.run(client, output).await,
-        Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Web(_) | Command::Reaper => {
+        Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Web(_) | Command::Watchdog => {
             Ok(())
         }
     };

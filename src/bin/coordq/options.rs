@@ -42,7 +42,7 @@ pub struct Options {
     /// Make it ready at this time: RFC 3339, or local if it has no zone
     #[arg(long, value_name = "TIME", conflicts_with = "delay", value_parser = parse::time)]
     pub at: Option<SystemTime>,
-    /// The same, if it has not started by this time
+    /// Make it dead instead of running it, if it has not started by this time
     #[arg(long, value_name = "TIME", conflicts_with = "expires_in", value_parser = parse::time)]
     pub expires_at: Option<SystemTime>,
     /// Store it as held, until `coordq unhold` lets it go
@@ -63,24 +63,26 @@ pub struct Options {
 /// Macros, because each kind of publish has a builder of its own.
 macro_rules! with_traits {
     ($args:expr, $builder:expr) => {{
+        use $crate::maybe::Maybe as _;
         let mut builder = $builder.priority($args.priority);
-        builder = $args.kind.iter().fold(builder, |builder, kind| builder.kind(kind));
-        builder = $args.key.iter().fold(builder, |builder, key| builder.key(key));
+        builder = builder.maybe($args.kind.as_deref(), |builder, kind| builder.kind(kind));
+        builder = builder.maybe($args.key.as_deref(), |builder, key| builder.key(key));
         builder = $args.header.iter().fold(builder, |builder, (name, value)| builder.header(name, value));
-        builder = $args.expires_in.iter().fold(builder, |builder, &lifetime| builder.expires_in(lifetime));
-        builder = $args.max_attempts.iter().fold(builder, |builder, &attempts| builder.max_attempts(attempts));
+        builder = builder.maybe($args.expires_in, |builder, lifetime| builder.expires_in(lifetime));
+        builder = builder.maybe($args.max_attempts, |builder, attempts| builder.max_attempts(attempts));
         if $args.keep { builder.keep() } else { builder }
     }};
 }
 
 macro_rules! with_options {
     ($args:expr, $builder:expr) => {{
+        use $crate::maybe::Maybe as _;
         let mut builder = $crate::options::with_traits!($args.traits, $builder);
         builder = builder.wait_for_room($args.wait_for_room.unwrap_or_default());
-        builder = $args.delay.iter().fold(builder, |builder, &delay| builder.delay(delay));
-        builder = $args.at.iter().fold(builder, |builder, &time| builder.at(time));
-        builder = $args.expires_at.iter().fold(builder, |builder, &time| builder.expires_at(time));
-        builder = $args.unique.iter().fold(builder, |builder, &unique| builder.unique(unique));
+        builder = builder.maybe($args.delay, |builder, delay| builder.delay(delay));
+        builder = builder.maybe($args.at, |builder, time| builder.at(time));
+        builder = builder.maybe($args.expires_at, |builder, time| builder.expires_at(time));
+        builder = builder.maybe($args.unique, |builder, unique| builder.unique(unique));
         builder = if $args.hold { builder.hold() } else { builder };
         if $args.replace { builder.replace() } else { builder }
     }};

@@ -1,14 +1,14 @@
 //! `coordq clear` and `coordq destroy`.
 
-use std::fmt::Display;
-use std::io::IsTerminal;
+use std::time::SystemTime;
 
 use coordq::{Client, State, Stats};
 use serde_json::json;
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 
-use crate::bulk::change_all;
-use crate::exit::{Code, Exit, Result};
+use crate::bulk::{change_all, entered_by};
+use crate::consent::Consent;
+use crate::exit::{Code, Result};
+use crate::maybe::Maybe;
 use crate::output::Output;
 use crate::progress::Progress;
 use crate::{existing, parse};
@@ -37,16 +37,10 @@ pub struct Destroy {
     consent: Consent,
 }
 
-#[derive(clap::Args)]
-pub struct Consent {
-    /// Do not ask first; needed when stdin is not a terminal
-    #[arg(long)]
-    force: bool,
-}
-
 impl Clear {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         let (asks, queue) = (self.consent.is_needed()?, existing::queue(client, &self.queue, Code::NothingToDo).await?);
+        let asked = asks.then(SystemTime::now);
         let is_cleared = |&state: &State| if self.all { state != State::Running } else { state == self.state };
         let (states, stats): (Vec<State>, _) =
             (State::ALL.iter().copied().filter(is_cleared).collect(), queue.stats().await?);
@@ -56,7 +50,7 @@ impl Clear {
                 .await?;
         }
         let total = states.iter().map(|&state| stats.count(state)).sum();
-        let changes = states.into_iter().fold(queue.list(), coordq::List::state).delete();
+        let changes = states.into_iter().fold(queue.list(), coordq::List::state).maybe(asked, entered_by).delete();
         change_all(&queue, changes, "cleared", Some(total), output).await.map(drop)
     }
 }
@@ -84,26 +78,4 @@ fn counts(stats: &Stats, states: &[State]) -> String {
     let counts: Vec<String> =
         states.iter().filter(|&&s| stats.count(s) > 0).map(|&s| format!("{} {s}", stats.count(s))).collect();
     if counts.is_empty() { "no".to_owned() } else { counts.join(", ") }
-}
-
-impl Consent {
-    pub fn is_needed(&self) -> Result<bool> {
-        if !self.force && !std::io::stdin().is_terminal() {
-            return Err(Exit::usage("there is no terminal to ask on; pass --force to go ahead"));
-        }
-        Ok(!self.force)
-    }
-
-    pub async fn ask(&self, question: impl Display) -> Result {
-        let mut answer = String::new();
-        let ask = async {
-            tokio::io::stderr().write_all(format!("{question} [y/N] ").as_bytes()).await?;
-            BufReader::new(tokio::io::stdin()).read_line(&mut answer).await
-        };
-        ask.await.map_err(|error| Exit::io("cannot ask", error))?;
-        match answer.trim().to_lowercase().as_str() {
-            "y" | "yes" => Ok(()),
-            _ => Err(Exit::failed("nothing was deleted")),
-        }
-    }
 }

@@ -26,7 +26,7 @@ pub struct Args {
     /// Stop after this many messages
     #[arg(long, value_name = "N")]
     count: Option<u64>,
-    /// Stop when no message is ready, running or retrying
+    /// Stop when no message is ready, running, retrying or waiting behind one of those
     #[arg(long)]
     until_empty: bool,
 }

@@ -1,6 +1,5 @@
-//! The library's metrics as Prometheus text, a health check, and trace context for commands.
+//! The library's metrics as Prometheus text, and a health check.
 
-use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -9,7 +8,7 @@ use axum::Router;
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
-use coordq::{Client, Propagator};
+use coordq::Client;
 use metrics_exporter_prometheus::{Matcher, PrometheusBuilder, PrometheusHandle};
 use tokio::net::TcpListener;
 
@@ -18,9 +17,6 @@ use crate::exit::{Exit, Result};
 const SECONDS: &[f64] = &[0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0, 1800.0, 7200.0];
 const SIZES: &[f64] = &[1.0, 4.0, 16.0, 64.0, 256.0, 1024.0];
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
-
-/// Each header with the variable in which commands pass it on.
-pub const TRACE_CONTEXT: [(&str, &str); 2] = [("traceparent", "TRACEPARENT"), ("tracestate", "TRACESTATE")];
 
 static RECORDER: OnceLock<PrometheusHandle> = OnceLock::new();
 
@@ -67,29 +63,11 @@ pub async fn listen(address: SocketAddr) -> Result<(TcpListener, SocketAddr)> {
 pub async fn serve(address: SocketAddr, client: Client) -> Result {
     let (listener, address) = listen(address).await?;
     let health = get(async move || health(check(&client).await.is_ok()));
-    let routes = Router::new().route("/metrics", get(async || metrics(String::new()))).route("/health", health);
+    let routes = Router::new()
+        .route("/metrics", get(async || metrics(String::new())))
+        .route("/health", health)
+        .route("/", get(async || "See /metrics and /health.\n"));
     tracing::info!("serving http://{address}/metrics");
     tokio::spawn(axum::serve(listener, routes).into_future());
     Ok(())
-}
-
-/// Gives each publish the trace context that this process was started in.
-pub struct FromEnvironment(Vec<(String, String)>);
-
-impl FromEnvironment {
-    pub fn read() -> Self {
-        let read = |(header, variable): (&str, _)| {
-            Some((header.to_owned(), std::env::var(variable).ok().filter(|text| !text.is_empty())?))
-        };
-        Self(TRACE_CONTEXT.into_iter().filter_map(read).collect())
-    }
-}
-
-impl Propagator for FromEnvironment {
-    fn inject(&self, headers: &mut BTreeMap<String, String>) {
-        headers.extend(self.0.iter().cloned());
-    }
-
-    /// A command gets its message's context in its own environment.
-    fn extract(&self, _: &BTreeMap<String, String>, _: &tracing::Span) {}
 }

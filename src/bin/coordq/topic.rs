@@ -10,7 +10,7 @@ use crate::existing;
 use crate::exit::{Code, Exit, Result};
 use crate::options::{Options, with_options};
 use crate::output::Output;
-use crate::publish::{Input, flush_ids, publish_lines};
+use crate::publishing::{Input, flush_ids, publish_lines};
 use crate::text::{PLAIN, printable, table};
 
 /// Publish to several queues at once

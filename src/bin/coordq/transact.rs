@@ -9,7 +9,7 @@ use serde_json::json;
 use crate::exit::{Code, Exit, Result};
 use crate::output::{Output, with_bytes};
 use crate::parse;
-use crate::publish::{flush_ids, read_stdin};
+use crate::publishing::{flush_ids, read_stdin};
 use crate::topic::print_in;
 
 const FORMAT: &str = r#"A transaction is a JSON object with any of these members:

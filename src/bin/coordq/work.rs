@@ -12,6 +12,7 @@ use tokio_util::sync::CancellationToken;
 
 use crate::child::{Failed, Program, Terms};
 use crate::exit::{Exit, Result};
+use crate::maybe::Maybe;
 use crate::output::reader_gone;
 use crate::{existing, parse, telemetry};
 
@@ -20,7 +21,7 @@ const LAST_GASP: Duration = Duration::from_millis(400);
 
 const ABOUT_THE_COMMAND: &str = "\
 CMD runs with no shell. The payload is its stdin, and COORDQ_ID, COORDQ_ATTEMPT, COORDQ_TOKEN, COORDQ_QUEUE, COORDQ_KIND, \
-COORDQ_KEY, COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set. Exit code 0 completes the message, 65 makes it dead, and any other \
+COORDQ_KEY, COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set, and TRACEPARENT if it was published in a trace. Exit code 0 completes the message, 65 makes it dead, and any other \
 spends an attempt, with the end of its stderr as the error. Its process group gets SIGTERM and then SIGKILL if its time is \
 up, its message is cancelled, its claim is in doubt or the worker dies. A line of stderr that begins with `coordq-progress:` \
 is shown by `coordq get`.
@@ -73,8 +74,10 @@ pub struct Args {
 
 impl Args {
     pub fn prepare(&self, connect: Connect) -> Result<Connect> {
-        self.listen.map(|_| telemetry::record()).transpose()?;
-        Ok(self.name.iter().fold(connect, |connect, name| connect.name(name)))
+        if self.listen.is_some() {
+            telemetry::record()?;
+        }
+        Ok(connect.maybe(self.name.as_deref(), Connect::name))
     }
 
     pub async fn run(self, client: &Client) -> Result {
@@ -101,9 +104,10 @@ impl Args {
         // The library would drop a handler at its time limits, which leaves a command no time after SIGTERM.
         worker =
             worker.concurrency(self.concurrency.into()).shutdown_timeout(self.shutdown_timeout.saturating_add(ending));
-        worker = self.count.into_iter().fold(worker, Worker::limit);
-        worker = self.backoff.into_iter().fold(worker, Worker::backoff);
-        worker = self.pause.into_iter().fold(worker, Worker::pause_between);
+        worker = worker
+            .maybe(self.count, Worker::limit)
+            .maybe(self.backoff, Worker::backoff)
+            .maybe(self.pause, Worker::pause_between);
         if self.until_empty {
             worker = worker.stop_when_empty();
         } else if self.until_idle {

@@ -1,17 +1,17 @@
 //! Every change of a message's state, each as one [`Change`].
 
+mod amending;
 mod claiming;
 mod publishing;
 mod settling;
-mod waiting;
 
 use bytes::Bytes;
 
+pub(crate) use self::amending::{admit, delete, free_key, hold, merge, promote, retry, unhold};
 pub(crate) use self::claiming::{claim, crash, free_digest, release, report, unlock};
 pub(crate) use self::publishing::{Supersedes, publish, restore, restore_digest};
 pub(super) use self::settling::KEPT_ERRORS;
 pub(crate) use self::settling::{Occasion, Verdict, settle, shorten};
-pub(crate) use self::waiting::{admit, delete, free_key, hold, merge, promote, retry, unhold};
 use super::{Change, End, KeyHash, Label, LineId, MessageId, Pointer, Record, Stored};
 use crate::codec;
 use crate::layout::{Log, Place};
@@ -55,7 +55,8 @@ fn guard(message: &Stored) -> Change {
 }
 
 /// Puts a message that was taken at the end of `log`, as `record`.
-fn put(change: &mut Change, message: &Stored, log: Log, mut record: Record) {
+fn put(change: &mut Change, message: &Stored, log: Log, mut record: Record, now_ms: u64) {
+    record.moved_at_ms = Some(now_ms);
     let (Label { uid, moves, .. }, log) = (message.slot.label, record.route(log));
     let is_new = record.origin.replace(message.id().origin.to_string()).is_none();
     let data = codec::encode(&Pointer::to(MessageId { origin: Place { log, bucket: 0 }, uid }));

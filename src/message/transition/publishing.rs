@@ -70,9 +70,15 @@ pub(crate) fn publish(
 /// must know to be free. `salt` keeps it from having a name that it had in this queue before.
 ///
 /// If it `is_large`, also returns a change that writes its body ahead.
-pub(crate) fn restore(queue: Generation, message: &Portable, salt: u16, is_large: bool) -> (Change, Option<Change>) {
+pub(crate) fn restore(
+    queue: Generation,
+    message: &Portable,
+    salt: u16,
+    is_large: bool,
+    now_ms: u64,
+) -> (Change, Option<Change>) {
     let (Portable { id, log, draft, past, result }, mut change) = (message, Change::new(queue));
-    let past = Record { origin: Some(id.origin.to_string()), ..past.clone() };
+    let past = Record { origin: Some(id.origin.to_string()), moved_at_ms: Some(now_ms), ..past.clone() };
     let (record, label) = describe(draft, id.uid, message.uniqueness(), past);
     let data = codec::encode(&Pointer::to(MessageId { origin: Place { log: *log, bucket: 0 }, uid: id.uid }));
     let index = Op::WriteOwned { path: queue.index(id.uid), data, is_new: true };

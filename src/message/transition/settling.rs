@@ -107,7 +107,7 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
     };
     record.due_at_ms = delay.map(|delay| ms_after(now_ms, delay));
     record.ended_at_ms = log.has_ended().then_some(now_ms);
-    put(&mut change, message, log, record);
+    put(&mut change, message, log, record, now_ms);
     change
 }
 

@@ -16,7 +16,7 @@ use crate::store::{CommitError, Space};
 const MAX_REPLY_BYTES: usize = 256 << 20;
 /// Stands for "no lease" in etcd's own protocol too.
 pub(super) const NO_LEASE: i64 = 0;
-/// None was granted, because the store is full.
+/// Stands for a lease that etcd refused because it is full.
 pub(super) const REFUSED_LEASE: i64 = -1;
 
 pub(super) struct Member {

@@ -32,12 +32,18 @@ pub(crate) struct Memory {
     /// The server's number for the session, until that ends.
     session_id: Mutex<Option<u64>>,
     session: watch::Sender<Session>,
+    turn: tokio::sync::Mutex<()>,
 }
 
 impl Memory {
     pub(crate) fn connect(server: Arc<Mutex<MemoryServer>>, config: &Config) -> Self {
         let session = Session { timeout: config.session_timeout, ..Session::default() };
-        let memory = Self { server, session_id: Mutex::new(None), session: watch::Sender::new(session) };
+        let memory = Self {
+            server,
+            session_id: Mutex::new(None),
+            session: watch::Sender::new(session),
+            turn: Default::default(),
+        };
         memory.reconnect();
         memory
     }
@@ -80,6 +86,8 @@ impl Memory {
 
     /// Stands in for the round trip: other tasks get to run, as they would while a server works.
     async fn reach(&self) -> Result<u64> {
+        // A connection's requests are served in order, which Tokio does not keep among those that yield.
+        let _turn = self.turn.lock().await;
         tokio::task::yield_now().await;
         let trouble = self.session.borrow().trouble.clone();
         trouble

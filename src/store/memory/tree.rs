@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 
 use bytes::Bytes;
+use foldhash::HashMap;
 
 use crate::store::{Child, Committed, Node, Op, Path, Version, appended_number, in_order};
 
@@ -14,7 +15,7 @@ const FIRST_COMMIT: u64 = i32::MAX as u64 - 20;
 
 pub(crate) struct Tree {
     /// The children of each directory that has any, by name.
-    dirs: BTreeMap<Path, BTreeMap<Box<str>, Entry>>,
+    dirs: HashMap<Path, BTreeMap<Box<str>, Entry>>,
     commits: u64,
 }
 
@@ -37,7 +38,7 @@ pub(super) enum Event {
 
 impl Default for Tree {
     fn default() -> Self {
-        Self { dirs: BTreeMap::new(), commits: FIRST_COMMIT }
+        Self { dirs: HashMap::default(), commits: FIRST_COMMIT }
     }
 }
 
@@ -57,7 +58,8 @@ impl Tree {
             let names = children.iter().filter(|(_, entry)| entry.session == Some(session));
             names.map(|(name, _)| dir.join(name)).collect::<Vec<_>>()
         };
-        self.dirs.iter().flat_map(owned).collect()
+        // Sorted, so that a seed replays.
+        Vec::from_iter(BTreeSet::from_iter(self.dirs.iter().flat_map(owned)))
     }
 
     /// `None` is a conflict.

@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::FutureExt;
+use futures::future::join_all;
 use tokio::sync::watch;
 use zookeeper_client as zk;
 
@@ -56,8 +57,8 @@ impl Store for ZooKeeper {
         let transact = |client: zk::Client| async move {
             let reach = Reach::to(client, &self.root, ops.iter().map(Op::path));
             // A session's requests are served in order, so the read can go before the write is answered.
-            let (committed, read) =
-                tokio::join!(biased; multi::write(&reach, &self.access, ops), multi::read(&reach, then_read, &[]));
+            let (write, read) = (multi::write(&reach, &self.access, ops), multi::read(&reach, then_read, &[]));
+            let (committed, read, ()) = tokio::join!(biased; write, read, dilute(&reach.client, ops));
             Ok(Committed { read: read.ok().map(|snapshot| snapshot.nodes), ..committed? })
         };
         self.keeper.call(transact).await?
@@ -179,6 +180,21 @@ impl Store for ZooKeeper {
 
     async fn close(&self) {
         self.keeper.close().await;
+    }
+}
+
+/// Follows a transaction that is larger than a batch with some that do nothing, which push large ones out of the 500 that
+/// the servers keep. It counts double, since the JVM rounds an array of that size up to whole regions of its heap.
+async fn dilute(client: &zk::Client, ops: &[Op]) {
+    let bytes: usize = ops.iter().map(|op| op.load().bytes).sum();
+    let nothing = async |_| {
+        let mut multi = client.new_multi_writer();
+        if multi.add_check_version("/", -1).is_ok() {
+            let _ = multi.commit().await;
+        }
+    };
+    if bytes > BATCH_BYTES {
+        join_all((0..2 * bytes / BATCH_BYTES).map(nothing)).await;
     }
 }
 

@@ -102,20 +102,23 @@ impl<'a> Usher<'a> {
                 return Ok(());
             }
         }
-        let mut watches: Vec<Watch> = Vec::new();
-        for is_armed in [false, true] {
-            while self.run_once().await? {
-                // Without this, an usher that lost a race would go on racing.
-                if self.known_at.is_none() && rank() > 0 {
-                    return Ok(());
-                }
-            }
-            if !is_armed {
-                watches = self.arm().await?;
+        if self.catch_up(rank).await? {
+            let watches = self.arm().await?;
+            if self.catch_up(rank).await? {
+                let _ = timeout(LOOK_ANYWAY, select_all(watches)).await;
             }
         }
-        let _ = timeout(LOOK_ANYWAY, select_all(watches)).await;
         Ok(())
+    }
+
+    /// `false` if it has lost a race to one that is ranked before it, and must not go on racing.
+    async fn catch_up(&mut self, rank: &impl Fn() -> usize) -> Result<bool> {
+        while self.run_once().await? {
+            if self.known_at.is_none() && rank() > 0 {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     async fn arm(&self) -> Result<Vec<Watch>> {

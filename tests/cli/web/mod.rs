@@ -1,5 +1,6 @@
 //! The dashboard, metrics and traces.
 
+mod actions;
 mod browser;
 mod guards;
 mod http;

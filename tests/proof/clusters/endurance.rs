@@ -3,6 +3,7 @@
 use futures::{StreamExt, stream};
 
 use super::cluster::Cluster;
+use crate::MAX_PAYLOAD_BYTES;
 use crate::config::Server;
 use crate::suite::common::{PATIENCE, eventually};
 use crate::suite::site::{counts, seconds};
@@ -105,4 +106,18 @@ async fn long_a_full_queue_fits_a_heap_of_1_gib() {
     let log =
         queue.client.worker().handle(&queue, |_| async { Ok(()) }).concurrency(64).run_until_empty().await.unwrap();
     assert_eq!(log.processed, max_messages);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "starts ZooKeeper: run scripts/test"]
+async fn the_largest_payloads_fit_a_heap_of_1_gib() {
+    let cluster = Cluster::new(Server::ZooKeeper, 1).start(&[]).await;
+    let queue = Client::connect(cluster.url("session_timeout=30s")).await.unwrap().raw_queue("q").unwrap();
+    let (payload, count) = (vec![0; MAX_PAYLOAD_BYTES], Settings::default().max_bytes / MAX_PAYLOAD_BYTES as u64);
+    for _ in 0..3 {
+        for outcome in queue.publish_all(std::iter::repeat_n(&payload, count as usize)).await {
+            outcome.unwrap();
+        }
+        assert_eq!(queue.clear_all().await.unwrap(), count);
+    }
 }

@@ -26,5 +26,6 @@ mod troupe;
 mod chaos;
 mod endurance;
 mod logins;
+mod manual;
 mod room;
 mod tls;

@@ -84,7 +84,7 @@ async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
     let titled = round(load, |number| queue.publish(payload).title(&number.to_string())).await?;
     let keyed = round(load, |number| queue.publish(payload).key(&(number % KEYS).to_string())).await?;
     topic.bind(queue).await?;
-    let [fanned, _] = round(load, |_| topic.publish(payload)).await?;
+    let [fanned, plain] = round(load, |_| topic.publish(payload)).await?;
     // Far enough ahead for all to be published first, even at a third of the plain rate.
     let due = SystemTime::now() + Duration::from_secs_f64(1.0 + 3.0 * load.messages() as f64 / publish_per_s);
     let delayed = load.publish(Some(due)).await?;
@@ -95,6 +95,8 @@ async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
         ("publish_keyed_per_s", keyed[0]),
         ("drain_keyed_per_s", keyed[1]),
         ("publish_topic_per_s", fanned),
+        // By now the store has as much history as for those.
+        ("drain_plain_again_per_s", plain),
         ("publish_delayed_per_s", delayed),
         ("drain_due_per_s", load.drain().await?.0),
     ])

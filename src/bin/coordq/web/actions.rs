@@ -37,7 +37,7 @@ struct Form {
     ids: Vec<MessageId>,
     /// In place of `ids`, all that the filters pick.
     is_for_all: bool,
-    /// When the question was put that has been answered, in milliseconds. Later messages were not meant.
+    /// When the question was put that has been answered, in milliseconds. What came into the state later was not meant.
     confirmed_at: Option<u64>,
     is_from_message: bool,
 }
@@ -67,7 +67,8 @@ impl Action {
 
     pub fn on(state: State) -> Vec<Self> {
         match state {
-            State::Ready | State::Waiting => vec![Self::Hold, Self::Cancel, Self::Delete],
+            State::Ready => vec![Self::Hold, Self::Cancel, Self::Delete],
+            State::Waiting => vec![Self::Hold, Self::Unhold, Self::Cancel, Self::Delete],
             State::Running => vec![Self::Cancel],
             State::Scheduled | State::Retrying => vec![Self::Retry, Self::Hold, Self::Cancel, Self::Delete],
             State::Held => vec![Self::Unhold, Self::Cancel, Self::Delete],
@@ -110,8 +111,11 @@ impl Action {
         Self::ALL.into_iter().find(|action| action.label().eq_ignore_ascii_case(label))
     }
 
-    /// Whether it changed the message.
-    async fn on_one(self, queue: Queue<Raw>, id: MessageId) -> coordq::Result<bool> {
+    /// Whether it changed the message, which must still be in the state in which it was `shown`.
+    async fn on_one(self, queue: Queue<Raw>, id: MessageId, shown: State) -> coordq::Result<bool> {
+        if queue.get(id).await?.is_none_or(|message| message.state != shown) {
+            return Ok(false);
+        }
         let amended = match self {
             Self::Retry => queue.retry(id).await,
             Self::Hold => queue.hold(id).await,
@@ -171,8 +175,9 @@ pub async fn act(site: Shared, Query(selection): Query<Selection>, body: Bytes) 
     }
     let needs_consent = form.is_for_all || action.warning().is_some() && !form.ids.is_empty();
     if needs_consent && form.confirmed_at.is_none() {
-        return ask(&site, action, &form, &selection).map(IntoResponse::into_response);
+        return ask(&queue, action, &form, &selection).await.map(IntoResponse::into_response);
     }
+    let state = selection.state()?;
     let changes = match action {
         Action::Pause | Action::Resume => {
             let switch =
@@ -181,10 +186,10 @@ pub async fn act(site: Shared, Query(selection): Query<Selection>, body: Bytes) 
         }
         _ if form.is_for_all => {
             let asked = SystemTime::UNIX_EPOCH + Duration::from_millis(form.confirmed_at.unwrap_or(0));
-            action.on_all(selection.list(&queue)?.published(..=asked))
+            action.on_all(selection.list(&queue)?.entered(..=asked))
         }
         _ => stream::iter(form.ids.clone())
-            .map(move |id| action.on_one(queue.clone(), id))
+            .map(move |id| action.on_one(queue.clone(), id, state))
             .buffered(CHANGES_AT_ONCE)
             .boxed(),
     };
@@ -194,11 +199,13 @@ pub async fn act(site: Shared, Query(selection): Query<Selection>, body: Bytes) 
     site.sampler.catch_up().await;
     let [unchanged, changed] =
         counted.map_err(|error| Fault::new(StatusCode::INTERNAL_SERVER_ERROR, "That did not work", error))??;
+    let (queue, did) = (&selection.queue, action.label());
+    tracing::info!(queue, action = did, %state, all = form.is_for_all, changed, unchanged, "an operator has acted");
     let back = match &form.ids[..] {
         [id] if form.is_from_message && action != Action::Delete => links::message(&selection.queue, id),
         _ => selection.link("queue"),
     };
-    Ok(Redirect::to(&format!("{back}&did={}&changed={changed}&unchanged={unchanged}", action.label())).into_response())
+    Ok(Redirect::to(&format!("{back}&did={did}&changed={changed}&unchanged={unchanged}")).into_response())
 }
 
 /// How many were unchanged, and how many changed.
@@ -217,15 +224,21 @@ async fn count(mut changes: BoxStream<'static, coordq::Result<bool>>) -> Result<
     Ok(counts)
 }
 
-fn ask(site: &Shared, action: Action, form: &Form, selection: &Selection) -> Result<impl IntoResponse + use<>, Fault> {
+async fn ask(
+    queue: &Queue<Raw>,
+    action: Action,
+    form: &Form,
+    selection: &Selection,
+) -> Result<impl IntoResponse + use<>, Fault> {
     let state = selection.state()?;
-    let count = site.sample()?.queues.get(&selection.queue).map_or(0, |series| series.stats.count(state));
+    // Before counting, so that the count takes in all that the answer will.
+    let now_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
+    let count = queue.stats().await?.count(state);
     let what = match (form.is_for_all, selection.is_filtered()) {
         (false, _) => show::some(form.ids.len() as u64, "message"),
         (true, false) => format!("all {}", show::some(count, &format!("{state} message"))),
         (true, true) => format!("every {state} message{}", selection.describe()),
     };
-    let now_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
     let still = Question { action, what, form, selection, now_ms }.render()?;
     Page { title: format!("{}?", action.label()), section: "Queues", still, ..Page::default() }.html()
 }

@@ -1,5 +1,6 @@
 //! The queues' counts as Prometheus text. It is made afresh each time, so nothing is reported that is no longer known.
 
+use coordq::Space;
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 use metrics_exporter_prometheus::PrometheusBuilder;
 
@@ -14,12 +15,15 @@ pub fn render(sample: Option<&Sample>) -> String {
             gauge!(name, &labels.to_vec()).set(value);
         };
         set("coordq_store_up", "Whether the store answers", &[], sample.is_some().into());
-        if let Some((used, quota)) = sample.and_then(|sample| sample.space) {
+        if let Some(Space { used, quota, .. }) = sample.and_then(|sample| sample.space) {
             set("coordq_store_used_bytes", "What etcd has in use", &[], used as f64);
             set("coordq_store_quota_bytes", "Its quota", &[], quota as f64);
         }
+        for name in sample.iter().flat_map(|sample| &sample.unreadable) {
+            set("coordq_queue_unreadable", "A queue whose nodes are damaged", &[("queue", label(name))], 1.0);
+        }
         for (name, series) in sample.iter().flat_map(|sample| &sample.queues) {
-            let (stats, queue) = (&series.stats, [("queue", name.clone())]);
+            let (stats, queue) = (&series.stats, [("queue", label(name))]);
             for state in STATES {
                 let labels = [queue[0].clone(), ("state", state.to_string())];
                 set("coordq_queue_messages", "Messages in the queue", &labels, stats.count(state) as f64);
@@ -27,7 +31,7 @@ pub fn render(sample: Option<&Sample>) -> String {
             let oldest = stats.oldest_ready.unwrap_or_default().as_secs_f64();
             set(
                 "coordq_queue_oldest_ready_seconds",
-                "How long ago the oldest ready message was published",
+                "How long the oldest ready message has been ready",
                 &queue,
                 oldest,
             );
@@ -43,4 +47,9 @@ pub fn render(sample: Option<&Sample>) -> String {
         }
     });
     recorder.handle().render()
+}
+
+/// The exporter takes a backslash for the start of an escape, which would give two names one label.
+fn label(name: &str) -> String {
+    name.replace('\\', "\\\\")
 }

@@ -21,7 +21,9 @@ use std::sync::Arc;
 
 use axum::Router;
 use axum::extract::State;
+use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
+use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use coordq::Client;
 use serde_json::json;
@@ -77,6 +79,7 @@ impl Args {
         if self.demo {
             demo::start().await?;
         }
+        page::WHEREABOUTS.get_or_init(|| self.whereabouts(url));
         let sampler = Sampler::start(client.clone()).await;
         let site =
             Arc::new(Site { client: client.clone(), sampler, cache: Cache::default(), is_read_only: self.read_only });
@@ -91,6 +94,15 @@ impl Args {
         };
         let _ = client.close().await.inspect_err(|error| tracing::warn!("{error}"));
         served
+    }
+
+    /// It leaves out the login and the options, which may hold secrets.
+    fn whereabouts(&self, url: &str) -> String {
+        let (scheme, rest) = url.split_once("://").unwrap_or_default();
+        let place = rest.rsplit('@').next().and_then(|rest| rest.split('?').next()).unwrap_or_default();
+        let (hosts, root) = place.split_at(place.find('/').unwrap_or(place.len()));
+        let hosts = hosts.split_once(',').map_or(hosts.to_owned(), |(first, _)| format!("{first},…"));
+        format!("{scheme}://{hosts}{root}{}", if self.read_only { " · read-only" } else { "" })
     }
 
     fn token(&self) -> Result<Option<String>> {
@@ -120,5 +132,13 @@ fn routes() -> Router<Arc<Site>> {
         .route("/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
         .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("assets/live.js")))
         .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
-        .fallback(async || page::Fault::missing("There is no such page."))
+        .fallback(elsewhere)
+}
+
+/// A page's relative links would lead nowhere from below the top.
+async fn elsewhere(uri: Uri) -> Response {
+    match uri.path().strip_suffix('/').and_then(|path| path.strip_prefix('/')) {
+        Some(page) if page.chars().all(char::is_alphabetic) => Redirect::to(&format!("../{page}")).into_response(),
+        _ => page::Fault::missing("There is no such page.").into_response(),
+    }
 }

@@ -1,7 +1,9 @@
 //! The first page: whether all is well, and each queue in a row.
 
+use std::time::Duration;
+
 use askama::Template;
-use coordq::{State, Stats};
+use coordq::{Space, State, Stats};
 
 use super::chart::Chart;
 use super::page::{Page, Rendered};
@@ -22,6 +24,7 @@ pub const STATES: [State; 8] = [
 ];
 /// On etcd, publishing stops at 70.
 const WARN_AT_PERCENT: u64 = 55;
+const PASSED_OVER_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Template)]
 #[template(path = "overview.html")]
@@ -41,7 +44,7 @@ pub async fn show(site: Shared) -> Rendered {
     let sample = site.sample()?;
     let mut warnings = Vec::from_iter(sample.queues.iter().flat_map(|(name, series)| warnings(name, &series.stats)));
     warnings.extend(
-        sample.space.map(|(used, quota)| used * 100 / quota.max(1)).filter(|&full| full >= WARN_AT_PERCENT).map(
+        sample.space.map(|space| space.used * 100 / space.quota.max(1)).filter(|&full| full >= WARN_AT_PERCENT).map(
             |full| {
                 let text = format!(
                     "The store is {full}% full, and publishing stops at 70%. Compact it, or clear some backlog."
@@ -50,23 +53,39 @@ pub async fn show(site: Shared) -> Rendered {
             },
         ),
     );
+    warnings.extend(sample.unreadable.iter().map(|name| Warning {
+        is_grave: true,
+        text: format!("{} cannot be read. Run coordq doctor.", show::text(name)),
+        link: None,
+    }));
+    warnings.extend(sample.overdue.iter().map(|name| Warning {
+        is_grave: true,
+        text: format!("{} has a schedule that is due, and no consumer to start it.", show::text(name)),
+        link: Some("schedules".into()),
+    }));
     warnings.sort_by_key(|warning| !warning.is_grave);
     let live = Overview { sample: &sample, warnings, charts: Chart::both(&sample.total) }.render()?;
     Page { title: "Queues".into(), section: "Queues", live, source: Some(".".into()), ..Page::default() }.html()
 }
 
 pub fn warnings(queue: &str, stats: &Stats) -> Vec<Warning> {
-    let (name, work) = (show::text(queue), stats.ready + stats.retrying);
+    let (name, work) = (show::text(queue), stats.ready + stats.running + stats.retrying);
+    let is_unattended = stats.consumers == 0 && !stats.paused;
+    let is_passed_over = stats.consumers > 0 && stats.running == 0 && !stats.paused;
     let warn = |is_grave, text, link| Warning { is_grave, text, link: Some(link) };
     let all = [
-        (work > 0 && stats.consumers == 0 && !stats.paused).then(|| {
+        (is_unattended && work > 0).then(|| {
             warn(
                 true,
                 format!("{name} has {} to run and no consumer.", show::some(work, "message")),
                 links::queue(queue),
             )
         }),
-        stats.is_full.then(|| warn(true, format!("{name} is full, and refuses new messages."), links::queue(queue))),
+        (is_unattended && work == 0 && stats.scheduled > 0).then(|| {
+            let text = format!("{name} has {} and no consumer.", show::some(stats.scheduled, "scheduled message"));
+            warn(false, text, links::state(queue, State::Scheduled))
+        }),
+        stats.is_full.then(|| warn(true, format!("{name} is full, and refuses new messages. Drain it, or raise max_messages or max_bytes with coordq config."), links::queue(queue))),
         (stats.blocked_keys > 0).then(|| {
             warn(
                 true,
@@ -80,6 +99,10 @@ pub fn warnings(queue: &str, stats: &Stats) -> Vec<Warning> {
                 format!("{name} has {}.", show::some(stats.dead, "dead message")),
                 links::state(queue, State::Dead),
             )
+        }),
+        stats.oldest_ready.filter(|&oldest| is_passed_over && oldest > PASSED_OVER_AFTER).map(|oldest| {
+            let text = format!("{name} has had a message ready for {}, and runs none. Does a worker take its kind?", age(oldest));
+            warn(false, text, links::queue(queue))
         }),
         stats.paused.then(|| warn(false, format!("{name} is paused."), links::queue(queue))),
     ];
@@ -97,7 +120,7 @@ impl Overview<'_> {
 
     /// In use, the limit on publishing, and that in words.
     fn room(&self) -> Option<(u64, u64, String)> {
-        let (used, quota) = self.sample.space?;
+        let Space { used, quota, .. } = self.sample.space?;
         let limit = quota / 100 * 70;
         Some((
             used,

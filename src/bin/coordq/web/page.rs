@@ -1,6 +1,6 @@
 //! The frame of every page, and the page that is shown in place of one that cannot be.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use askama::Template;
 use axum::http::StatusCode;
@@ -12,6 +12,9 @@ use super::sampler::Sample;
 use super::show::text;
 
 pub type Rendered = Result<Html<String>, Fault>;
+
+/// Which store this is, for every page, so that nobody takes production for staging.
+pub static WHEREABOUTS: OnceLock<String> = OnceLock::new();
 
 const NAV: [(&str, &str); 4] =
     [("Queues", "."), ("Workers", "workers"), ("Schedules", "schedules"), ("Topics", "topics")];
@@ -42,6 +45,10 @@ pub struct Fault {
 impl Page {
     fn is_in(&self, section: &str) -> bool {
         self.section == section
+    }
+
+    fn whereabouts() -> &'static str {
+        WHEREABOUTS.get().map_or("", String::as_str)
     }
 
     pub fn html(self) -> Rendered {

@@ -10,6 +10,7 @@ use super::chart::Chart;
 use super::overview::{STATES, Warning, warnings};
 use super::page::{Fault, Page, Rendered};
 use super::{Shared, links, show};
+use crate::maybe::Maybe;
 
 const PAGE_SIZE: usize = 50;
 /// Stands where a state does, for the dead that block their keys.
@@ -67,10 +68,12 @@ impl Selection {
     }
 
     pub fn list(&self, queue: &Queue<Raw>) -> Result<List, Fault> {
-        let mut list = queue.list().state(self.state()?);
-        list = given(&self.kind).into_iter().fold(list, List::kind);
-        list = given(&self.key).into_iter().fold(list, List::key);
-        list = given(&self.error).into_iter().fold(list, List::error_contains);
+        let list = queue
+            .list()
+            .state(self.state()?)
+            .maybe(given(&self.kind), List::kind)
+            .maybe(given(&self.key), List::key)
+            .maybe(given(&self.error), List::error_contains);
         Ok(if self.state == BLOCKING { list.blocking() } else { list })
     }
 
@@ -162,7 +165,7 @@ pub async fn show(site: Shared, Query(selection): Query<Selection>, Query(report
     page.html()
 }
 
-async fn list(queue: Queue<Raw>, selection: Selection, state: State, is_read_only: bool) -> Result<String, Fault> {
+async fn list(queue: Queue<Raw>, mut selection: Selection, state: State, is_read_only: bool) -> Result<String, Fault> {
     let (messages, next) = if selection.find.is_empty() {
         let start = given(&selection.from).map(str::parse).transpose()?;
         selection.list(&queue)?.page(start, PAGE_SIZE).await.map(|page| (page.messages, page.next))?
@@ -178,7 +181,11 @@ async fn list(queue: Queue<Raw>, selection: Selection, state: State, is_read_onl
             None,
         )
     };
+    // What is found by its id or title may be in any state, and its buttons are for that one.
     let state = messages.first().map_or(state, |message| message.state);
+    if !selection.find.is_empty() {
+        selection.state = state.to_string();
+    }
     Ok(Listing { selection, messages, next, actions: if is_read_only { Vec::new() } else { Action::on(state) } }
         .render()?)
 }

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coordq::{Client, Stats};
+use coordq::{Client, Space, Stats};
+use futures::future::try_join_all;
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
@@ -23,10 +24,14 @@ pub struct Sampler {
 #[derive(Clone)]
 pub struct Sample {
     pub taken: Instant,
+    /// By when the next is overdue.
+    good_until: Instant,
     pub queues: BTreeMap<String, Series>,
+    pub unreadable: Vec<String>,
+    /// The queues with no consumer and a schedule that is due.
+    pub overdue: Vec<String>,
     pub total: Series,
-    /// In use, and the quota.
-    pub space: Option<(u64, u64)>,
+    pub space: Option<Space>,
 }
 
 #[derive(Clone, Default)]
@@ -51,8 +56,15 @@ pub struct Point {
 
 impl Sampler {
     pub async fn start(client: Client) -> Self {
-        let mut sample =
-            Sample { taken: Instant::now(), queues: BTreeMap::new(), total: Series::default(), space: None };
+        let mut sample = Sample {
+            taken: Instant::now(),
+            good_until: Instant::now(),
+            queues: BTreeMap::new(),
+            unreadable: Vec::new(),
+            overdue: Vec::new(),
+            total: Series::default(),
+            space: None,
+        };
         let (sender, latest) = watch::channel(sample.renew(&client, true).await);
         let hurry = Arc::new(Notify::new());
         let hurried = hurry.clone();
@@ -72,7 +84,8 @@ impl Sampler {
 
     /// Or why the store cannot be reached.
     pub fn latest(&self) -> Result<Arc<Sample>, String> {
-        self.latest.borrow().clone()
+        let sample = self.latest.borrow().clone()?;
+        if Instant::now() < sample.good_until { Ok(sample) } else { Err("it is slow to answer".into()) }
     }
 
     /// Waits a moment for counts that include a change which has just been made.
@@ -89,8 +102,8 @@ impl Sample {
     async fn renew(&mut self, client: &Client, follows_gap: bool) -> Result<Arc<Self>, String> {
         let taken = Instant::now();
         telemetry::check(client).await?;
-        let counted = timeout(PATIENCE, async { tokio::try_join!(client.stats(), client.space()) }).await;
-        let (queues, space) =
+        let counted = timeout(PATIENCE, async { tokio::try_join!(count(client), client.space()) }).await;
+        let (Counts { queues, unreadable, overdue }, space) =
             counted.map_err(|_| "it did not answer within 10 s")?.map_err(|error| error.to_string())?;
         let mut earlier = std::mem::take(&mut self.queues);
         self.total.add(queues.iter().map(|(_, stats)| stats).sum(), taken, follows_gap);
@@ -98,9 +111,33 @@ impl Sample {
             let series = earlier.remove(&name).unwrap_or_default();
             self.queues.entry(name).or_insert(series).add(stats, taken, follows_gap);
         }
-        (self.taken, self.space) = (taken, space);
+        (self.taken, self.space, self.unreadable, self.overdue) = (taken, space, unreadable, overdue);
+        self.good_until = Instant::now() + 3 * INTERVAL + 4 * taken.elapsed();
         Ok(Arc::new(self.clone()))
     }
+}
+
+struct Counts {
+    queues: Vec<(String, Stats)>,
+    unreadable: Vec<String>,
+    overdue: Vec<String>,
+}
+
+async fn count(client: &Client) -> coordq::Result<Counts> {
+    let (mut missing, queues) = (client.queue_names().await?, client.stats().await?);
+    missing.retain(|name| queues.iter().all(|(counted, _)| counted != name));
+    if !missing.is_empty() {
+        // One may have been destroyed meanwhile.
+        let remaining = client.queue_names().await?;
+        missing.retain(|name| remaining.contains(name));
+    }
+    let if_overdue = async |name: String| {
+        let crons = client.raw_queue(&name)?.crons().await?;
+        Ok::<_, coordq::Error>(crons.iter().any(|cron| cron.is_due).then_some(name))
+    };
+    let unattended = queues.iter().filter(|(_, stats)| stats.consumers == 0 && !stats.paused);
+    let overdue = try_join_all(Vec::from_iter(unattended.map(|(name, _)| if_overdue(name.clone())))).await?;
+    Ok(Counts { queues, unreadable: missing, overdue: overdue.into_iter().flatten().collect() })
 }
 
 impl Series {

@@ -25,7 +25,7 @@ pub fn block(bytes: &[u8]) -> String {
 
 pub fn excerpt(bytes: &[u8]) -> String {
     const CHARS: usize = 120;
-    let start = visible(&bytes[..bytes.len().min(4 * CHARS + 4)], "");
+    let start = visible(&bytes[..bytes.len().min(4 * CHARS + 4)], "\n");
     start.chars().take(CHARS).chain(start.chars().nth(CHARS).map(|_| '…')).collect()
 }
 

@@ -18,7 +18,7 @@ function morph(old, fresh) {
     if (was.nodeName !== node.nodeName || node.nodeType !== Node.ELEMENT_NODE) return was.replaceWith(node);
     // A key that is pressed next must not do something other than it would have.
     if (was.nodeName === "BUTTON" || was.getAttribute("href") !== node.getAttribute("href")) return was.replaceWith(node);
-    was.getAttributeNames().filter((name) => !node.hasAttribute(name)).forEach((name) => was.removeAttribute(name));
+    was.getAttributeNames().filter((name) => name !== "open" && !node.hasAttribute(name)).forEach((name) => was.removeAttribute(name));
     node.getAttributeNames().forEach((name) => was.setAttribute(name, node.getAttribute(name)));
     morph(was, node);
   });
@@ -33,7 +33,7 @@ async function refresh() {
     response = await fetch(url, { signal: AbortSignal.timeout(8000) });
     fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
   } catch {}
-  if (isWaiting && response?.status === 405) return location.assign(".");
+  if (isWaiting && (response?.status === 405 || (response?.ok && !fresh))) return location.assign(".");
   if (isWaiting && response?.ok) return location.reload();
   if (fresh) morph(live, fresh);
   document.getElementById("offline").hidden = Boolean(fresh);

@@ -12,9 +12,9 @@ pub(crate) fn delete(message: &Stored) -> Change {
     change
 }
 
-fn relocate(message: &Stored, log: Log, record: Record) -> Change {
+fn relocate(message: &Stored, log: Log, record: Record, now_ms: u64) -> Change {
     let mut change = take(message, Grip::None);
-    put(&mut change, message, log, record);
+    put(&mut change, message, log, record, now_ms);
     change
 }
 
@@ -27,11 +27,11 @@ fn rewrite(message: &Stored, record: &Record) -> Change {
 }
 
 /// It keeps its due time, which applies again when it is let go. One that is waiting keeps its place until its turn.
-pub(crate) fn hold(message: &Stored) -> Option<Change> {
+pub(crate) fn hold(message: &Stored, now_ms: u64) -> Option<Change> {
     let (record, is_held) = (message.record.clone(), message.record.next_log().unwrap_or(message.log()) == Log::Held);
     (!is_held && !message.has_ended()).then(|| match message.log() {
         Log::Waiting => rewrite(message, &Record { bound_for: Some(Log::Held.to_string()), ..record }),
-        _ => relocate(message, Log::Held, record),
+        _ => relocate(message, Log::Held, record, now_ms),
     })
 }
 
@@ -40,7 +40,7 @@ pub(crate) fn unhold(message: &Stored, now_ms: u64) -> Option<Change> {
     if record.next_log() == Some(Log::Held) {
         return Some(rewrite(message, &Record { bound_for: None, ..record }));
     }
-    (message.log() == Log::Held).then(|| relocate(message, log_by_time(&mut record, now_ms), record))
+    (message.log() == Log::Held).then(|| relocate(message, log_by_time(&mut record, now_ms), record, now_ms))
 }
 
 /// Makes it ready now. A dead one starts afresh, and conflicts on its digest if an equal has taken that since.
@@ -50,10 +50,10 @@ pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
         Record { due_at_ms: None, is_cancelled: false, ..message.record.clone() },
     );
     if message.log() != Log::Dead {
-        return message.log().is_timed().then(|| relocate(message, ready, record));
+        return message.log().is_timed().then(|| relocate(message, ready, record, now_ms));
     }
     (record.attempts, record.crashes, record.expires_at_ms, record.ended_at_ms) = (0, 0, None, None);
-    let mut change = relocate(message, ready, record);
+    let mut change = relocate(message, ready, record, now_ms);
     let mut pointer = Pointer::to(message.id());
     pointer.made_at_ms = now_ms;
     change.ops.extend(message.digest().map(|path| Op::Create { path, data: codec::encode(&pointer) }));
@@ -81,13 +81,13 @@ pub(crate) fn admit(message: &Stored, turn: Option<u64>, now_ms: u64) -> Change 
     change.tally.note(Log::Waiting, -1, &message.record);
     record.dependency.iter_mut().for_each(|dependency| dependency.is_met = true);
     let log = record.next_log().unwrap_or_else(|| log_by_time(&mut record, now_ms));
-    put(&mut change, message, log, record);
+    put(&mut change, message, log, record, now_ms);
     change
 }
 
 /// Makes ready some due messages of one bucket and one priority. `bucket` is the directory's own node, as read with
 /// them. Every other change to a message there touches it, so this one condition stands for one on each.
-pub(crate) fn promote(first: &Stored, more: &[Stored], bucket: &Node) -> Change {
+pub(crate) fn promote(first: &Stored, more: &[Stored], bucket: &Node, now_ms: u64) -> Change {
     let mut change = Change::new(first.queue());
     let path = first.slot.bucket.messages.clone();
     change.ops.push(Op::Update { path, data: bucket.data.clone(), version: Some(bucket.version) });
@@ -95,7 +95,7 @@ pub(crate) fn promote(first: &Stored, more: &[Stored], bucket: &Node) -> Change 
         change.ops.push(Op::DeleteOwned { path: message.slot.path.clone() });
         change.tally.note(message.log(), -1, &message.record);
         let record = Record { due_at_ms: None, ..message.record.clone() };
-        put(&mut change, message, Log::Ready(record.priority()), record);
+        put(&mut change, message, Log::Ready(record.priority()), record, now_ms);
     }
     change
 }

@@ -24,7 +24,7 @@ struct Note {
     uids: Vec<u8>,
 }
 
-pub(super) struct Memory {
+pub(super) struct Notes {
     pub queue: Generation,
     sources: BTreeSet<Generation>,
     /// The messages in their notes.
@@ -35,13 +35,13 @@ pub(super) struct Memory {
     natives: BTreeMap<Place, Vec<Uid>>,
 }
 
-/// The condition that nothing has been imported since a [`Memory::recall`].
+/// The condition that nothing has been imported since a [`Notes::recall`].
 pub(super) struct Guard {
     source: Generation,
     version: crate::store::Version,
 }
 
-impl Memory {
+impl Notes {
     /// A note, with room for the steps that a lane adds.
     pub(super) const LOAD: Load = Load { steps: 20, conditions: 20, bytes: 80 * 1024, appended_dirs: 1 };
 

@@ -8,15 +8,15 @@ use std::io::{self, BufRead, Write};
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
-use crate::group::{LOOK_AGAIN, Signal, signal};
+use crate::signal::{LOOK_AGAIN, Signal, signal};
 
 pub const COMMAND: &str = "reap-children";
 /// Within any session timeout that a server grants, so before the messages can run again.
 const PATIENCE: Duration = Duration::from_millis(500);
 
-pub struct Reaper(Child);
+pub struct Watchdog(Child);
 
-impl Reaper {
+impl Watchdog {
     pub fn start() -> io::Result<Self> {
         let mut command = Command::new(std::env::current_exe()?);
         command.arg(COMMAND).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
@@ -49,7 +49,7 @@ impl Reaper {
     }
 }
 
-impl Drop for Reaper {
+impl Drop for Watchdog {
     fn drop(&mut self) {
         // This closes the pipe first.
         let _ = self.0.wait();
@@ -66,7 +66,10 @@ pub fn serve() -> ExitCode {
     while pipe.read_line(&mut line).is_ok_and(|read| read > 0) {
         match line.trim_end().split_once(' ').map(|(news, rest)| (news, rest, rest.parse::<i32>())) {
             Some(("?", marks, _)) => expected = Some(marks.to_owned()),
-            Some(("+", _, Ok(group))) => (_, expected) = (running.insert(group), None),
+            Some(("+", _, Ok(group))) => {
+                running.insert(group);
+                expected = None;
+            }
             Some(("-", _, Ok(group))) => _ = running.remove(&group),
             _ => {}
         }

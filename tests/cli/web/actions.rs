@@ -1,0 +1,32 @@
+//! An action changes what the operator saw, and no more.
+
+use super::http::{get, send};
+use super::serve;
+use crate::common::eventually;
+use crate::shell::Shell;
+
+on_servers!(what_came_or_moved_since_the_question_is_left_alone);
+
+async fn what_came_or_moved_since_the_question_is_left_alone(shell: Shell) {
+    let (_web, site) = serve(&shell, "coordq web").await;
+    let post = async |state: &str, form: &str| {
+        send(&site, &format!("POST /act?queue=q&state={state}"), &[&format!("Origin: http://{site}")], form).await
+    };
+    let ids = shell.ok("seq 3 | coordq publish q --lines --key k").await;
+    let ids = Vec::from_iter(ids.lines());
+    let question = post("ready", "all=Delete").await.body;
+    assert!(question.contains("Delete all 1 ready message"), "{question}");
+    let asked = question.split(r#"name="confirmed" value=""#).nth(1).unwrap().split('"').next().unwrap();
+    shell.ok(&format!("coordq publish q late && coordq cancel q {} && coordq delete q {0}", ids[0])).await;
+    assert!(post("ready", &format!("all=Delete&confirmed={asked}")).await.head.contains("&changed=0"));
+
+    let moved = post("dead", &format!("action=Delete&confirmed={asked}&id={}", ids[1])).await;
+    assert!(moved.head.contains("&changed=0&unchanged=1"), "{moved:?}");
+    assert_eq!(shell.counts().await, [2, 0, 0]);
+
+    shell.ok(r"coordq publish 'a\b' x --delay 1h && coordq publish 'a\\b' x").await;
+    eventually("it warns", async || get(&site, "/").await.body.contains(r"a\\b has 1 message to run")).await;
+    assert!(get(&site, "/").await.body.contains(r"a\b has 1 scheduled message and no consumer"));
+    let metrics = get(&site, "/metrics").await.body;
+    assert!(metrics.contains(r#"full{queue="a\\b"}"#) && metrics.contains(r#"full{queue="a\\\\b"}"#));
+}

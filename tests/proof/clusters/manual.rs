@@ -1,0 +1,34 @@
+//! The docs' URLs, and their commands for etcd.
+
+use super::cluster::Cluster;
+use crate::config::{Config, Server};
+
+const OPERATIONS: &str = include_str!("../../../docs/operations.md");
+const SECURITY: &str = include_str!("../../../docs/security.md");
+const CONFIGURATION: &str = include_str!("../../../docs/configuration.md");
+
+fn first_block<'a>(page: &'a str, language: &str) -> &'a str {
+    page.split(&format!("```{language}\n")).nth(1).unwrap().split("```").next().unwrap()
+}
+
+#[test]
+fn the_urls_are_valid() {
+    for line in [CONFIGURATION, SECURITY].into_iter().flat_map(|page| first_block(page, "text").lines()) {
+        Config::parse(line.split(' ').next().unwrap()).unwrap();
+    }
+}
+
+#[tokio::test]
+#[ignore = "starts etcd: run scripts/test"]
+async fn the_commands_for_etcd_work() {
+    let cluster = Cluster::new(Server::Etcd, 1).start(&[]).await;
+    let (mend, admit) = (first_block(OPERATIONS, "sh"), first_block(SECURITY, "sh"));
+    let script = format!(
+        "echo secret > password; etcdctl put any thing\n{mend}{admit}\
+         etcdctl user add root:root; etcdctl auth enable; etcdctl --user app:secret put /coordq/key value"
+    );
+    let mut shell = tokio::process::Command::new("sh");
+    shell.args(["-ec", &script]).current_dir(&cluster.dir).env("ETCDCTL_ENDPOINTS", cluster.address(1));
+    let output = shell.output().await.unwrap();
+    assert!(output.status.success(), "{output:?}");
+}
