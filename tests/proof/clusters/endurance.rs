@@ -109,8 +109,8 @@ async fn long_a_full_queue_fits_a_heap_of_1_gib() {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "starts ZooKeeper: run scripts/test"]
-async fn the_largest_payloads_fit_a_heap_of_1_gib() {
+#[ignore = "long: run scripts/test long_"]
+async fn long_the_largest_payloads_fit_a_heap_of_1_gib() {
     let cluster = Cluster::new(Server::ZooKeeper, 1).start(&[]).await;
     let queue = Client::connect(cluster.url("session_timeout=30s")).await.unwrap().raw_queue("q").unwrap();
     let (payload, count) = (vec![0; MAX_PAYLOAD_BYTES], Settings::default().max_bytes / MAX_PAYLOAD_BYTES as u64);

@@ -101,7 +101,8 @@ async fn near_the_quota_nothing_is_claimed_and_what_runs_is_settled() {
     let (cluster, queue) = small_etcd("quota=8MiB").await;
     assert!(queue.publish_all(["running", "ready"]).await.iter().all(Result::is_ok));
     let running = queue.poll().await.unwrap().unwrap();
-    fill(&cluster, 46).await;
+    // Well over, since etcd's figure includes pages that it is about to free.
+    fill(&cluster, 60).await;
     tokio::time::sleep(seconds(1)).await;
     says(queue.poll().await, ErrorKind::StoreFull, "over 90%");
     let (handled, _worker) = work(&queue);

@@ -16,7 +16,9 @@ use self::storm::simulate;
 use super::checker::Checker;
 use crate::sync::Lock;
 
-const DEFAULT_SEEDS: Range<u64> = 0..400;
+const DEFAULT_SEEDS: Range<u64> = 0..300;
+/// Any change deals the seeds anew, so the default goes on up to here until each rare branch is reached.
+const LAST_RESORT: u64 = 3000;
 const MOST_FAILURES: usize = 10;
 
 /// `COORDQ_SEEDS` is one seed, or a range such as `0..100000`.
@@ -40,9 +42,12 @@ fn breaches(seed: u64, shows_history: bool) -> Vec<String> {
 #[test]
 #[cfg_attr(not(tokio_unstable), ignore = "needs a seeded Tokio: run scripts/simulate")]
 fn every_seed_keeps_every_promise() {
-    let count = seeds().count();
-    let (seeds, failures, reached) = (Mutex::new(seeds()), Mutex::new(Vec::new()), Mutex::new(branches::take()));
-    let next = || seeds.locked().next().filter(|_| failures.locked().len() < MOST_FAILURES);
+    let (asked, count) = (seeds(), seeds().count());
+    let (seeds, failures, reached) = (Mutex::new(asked.start..), Mutex::new(Vec::new()), Mutex::new(branches::take()));
+    let lacks_any =
+        || asked == DEFAULT_SEEDS && branches::RARE.iter().any(|branch| !reached.locked().contains_key(*branch));
+    let is_wanted = |seed: &u64| asked.contains(seed) || *seed < LAST_RESORT && lacks_any();
+    let next = || seeds.locked().next().filter(|seed| is_wanted(seed) && failures.locked().len() < MOST_FAILURES);
     let work = || {
         while let Some(seed) = next() {
             if let [first, others @ ..] = &breaches(seed, count == 1)[..] {
@@ -57,7 +62,7 @@ fn every_seed_keeps_every_promise() {
 
     let (failures, reached) = (failures.locked(), reached.locked());
     assert!(failures.is_empty(), "to see a history, run scripts/simulate with one of {failures:?}");
-    println!("Of {count} seeds, so many reached each rare branch:");
+    println!("Of {count} seeds or more, so many reached each rare branch:");
     for &branch in branches::RARE {
         let seeds = reached.get(branch).copied().unwrap_or(0);
         println!("{seeds:>8} {branch}");
