@@ -21,6 +21,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
 COORDQ = os.environ.get("COORDQ", str(ROOT / "target/release/coordq"))
+# At the least: the timers round each half up to a millisecond.
 ADDED_ROUND_TRIP_S = 0.005
 
 # Flags of `coordq bench`.
@@ -90,7 +91,9 @@ def command_line(url):
     lines, commands = 200_000, 2000
     env = os.environ | {"COORDQ_URL": f"{url}/cli-{time.time_ns()}", "Q": COORDQ}
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "lines").write_text(("x" * 256 + "\n") * lines)
+        # A line at a time, since a child's peak memory begins at its parent's.
+        with Path(folder, "lines").open("w") as file:
+            file.writelines("x" * 256 + "\n" for _ in range(lines))
         figures = {
             "publish_small_ms": one_shot_ms("$Q publish small x"),
             "poll_small_ms": one_shot_ms("$Q poll small"),

@@ -161,7 +161,7 @@ impl Sweep {
         let queue = &self.walk.queue;
         let (ctx, engine) = (queue.client.context()?, &queue.client.engine);
         let mut slots: Vec<Slot> = piece.iter().map(|(slot, _)| slot.clone()).collect();
-        if !self.filters.is_empty() {
+        if !self.filters.go_by_headers() {
             let found = ctx.patiently(|| reading::read(&*ctx.store, &queue.name, &piece)).await?;
             let passes: BTreeMap<_, _> = found.iter().map(|info| (info.id.uid, self.filters.pass(info))).collect();
             slots.retain(|slot| passes.get(&slot.label.uid) == Some(&true));
@@ -169,7 +169,9 @@ impl Sweep {
         let (mut changed, mut failure) = (Vec::new(), None);
         while !slots.is_empty() && failure.is_none() {
             let mut messages = ctx.patiently(|| read_messages(&*ctx.store, &slots)).await?;
-            messages.retain(|message| queue.kinds.take(message.record.kind.as_deref()));
+            messages.retain(|message| {
+                queue.kinds.take(message.record.kind.as_deref()) && self.filters.pass_stored(message)
+            });
             let Some(rules) = ctx.patiently(|| Rules::read(&*ctx.store, slots[0].bucket.queue)).await? else { break };
             let planned = messages
                 .iter()
@@ -193,7 +195,7 @@ impl Sweep {
                     Err(Rejection::Fenced | Rejection::Outdated) => slots.push(message.slot.clone()),
                     // It may have committed all the same.
                     Err(Rejection::Failed(error)) => {
-                        engine.trimmer.note(&message.slot.bucket);
+                        effects.tidy_up(engine, message);
                         failure = Some(error);
                     }
                     // It was claimed, moved or removed first.

@@ -46,6 +46,11 @@ impl Effects {
         let meters = engine.ctx.meters.of(queue);
         meters.dead.increment((self.goes_to == Some(Log::Dead)).into());
         meters.completed.increment(self.completes.into());
+        self.tidy_up(engine, message);
+    }
+
+    /// Harmless if the change has not committed.
+    pub(super) fn tidy_up(&self, engine: &Engine, message: &Stored) {
         engine.trimmer.note(&message.slot.bucket);
         if self.goes_to == Some(Log::Completed) {
             engine.trimmer.note_completions(message.queue());

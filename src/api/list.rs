@@ -11,9 +11,10 @@ use serde_json::Value;
 use super::walk::Walk;
 use super::{Client, MessageInfo, Queue, State, reading};
 use crate::codec::unless_unreadable;
+use crate::env::time_from_ms;
 use crate::error::{Error, Result};
 use crate::lookup::{Located, locate};
-use crate::message::{Kinds, MessageId};
+use crate::message::{Kinds, MessageId, Stored};
 use crate::name::Name;
 
 type Times = (Bound<SystemTime>, Bound<SystemTime>);
@@ -103,14 +104,14 @@ impl<T> Queue<T> {
 }
 
 impl List {
-    /// Only those in this state, or in any of the states if called more than once. One that the queue's handle does not take
-    /// is an error.
+    /// Only those in this state, or in any of the states if called more than once.
     pub fn state(mut self, state: State) -> Self {
         self.states.push(state);
         self
     }
 
-    /// Only those of this kind, or of any of the kinds if called more than once.
+    /// Only those of this kind, or of any of the kinds if called more than once. One that the queue's handle does not
+    /// take is an error.
     pub fn kind(self, kind: &str) -> Self {
         if !self.allowed.take(Some(kind)) {
             let error = Error::invalid(format_args!("this handle of the queue does not take the kind {kind:?}"));
@@ -236,6 +237,17 @@ fn bounds(times: impl RangeBounds<SystemTime>) -> Times {
 impl Filters {
     pub(super) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    /// Whether [`pass_stored`](Self::pass_stored) can decide, so that no payload need be read.
+    pub(super) fn go_by_headers(&self) -> bool {
+        self.0.iter().all(|filter| matches!(filter, Filter::Entered(_)))
+    }
+
+    /// Leaves out the filters that need more than the message's own node.
+    pub(super) fn pass_stored(&self, message: &Stored) -> bool {
+        let entered = time_from_ms(message.record.entered_at_ms());
+        self.0.iter().all(|filter| !matches!(filter, Filter::Entered(times) if !times.contains(&entered)))
     }
 
     pub(super) fn pass(&self, info: &MessageInfo) -> bool {

@@ -16,15 +16,19 @@ const IN_HASTE: Duration = Duration::from_millis(100);
 
 pub struct Groups {
     watchdog: Watchdog,
-    /// Each that is running, and when it is to be killed, once they are all being ended in haste.
-    running: Mutex<HashMap<i32, Option<Instant>>>,
+    running: Mutex<HashMap<i32, Run>>,
 }
 
-/// Dropping it ends it in haste. Unless its message is cancelled, all the others end too, since a worker's claims are lost
-/// together. That blocks the thread, so that the commands are gone before their messages are released.
+struct Run {
+    job: Job<Raw>,
+    /// When it is to be killed, once it is being ended in haste.
+    deadline: Option<Instant>,
+}
+
+/// Dropping it ends it in haste, and with it all that are cancelled too or, if it is not, all the others, since a worker's
+/// claims are lost together. That blocks the thread, so that the commands are gone before their messages are released.
 pub struct Group<'a> {
     groups: &'a Groups,
-    job: &'a Job<Raw>,
     id: i32,
     pub leader: Child,
     is_running: bool,
@@ -35,7 +39,7 @@ impl Groups {
         Ok(Self { watchdog: Watchdog::start()?, running: Mutex::default() })
     }
 
-    pub fn spawn<'a>(&'a self, command: &mut Command, job: &'a Job<Raw>) -> io::Result<Group<'a>> {
+    pub fn spawn(&self, command: &mut Command, job: &Job<Raw>) -> io::Result<Group<'_>> {
         // It also keeps from the command the Ctrl-C that asks the worker to let it finish.
         #[cfg(unix)]
         command.process_group(0);
@@ -44,15 +48,15 @@ impl Groups {
         let leader = command.kill_on_drop(true).spawn()?;
         let id = leader.id().and_then(|id| id.try_into().ok()).unwrap_or(0);
         self.watchdog.started(id);
-        self.running().insert(id, None);
-        Ok(Group { groups: self, job, id, leader, is_running: true })
+        self.running().insert(id, Run { job: job.clone(), deadline: None });
+        Ok(Group { groups: self, id, leader, is_running: true })
     }
 
     pub fn count(&self) -> usize {
         self.running().len()
     }
 
-    fn running(&self) -> MutexGuard<'_, HashMap<i32, Option<Instant>>> {
+    fn running(&self) -> MutexGuard<'_, HashMap<i32, Run>> {
         self.running.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -84,17 +88,15 @@ impl Group<'_> {
 impl Drop for Group<'_> {
     fn drop(&mut self) {
         let mut running = self.groups.running();
-        if self.is_running {
-            let deadline = running.get(&self.id).copied().flatten().unwrap_or_else(|| {
-                let (deadline, is_cancelled) = (Instant::now() + IN_HASTE, self.job.is_cancelled());
-                for (&id, end) in
-                    running.iter_mut().filter(|(id, end)| end.is_none() && (**id == self.id || !is_cancelled))
-                {
+        if let Some(own) = running.get(&self.id).filter(|_| self.is_running) {
+            let (is_ending, is_cancelled) = (own.deadline.is_some(), own.job.is_cancelled());
+            let deadline = own.deadline.unwrap_or_else(|| Instant::now() + IN_HASTE);
+            for (&id, run) in running.iter_mut().filter(|(_, run)| !is_ending && run.deadline.is_none()) {
+                if !is_cancelled || id == self.id || run.job.is_cancelled() {
                     signal(id, Signal::Terminate);
-                    *end = Some(deadline);
+                    run.deadline = Some(deadline);
                 }
-                deadline
-            });
+            }
             while !self.is_gone() && Instant::now() < deadline {
                 std::thread::sleep(LOOK_AGAIN);
             }

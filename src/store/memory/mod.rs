@@ -32,18 +32,12 @@ pub(crate) struct Memory {
     /// The server's number for the session, until that ends.
     session_id: Mutex<Option<u64>>,
     session: watch::Sender<Session>,
-    turn: tokio::sync::Mutex<()>,
 }
 
 impl Memory {
     pub(crate) fn connect(server: Arc<Mutex<MemoryServer>>, config: &Config) -> Self {
         let session = Session { timeout: config.session_timeout, ..Session::default() };
-        let memory = Self {
-            server,
-            session_id: Mutex::new(None),
-            session: watch::Sender::new(session),
-            turn: Default::default(),
-        };
+        let memory = Self { server, session_id: Mutex::new(None), session: watch::Sender::new(session) };
         memory.reconnect();
         memory
     }
@@ -84,31 +78,33 @@ impl Memory {
         TokioClock { started: self.server.locked().started }
     }
 
-    /// Stands in for the round trip: other tasks get to run, as they would while a server works.
-    async fn reach(&self) -> Result<u64> {
-        // A connection's requests are served in order, which Tokio does not keep among those that yield.
-        let _turn = self.turn.lock().await;
+    /// Serves a request at once, so that those of one connection keep their order. Then other tasks get to run, as they
+    /// would while a reply is on its way.
+    async fn serve<T>(&self, request: impl FnOnce(&mut MemoryServer, u64) -> T) -> Result<T> {
+        let (trouble, session) = (self.session.borrow().trouble.clone(), *self.session_id.locked());
+        let session = trouble.map_or_else(|| session.ok_or_else(|| Error::unavailable("the session has expired")), Err);
+        let reply = session.map(|session| request(&mut self.server.locked(), session));
         tokio::task::yield_now().await;
-        let trouble = self.session.borrow().trouble.clone();
-        trouble
-            .map_or_else(|| self.session_id.locked().ok_or_else(|| Error::unavailable("the session has expired")), Err)
+        reply
     }
 }
 
 #[async_trait]
 impl Store for Memory {
     async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
-        let session = self.reach().await.map_err(CommitError::NotApplied)?;
-        let mut paths = HashSet::with_capacity(ops.len());
-        let is_valid =
-            ops.iter().all(|op| matches!(op, Op::Append { .. }) || op.paths().iter().all(|path| paths.insert(path)));
-        if !is_valid || !self.fits(Load::of(ops) + Load::of_reads(then_read)) {
-            let cause = "the memory store refused a transaction that is too large or names a node twice";
-            return Err(CommitError::NotApplied(Error::new(ErrorKind::Refused, cause)));
-        }
-        let mut server = self.server.locked();
-        let committed = server.commit(ops, session).ok_or(CommitError::Conflict)?;
-        Ok(Committed { read: Some(then_read.iter().map(|path| server.tree.read(path)).collect()), ..committed })
+        let transact = |server: &mut MemoryServer, session| {
+            let mut paths = HashSet::with_capacity(ops.len());
+            let is_valid = ops
+                .iter()
+                .all(|op| matches!(op, Op::Append { .. }) || op.paths().iter().all(|path| paths.insert(path)));
+            if !is_valid || !self.fits(Load::of(ops) + Load::of_reads(then_read)) {
+                let cause = "the memory store refused a transaction that is too large or names a node twice";
+                return Err(CommitError::NotApplied(Error::new(ErrorKind::Refused, cause)));
+            }
+            let committed = server.commit(ops, session).ok_or(CommitError::Conflict)?;
+            Ok(Committed { read: Some(then_read.iter().map(|path| server.tree.read(path)).collect()), ..committed })
+        };
+        self.serve(transact).await.map_err(CommitError::NotApplied)?
     }
 
     fn fits(&self, load: Load) -> bool {
@@ -120,33 +116,30 @@ impl Store for Memory {
     }
 
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], _: Freshness) -> Result<Snapshot> {
-        self.reach().await?;
-        Ok(self.server.locked().snapshot(nodes, dirs))
+        self.serve(|server, _| server.snapshot(nodes, dirs)).await
     }
 
     async fn watch(&self, target: Target) -> Result<Watch> {
         let link = self.session.borrow().link;
-        self.reach().await?;
-        let event = self.server.locked().watch(target);
+        let event = self.serve(|server, _| server.watch(target)).await?;
         Ok(Session::or_link_changed(self.session(), link, Box::pin(event.map(|_| Vec::new()))))
     }
 
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
-        let session = self.reach().await?;
-        let mut server = self.server.locked();
-        let now_ms = server.clock_ms();
-        server.commit(&[Op::Create { path: path.clone(), data: now_ms.to_be_bytes().to_vec().into() }], session);
-        Ok(server.stamp_left(path, age, now_ms).is_some_and(|left| left.is_zero()))
+        let stamp = |server: &mut MemoryServer, session| {
+            let now_ms = server.clock_ms();
+            server.commit(&[Op::Create { path: path.clone(), data: now_ms.to_be_bytes().to_vec().into() }], session);
+            server.stamp_left(path, age, now_ms).is_some_and(|left| left.is_zero())
+        };
+        self.serve(stamp).await
     }
 
     async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>> {
-        self.reach().await?;
-        let server = self.server.locked();
-        Ok(server.stamp_left(path, age, server.clock_ms()))
+        self.serve(|server, _| server.stamp_left(path, age, server.clock_ms())).await
     }
 
     async fn create_root(&self) -> Result<()> {
-        self.reach().await.map(drop)
+        self.serve(|_, _| ()).await
     }
 
     fn session(&self) -> watch::Receiver<Session> {

@@ -7,6 +7,7 @@ use coordq::{Client, Failure, StreamExt};
 use futures::future::{ready, try_join_all};
 use futures::{TryStreamExt, stream};
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
 use tokio::time::sleep;
 
 use super::Figures;
@@ -32,23 +33,33 @@ pub async fn measure(load: &Load<'_>, url: &str, publish_per_s: f64) -> Result<F
     Ok(figures)
 }
 
-/// Runs `tasks` at once, each of which awaits `step` until all have done `count`. Returns the rate.
-async fn in_tasks<T>(tasks: usize, count: usize, step: impl AsyncFn() -> coordq::Result<T>) -> Result<f64> {
-    let (start, step) = (Instant::now(), &step);
-    let task = async |number| {
-        for _ in (number..count).step_by(tasks) {
-            step().await?;
-        }
-        Ok::<_, coordq::Error>(())
-    };
-    stream::FuturesUnordered::from_iter((0..tasks).map(task)).try_collect::<()>().await?;
+/// Publishes `count` messages from tasks that each await one at a time. Returns the rate.
+async fn in_tasks(load: &Load<'_>, tasks: usize, count: usize) -> Result<f64> {
+    let (start, mut running) = (Instant::now(), JoinSet::new());
+    for number in 0..tasks {
+        let (queue, payload) = (load.queue().clone(), load.payload.clone());
+        running.spawn(async move {
+            for _ in (number..count).step_by(tasks) {
+                queue.publish(&payload[..]).await?;
+            }
+            Ok(())
+        });
+    }
+    running.join_all().await.into_iter().collect::<coordq::Result<()>>()?;
+    Ok(per_second(count, start))
+}
+
+async fn in_turn<T>(count: usize, step: impl AsyncFn() -> coordq::Result<T>) -> Result<f64> {
+    let start = Instant::now();
+    for _ in 0..count {
+        step().await?;
+    }
     Ok(per_second(count, start))
 }
 
 async fn one_by_one(load: &Load<'_>) -> Result<Figures> {
-    let (queue, payload, few) = (load.queue(), &load.payload[..], load.messages().min(FEW));
-    let publish = async || queue.publish(payload).await;
-    let (alone, mut figures) = (in_tasks(1, 2 * few, publish).await?, Figures::new());
+    let (queue, few) = (load.queue(), load.messages().min(FEW));
+    let (alone, mut figures) = (in_tasks(load, 1, 2 * few).await?, Figures::new());
     let poll = async || try_join_all(queue.poll().await?.map(|delivery| delivery.ack())).await;
     let transact = async || {
         let (delivery, mut transaction) = (queue.poll().await?, load.clients[0].transaction());
@@ -56,9 +67,9 @@ async fn one_by_one(load: &Load<'_>) -> Result<Figures> {
         transaction.commit().await
     };
     figures.push(("publish_1_task_per_s", alone));
-    figures.push(("poll_per_s", in_tasks(1, few, poll).await?));
-    figures.push(("poll_transact_per_s", in_tasks(1, few, transact).await?));
-    figures.push(("publish_64_tasks_per_s", in_tasks(TASKS, load.messages(), publish).await?));
+    figures.push(("poll_per_s", in_turn(few, poll).await?));
+    figures.push(("poll_transact_per_s", in_turn(few, transact).await?));
+    figures.push(("publish_64_tasks_per_s", in_tasks(load, TASKS, load.messages()).await?));
     let (start, subscription) = (Instant::now(), queue.subscribe().limit(load.messages() as u64).await?);
     subscription
         .map_ok(|delivery| delivery.ack())
@@ -85,10 +96,11 @@ async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
     let keyed = round(load, |number| queue.publish(payload).key(&(number % KEYS).to_string())).await?;
     topic.bind(queue).await?;
     let [fanned, plain] = round(load, |_| topic.publish(payload)).await?;
-    // Far enough ahead for all to be published first, even at a third of the plain rate.
-    let due = SystemTime::now() + Duration::from_secs_f64(1.0 + 3.0 * load.messages() as f64 / publish_per_s);
+    // Far enough ahead for all to be published first, even at a quarter of the plain rate.
+    let due = SystemTime::now() + Duration::from_secs_f64(2.0 + 4.0 * load.messages() as f64 / publish_per_s);
     let delayed = load.publish(Some(due)).await?;
-    sleep(due.duration_since(SystemTime::now()).unwrap_or_default()).await;
+    sleep(due.duration_since(SystemTime::now()).map_err(|_| Exit::failed("some were due before all were published"))?)
+        .await;
     Ok(vec![
         ("publish_titled_per_s", titled[0]),
         ("drain_titled_per_s", titled[1]),
@@ -102,7 +114,7 @@ async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
     ])
 }
 
-/// From the end of a frozen consumer's grace until the last of its locks is released.
+/// At most this long from the end of a frozen consumer's grace until the last of its locks is released.
 async fn recovery(load: &Load<'_>, url: &str) -> Result<Duration> {
     let (queue, count) = (load.queue(), load.messages().min(MAX_ORPHANS));
     queue
@@ -113,17 +125,23 @@ async fn recovery(load: &Load<'_>, url: &str) -> Result<Duration> {
     let _thaw = claim_and_freeze(url.to_owned(), queue.name().to_owned(), count).await?;
     let grace = load.clients[0].workers().await?.first().map(|worker| worker.grace).unwrap_or_default();
     let _observer = queue.only_kinds(["none"])?.subscribe().await?;
+    // It came to hold at some time in that span.
     let until = async |holds: fn(coordq::Stats) -> bool| {
-        while !holds(queue.stats().await?) {
+        let mut not_yet = Instant::now();
+        loop {
+            let asked = Instant::now();
+            if holds(queue.stats().await?) {
+                return Ok::<_, coordq::Error>(not_yet..Instant::now());
+            }
+            not_yet = asked;
             sleep(Duration::from_millis(20)).await;
         }
-        Ok::<_, coordq::Error>(Instant::now())
     };
     until(|stats| stats.consumers == 2).await?;
     let suspected = until(|stats| stats.consumers == 1).await?;
     let recovered = until(|stats| stats.running == 0).await?;
     queue.clear_all().await?;
-    Ok((recovered - suspected).saturating_sub(grace))
+    Ok((recovered.end - suspected.start).saturating_sub(grace))
 }
 
 /// Takes `count` messages on a runtime of its own, which then stands still until the result is dropped.
@@ -158,7 +176,9 @@ async fn inspection(load: &Load<'_>) -> Result<Figures> {
     let (get, stats) = (async || queue.get(id).await, async || queue.stats().await);
     let mut figures = vec![("get_small_ms", median_ms(get).await?), ("stats_small_ms", median_ms(stats).await?)];
     load.publish(None).await?;
+    let id = queue.publish(payload).await?.id();
     load.publish(None).await?;
+    let get = async || queue.get(id).await;
     figures.extend([("get_large_ms", median_ms(get).await?), ("stats_large_ms", median_ms(stats).await?)]);
     Ok(figures)
 }

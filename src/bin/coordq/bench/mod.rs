@@ -14,7 +14,7 @@ use crate::exit::{Exit, Result};
 use crate::output::Output;
 use crate::parse;
 
-/// Time publishing, draining and latency, with default settings, on queues of its own that it removes
+/// Time publishing, draining and latency, on queues of its own that it removes; their limits are lifted
 #[derive(clap::Args)]
 #[command(after_help = "It publishes and drains twice, and reports the second round: the first warms the servers.")]
 pub struct Args {

@@ -57,7 +57,11 @@ pub async fn measure(load: &Load<'_>) -> Result<Figures> {
         done.cancel();
         Ok(figures)
     };
-    Ok(tokio::try_join!(load.work(handler, &done), measure)?.1)
+    let (logs, mut figures) = tokio::try_join!(load.work(handler, &done), measure)?;
+    // Only ZooKeeper counts these among its writes, but they cost etcd as much.
+    figures
+        .push(("lost_races_per_message", logs.iter().map(|log| log.lost_races as f64).sum::<f64>() / SAMPLES as f64));
+    Ok(figures)
 }
 
 fn processor_time() -> Option<Duration> {

@@ -15,6 +15,8 @@ use serde::Deserialize;
 use super::page::{Fault, Page};
 use super::queue::Selection;
 use super::{Shared, links, show};
+use crate::bulk::entered_by;
+use crate::maybe::Maybe;
 
 const CHANGES_AT_ONCE: usize = 16;
 const CANCEL_REASON: &str = "cancelled from the dashboard";
@@ -111,9 +113,19 @@ impl Action {
         Self::ALL.into_iter().find(|action| action.label().eq_ignore_ascii_case(label))
     }
 
-    /// Whether it changed the message, which must still be in the state in which it was `shown`.
-    async fn on_one(self, queue: Queue<Raw>, id: MessageId, shown: State) -> coordq::Result<bool> {
-        if queue.get(id).await?.is_none_or(|message| message.state != shown) {
+    /// Whether it changed the message, which must have stayed in the state in which it was `shown` since it was `asked` about.
+    async fn on_one(
+        self,
+        queue: Queue<Raw>,
+        id: MessageId,
+        shown: State,
+        asked: Option<SystemTime>,
+    ) -> coordq::Result<bool> {
+        if queue
+            .get(id)
+            .await?
+            .is_none_or(|message| message.state != shown || asked.is_some_and(|asked| message.entered_at > asked))
+        {
             return Ok(false);
         }
         let amended = match self {
@@ -178,18 +190,16 @@ pub async fn act(site: Shared, Query(selection): Query<Selection>, body: Bytes) 
         return ask(&queue, action, &form, &selection).await.map(IntoResponse::into_response);
     }
     let state = selection.state()?;
+    let asked = form.confirmed_at.map(|ms| SystemTime::UNIX_EPOCH + Duration::from_millis(ms));
     let changes = match action {
         Action::Pause | Action::Resume => {
             let switch =
                 async move { if action == Action::Pause { queue.pause().await } else { queue.resume().await } };
             stream::once(switch.map_ok(|()| true)).boxed()
         }
-        _ if form.is_for_all => {
-            let asked = SystemTime::UNIX_EPOCH + Duration::from_millis(form.confirmed_at.unwrap_or(0));
-            action.on_all(selection.list(&queue)?.entered(..=asked))
-        }
+        _ if form.is_for_all => action.on_all(selection.list(&queue)?.maybe(asked, entered_by)),
         _ => stream::iter(form.ids.clone())
-            .map(move |id| action.on_one(queue.clone(), id, state))
+            .map(move |id| action.on_one(queue.clone(), id, state, asked))
             .buffered(CHANGES_AT_ONCE)
             .boxed(),
     };

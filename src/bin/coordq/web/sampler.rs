@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use coordq::{Client, Space, Stats};
-use futures::future::try_join_all;
+use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
@@ -15,6 +15,8 @@ pub const INTERVAL: Duration = Duration::from_secs(2);
 pub const HISTORY: Duration = Duration::from_secs(300);
 /// Counts that take longer than this would be old when they came.
 const PATIENCE: Duration = Duration::from_secs(10);
+
+const READS_AT_ONCE: usize = 16;
 
 pub struct Sampler {
     latest: watch::Receiver<Result<Arc<Sample>, String>>,
@@ -112,7 +114,7 @@ impl Sample {
             self.queues.entry(name).or_insert(series).add(stats, taken, follows_gap);
         }
         (self.taken, self.space, self.unreadable, self.overdue) = (taken, space, unreadable, overdue);
-        self.good_until = Instant::now() + 3 * INTERVAL + 4 * taken.elapsed();
+        self.good_until = Instant::now() + 4 * INTERVAL + 4 * taken.elapsed();
         Ok(Arc::new(self.clone()))
     }
 }
@@ -136,7 +138,8 @@ async fn count(client: &Client) -> coordq::Result<Counts> {
         Ok::<_, coordq::Error>(crons.iter().any(|cron| cron.is_due).then_some(name))
     };
     let unattended = queues.iter().filter(|(_, stats)| stats.consumers == 0 && !stats.paused);
-    let overdue = try_join_all(Vec::from_iter(unattended.map(|(name, _)| if_overdue(name.clone())))).await?;
+    let checks = Vec::from_iter(unattended.map(|(name, _)| if_overdue(name.clone())));
+    let overdue: Vec<_> = stream::iter(checks).buffered(READS_AT_ONCE).try_collect().await?;
     Ok(Counts { queues, unreadable: missing, overdue: overdue.into_iter().flatten().collect() })
 }
 
