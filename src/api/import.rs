@@ -204,7 +204,7 @@ impl Import {
                 tally += change.tally;
                 tally += next.tally;
                 match check_limits(&census, &tally) {
-                    _ if taken > 0 && !ctx.store.fits_batch(load) => break,
+                    _ if taken > 0 && !ctx.store.fits(load) => break,
                     Err(_) if taken > 0 => break,
                     within => within?,
                 }

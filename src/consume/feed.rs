@@ -31,8 +31,8 @@ use crate::store::{Freshness, Load, Store, Target, Watch};
 use crate::sync::Lock;
 use crate::upkeep::{Observer, Roster};
 
-/// Beyond this, a larger claim is no faster.
-const MAX_CLAIM: usize = 512;
+/// A whole bucket.
+const MAX_CLAIM: usize = 1000;
 /// The least that an idle consumer leaves a message to the one that it prefers.
 const SHORTEST_IDLE_WAIT: Duration = Duration::from_millis(10);
 /// How long one with work of its own does, in a small fleet.
@@ -204,7 +204,8 @@ impl Feed {
 
     /// Where jobs are quick the store is what limits them, and a large fleet must not spend it on looking back.
     fn busy_wait(&self) -> Duration {
-        BUSY_WAIT * if self.source.inbox.is_brisk() { self.peers.count().div_ceil(SMALL_FLEET) as u32 } else { 1 }
+        BUSY_WAIT
+            * if self.source.inbox.is_brisk() { self.peers.count().div_ceil(SMALL_FLEET).min(3) as u32 } else { 1 }
     }
 
     fn idle_wait(&self) -> Duration {

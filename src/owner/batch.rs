@@ -107,8 +107,7 @@ impl<'a> Batch<'a> {
             load = load + self.open(part, change.also.is_empty(), &tails, &mut extras);
             load = load + self.load_of(part, change.parts().take(index), &mut extras);
         }
-        let store = &self.ctx.store;
-        if !(store.fits_batch(load) || self.is_empty() && store.fits(load)) {
+        if !self.ctx.store.fits(load) {
             return Some(member);
         }
         if !member.mark_sent() {

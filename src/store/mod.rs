@@ -43,11 +43,6 @@ pub(crate) trait Store: Send + Sync {
     /// Whether a transaction of this size is within the store's limits.
     fn fits(&self, load: Load) -> bool;
 
-    /// The most bytes in a transaction that could as well be several.
-    fn batch_bytes(&self) -> usize {
-        usize::MAX
-    }
-
     /// The version that an update will give a node at `version`, if that can be told beforehand.
     fn next_version(&self, version: Version) -> Option<Version>;
 
@@ -107,10 +102,6 @@ pub(crate) trait Store: Send + Sync {
 impl dyn Store {
     pub(crate) async fn commit(&self, ops: &[Op]) -> Result<Committed, CommitError> {
         self.transact(ops, &[]).await
-    }
-
-    pub(crate) fn fits_batch(&self, load: Load) -> bool {
-        load.bytes <= self.batch_bytes() && self.fits(load)
     }
 
     pub(crate) async fn read(&self, path: &Path, freshness: Freshness) -> Result<Option<Node>> {

@@ -313,7 +313,7 @@ impl<'a> Timetable<'a> {
             let (first, more) = messages.split_first()?;
             let change = transition::promote(first, more, bucket, self.ctx.env.now_ms());
             let load = change.load(&first.slot.bucket.messages) + Load::of_dirs(&change.ops) + SPARE;
-            if self.ctx.store.fits_batch(load) || more.is_empty() {
+            if self.ctx.store.fits(load) || more.is_empty() {
                 return Some((change, messages));
             }
             messages.truncate(messages.len().div_ceil(2));

@@ -130,10 +130,6 @@ impl Store for Faulty {
         self.inner.fits(load)
     }
 
-    fn batch_bytes(&self) -> usize {
-        self.inner.batch_bytes()
-    }
-
     fn next_version(&self, version: Version) -> Option<Version> {
         self.inner.next_version(version)
     }

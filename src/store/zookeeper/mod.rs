@@ -22,15 +22,18 @@ use super::probe::{Greeter, field, seconds_ahead};
 use super::{
     CommitError, Committed, Description, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch,
 };
-use crate::config::{Cluster, Config, Server};
+use crate::config::{Cluster, Config, MAX_ROOT_BYTES, Server};
 use crate::env::time_from_ms;
 use crate::error::Result;
 
 /// The server drops the connection, with no error code, on a request of 1 MiB. Its own log record of a multi is a
 /// little larger than the request and has the same limit, so this leaves a margin.
 const MAX_REQUEST_BYTES: usize = 960 * 1024;
-/// Each member keeps its last 500 transactions in its heap, in three forms. At the limit above, that is 1.4 GiB.
-const BATCH_BYTES: usize = 256 * 1024;
+/// Each member keeps its last 500 transactions in its heap, in three forms. At the limit above that would be 1.4 GiB,
+/// so they are kept to this on average.
+const AVERAGE_BYTES: usize = 200 * 1024;
+/// From about here on, the JVM rounds an array up to a whole MiB.
+const HUMONGOUS_BYTES: usize = 500 * 1024;
 
 pub(super) struct ZooKeeper {
     /// Lends a client that is confined to the root.
@@ -58,7 +61,7 @@ impl Store for ZooKeeper {
             let reach = Reach::to(client, &self.root, ops.iter().map(Op::path));
             // A session's requests are served in order, so the read can go before the write is answered.
             let (write, read) = (multi::write(&reach, &self.access, ops), multi::read(&reach, then_read, &[]));
-            let (committed, read, ()) = tokio::join!(biased; write, read, dilute(&reach.client, ops));
+            let (committed, read, ()) = tokio::join!(biased; write, read, dilute(&reach.client, &self.root, ops));
             Ok(Committed { read: read.ok().map(|snapshot| snapshot.nodes), ..committed? })
         };
         self.keeper.call(transact).await?
@@ -66,10 +69,6 @@ impl Store for ZooKeeper {
 
     fn fits(&self, load: Load) -> bool {
         load.bytes + load.steps * self.access.acl_bytes() <= MAX_REQUEST_BYTES
-    }
-
-    fn batch_bytes(&self) -> usize {
-        BATCH_BYTES
     }
 
     fn next_version(&self, version: Version) -> Option<Version> {
@@ -183,19 +182,19 @@ impl Store for ZooKeeper {
     }
 }
 
-/// Follows a transaction that is larger than a batch with some that do nothing, which push large ones out of the 500 that
-/// the servers keep. It counts double, since the JVM rounds an array of that size up to whole regions of its heap.
-async fn dilute(client: &zk::Client, ops: &[Op]) {
-    let bytes: usize = ops.iter().map(|op| op.load().bytes).sum();
+/// Follows a large transaction with some that do nothing, which share its write to the disk and keep the average down.
+async fn dilute(client: &zk::Client, root: &str, ops: &[Op]) {
+    let load = ops.iter().map(Op::load).fold(Load::default(), |sum, load| sum + load);
+    // A load allows for the longest root.
+    let bytes = load.bytes - (load.steps + load.conditions) * MAX_ROOT_BYTES.saturating_sub(root.len());
+    let in_heap = if bytes < HUMONGOUS_BYTES { bytes } else { 1 << 20 };
     let nothing = async |_| {
         let mut multi = client.new_multi_writer();
         if multi.add_check_version("/", -1).is_ok() {
             let _ = multi.commit().await;
         }
     };
-    if bytes > BATCH_BYTES {
-        join_all((0..2 * bytes / BATCH_BYTES).map(nothing)).await;
-    }
+    join_all((0..in_heap / AVERAGE_BYTES).map(nothing)).await;
 }
 
 /// Watches are one-shot, because the client does not restore persistent ones after a reconnect.

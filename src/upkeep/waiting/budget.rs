@@ -26,7 +26,7 @@ impl<'a> Budget<'a> {
     /// Whether less than one `part` of it is spent.
     pub(super) fn is_under(&self, part: usize) -> bool {
         // At most every third transaction is the usher's, so it can take twice the usual.
-        self.store.fits(self.spent * part + SLACK) && self.spent.bytes * part / 2 <= self.store.batch_bytes()
+        self.store.fits(self.spent * part + SLACK)
     }
 
     pub(super) fn spend_on(&mut self, change: &Change) {
