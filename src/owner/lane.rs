@@ -31,6 +31,9 @@ const MAX_CACHED: usize = 4096;
 const LINGER: Duration = Duration::from_millis(8);
 const TRICKLE: usize = 16;
 
+/// This much waiting is worth a second transaction in flight, however few messages it is.
+const FOLLOW_BYTES: usize = 256 * 1024;
+
 type Tails = BTreeMap<LogKey, Tail>;
 type Replies = FuturesOrdered<BoxFuture<'static, Reply>>;
 
@@ -177,7 +180,9 @@ impl Lane {
     /// Sends a second transaction that can only commit after `ahead`, if the load calls for it and the store allows.
     /// ZooKeeper prepares one while it applies another. With other publishers about, it is kept busy anyway.
     fn follow(&mut self, writer: usize, ahead: &Plan, replies: &mut Replies) -> Option<(usize, Plan)> {
-        let is_loaded = self.waiting.len() as u64 >= self.ctx.bucket_size / 4;
+        let is_loaded = self.waiting.len() as u64 >= self.ctx.bucket_size / 4
+            || self.waiting.iter().flat_map(|member| &member.change.ops).map(|op| op.load().bytes).sum::<usize>()
+                >= FOLLOW_BYTES;
         let is_alone = ahead.tails.keys().all(|key| self.tails.get(key).is_some_and(|tail| !tail.is_shared));
         if self.writers.len() < 2 || !is_loaded || !is_alone {
             return None;
