@@ -31,7 +31,7 @@ use crate::error::Result;
 const MAX_REQUEST_BYTES: usize = 960 * 1024;
 /// Each member keeps its last 500 transactions in its heap, in three forms. At the limit above that would be 1.4 GiB,
 /// so they are kept to this on average.
-const AVERAGE_BYTES: usize = 200 * 1024;
+const AVERAGE_BYTES: usize = 160 * 1024;
 /// From about here on, the JVM rounds an array up to a whole MiB.
 const HUMONGOUS_BYTES: usize = 500 * 1024;
 

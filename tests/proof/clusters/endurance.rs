@@ -93,7 +93,9 @@ async fn long_a_full_queue_fits_a_heap_of_1_gib() {
     stream::iter(0..max_messages).map(publish).buffered(4000).for_each(async |outcome| _ = outcome.unwrap()).await;
     assert_eq!(publish(max_messages).await.unwrap_err().kind(), ErrorKind::QueueFull);
     let promoter = queue.only_kinds(["another"]).unwrap().subscribe().await.unwrap();
-    eventually("all are ready", async || counts(&queue).await.0 == max_messages).await;
+    for fifths in 1..=5 {
+        eventually("more are ready", async || counts(&queue).await.0 >= max_messages * fifths / 5).await;
+    }
     drop(promoter);
 
     let pid = std::fs::read_to_string(cluster.pid_file(0)).unwrap();
