@@ -95,7 +95,11 @@ pub(crate) async fn follow(mut session: watch::Receiver<Session>) -> std::conver
     let states = ["disconnected", "connected"].map(|state| gauge!("coordq_clients", "state" => state));
     let (lost, mut epoch) = (counter!("coordq_sessions_lost_total"), session.borrow().epoch);
     loop {
-        let (is_connected, current) = (session.borrow().trouble.is_none(), session.borrow().epoch);
+        // Borrowed once: a second borrow would wait behind a sender that waits for the first.
+        let (is_connected, current) = {
+            let session = session.borrow();
+            (session.trouble.is_none(), session.epoch)
+        };
         lost.increment(current - std::mem::replace(&mut epoch, current));
         let counted = Counted(states[usize::from(is_connected)].clone());
         counted.0.increment(1);

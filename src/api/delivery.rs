@@ -8,7 +8,7 @@ use std::time::{Duration, SystemTime};
 use serde::Serialize;
 use serde_json::{Map, Value};
 
-use super::{FromPayload, IntoResult};
+use super::{FromPayload, IntoResult, State};
 use crate::consume::{Claim, Settling, Task};
 use crate::env::time_from_ms;
 use crate::error::{Error, ErrorKind, Result};
@@ -220,6 +220,22 @@ impl<T> Job<T> {
     pub fn lost(&self) -> impl Future<Output = ()> + Send + use<T> {
         let task = self.task.clone();
         async move { task.halted().await }
+    }
+
+    /// Completes when the store has answered the settle of this run, with the state that the message went to:
+    /// [`State::Ready`] after a release. A worker settles after its handler has returned, so a handler must pass this
+    /// future to another task rather than await it. Dropping the future has no effect.
+    ///
+    /// # Errors
+    /// As for the settles of a [`Delivery`], but it waits through any outage. `Unsupported` for a job that a test has built.
+    pub fn settled(&self) -> impl Future<Output = Result<State>> + Send + use<T> {
+        let task = self.task.clone();
+        async move {
+            if task.tenure.rulebook.is_none() {
+                return Err(Error::new(ErrorKind::Unsupported, "a job that a test has built is never settled"));
+            }
+            task.settled.wait().await.clone().map(|log| State::of(log, false))
+        }
     }
 
     /// Whether a cancel is why [`lost`](Self::lost) has completed.

@@ -10,8 +10,7 @@ use tokio::time::{Instant, timeout};
 use super::lock::{Grant, HeldLock, Hold, Intent, Parting};
 use super::source::Source;
 use super::task::Task;
-use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::message::transition::{self, Verdict};
 use crate::message::{Change, Stored};
 use crate::owner::{Outcome, Rejection};
@@ -141,7 +140,7 @@ impl Drop for Claim {
 impl Settling {
     /// Waits for the store's answer, up to the request timeout.
     pub(crate) async fn confirmed(self) -> Result<()> {
-        let Engine { ctx, closing, .. } = &*self.source.engine;
+        let ctx = &self.source.engine.ctx;
         let outcome = match ctx.in_time(answered(self.outcome)).await {
             Ok(Ok(outcome)) => outcome,
             Ok(Err(_)) => Err(Rejection::unknown(Error::closed())),
@@ -150,15 +149,7 @@ impl Settling {
                 _ => Err(Rejection::unknown(timed_out)),
             },
         };
-        outcome.map(drop).map_err(|rejection| match rejection {
-            Rejection::Fenced if closing.is_cancelled() => Error::closed(),
-            Rejection::Fenced => Error::claim_lost(),
-            Rejection::Conflict { .. } | Rejection::Outdated => {
-                Error::new(ErrorKind::Unreadable, "the message's nodes were changed by hand")
-            }
-            Rejection::QueueGone => self.source.destroyed(),
-            Rejection::Failed(error) => error,
-        })
+        outcome.map(drop).map_err(|rejection| self.source.refused_settle(rejection))
     }
 
     /// Waits for the store's answer, whatever it is and however long it takes.

@@ -81,7 +81,7 @@ impl Errand for Leaving {
         let source = &self.grant.source;
         let (trimmer, queue) = (&source.engine.trimmer, source.queue());
         if let Some(task) =
-            self.task.filter(|_| self.goes_to == Some(Log::Dead) && self.started.is_some() && outcome.is_ok())
+            self.task.as_ref().filter(|_| self.goes_to == Some(Log::Dead) && self.started.is_some() && outcome.is_ok())
         {
             tracing::warn!(queue = ?task.queue, id = %task.message.id(), cancelled = self.is_cancelled, "a message is dead");
         }
@@ -107,9 +107,18 @@ impl Errand for Leaving {
             trimmer.note_cancels(queue);
         }
         trimmer.note(&self.slot.bucket);
-        source.inbox.unlocked();
         let outcome = outcome
             .and_then(|applied| if self.is_cancelled { Err(Rejection::Failed(cancelled())) } else { Ok(applied) });
+        if let Some(task) = &self.task {
+            let unmoved =
+                if matches!(self.parting.intent, Intent::Settle(_)) { Log::Completed } else { task.message.log() };
+            let _ = task.settled.set(match &outcome {
+                Ok(_) => Ok(self.goes_to.unwrap_or(unmoved)),
+                Err(rejection) => Err(source.refused_settle(rejection.clone())),
+            });
+        }
+        // Last, so that a worker which waits for its locks to go finds every outcome recorded.
+        source.inbox.unlocked();
         self.parting.tell(outcome);
     }
 }

@@ -17,7 +17,7 @@ use crate::log::Page;
 use crate::message::{Kinds, Label};
 use crate::meters::QueueMeters;
 use crate::name::Name;
-use crate::owner::{Stake, Standing};
+use crate::owner::{Rejection, Stake, Standing};
 use crate::store::Store;
 use crate::sync::Lock;
 use crate::token::{Digest, Generation, Uid};
@@ -126,6 +126,19 @@ impl Source {
 
     pub(super) fn set_rank(&self, rank: usize) {
         self.rank.store(rank, Ordering::Relaxed);
+    }
+
+    /// What to tell the user of a settle that did not commit.
+    pub(super) fn refused_settle(&self, rejection: Rejection) -> Error {
+        match rejection {
+            Rejection::Fenced if self.engine.closing.is_cancelled() => Error::closed(),
+            Rejection::Fenced => Error::claim_lost(),
+            Rejection::Conflict { .. } | Rejection::Outdated => {
+                Error::new(ErrorKind::Unreadable, "the message's nodes were changed by hand")
+            }
+            Rejection::QueueGone => self.destroyed(),
+            Rejection::Failed(error) => error,
+        }
     }
 
     pub(super) fn destroyed(&self) -> Error {

@@ -3,11 +3,14 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::lock::Hold;
 use super::rulebook::Rulebook;
+use crate::error::Result;
+use crate::layout::Log;
 use crate::message::{Stored, transition};
 use crate::name::Name;
 use crate::owner::{Outcome, Term};
@@ -24,6 +27,8 @@ pub(crate) struct Task {
     /// The message's fields, once the handler has changed them.
     pub fields: Mutex<Option<String>>,
     pub(super) hold: Mutex<Hold>,
+    /// The log that the message is in once the store has answered its settle.
+    pub settled: SetOnce<Result<Log>>,
     progress: Mutex<Progress>,
 }
 
@@ -55,8 +60,8 @@ impl Tenure {
 impl Task {
     /// It has no lock yet.
     pub(crate) fn new(message: Stored, queue: Name, token: u64, max_attempts: u32, tenure: Arc<Tenure>) -> Self {
-        let (fields, hold, progress) = Default::default();
-        Self { message, queue, token, max_attempts, tenure, fields, hold, progress }
+        let (fields, hold, settled, progress) = Default::default();
+        Self { message, queue, token, max_attempts, tenure, fields, hold, settled, progress }
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
