@@ -34,20 +34,22 @@ pub(crate) fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
 
 /// For a node that others can do without: says that it is being left alone, and goes on.
 pub(crate) fn or_report<T>(decoded: Result<T>) -> Option<T> {
-    /// Such nodes are met again at every look, and are reported once until there have been this many.
+    decoded.inspect_err(|error| warn_once("leaving a node alone", error)).ok()
+}
+
+/// For an error that is met again at every look.
+pub(crate) fn warn_once(what: &str, error: &Error) {
+    /// After this many, each may be reported again.
     const REMEMBERED: usize = 1000;
     static REPORTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
-    let report = |error: &Error| {
-        let mut reported = REPORTED.locked();
-        if reported.len() >= REMEMBERED {
-            reported.clear();
-        }
-        if reported.insert(error.to_string()) {
-            drop(reported);
-            tracing::warn!(%error, "leaving a node alone");
-        }
-    };
-    decoded.inspect_err(report).ok()
+    let mut reported = REPORTED.locked();
+    if reported.len() >= REMEMBERED {
+        reported.clear();
+    }
+    if reported.insert(format!("{what}: {error}")) {
+        drop(reported);
+        tracing::warn!(%error, "{what}");
+    }
 }
 
 /// `parsed` is what was made of the name of a node in `dir`. If that is nothing, the node is reported.

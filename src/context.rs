@@ -3,7 +3,6 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use tokio::sync::Mutex;
 use tokio::time::timeout;
 
 use crate::config::Config;
@@ -11,6 +10,7 @@ use crate::env::{Env, System};
 use crate::error::{Error, Result};
 use crate::meters::Meters;
 use crate::propagator::Propagator;
+use crate::quarantine::Quarantine;
 use crate::space::Gauge;
 use crate::store::Store;
 
@@ -18,7 +18,7 @@ use crate::store::Store;
 pub(crate) const LOOK_ANYWAY: Duration = Duration::from_secs(15);
 
 /// One for the whole process, since that is what a message kills.
-static SUSPECT_TURN: LazyLock<Arc<Mutex<()>>> = LazyLock::new(Arc::default);
+static QUARANTINE: LazyLock<Arc<Quarantine>> = LazyLock::new(Arc::default);
 
 pub(crate) struct Context {
     pub store: Arc<dyn Store>,
@@ -31,8 +31,7 @@ pub(crate) struct Context {
     pub host: String,
     /// What the user calls this client, or nothing.
     pub name: String,
-    /// Held while running a message that is suspected of killing its process.
-    pub suspect_turn: Arc<Mutex<()>>,
+    pub quarantine: Arc<Quarantine>,
     /// How many nodes a bucket takes before it is closed. Tests make it tiny.
     pub bucket_size: u64,
 }
@@ -40,6 +39,8 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn new(store: Arc<dyn Store>, config: Config, name: String) -> Self {
         let env = store.as_memory().map_or_else(|| Arc::new(System) as Arc<dyn Env>, |memory| Arc::new(memory.clock()));
+        // The memory store ends with the process, so there only a test's client can crash, and it crashes by itself.
+        let quarantine = store.as_memory().map_or_else(|| QUARANTINE.clone(), |_| Arc::default());
         let host = gethostname::gethostname().to_string_lossy().into_owned();
         Self {
             store,
@@ -51,7 +52,7 @@ impl Context {
             propagator: None,
             host,
             name,
-            suspect_turn: SUSPECT_TURN.clone(),
+            quarantine,
             bucket_size: 1000,
         }
     }

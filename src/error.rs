@@ -7,12 +7,32 @@ use std::sync::Arc;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong: a [`kind`](Error::kind) to match on, and a message that names the cause.
+///
+/// Where the cause is another library's error, that error is also its [`source`](std::error::Error::source).
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,
     message: Arc<str>,
+    source: Option<Cause>,
 }
+
+/// Shared, because one failure can be the outcome of many calls.
+#[derive(Clone, Debug)]
+struct Cause(Arc<dyn std::error::Error + Send + Sync>);
+
+/// Lets `source` give the cause itself, which callers can downcast, rather than the `Arc` around it.
+impl std::ops::Deref for Cause {
+    type Target = dyn std::error::Error + Send + Sync;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.0
+    }
+}
+
+// It is never changed, so a panic cannot leave it broken.
+impl std::panic::UnwindSafe for Cause {}
+impl std::panic::RefUnwindSafe for Cause {}
 
 /// The kinds of [`Error`]. A write that fails with any kind but [`OutcomeUnknown`](Self::OutcomeUnknown) did not
 /// happen, and will not happen later.
@@ -57,6 +77,8 @@ pub enum ErrorKind {
     Conflict,
     /// No queue is bound to the topic.
     Unbound,
+    /// A parent's result is not there to be read: it was evicted or deleted, or the parent was removed or is unfinished.
+    ResultMissing,
     /// The queue is at its limit of messages or bytes.
     QueueFull,
     /// A dead message cannot be retried, because an equal one has been published since.
@@ -71,7 +93,12 @@ pub enum ErrorKind {
 
 impl Error {
     pub(crate) fn new(kind: ErrorKind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string().into() }
+        Self { kind, message: message.to_string().into(), source: None }
+    }
+
+    /// Keeps the error that the message was made from.
+    pub(crate) fn caused_by(self, source: impl std::error::Error + Send + Sync + 'static) -> Self {
+        Self { source: Some(Cause(Arc::new(source))), ..self }
     }
 
     pub(crate) fn unavailable(cause: impl Display) -> Self {
@@ -95,7 +122,7 @@ impl Error {
 
     /// Puts the operation that failed before the cause.
     pub(crate) fn during(self, operation: impl Display) -> Self {
-        Self::new(self.kind, format_args!("{operation}: {}", self.message))
+        Self { message: format!("{operation}: {}", self.message).into(), ..self }
     }
 
     /// For a write that was repeated until time ran out, and may have landed on any of the tries.
@@ -121,4 +148,9 @@ impl Error {
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }
+}
+
+pub(crate) fn panic_text(panic: &(dyn std::any::Any + Send)) -> &str {
+    let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
+    text.unwrap_or("no message")
 }

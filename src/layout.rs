@@ -6,6 +6,8 @@
 //!     wake                          exists until the queue is destroyed; touched to rewind its consumers
 //!     settings                      the same; what `configure` sets, and the running messages that are cancelled
 //!     totals                        the counts of lanes that are gone
+//!     totals/GROUP-TIME-RANDOM      tombstones: messages removed before they completed, or whose results are gone
+//!     totals/horizon                up to which buckets the tombstones have been forgotten
 //!     reaper                        where the last pass over the digests stopped
 //!     LOG                           rN (ready, priority N), scheduled, retrying, held, dead, completed or waiting;
 //!                                   holds the number of its open bucket
@@ -24,6 +26,7 @@
 //!     lines                         how far the waiting log has been put in lines
 //!     lines/SHARD/LINE[-PAGE]       the messages that wait for their turn on one key, or for one parent
 //!     pins/SHARD/LOG-BUCKET-UID     that message has parents from that bucket
+//!     pins/reserved-SINCE-UNTIL-…   results are kept for a child whose parents are still being published
 //!     cron/NAME                     a schedule, and its last tick
 //! topics/NAME                       the queues that are bound to it
 //! trash/GENERATION                  a destroyed queue whose nodes are still being removed
@@ -252,6 +255,15 @@ impl Generation {
 
     pub(crate) fn totals(self) -> Path {
         self.dir().join("totals")
+    }
+
+    /// Under a node that every queue has and no earlier release lists, so that none takes them for foreign.
+    pub(crate) fn tombstones(self) -> Path {
+        self.totals()
+    }
+
+    pub(crate) fn horizon(self) -> Path {
+        self.tombstones().join("horizon")
     }
 
     /// The directories that a queue is made with.

@@ -58,6 +58,7 @@ mod upkeep;
 mod owner;
 
 mod lookup;
+mod tombstones;
 
 mod message;
 
@@ -71,6 +72,7 @@ mod codec;
 mod context;
 mod layout;
 mod meters;
+mod quarantine;
 mod space;
 
 mod store;
@@ -106,14 +108,14 @@ pub use parsers::parse_as_everything;
 pub use futures::StreamExt;
 
 pub use crate::api::{
-    AddCron, Adopt, Adopted, Amended, Bookmark, Client, Connect, CronInfo, Delivery, DigestInfo, ErrorInfo,
+    AddCron, Adopt, Adopted, Amended, Bookmark, Client, Connect, CronInfo, Delivery, DigestInfo, ErrorInfo, Family,
     FromPayload, Health, Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo, MessageInfo,
-    Outcome, Page, Publish, PublishAll, Queue, Raw, Receipt, Recipe, State, Stats, Subscribe, Subscription, Topic,
-    TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
+    Outcome, Outcomes, Page, Publish, PublishAll, PublishThen, Queue, Raw, Receipt, Recipe, State, Stats, Subscribe,
+    Subscription, Topic, TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
 };
 pub use crate::audit::Finding;
 pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId, Unique};
+pub use crate::message::{MAX_PARENTS, MAX_PAYLOAD_BYTES, MessageId, Unique};
 pub use crate::propagator::Propagator;
 pub use crate::rate::Rate;
 pub use crate::settings::Settings;

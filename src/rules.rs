@@ -26,6 +26,9 @@ pub(crate) struct Notices {
     pub has_dependents: bool,
     #[prost(message, repeated, tag = "101")]
     pub cancels: Vec<Cancel>,
+    /// Set once a message that expires has had the turn on a key. From then on, consumers look out for such.
+    #[prost(bool, tag = "102")]
+    pub has_expiring_turns: bool,
 }
 
 /// Whoever next moves this message must make it dead. A message never has the same name twice, so this then lapses.

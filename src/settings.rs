@@ -16,7 +16,7 @@ pub struct Settings {
     pub max_bytes: u64,
     /// How often a message may fail before it is dead, unless it has a number of its own: 25.
     pub max_attempts: u32,
-    /// How often a consumer may die while running a message before that is dead: 5.
+    /// How many crashes a message may be running in before it is dead: 5. The last counts only if it was running alone.
     pub max_crashes: u32,
     /// The wait after a first failure, which doubles with each further one: 1 s.
     pub min_backoff: Duration,
@@ -25,7 +25,8 @@ pub struct Settings {
     /// Whether every completed message is kept. Otherwise only those with a result or merged fields are, and those
     /// published with [`keep`](crate::Publish::keep).
     pub keep_completed: bool,
-    /// The most completed messages to keep: 10,000.
+    /// The most completed messages to keep: 10,000. This and the next both apply; to go by one alone, use
+    /// [`keep_completed_for`](Self::keep_completed_for) or [`keep_last_completed`](Self::keep_last_completed).
     pub max_completed: u64,
     /// How long to keep them: a day.
     pub max_completed_age: Duration,
@@ -141,6 +142,19 @@ impl From<&Settings> for SettingsRecord {
 }
 
 impl Settings {
+    /// Keeps every completed message for this long, however many there are. A full queue still evicts the oldest.
+    pub fn keep_completed_for(&mut self, age: Duration) {
+        (self.keep_completed, self.max_completed, self.max_completed_age) = (true, u64::MAX, age);
+    }
+
+    /// Keeps the last `count` completed messages, however old they are. A full queue still evicts the oldest.
+    pub fn keep_last_completed(&mut self, count: u64) {
+        (self.keep_completed, self.max_completed, self.max_completed_age) = (true, count, Self::FOR_EVER);
+    }
+
+    /// The [`max_completed_age`](Self::max_completed_age) that sets no limit.
+    pub const FOR_EVER: Duration = Duration::from_millis(u64::MAX);
+
     /// Whether each claim must ask the queue's gate.
     pub(crate) fn is_limited(&self) -> bool {
         self.max_running.is_some() || self.rate.is_some()

@@ -106,14 +106,53 @@ impl Generation {
     }
 }
 
-/// What equal messages have in common: the start of a hash of their title, or of their kind and payload.
+/// What equal messages have in common: the start of a hash of their title, or of their kind, payload, key and parents.
 pub(crate) type Digest = Token<25>;
 
-/// What tells a message from every other: 60 random bits that a run of messages shares, then a count.
+/// What tells a message from every other. It is a [`Serial`] times a prime, plus a *check*: a remainder that depends on the
+/// queue and the log. So a queue can tell its own ids from mistyped and foreign ones, long after their messages have gone.
+///
+/// Stored uids may also be *unchecked*: 60 random bits that a run of messages shares, then a count of 20 bits.
 pub(crate) type Uid = Token<16>;
 
 impl Uid {
-    const BYTES: usize = 10;
+    pub(crate) const BYTES: usize = 10;
+    /// A prime, so that consumers deal out a run evenly however many they are. It is 18 × (2^20 − 2^8) + 1, which keeps
+    /// neighbours in one shard, and is over 2^20, so that no two uids of an unchecked run are this far apart.
+    const STEP: u128 = 18_869_761;
+    /// How many checks each queue has, for its logs.
+    const CHECKS: u128 = 16;
+    const DIGITS: usize = 16;
+
+    /// `log` is under 16.
+    pub(crate) fn issue(Serial(serial): Serial, queue: Generation, log: u8) -> Self {
+        Self::new(serial * Self::STEP + (u128::from(queue.0) + u128::from(log)) % Self::STEP)
+    }
+
+    /// The log that it was issued for, if its check is one of the queue's.
+    pub(crate) fn log_in(self, queue: Generation) -> Option<u8> {
+        let log = (self.0 + Self::STEP - u128::from(queue.0) % Self::STEP) % Self::STEP;
+        (log < Self::CHECKS).then_some(log as u8)
+    }
+
+    pub(crate) fn was_issued_by(self, queue: Generation) -> bool {
+        self.log_in(queue).is_some()
+    }
+
+    /// Whether no other uid of the same log can lie between `previous` and this.
+    pub(crate) fn follows(self, previous: Self) -> bool {
+        [1, Self::STEP].contains(&self.0.wrapping_sub(previous.0))
+    }
+
+    /// What the uids of an unchecked run have in common.
+    pub(crate) fn unchecked_run(self) -> u128 {
+        self.0 >> 20
+    }
+
+    /// All that differ from it in one digit.
+    pub(crate) fn near_misses(self) -> impl Iterator<Item = Self> {
+        (0..Self::DIGITS).flat_map(move |place| (1..32_u128).map(move |change| Self(self.0 ^ change << (5 * place))))
+    }
 
     pub(crate) fn pack(uids: impl IntoIterator<Item = Self>) -> Vec<u8> {
         uids.into_iter().flat_map(|uid| uid.0.to_le_bytes().into_iter().take(Self::BYTES)).collect()
@@ -124,17 +163,21 @@ impl Uid {
     }
 }
 
-/// Hands out [`Uid`]s. Neighbours in time are neighbours in the store's index, and few random numbers are needed.
+/// The part of a [`Uid`] that makes it unique.
+#[derive(Clone, Copy)]
+pub(crate) struct Serial(u128);
+
+/// Counts up from a random start. Neighbours in time are neighbours in the store's index, and few random numbers are needed.
 #[derive(Default)]
-pub(crate) struct Uids {
-    last: Option<Uid>,
+pub(crate) struct Serials {
+    last: Option<u128>,
 }
 
-impl Uids {
-    const COUNT_MASK: u128 = (1 << 20) - 1;
+impl Serials {
+    const LIMIT: u128 = (1 << (8 * Uid::BYTES)) / Uid::STEP;
 
-    pub(crate) fn next(&mut self, env: &dyn Env) -> Uid {
-        let next = self.last.map(|last| last.bits() + 1).filter(|bits| bits & Self::COUNT_MASK != 0);
-        *self.last.insert(Uid::new(next.unwrap_or_else(|| Uid::random(env).bits() & !Self::COUNT_MASK)))
+    pub(crate) fn next(&mut self, env: &dyn Env) -> Serial {
+        let next = self.last.map_or_else(|| Uid::random(env).bits(), |last| last + 1);
+        Serial(*self.last.insert(if next < Self::LIMIT { next } else { next % Self::LIMIT }))
     }
 }

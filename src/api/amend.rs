@@ -16,7 +16,7 @@ use crate::rules::Cancel;
 use crate::settings::Settings;
 use crate::store::{Freshness, Op};
 use crate::token::{Digest, Generation};
-use crate::upkeep::without_lapsed;
+use crate::upkeep::{free_if_expired, without_lapsed};
 
 /// Cancels of running messages that have yet to be carried out. Each is in the node of the settings.
 const MAX_CANCELS: usize = 256;
@@ -37,12 +37,12 @@ pub enum Amended {
 /// nothing, and the rest fail with `Running`. All fail with `OutcomeUnknown` if the store did not answer in time.
 /// If the future is dropped, the change may or may not be made.
 impl<T> Queue<T> {
-    /// Deletes a message in any state.
+    /// Deletes a message in any state. Unless it had completed, its [children](crate::Publish::after) become dead.
     pub async fn delete(&self, id: MessageId) -> Result<Amended> {
         self.amend("delete", id, |message, _, _| Ok(Some(transition::delete(message)))).await
     }
 
-    /// Makes a dead, retrying or scheduled message ready now. A dead one gets its attempts back.
+    /// Makes a dead, retrying or scheduled message ready now. A dead one gets its attempts back, and no longer expires.
     /// A message in any other state, running included, is `Unchanged`.
     ///
     /// # Errors
@@ -186,9 +186,11 @@ impl<T> Queue<T> {
                     Err(Rejection::Conflict { path, found: Some(node) })
                         if Some(&path) == message.digest().as_ref() =>
                     {
-                        let cause =
-                            format!("an equal message, {}, has been published since", Pointer::decode(&path, &node)?.0);
-                        return Err(Error::new(ErrorKind::Duplicate, cause));
+                        let (equal, digest) = Pointer::decode(&path, &node)?;
+                        if !ctx.patiently(|| free_if_expired(self.client.engine.helper(queue), equal, &digest)).await? {
+                            let cause = format!("an equal message, {equal}, has been published since");
+                            return Err(Error::new(ErrorKind::Duplicate, cause));
+                        }
                     }
                     Err(Rejection::Conflict { path, found: None }) if path != message.slot.path => {
                         // Its bucket went with it, or was damaged.

@@ -15,10 +15,11 @@ use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::lookup::read_messages;
 use crate::message::transition::Verdict;
-use crate::message::{Change, MessageId, Slot, Stored, transition};
+use crate::message::{Change, MessageId, Pointer, Slot, Stored, transition};
 use crate::owner::Rejection;
 use crate::rules::Rules;
 use crate::settings::Settings;
+use crate::upkeep::free_if_expired;
 
 type Plan = Arc<dyn Fn(&Stored, &Context, &Settings) -> Option<Change> + Send + Sync>;
 
@@ -197,6 +198,16 @@ impl Sweep {
                     Err(Rejection::Failed(error)) => {
                         effects.tidy_up(engine, message);
                         failure = Some(error);
+                    }
+                    // A retry has found its title taken, perhaps by a message that has expired.
+                    Err(Rejection::Conflict { path, found: Some(node) })
+                        if Some(&path) == message.digest().as_ref() =>
+                    {
+                        if let Ok((equal, digest)) = Pointer::decode(&path, &node)
+                            && ctx.patiently(|| free_if_expired(engine.helper(message.queue()), equal, &digest)).await?
+                        {
+                            slots.push(message.slot.clone());
+                        }
                     }
                     // It was claimed, moved or removed first.
                     Err(Rejection::Conflict { .. } | Rejection::QueueGone) => {}

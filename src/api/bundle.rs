@@ -7,18 +7,19 @@ use futures::future::{OptionFuture, try_join_all};
 use tokio::time::Instant;
 
 use super::equals::{Contest, contest};
+use super::vetting::{needs_vetting, vet};
 use super::{Receipt, catalog};
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::{Log, Place};
+use crate::layout::Log;
 use crate::message::{Change, Draft, MessageId, transition};
 use crate::name::Name;
 use crate::owner::{Outcome, Rejection};
 use crate::rules::Rules;
 use crate::store::{Op, Path};
 use crate::sync::Lock;
-use crate::token::{Generation, Uid, Uids};
+use crate::token::{Generation, Serials};
 use crate::upkeep::room::{Measured, Need, Room};
 
 /// etcd takes 128 conditions, and each queue needs three or more.
@@ -30,7 +31,7 @@ const MAX_ROOMS: usize = 4096;
 #[derive(Default)]
 pub(super) struct Bundler {
     rooms: Mutex<BTreeMap<Name, Room>>,
-    uids: Mutex<Uids>,
+    serials: Mutex<Serials>,
 }
 
 /// One try at it.
@@ -49,8 +50,8 @@ enum Fate {
     /// Stored by this bundle, for this publish or for an equal before it.
     New {
         queue: Generation,
-        log: Log,
-        uid: Uid,
+        /// Its bucket is 0 until the commit says which.
+        id: MessageId,
         is_duplicate: bool,
     },
     DuplicateOf(MessageId),
@@ -74,11 +75,12 @@ impl Bundler {
         }
         let find = async |name| Ok((name, self.find(ctx, name).await?)) as Result<_>;
         let queues = BTreeMap::<&Name, Generation>::from_iter(try_join_all(names.into_iter().map(find)).await?);
+        let publishes = &vetted(ctx, publishes, &queues).await?;
         let contest = async |(name, draft): &(Name, Draft)| {
             let (queue, replaces) = (queues[name], draft.options.replaces);
             let contested = draft.digest().filter(|&digest| Some(&queue.digest(digest)) != freed).map(async |digest| {
                 let path = queue.digest(digest);
-                ctx.patiently(|| contest(ctx, queue, &path, replaces)).await
+                ctx.patiently(|| contest(engine.helper(queue), &path, replaces)).await
             });
             OptionFuture::from(contested).await.unwrap_or(Ok(Contest::Free))
         };
@@ -86,10 +88,13 @@ impl Bundler {
 
         // A duplicate needs no room.
         let (mut needs, mut rules) = (BTreeMap::<&Name, Need>::new(), BTreeMap::new());
-        for ((name, draft), _) in
-            publishes.iter().zip(&contests).filter(|(_, won)| !matches!(won, Contest::Duplicate(_)))
-        {
-            *needs.entry(name).or_default() += Need::of(draft);
+        for ((name, draft), contest) in publishes.iter().zip(&contests) {
+            let need = match contest {
+                Contest::Duplicate(_) => continue,
+                Contest::Won(old) => Need::of(draft).in_place_of(old),
+                Contest::Free => Need::of(draft),
+            };
+            *needs.entry(name).or_default() += need;
             ctx.room_to_publish.spend(1, draft.bytes());
         }
         for (name, need) in needs {
@@ -120,8 +125,8 @@ impl Bundler {
                 (Contest::Free, _) => Ok(None),
             };
             let fate = old.map(|old| {
-                let uid = self.uids.locked().next(&*ctx.env);
-                let (mut change, log) = transition::publish(queue, draft, uid, ctx.env.now_ms(), old.as_deref());
+                let serial = self.serials.locked().next(&*ctx.env);
+                let (mut change, id) = transition::publish(queue, draft, serial, ctx.env.now_ms(), old.as_deref());
                 // A node may be named only once.
                 if let Some(shard) = digest
                     .iter()
@@ -132,12 +137,12 @@ impl Bundler {
                 }
                 if let Some(replaced) = old.and_then(|old| old.replaced) {
                     engine.trimmer.note(&replaced.slot.bucket);
+                    engine.trimmer.note_tombstones(queue);
                 }
-                digests
-                    .extend(digest.clone().map(|digest| (digest, Fate::New { queue, log, uid, is_duplicate: true })));
+                digests.extend(digest.clone().map(|digest| (digest, Fate::New { queue, id, is_duplicate: true })));
                 *bundle.counts.entry(name.clone()).or_default() += 1;
                 bundle.change.also.push(change.under(&rules[name]));
-                Fate::New { queue, log, uid, is_duplicate: false }
+                Fate::New { queue, id, is_duplicate: false }
             });
             bundle.fates.push(fate.unwrap_or_else(|fate| fate));
         }
@@ -199,8 +204,9 @@ impl Bundler {
         counts.iter().for_each(|(name, &count)| ctx.meters.of(name).published.increment(count));
         let receipt = |fate| match fate {
             Fate::DuplicateOf(id) => Receipt { id, is_duplicate: true },
-            Fate::New { queue, log, uid, is_duplicate } => {
-                Receipt { id: MessageId { origin: Place { log, bucket: buckets.of((queue, log)) }, uid }, is_duplicate }
+            Fate::New { queue, mut id, is_duplicate } => {
+                id.origin.bucket = buckets.of((queue, id.origin.log));
+                Receipt { id, is_duplicate }
             }
         };
         Ok(Some(fates.into_iter().map(receipt).collect()))
@@ -214,6 +220,24 @@ impl Bundler {
         sealed.note_waiting(engine);
         self.conclude(&engine.ctx, sealed, outcome)
     }
+}
+
+async fn vetted(
+    ctx: &Context,
+    publishes: &[(Name, Draft)],
+    queues: &BTreeMap<&Name, Generation>,
+) -> Result<Vec<(Name, Draft)>> {
+    let mut publishes = publishes.to_vec();
+    for (&name, &queue) in queues {
+        let own = publishes.iter_mut().filter(|(to, draft)| to == name && needs_vetting(draft, true));
+        let own: Vec<&mut Draft> = own.map(|(_, draft)| draft).collect();
+        let drafts: Vec<&Draft> = own.iter().map(|draft| &**draft).collect();
+        let vetted = ctx.patiently(|| vet(ctx, queue, &drafts)).await?;
+        for (draft, vetted) in own.into_iter().zip(vetted) {
+            *draft = vetted.map_err(|error| error.during(format_args!("cannot publish to {name:?}")))?;
+        }
+    }
+    Ok(publishes)
 }
 
 impl Bundle {
@@ -250,7 +274,9 @@ impl Bundle {
 impl Sealed {
     pub(super) fn note_waiting(&self, engine: &Engine) {
         for fate in &self.0 {
-            if let Fate::New { queue, log: Log::Waiting, .. } = fate {
+            if let Fate::New { queue, id, .. } = fate
+                && id.origin.log == Log::Waiting
+            {
                 engine.trimmer.note_waiting(*queue);
             }
         }

@@ -35,11 +35,17 @@ pub(super) struct Effects {
     goes_to: Option<Log>,
     completes: bool,
     stirs_waiting: bool,
+    leaves_tombstone: bool,
 }
 
 impl Effects {
     pub(super) fn of(change: &Change) -> Self {
-        Self { goes_to: change.log(), completes: change.tally.completed > 0, stirs_waiting: change.stirs_waiting() }
+        Self {
+            goes_to: change.log(),
+            completes: change.tally.completed > 0,
+            stirs_waiting: change.stirs_waiting(),
+            leaves_tombstone: change.tombstone.is_some(),
+        }
     }
 
     pub(super) fn record(&self, engine: &Engine, queue: &Name, message: &Stored) {
@@ -54,6 +60,9 @@ impl Effects {
         engine.trimmer.note(&message.slot.bucket);
         if self.goes_to == Some(Log::Completed) {
             engine.trimmer.note_completions(message.queue());
+        }
+        if self.leaves_tombstone {
+            engine.trimmer.note_tombstones(message.queue());
         }
         if self.stirs_waiting {
             engine.trimmer.note_waiting(message.queue());

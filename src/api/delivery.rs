@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +12,7 @@ use serde_json::{Map, Value};
 use super::{FromPayload, IntoResult, State};
 use crate::consume::{Claim, Settling, Task};
 use crate::env::time_from_ms;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, panic_text};
 use crate::message::transition::Verdict;
 use crate::message::{MessageId, Record, fields};
 use crate::sync::Lock;
@@ -42,15 +43,15 @@ pub struct Delivery<T> {
 impl<T: FromPayload> Job<T> {
     /// `None` if the payload is not a `T`. The message is then dead.
     pub(crate) fn decode(claim: Claim) -> Option<(Self, Claim)> {
-        match T::decode(claim.payload.clone()) {
-            Ok(payload) => Some((Self { payload, task: claim.task.clone() }, claim)),
-            Err(error) => {
-                let reason = format!("its payload does not decode as {}: {error}", std::any::type_name::<T>());
-                tracing::warn!(queue = ?claim.task.queue, id = %claim.task.message.id(), reason, "a message is dead");
-                claim.bury(reason);
-                None
-            }
-        }
+        let decoded = catch_unwind(AssertUnwindSafe(|| T::decode(claim.payload.clone())));
+        let cause = match decoded {
+            Ok(Ok(payload)) => return Some((Self { payload, task: claim.task.clone() }, claim)),
+            Ok(Err(error)) => error.to_string(),
+            Err(panic) => format!("decoding it panicked: {}", panic_text(&*panic)),
+        };
+        let reason = format!("its payload does not decode as {}: {cause}", std::any::type_name::<T>());
+        claim.bury(Verdict::Bury { reason });
+        None
     }
 }
 
@@ -188,7 +189,7 @@ impl<T> Job<T> {
         self.task.max_attempts
     }
 
-    /// How many times a consumer has died while holding it.
+    /// How many times a consumer has died while holding it, whether or not it had started.
     pub fn crashes(&self) -> u32 {
         self.record().crashes
     }
@@ -249,7 +250,8 @@ impl<T> Job<T> {
     /// # Errors
     /// `Encode` or `TooLarge`.
     pub fn report(&self, progress: &impl Serialize) -> Result<()> {
-        let json = serde_json::to_string(progress).map_err(|cause| Error::new(ErrorKind::Encode, cause))?;
+        let json =
+            serde_json::to_string(progress).map_err(|cause| Error::new(ErrorKind::Encode, &cause).caused_by(cause))?;
         if json.len() > MAX_PROGRESS_BYTES {
             return Err(Error::new(ErrorKind::TooLarge, "a report of progress is at most 1 KiB"));
         }

@@ -1,13 +1,22 @@
 //! What a publish does on finding that an equal message has its digest.
 
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep};
+
+use crate::codec;
 use crate::context::Context;
 use crate::error::Result;
 use crate::layout::Log;
 use crate::lookup::{Located, locate};
 use crate::message::transition::Supersedes;
-use crate::message::{MessageId, Pointer};
+use crate::message::{Lock, MessageId, Pointer, Stored};
 use crate::store::{Freshness, Path};
-use crate::token::Generation;
+use crate::upkeep::{Helper, free_if_expired};
+
+/// A consumer hands back what it has claimed ahead and not started within 2 s.
+const LONGEST_PREFETCH: Duration = Duration::from_millis(2500);
+const LOOK_AGAIN: Duration = Duration::from_millis(50);
 
 pub(super) enum Contest {
     /// The digest has gone since.
@@ -16,7 +25,12 @@ pub(super) enum Contest {
     Won(Box<Supersedes>),
 }
 
-pub(super) async fn contest(ctx: &Context, queue: Generation, digest: &Path, replaces: bool) -> Result<Contest> {
+pub(super) async fn contest(helper: Helper<'_>, digest: &Path, replaces: bool) -> Result<Contest> {
+    contest_until(helper, digest, replaces, Instant::now() + LONGEST_PREFETCH).await
+}
+
+async fn contest_until(helper: Helper<'_>, digest: &Path, replaces: bool, deadline: Instant) -> Result<Contest> {
+    let Helper { ctx, queue, .. } = helper;
     let ([Some(node), Some(shard)], []) =
         ctx.store.view([digest.clone(), digest.parent()], [], Freshness::Monotonic).await?
     else {
@@ -34,21 +48,37 @@ pub(super) async fn contest(ctx: &Context, queue: Generation, digest: &Path, rep
     if pointer.has_expired(ctx.env.now_ms()) {
         return Ok(won(None));
     }
+    if free_if_expired(helper, id, &pointer).await? {
+        return Box::pin(contest_until(helper, digest, replaces, deadline)).await;
+    }
     if !replaces {
         return Ok(Contest::Duplicate(id));
     }
+    let has_digest = |message: &Stored| match pointer.expires_at_ms {
+        // An idempotency key is there to keep work that is done from being done again.
+        Some(_) => message.log() != Log::Completed,
+        None => message.digest().is_some() && !message.has_ended(),
+    };
     Ok(match locate(&*ctx.store, queue, id).await? {
-        Some(Located { message, is_locked: false })
-            if matches!(message.log(), Log::Ready(_) | Log::Scheduled | Log::Held | Log::Waiting)
-                && !message.has_ended()
-                && message.record.last_run.is_none()
-                && message.record.crashes == 0
-                && (pointer.expires_at_ms.is_some() || message.digest().is_some()) =>
+        Some(Located { message, is_locked: false }) if has_digest(&message) => won(Some(message)),
+        Some(Located { message, is_locked: true })
+            if Instant::now() < deadline && may_be_unstarted(ctx, &message).await? =>
         {
-            won(Some(message))
+            sleep(LOOK_AGAIN).await;
+            Box::pin(contest_until(helper, digest, replaces, deadline)).await?
         }
         // It may have ended, or been replaced, since its digest was read. Then it stands for nothing newer.
         _ if ctx.store.read(digest, Freshness::Monotonic).await?.as_ref() != Some(&node) => Contest::Free,
         _ => Contest::Duplicate(id),
     })
+}
+
+/// Whether a locked message may only have been claimed ahead. If so it soon runs, or is handed back.
+async fn may_be_unstarted(ctx: &Context, message: &Stored) -> Result<bool> {
+    let path = message.slot.lock();
+    let Some(node) = ctx.store.read(&path, Freshness::Monotonic).await? else { return Ok(true) };
+    let Ok(lock) = codec::decode::<Lock>(&path, &node) else { return Ok(false) };
+    let is_recent = Duration::from_millis(ctx.env.now_ms().saturating_sub(lock.claimed_at_ms)) < LONGEST_PREFETCH;
+    let still_has_digest = message.record.unique.as_ref().is_some_and(|unique| unique.ends_at_start);
+    Ok(is_recent && (still_has_digest || !lock.shows_start_of(message)))
 }

@@ -152,7 +152,7 @@ impl Export {
                 portable::message(
                     whole.message,
                     whole.state.as_str(),
-                    whole.parents,
+                    whole.parents.ids,
                     &whole.payload,
                     whole.result.as_deref(),
                 )

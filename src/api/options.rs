@@ -11,7 +11,7 @@ use crate::error::{Error, Result};
 use crate::message::{Draft, Options};
 use crate::name::Name;
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Request {
     pub client: Client,
     /// A queue or a topic.
@@ -51,8 +51,9 @@ impl Request {
                 .into_iter()
                 .for_each(|(name, value)| _ = headers.entry(name).or_insert(value));
         }
-        let options =
-            std::mem::replace(&mut self.options, Ok(Options::default())).and_then(Options::checked).map(Arc::new);
+        let options = std::mem::replace(&mut self.options, Ok(Options::default())).and_then(Options::checked);
+        let options = options
+            .and_then(|options| options.check_times(self.client.engine.ctx.env.now_ms()).map(|()| Arc::new(options)));
         self.payloads.drain(..).map(|payload| Ok(Draft { payload: payload?, options: options.clone()? })).collect()
     }
 
@@ -145,7 +146,8 @@ macro_rules! common_options {
                 self.with(|options| options.due = Some($crate::message::When::At(time)))
             }
 
-            /// If it has not started this long after it is published, it becomes dead when its turn comes.
+            /// No attempt starts later than this after it is published: it becomes dead instead, and holds up neither its
+            /// title nor its key. An expiry that has passed, or that comes before it is due, is refused.
             pub fn expires_in(self, lifetime: std::time::Duration) -> Self {
                 self.with(|options| options.expires = Some($crate::message::When::After(lifetime)))
             }
@@ -170,13 +172,13 @@ macro_rules! common_options {
                 self.with(|options| options.is_kept = true)
             }
 
-            /// Makes it unique by its title or, if it has none, by its kind and payload. While an equal is there,
+            /// Makes it unique by its title or, if it has none, by its kind, payload, key and parents. While an equal is there,
             /// publishing stores nothing and gives a [duplicate](crate::Receipt::is_duplicate) receipt.
             pub fn unique(self, unique: $crate::Unique) -> Self {
                 self.with(|options| options.unique = Some(unique))
             }
 
-            /// If it is unique and an equal is there that has not started, deletes that one and stores this.
+            /// If it is unique and an equal is there that is not running, deletes the equal and stores this, even in a full queue.
             pub fn replace(self) -> Self {
                 self.with(|options| options.replaces = true)
             }

@@ -65,8 +65,9 @@ pub(crate) mod sealed {
 
 impl<T: Serialize> sealed::Encode<T> for &T {
     fn encode(self) -> Result<Bytes> {
-        let json = serde_json::to_vec(self)
-            .map_err(|cause| Error::new(ErrorKind::Encode, format_args!("cannot write it as JSON: {cause}")))?;
+        let json = serde_json::to_vec(self).map_err(|cause| {
+            Error::new(ErrorKind::Encode, format_args!("cannot write it as JSON: {cause}")).caused_by(cause)
+        })?;
         Draft::check_size(json.len()).map(|()| json.into())
     }
 }

@@ -6,7 +6,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use super::options::{Request, common_options, title_option};
-use super::{Client, IntoPayload, Queue};
+use super::{Client, IntoPayload, Outcomes, Queue};
 use crate::error::{Error, Result};
 use crate::message::{Draft, MessageId};
 use crate::name::Name;
@@ -36,7 +36,7 @@ impl Receipt {
 /// Every other error means that it is not stored, now or later.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
-pub struct Publish(Request);
+pub struct Publish(pub(super) Request);
 
 /// Many messages about to be published, in order: add options, then await it for one outcome per message.
 ///
@@ -45,7 +45,7 @@ pub struct Publish(Request);
 /// rest are not.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
-pub struct PublishAll(Request);
+pub struct PublishAll(pub(super) Request);
 
 impl<T> Queue<T> {
     /// Publishes one message. Publishes that are awaited at the same time share transactions, and those of one client
@@ -71,7 +71,7 @@ impl<T> Queue<T> {
     }
 }
 
-async fn send(request: Request) -> Vec<Result<Receipt>> {
+pub(super) async fn send(request: Request) -> Vec<Result<Receipt>> {
     let (publisher, queue) = (request.client.publisher.clone(), request.target.clone());
     request.send("", |drafts| publisher.publish(&queue, drafts)).await
 }
@@ -82,8 +82,11 @@ macro_rules! queue_options {
 
         impl $builder {
             /// Makes it wait until these messages of the same queue, its *parents*, have completed. It can then
-            /// [read their results](crate::Job::parent_results). One that is not in the queue counts as completed, and one
-            /// that is dead keeps it waiting. There may be 20,000. It cannot also have a [`key`](Self::key).
+            /// [read their results](crate::Job::parent_results). A parent may have completed already. One that is dead keeps
+            /// it waiting, and one that is removed makes it dead. There may be 20,000, and an id that this queue did not issue is
+            /// refused. It cannot also have a [`key`](Self::key).
+            ///
+            /// A result can be evicted before the child is published. [`PublishAll::then`] prevents that.
             pub fn after(self, parents: impl IntoIterator<Item = MessageId>) -> Self {
                 self.with(|options| options.parents.extend(parents))
             }
@@ -119,10 +122,10 @@ impl IntoFuture for Publish {
 }
 
 impl IntoFuture for PublishAll {
-    type Output = Vec<Result<Receipt>>;
+    type Output = Outcomes<Receipt>;
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        send(self.0).boxed()
+        send(self.0).map(Outcomes).boxed()
     }
 }

@@ -82,13 +82,7 @@ impl<T> Queue<T> {
     }
 
     pub(super) fn selection(&self, queue: Generation) -> Selection {
-        Selection {
-            name: self.name.clone(),
-            queue,
-            kinds: self.kinds.clone(),
-            set_aside: self.set_aside.clone(),
-            isolates_suspects: false,
-        }
+        Selection { name: self.name.clone(), queue, kinds: self.kinds.clone(), set_aside: self.set_aside.clone() }
     }
 
     /// The same handle, for code that does not care about the payload's type.

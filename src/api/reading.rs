@@ -10,7 +10,8 @@ use crate::codec;
 use crate::env::time_from_ms;
 use crate::error::Result;
 use crate::layout::Log;
-use crate::message::{Lock, MessageId, Slot, Stored, fields, parents};
+use crate::message::parents::{self, Parents};
+use crate::message::{Lock, Slot, Stored, fields};
 use crate::name::Name;
 use crate::owner::{OwnerRecord, read_records};
 use crate::store::{Freshness, Path, Store};
@@ -22,7 +23,7 @@ pub(super) struct Whole {
     pub state: State,
     pub payload: Raw,
     pub result: Option<Raw>,
-    pub parents: Vec<MessageId>,
+    pub parents: Parents,
     lock: Option<Lock>,
 }
 
@@ -51,7 +52,7 @@ pub(super) async fn read_whole(store: &(dyn Store + 'static), slots: &[(Slot, St
             state: *state,
             payload,
             result: result.map(|node| Raw(node.data)),
-            parents: Vec::new(),
+            parents: Parents::default(),
             lock,
         });
     }
@@ -116,7 +117,7 @@ fn describe(queue: &Name, Whole { message, state, payload, result, parents, .. }
         key: record.key,
         blocks_key: state == State::Dead && record.turn.is_some(),
         is_held: is_held || state == State::Held,
-        parents,
+        parents: parents.ids,
         is_cancelled: record.is_cancelled,
         progress: None,
         priority,

@@ -4,7 +4,6 @@ use std::fmt;
 use std::future::IntoFuture;
 use std::marker::PhantomData;
 use std::pin::Pin;
-use std::sync::Mutex;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
@@ -12,9 +11,8 @@ use futures::future::BoxFuture;
 use futures::{Stream, StreamExt};
 
 use super::{Client, Delivery, FromPayload, Queue};
-use crate::consume::{Claim, Consumer, Ending, Selection, Stay, Until, duties};
+use crate::consume::{Claim, Consumer, Ending, Selection, Start, Starting, Stay, Until, duties};
 use crate::error::{ErrorKind, Result};
-use crate::sync::Lock;
 use crate::upkeep::recover_stamped;
 
 /// A subscription about to begin: add options, then await it. Dropping the future claims nothing.
@@ -33,8 +31,7 @@ pub struct Subscribe<T> {
 pub struct Subscription<T> {
     client: Client,
     consumer: Consumer,
-    /// A claim that is handed over once the store has noted its start. The mutex only makes the stream `Sync`.
-    starting: Mutex<Option<(Claim, BoxFuture<'static, bool>)>>,
+    starting: Option<Starting>,
     payload: PhantomData<fn() -> T>,
 }
 
@@ -52,11 +49,11 @@ impl<T: FromPayload> Queue<T> {
                 tracing::warn!(%error, "could not look for dead owners");
             }
             loop {
-                let is_more_due = ctx.patiently(|| duties::run_once(&self.client.engine, queue)).await?;
+                let duties = ctx.patiently(|| duties::Glance::with_sweeping(&self.client.engine, queue)).await?;
                 match self.take_one(self.selection(queue), Stay::Glance).await {
                     Err(error) if error.kind() == ErrorKind::QueueDestroyed => return Ok(None),
                     // Those promoted so far were of other kinds.
-                    Ok(None) if is_more_due => {}
+                    Ok(None) if ctx.patiently(|| duties.is_worth_repeating()).await? => {}
                     outcome => return outcome,
                 }
             }
@@ -93,7 +90,7 @@ impl<T: FromPayload> Queue<T> {
     /// use coordq::StreamExt;
     ///
     /// let numbers = client.queue::<u32>("numbers")?;
-    /// numbers.publish_all(&[1, 2, 3]).await;
+    /// numbers.publish_all(&[1, 2, 3]).await.all()?;
     /// let mut deliveries = numbers.subscribe().until_empty().await?;
     /// let mut sum = 0;
     /// while let Some(delivery) = deliveries.next().await {
@@ -138,13 +135,16 @@ impl<T: 'static> IntoFuture for Subscribe<T> {
 impl<T> Subscription<T> {
     fn start(client: &Client, selection: Selection, stay: Stay, ending: Ending) -> Self {
         let consumer = Consumer::start(&client.engine, vec![selection], stay, ending);
-        Self { client: client.clone(), consumer, starting: Mutex::new(None), payload: PhantomData }
+        Self { client: client.clone(), consumer, starting: None, payload: PhantomData }
     }
 
     /// Stops claiming, and waits until what was claimed ahead is released and the acks under way have committed.
     /// Deliveries that are still out stay claimed. Dropping the future is like dropping the subscription.
     pub async fn unsubscribe(self) -> Result<()> {
-        drop(self.starting);
+        if let Some(starting) = self.starting {
+            starting.abort();
+            let _ = starting.await;
+        }
         self.client.engine.ctx.in_time(self.consumer.stop().flushed()).await
     }
 }
@@ -153,21 +153,22 @@ impl<T: FromPayload> Stream for Subscription<T> {
     type Item = Result<Delivery<T>>;
 
     fn poll_next(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let mut starting = self.starting.locked();
+        let this = self.get_mut();
         loop {
-            let claim = match &mut *starting {
-                Some((_, freed)) => {
-                    let is_freed = ready!(freed.as_mut().poll(cx));
-                    starting.take().map(|(claim, _)| claim).filter(|_| is_freed)
+            let claim = match &mut this.starting {
+                Some(starting) => {
+                    let started = ready!(Pin::new(starting).poll(cx));
+                    this.starting = None;
+                    started.ok().flatten().and_then(Claim::unless_expired)
                 }
-                None => {
-                    let Some(mut claim) = ready!(self.consumer.poll_next(cx, 1)?) else { return Poll::Ready(None) };
-                    if let Some(freed) = claim.free_digest() {
-                        *starting = Some((claim, freed));
-                        continue;
+                None => match ready!(this.consumer.poll_next(cx, 1)?).map(Claim::start) {
+                    None => return Poll::Ready(None),
+                    Some(Start::Now(claim)) => Some(claim),
+                    Some(Start::Soon(starting)) => {
+                        this.starting = Some(starting);
+                        None
                     }
-                    Some(claim)
-                }
+                },
             };
             if let Some(delivery) = claim.and_then(Delivery::decode) {
                 return Poll::Ready(Some(Ok(delivery)));

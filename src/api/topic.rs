@@ -13,7 +13,7 @@ use tokio::sync::oneshot;
 use super::bindings::{self, Bindings};
 use super::fanout::{self, Item, Receipts};
 use super::options::{Request, common_options, title_option};
-use super::{Client, IntoPayload, Queue, Receipt};
+use super::{Client, IntoPayload, Outcomes, Queue, Receipt};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Draft;
 use crate::name::Name;
@@ -163,11 +163,11 @@ impl IntoFuture for TopicPublish {
 }
 
 impl IntoFuture for TopicPublishAll {
-    type Output = Vec<Result<BTreeMap<String, Receipt>>>;
+    type Output = Outcomes<BTreeMap<String, Receipt>>;
     type IntoFuture = BoxFuture<'static, Self::Output>;
 
     fn into_future(self) -> Self::IntoFuture {
-        send(self.0).boxed()
+        send(self.0).map(Outcomes).boxed()
     }
 }
 

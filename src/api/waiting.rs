@@ -7,12 +7,14 @@ use futures::{StreamExt, TryStreamExt};
 
 use super::{Job, Queue, Raw, State};
 use crate::context::Context;
-use crate::error::Result;
+use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
 use crate::lookup::{Located, locate, logs_of};
-use crate::message::{KeyHash, LineId, MessageId, Stored, parents};
+use crate::message::parents::{self, Losses, Parents};
+use crate::message::{KeyHash, LineId, MessageId, Stored};
 use crate::store::{Freshness, Path};
 use crate::token::Generation;
+use crate::tombstones::Tombstones;
 use crate::upkeep::key_holder;
 
 const PARENTS_AT_ONCE: usize = 2048;
@@ -25,6 +27,10 @@ type Results = BoxStream<'static, Result<(MessageId, Option<Raw>)>>;
 impl<T> Job<T> {
     /// Each message that this one [waited for](crate::Publish::after), in the order given, with its result if it has one.
     /// They are read as they are needed, and dropping the stream has no effect.
+    ///
+    /// # Errors
+    /// `ResultMissing` if any result has been evicted or deleted, or a parent was removed. So `None` always means a parent
+    /// that completed with no result. The error comes first, unless the loss happens while the stream is read.
     pub fn parent_results(&self) -> BoxStream<'static, Result<(MessageId, Option<Raw>)>> {
         let ctx = self.task.tenure.rulebook.as_ref().map(|book| book.ctx.clone());
         ctx.map_or_else(|| stream::empty().boxed(), |ctx| results(ctx, self.task.message.clone()))
@@ -32,21 +38,38 @@ impl<T> Job<T> {
 }
 
 impl<T> Queue<T> {
-    /// What [`Job::parent_results`] gives for the message with this id, until that is completed.
+    /// What [`Job::parent_results`] gives for the message with this id.
+    ///
+    /// # Errors
+    /// `ResultMissing` also if the message is not in the queue, has completed, or has a parent that is still to complete.
     pub fn parent_results(&self, id: MessageId) -> BoxStream<'static, Result<(MessageId, Option<Raw>)>> {
         let handle = self.untyped();
         let find = async move {
             let ctx = handle.client.engine.ctx.clone();
-            Ok(handle.locate(id).await?.map(|found| results(ctx, found.message))) as Result<_>
+            let why = match (handle.locate(id).await?, handle.waits_for(id).await?.first()) {
+                (None, _) => "it is not in the queue".to_owned(),
+                (Some(found), _) if found.message.log() == Log::Completed => "it has completed".to_owned(),
+                (Some(found), Some((parent, state))) if found.message.parents().is_some() => {
+                    format!("its parent {parent} is {state}")
+                }
+                (Some(found), _) => return Ok(results(ctx, found.message)),
+            };
+            Err(Error::new(
+                ErrorKind::ResultMissing,
+                format_args!("cannot read the results of the parents of {id}: {why}"),
+            ))
         };
-        stream::once(find).try_filter_map(|found| std::future::ready(Ok(found))).try_flatten().boxed()
+        stream::once(find).try_flatten().boxed()
     }
 
     /// What a waiting message is waiting for: the message that has the turn on its key, or its parents that have not
     /// completed. A parent that is running shows as ready. Dropping the future has no effect.
     pub async fn waits_for(&self, id: MessageId) -> Result<Vec<(MessageId, State)>> {
-        let Some(Located { message, .. }) = self.locate(id).await?.filter(|found| found.message.log() == Log::Waiting)
-        else {
+        // One that was made dead while it waited will wait again if it is retried.
+        let waits = |message: &Stored| {
+            message.log() == Log::Waiting || message.record.dependency.as_ref().is_some_and(|on| !on.is_met)
+        };
+        let Some(Located { message, .. }) = self.locate(id).await?.filter(|found| waits(&found.message)) else {
             return Ok(Vec::new());
         };
         let (ctx, queue, mut unfinished) = (self.client.context()?, message.queue(), Vec::new());
@@ -55,12 +78,7 @@ impl<T> Queue<T> {
             unfinished
                 .extend(holder.map(|found| (found.message.id(), State::of(found.message.log(), found.is_locked))));
         }
-        for ids in read_parents(ctx, &message).await?.chunks(PARENTS_AT_ONCE) {
-            let logs = ids.iter().zip(ctx.patiently(|| logs_of(&*ctx.store, queue, ids)).await?);
-            unfinished.extend(
-                logs.filter_map(|(&id, log)| Some((id, State::of(log.filter(|&log| log != Log::Completed)?, false)))),
-            );
-        }
+        unfinished.extend(unfinished_among(ctx, queue, &read_parents(ctx, &message).await?.ids).await?);
         Ok(unfinished)
     }
 
@@ -71,15 +89,40 @@ impl<T> Queue<T> {
     }
 }
 
-async fn read_parents(ctx: &Context, message: &Stored) -> Result<Vec<MessageId>> {
-    let Some(path) = message.parents() else { return Ok(Vec::new()) };
+/// Those that are in the queue and have not completed.
+pub(super) async fn unfinished_among(
+    ctx: &Context,
+    queue: Generation,
+    ids: &[MessageId],
+) -> Result<Vec<(MessageId, State)>> {
+    let mut unfinished = Vec::new();
+    for ids in ids.chunks(PARENTS_AT_ONCE) {
+        let logs = ids.iter().zip(ctx.patiently(|| logs_of(&*ctx.store, queue, ids)).await?);
+        unfinished.extend(
+            logs.filter_map(|(&id, log)| Some((id, State::of(log.filter(|&log| log != Log::Completed)?, false)))),
+        );
+    }
+    Ok(unfinished)
+}
+
+/// As of now.
+pub(super) async fn losses_of(ctx: &Context, queue: Generation, parents: &Parents) -> Result<Losses> {
+    let tombstones = ctx.patiently(|| Tombstones::read(&*ctx.store, queue, &parents.ids, Freshness::Monotonic)).await?;
+    Ok(tombstones.add_to(parents.losses, &parents.ids))
+}
+
+async fn read_parents(ctx: &Context, message: &Stored) -> Result<Parents> {
+    let Some(path) = message.parents() else { return Ok(Parents::default()) };
     parents::decode(&path, ctx.patiently(|| ctx.store.read(&path, Freshness::Monotonic)).await?.as_ref())
 }
 
 fn results(ctx: Arc<Context>, message: Stored) -> Results {
     let pieces = async move {
-        let reading =
-            Reading { ids: read_parents(&ctx, &message).await?.into_iter(), piece: 4, queue: message.queue(), ctx };
+        let parents = read_parents(&ctx, &message).await?;
+        let reading = Reading { parents, read: 0, piece: 4, has_gaps: false, queue: message.queue(), ctx };
+        if !reading.parents.ids.is_empty() {
+            reading.ensure_none_is_lost().await?;
+        }
         Ok(stream::try_unfold(reading, Reading::next_piece)) as Result<_>
     };
     stream::once(pieces).try_flatten().map_ok(|piece| stream::iter(piece).map(Ok)).try_flatten().boxed()
@@ -88,15 +131,38 @@ fn results(ctx: Arc<Context>, message: Stored) -> Results {
 struct Reading {
     ctx: Arc<Context>,
     queue: Generation,
-    ids: std::vec::IntoIter<MessageId>,
+    parents: Parents,
+    /// How many of them have been read, and how many to read next.
+    read: usize,
     piece: usize,
+    /// Whether any of those had no result.
+    has_gaps: bool,
 }
 
 impl Reading {
+    async fn ensure_none_is_lost(&self) -> Result<()> {
+        let cause = match losses_of(&self.ctx, self.queue, &self.parents).await? {
+            Losses { removed: Some(parent), .. } => {
+                format!("the parent {parent} was removed, and is not known to have completed")
+            }
+            Losses { without_result: Some(parent), .. } => format!(
+                "the result of the parent {parent} is no longer kept. Publish parts together with their child, or raise max_completed"
+            ),
+            Losses { .. } => return Ok(()),
+        };
+        Err(Error::new(ErrorKind::ResultMissing, format_args!("cannot read all the parents' results: {cause}")))
+    }
+
     async fn next_piece(mut self) -> Result<Option<(Vec<(MessageId, Option<Raw>)>, Self)>> {
-        let ids: Vec<MessageId> = self.ids.by_ref().take(self.piece).collect();
+        let ids: Vec<MessageId> = self.parents.ids[self.read..].iter().copied().take(self.piece).collect();
         let paths: Vec<Path> = ids.iter().map(|id| self.queue.result(id.uid)).collect();
         let nodes = self.ctx.patiently(|| self.ctx.store.read_all(&paths, Freshness::Monotonic)).await?;
+        self.read += ids.len();
+        self.has_gaps |= nodes.iter().any(Option::is_none);
+        // A result may have been deleted since the start, and the last piece must not come before that is known.
+        if self.has_gaps && !ids.is_empty() && self.read == self.parents.ids.len() {
+            self.ensure_none_is_lost().await?;
+        }
         let largest = nodes.iter().flatten().map(|node| node.data.len()).max().unwrap_or(0);
         self.piece = (2 * self.piece).min(MAX_RESULTS_AT_ONCE).min(BYTES_AT_ONCE / largest.max(1)).max(1);
         let piece = Vec::from_iter(ids.into_iter().zip(nodes.into_iter().map(|node| node.map(|node| Raw(node.data)))));

@@ -7,10 +7,11 @@ use crate::codec;
 use crate::error::Result;
 use crate::layout::Log;
 use crate::lookup::locate_moved;
+use crate::message::tombstone::{Loss, Tombstone};
 use crate::message::{End, LineId, Note};
 use crate::store::{Freshness, Op, Path};
 use crate::token::Generation;
-use crate::upkeep::key_holder;
+use crate::upkeep::{awaited_parent, key_holder};
 
 impl Auditor<'_> {
     /// The recount has seen nothing that `lines` wait for.
@@ -68,11 +69,16 @@ impl Auditor<'_> {
             let names_it = |note: Note| note.ends.iter().any(|end| LineId::parse(&end.line) == Some(line));
             is_noted |= node.is_none_or(|node| codec::decode(path, &node).is_ok_and(names_it));
         }
-        Ok((!is_awaited && !is_noted && later.as_ref() == Some(&guard)).then(|| {
-            let note = Note { ends: vec![End::new(line, 0)], ..Note::default() }.leave(queue, &*self.ctx.env);
-            note.into_iter()
-                .chain([Op::Update { path: queue.ends(), data: guard.data, version: Some(guard.version) }])
-                .collect()
-        }))
+        if is_awaited || is_noted || later.as_ref() != Some(&guard) {
+            return Ok(None);
+        }
+        let mut ops =
+            Vec::from_iter(Note { ends: vec![End::new(line, 0)], ..Note::default() }.leave(queue, &*self.ctx.env));
+        ops.push(Op::Update { path: queue.ends(), data: guard.data, version: Some(guard.version) });
+        // A parent that had completed would have left a note.
+        if let Some(id) = awaited_parent(store, queue, line).await? {
+            ops.push(Tombstone { id, loss: Loss::Message }.group(queue).write(queue, &[id.uid], &*self.ctx.env));
+        }
+        Ok(Some(ops))
     }
 }

@@ -10,10 +10,12 @@ use tokio::time::{Instant, timeout};
 use super::lock::{Grant, HeldLock, Hold, Intent, Parting};
 use super::source::Source;
 use super::task::Task;
+use crate::engine::Engine;
 use crate::error::{Error, Result};
+use crate::message::Stored;
 use crate::message::transition::{self, Verdict};
-use crate::message::{Change, Stored};
 use crate::owner::{Outcome, Rejection};
+use crate::quarantine::Running;
 use crate::store::{Freshness, Space};
 use crate::sync::{Lock as _, answered};
 
@@ -25,6 +27,8 @@ pub(crate) struct Claim {
     pub payload: Bytes,
     /// Whether dropping it is a failure rather than a release.
     pub fails_on_drop: bool,
+    /// From when it starts.
+    pub(super) running: Option<Running>,
     grant: Arc<Grant>,
     is_settled: bool,
 }
@@ -42,7 +46,7 @@ impl Claim {
         let task =
             Task::new(message, grant.source.selection.name.clone(), grant.token, max_attempts, grant.tenure.clone());
         *task.hold.locked() = Hold::Held(lock);
-        Self { task: Arc::new(task), payload, fails_on_drop: false, grant, is_settled: false }
+        Self { task: Arc::new(task), payload, fails_on_drop: false, running: None, grant, is_settled: false }
     }
 
     pub(crate) fn settle(self, verdict: Verdict) -> Settling {
@@ -59,32 +63,31 @@ impl Claim {
     }
 
     /// Makes dead a message that was handed out and turned out to be of no use. It does not count towards a limit.
-    pub(crate) fn bury(mut self, reason: String) {
+    pub(crate) fn bury(mut self, verdict: Verdict) {
         self.with_lock(HeldLock::take_back);
-        self.give_up(Parting::by(Intent::Settle(Verdict::Bury { reason })));
+        self.give_up(Parting::by(Intent::Settle(verdict)));
+    }
+
+    /// Makes the message dead if it is too late to start it.
+    pub(crate) fn unless_expired(self) -> Option<Self> {
+        let record = &self.task.message.record;
+        if record.expires_at_ms.is_some() && record.has_expired(self.engine().ctx.env.now_ms()) {
+            self.bury(Verdict::Expire);
+            return None;
+        }
+        Some(self)
     }
 
     /// For a message that is unique until it starts. It may start once this gives `true`; any sooner, an equal that
     /// is published after the start could be taken for a duplicate. Call it before the task is shared.
-    pub(crate) fn free_digest(&mut self) -> Option<BoxFuture<'static, bool>> {
+    pub(super) fn free_digest(&mut self) -> Option<BoxFuture<'static, bool>> {
         self.task.message.record.unique.as_ref()?;
         let change = transition::free_digest(&mut Arc::get_mut(&mut self.task)?.message)?;
-        Some(Box::pin(self.insist(change)))
+        Some(Box::pin(self.grant.write(change)))
     }
 
-    /// From when this gives `true`, the death of this process counts against the message.
-    pub(crate) fn start_suspect(&self) -> impl Future<Output = bool> + use<> {
-        self.insist(transition::report(&self.task.message, &self.grant.lock, None))
-    }
-
-    /// Changes a message that stays locked, and says whether that was done.
-    fn insist(&self, change: Change) -> impl Future<Output = bool> + use<> {
-        let (sender, is_done) = oneshot::channel();
-        self.grant.standing.owner.settle(change, move |outcome: Outcome| _ = sender.send(outcome.is_ok()));
-        async { is_done.await.unwrap_or(false) }
-    }
-
-    /// `None` if the claim has come into doubt or been cancelled while it waited. It is then given up.
+    /// `None` if the claim has come into doubt while it waited, or the message has been cancelled or has expired. It is then
+    /// given up.
     pub(super) fn hand_out(self) -> Option<Self> {
         self.with_lock(|lock| lock.handed_out = Some(Instant::now()));
         if !self.task.tenure.holds() || self.task.is_cancelled() {
@@ -96,7 +99,15 @@ impl Claim {
             let waited_ms = self.grant.lock.claimed_at_ms.saturating_sub(record.entered_at_ms());
             self.grant.source.meters.wait_seconds.record(waited_ms as f64 / 1e3);
         }
-        Some(self)
+        self.unless_expired()
+    }
+
+    pub(super) fn engine(&self) -> &Engine {
+        &self.grant.source.engine
+    }
+
+    pub(super) fn max_crashes(&self) -> u32 {
+        self.grant.rules.settings.max_crashes
     }
 
     pub(super) fn weight(&self) -> usize {
@@ -129,10 +140,14 @@ impl Drop for Claim {
     fn drop(&mut self) {
         if !self.is_settled {
             // One that was given up because its claim is in doubt has not failed.
-            let has_failed = self.fails_on_drop && self.task.tenure.holds();
-            let fail =
-                || Verdict::Fail { error: "the delivery was dropped without being settled".into(), backoff: None };
-            self.give_up(Parting::by(if has_failed { Intent::Settle(fail()) } else { Intent::Release }));
+            let error = match () {
+                () if !self.task.tenure.holds() => None,
+                // Released, it would cause the same panic again at once, and for ever.
+                () if self.running.is_some() && std::thread::panicking() => Some("its consumer panicked"),
+                () => self.fails_on_drop.then_some("the delivery was dropped without being settled"),
+            };
+            let fail = |error: &str| Intent::Settle(Verdict::Fail { error: error.into(), backoff: None });
+            self.give_up(Parting::by(error.map_or(Intent::Release, fail)));
         }
     }
 }

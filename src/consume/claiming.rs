@@ -11,7 +11,7 @@ use super::source::Source;
 use super::task::Tenure;
 use crate::error::{ErrorKind, Result};
 use crate::message::transition::{self, Verdict};
-use crate::message::{self, Record, Slot, Stored};
+use crate::message::{self, Slot, Stored};
 use crate::owner::{Applied, Rejection, Standing};
 use crate::rules::Rules;
 use crate::store::{Freshness, Path};
@@ -27,25 +27,26 @@ pub(super) struct Haul {
     pub is_stale: bool,
 }
 
-/// Locks `slots`, and then reads them, which proves that they are still there.
+/// Locks `slots`, and then reads them, which proves that they are still there. They `are_awaited` if none is claimed ahead.
 pub(super) async fn claim(
     source: Arc<Source>,
     standing: Standing,
     rules: Arc<Rules>,
     pass: Option<Pass>,
     slots: Vec<Slot>,
+    are_awaited: bool,
 ) -> Result<Haul> {
     let ctx = &source.engine.ctx;
     let slots = without_running_equals(&source, slots).await?;
     if slots.is_empty() {
         return Ok(Haul::default());
     }
-    let is_waiting_if_suspect = source.selection.isolates_suspects;
     let lock = message::Lock {
         owner: standing.owner.id.0,
         claimed_at_ms: ctx.env.now_ms(),
-        is_waiting_if_suspect,
-        progress: None,
+        is_waiting_if_suspect: true,
+        is_awaited: are_awaited,
+        ..message::Lock::default()
     };
     let paths: Vec<Path> = slots.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
     let mut change = transition::claim(source.queue(), &slots, &lock);
@@ -102,9 +103,8 @@ pub(super) async fn claim(
                 drop(Claim::new(lock, message, payload));
             }
             Ok((payload, message)) if source.selection.kinds.take(message.record.kind.as_deref()) => {
-                if let Some(reason) = why_dead(&message.record, &grant) {
-                    tracing::warn!(queue = ?source.selection.name, id = %message.id(), reason, "a message is dead");
-                    Claim::new(lock, message, payload).settle(Verdict::Bury { reason });
+                if let Some(verdict) = why_dead(&message, &grant) {
+                    Claim::new(lock, message, payload).bury(verdict);
                     continue;
                 }
                 haul.claims.push(Claim::new(lock, message, payload));
@@ -131,11 +131,13 @@ async fn without_running_equals(source: &Source, mut slots: Vec<Slot>) -> Result
     Ok(slots)
 }
 
-fn why_dead(record: &Record, grant: &Grant) -> Option<String> {
-    let has_expired = record.crashes == 0 && record.expires_at_ms.is_some_and(|end| end < grant.lock.claimed_at_ms);
-    if record.crashes >= grant.rules.settings.max_crashes {
-        Some(format!("its consumer crashed {} times while holding it", record.crashes))
-    } else {
-        has_expired.then(|| "it expired before it was started".to_owned())
+fn why_dead(message: &Stored, grant: &Grant) -> Option<Verdict> {
+    if message.has_crashed_too_often(grant.rules.settings.max_crashes) {
+        let reason = match message.record.crashes_running {
+            1 => "its consumer crashed while running it".to_owned(),
+            crashes => format!("its consumer crashed {crashes} times while running it"),
+        };
+        return Some(Verdict::Bury { reason });
     }
+    message.record.has_expired(grant.lock.claimed_at_ms).then_some(Verdict::Expire)
 }

@@ -19,7 +19,7 @@ use crate::rules::Rules;
 use crate::store::{Freshness, Path, Target};
 use crate::sync::Lock;
 use crate::token::Generation;
-use crate::upkeep::Observer;
+use crate::upkeep::{Observer, Setbacks};
 
 /// A busy consumer is without locks for a moment now and then, which is no reason to read the queue.
 const SETTLE_DOWN: Duration = Duration::from_millis(10);
@@ -36,22 +36,24 @@ pub(crate) enum Until {
 pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc<Inbox>, observer: Arc<Observer>) {
     // The first look recovers owners whose grace ran out before this consumer began.
     let _ = observer.roster.clone().wait_for(Option::is_some).await;
-    let mut ignored = BTreeSet::new();
+    let Some(first) = sources.first() else { return };
+    let (mut ignored, mut setbacks) =
+        (BTreeSet::new(), Setbacks::new(&first.engine.ctx, "tell whether work is left", None));
     loop {
         inbox.idle().await;
         let claims = inbox.races().claims;
-        match find_work(until, &sources, &mut ignored).await {
+        match setbacks.note(find_work(until, &sources, &mut ignored).await).await {
             // A message claimed during the look, and so missed by it, may have been released since.
-            Ok(None) if claims == inbox.races().claims && inbox.end_if_idle() => return,
-            Ok(Some((source, bucket))) if until == Until::Empty => {
+            Some(None) if claims == inbox.races().claims && inbox.end_if_idle() => return,
+            Some(Some((source, bucket))) if until == Until::Empty => {
                 if let Ok(watch) = source.store().watch(Target::Children(bucket)).await
                     && matches!(find_work(until, &sources, &mut ignored).await, Ok(Some(_)))
                 {
                     let _ = timeout(LOOK_AGAIN, watch).await;
                 }
             }
-            Ok(Some((source, _))) if source.shut_until.locked().is_some() => sleep(LOOK_AGAIN / 4).await,
-            Err(_) => sleep(LOOK_AGAIN / 4).await,
+            Some(Some((source, _))) if source.shut_until.locked().is_some() => sleep(LOOK_AGAIN / 4).await,
+            None => sleep(LOOK_AGAIN / 4).await,
             _ => {}
         }
         sleep(SETTLE_DOWN).await;

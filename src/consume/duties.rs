@@ -10,10 +10,11 @@ use super::source::Source;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::layout::Log;
+use crate::rules::{Notices, Rules};
 use crate::store::{Child, Freshness};
 use crate::sync::Lock;
 use crate::token::{Generation, Uid};
-use crate::upkeep::{ReapLimits, Reaper, Ticker, Timetable, Usher};
+use crate::upkeep::{Expirer, Helper, ReapLimits, Reaper, Setbacks, Ticker, Timetable, Usher};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
 /// While a pass finds something to remove, the next follows soon, or digests could be made faster than they go.
@@ -27,16 +28,18 @@ pub(super) struct Features {
     has_timed: bool,
     has_waiting: bool,
     has_cron: bool,
+    has_expiring_turns: bool,
 }
 
 impl Features {
-    /// From a listing of its directory.
-    pub(super) fn of(queue: Generation, listing: &[Child]) -> Self {
+    /// From a listing of its directory, and its notices.
+    pub(super) fn of(queue: Generation, listing: &[Child], notices: &Notices) -> Self {
         let has = |path: crate::store::Path| listing.iter().any(|child| child.name == path.split().1);
         Self {
             has_timed: Log::TIMED.into_iter().any(|log| has(queue.log(log))),
             has_waiting: has(queue.log(Log::Waiting)),
             has_cron: has(queue.crons()),
+            has_expiring_turns: notices.has_expiring_turns,
         }
     }
 }
@@ -45,68 +48,89 @@ pub(super) async fn run(source: Arc<Source>) {
     let (Engine { ctx, trimmer, .. }, queue) = (&*source.engine, source.queue());
     let (helper, rank) = (source.engine.helper(queue), || source.rank());
     let once = async |has: fn(&Features) -> bool| source.features.subscribe().wait_for(has).await.is_ok();
+    let setbacks = |duty| Setbacks::new(ctx, duty, Some(&source.selection.name));
     let promote = async {
         once(|features| features.has_timed).await;
-        Timetable::new(helper).run(rank).await
+        Timetable::new(helper).run(rank, setbacks("make due messages ready")).await
     };
     let usher = async {
         once(|features| features.has_waiting).await;
-        Usher::new(helper).run(rank).await
+        Usher::new(helper).run(rank, setbacks("let waiting messages move on")).await
     };
     let tick = async {
         once(|features| features.has_cron).await;
-        Ticker::new(helper).run(rank).await
+        Ticker::new(helper).run(rank, setbacks("publish the ticks of schedules")).await
+    };
+    let expire = async {
+        once(|features| features.has_expiring_turns).await;
+        Expirer::new(helper).run(rank, setbacks("free the keys of expired messages")).await
     };
     let sweep = async {
         // The first comes at once, for workers that never live for a minute.
         let (mut reaper, mut pause) = (Reaper::new(ctx, queue), Duration::ZERO);
+        let mut setbacks = setbacks("tidy the queue");
         loop {
             let (is_first, is_routine) = (pause.is_zero(), pause == SWEEP_EVERY);
             sleep(std::mem::replace(&mut pause, SWEEP_EVERY)).await;
             if is_routine && source.rank() > 0 {
                 continue;
             }
-            let _ = trimmer.note_sweep(queue).await;
-            match reaper.run_once(ctx, &ReapLimits::default()).await {
-                Ok(reaped) if reaped.expired + reaped.orphaned > 0 => {
+            let (noted, reaped) = (trimmer.note_sweep(queue).await, reaper.run_once(ctx, &ReapLimits::default()).await);
+            match setbacks.note(noted.and(reaped)).await {
+                Some(reaped) if reaped.expired + reaped.orphaned > 0 => {
                     tracing::debug!(queue = ?source.selection.name, ?reaped, "reaped digests");
                     pause = SWEEP_AGAIN;
                 }
                 // It began part of the way through.
-                Ok(reaped) if is_first && reaped.is_finished => pause = SWEEP_AGAIN,
-                Ok(_) => {}
-                Err(error) => tracing::debug!(%error, "could not reap digests"),
+                Some(reaped) if is_first && reaped.is_finished => pause = SWEEP_AGAIN,
+                _ => {}
             }
         }
     };
-    tokio::join!(biased; promote, usher, tick, sweep);
+    tokio::join!(biased; promote, usher, tick, expire, sweep);
 }
 
-/// The same duties for a consumer that only glances. Returns whether more messages may be due.
-pub(crate) async fn run_once(engine: &Engine, queue: Generation) -> Result<bool> {
-    if engine.ctx.env.random().is_multiple_of(POLLS_PER_SWEEP) {
-        engine.trimmer.note_sweep(queue).await?;
-        let limits = ReapLimits { max_time: Duration::from_millis(10), ..ReapLimits::default() };
-        Reaper::new(&engine.ctx, queue).run_once(&engine.ctx, &limits).await?;
+/// The same duties, for a consumer that only glances or is about to end.
+pub(crate) struct Glance<'a> {
+    helper: Helper<'a>,
+    features: Features,
+    is_more_coming: bool,
+    /// Due messages that cannot be read.
+    unreadable: BTreeSet<Uid>,
+}
+
+impl<'a> Glance<'a> {
+    pub(crate) async fn with_sweeping(engine: &'a Engine, queue: Generation) -> Result<Self> {
+        if engine.ctx.env.random().is_multiple_of(POLLS_PER_SWEEP) {
+            engine.trimmer.note_sweep(queue).await?;
+            let limits = ReapLimits { max_time: Duration::from_millis(10), ..ReapLimits::default() };
+            Reaper::new(&engine.ctx, queue).run_once(&engine.ctx, &limits).await?;
+        }
+        Self::make_ready(engine.helper(queue)).await
     }
-    Ok(make_ready(engine, queue).await?.0)
+
+    async fn make_ready(helper: Helper<'a>) -> Result<Self> {
+        let Helper { ctx, queue, .. } = helper;
+        let ([settings], [listing]) = ctx.store.view([queue.settings()], [queue.dir()], Freshness::Monotonic).await?;
+        let rules = settings.and_then(|node| Rules::decode(queue, &node).ok()).unwrap_or_default();
+        let (features, mut timetable) = (Features::of(queue, &listing, &rules.notices), Timetable::new(helper));
+        if features.has_cron {
+            Ticker::new(helper).run_once().await?;
+        }
+        let has_ushered = features.has_waiting && Usher::new(helper).run_once().await?;
+        let is_more_due = features.has_timed && timetable.run_once().await?;
+        Ok(Self { helper, features, is_more_coming: has_ushered || is_more_due, unreadable: timetable.unreadable })
+    }
+
+    /// For when nothing is ready. Looking for expired messages lists the backlog, so it is left until then.
+    pub(crate) async fn is_worth_repeating(&self) -> Result<bool> {
+        Ok(self.is_more_coming || self.features.has_expiring_turns && Expirer::new(self.helper).run_once().await?)
+    }
 }
 
 /// Returns whether more messages may be about to be ready.
 pub(super) async fn catch_up(source: &Source) -> Result<bool> {
-    let (is_more, mut unreadable) = make_ready(&source.engine, source.queue()).await?;
-    source.selection.set_aside.locked().append(&mut unreadable);
-    Ok(is_more)
-}
-
-/// Also returns the due messages that cannot be read.
-async fn make_ready(engine: &Engine, queue: Generation) -> Result<(bool, BTreeSet<Uid>)> {
-    let features = Features::of(queue, &engine.ctx.store.list(&queue.dir(), Freshness::Monotonic).await?);
-    let (helper, mut timetable) = (engine.helper(queue), Timetable::new(engine.helper(queue)));
-    if features.has_cron {
-        Ticker::new(helper).run_once().await?;
-    }
-    let has_ushered = features.has_waiting && Usher::new(helper).run_once().await?;
-    let is_more_due = features.has_timed && timetable.run_once().await?;
-    Ok((has_ushered || is_more_due, timetable.unreadable))
+    let mut glance = Glance::make_ready(source.engine.helper(source.queue())).await?;
+    source.selection.set_aside.locked().append(&mut glance.unreadable);
+    glance.is_worth_repeating().await
 }

@@ -29,7 +29,7 @@ use crate::owner::{CLAIM_LANES, SeatGuard};
 use crate::rules::Rules;
 use crate::store::{Freshness, Load, Store, Target, Watch};
 use crate::sync::Lock;
-use crate::upkeep::{Observer, Roster};
+use crate::upkeep::{Observer, Roster, Setbacks};
 
 /// A whole bucket.
 const MAX_CLAIM: usize = 1000;
@@ -115,15 +115,15 @@ impl Feed {
 
     /// Waits out any outage.
     async fn supply(&mut self) -> Result<()> {
-        let mut backoff = None;
+        let source = self.source.clone();
+        let mut setbacks = Setbacks::new(&source.engine.ctx, "read the queue", Some(&source.selection.name));
         loop {
             match self.turn().await {
-                Ok(true) => backoff = None,
+                Ok(true) => _ = setbacks.note(Ok(())).await,
                 Ok(false) => return Ok(()),
                 Err(error) if error.is_transient() => {
-                    tracing::debug!(queue = ?self.source.selection.name, %error, "cannot read the queue; trying again");
                     self.next_restart = Instant::now();
-                    backoff.get_or_insert_with(|| self.source.engine.ctx.env.backoff()).wait().await;
+                    setbacks.note::<()>(Err(error)).await;
                 }
                 Err(error) => {
                     let until = match error.kind() {
@@ -284,7 +284,8 @@ impl Feed {
         let (was_paused, was_limited) = (self.rules.settings.paused, self.rules.settings.is_limited());
         self.rules = Arc::new(Rules::decode(queue, &settings)?);
         self.source.rulebook.learn(&self.rules);
-        self.source.features.send_if_modified(|known| std::mem::replace(known, Features::of(queue, &logs)) != *known);
+        let features = Features::of(queue, &logs, &self.rules.notices);
+        self.source.features.send_if_modified(|known| std::mem::replace(known, features) != features);
         self.gate.restart(woken);
         if self.rules.settings.paused != was_paused {
             tracing::info!(queue = ?self.source.selection.name, "the queue is {}", if was_paused { "resumed" } else { "paused" });
@@ -346,7 +347,7 @@ impl Feed {
         let (source, rules) = (self.source.clone(), self.rules.clone());
         self.in_flight.push_back(self.source.engine.tasks.spawn(async move {
             let sent = Instant::now();
-            let haul = claim(source, standing, rules, pass, slots).await;
+            let haul = claim(source, standing, rules, pass, slots, reservation.is_awaited()).await;
             Landing { haul, place, reservation, round_trip: sent.elapsed() }
         }));
         Ok(())

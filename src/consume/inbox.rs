@@ -72,6 +72,8 @@ pub(super) struct Reservation {
     inbox: Arc<Inbox>,
     pub messages: usize,
     pub bytes: usize,
+    /// How many messages the taker was waiting for, beyond those on their way to it.
+    wanted: usize,
 }
 
 impl State {
@@ -178,8 +180,9 @@ impl Inbox {
                 state.awaited = (messages == 0).then_some(batching);
                 if messages > 0 {
                     let bytes = (MAX_BYTES - state.bytes).min(MAX_BYTES / 4);
+                    let wanted = state.wanted.saturating_sub(state.ready.len() + state.reserved);
                     (state.reserved, state.bytes) = (state.reserved + messages, state.bytes + bytes);
-                    return Reservation { inbox: self.clone(), messages, bytes };
+                    return Reservation { inbox: self.clone(), messages, bytes, wanted };
                 }
             }
             self.has_room.notified().await;
@@ -304,6 +307,9 @@ impl Inbox {
 }
 
 impl Reservation {
+    pub(super) fn is_awaited(&self) -> bool {
+        self.messages <= self.wanted
+    }
     pub(super) fn resize(&mut self, messages: usize, bytes: usize) {
         self.inbox.clone().update(|state| self.resize_in(state, messages, bytes));
     }

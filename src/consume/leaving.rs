@@ -80,10 +80,13 @@ impl Errand for Leaving {
     fn finish(self: Box<Self>, outcome: Outcome) {
         let source = &self.grant.source;
         let (trimmer, queue) = (&source.engine.trimmer, source.queue());
-        if let Some(task) =
-            self.task.as_ref().filter(|_| self.goes_to == Some(Log::Dead) && self.started.is_some() && outcome.is_ok())
-        {
-            tracing::warn!(queue = ?task.queue, id = %task.message.id(), cancelled = self.is_cancelled, "a message is dead");
+        if let Some(task) = self.task.as_ref().filter(|_| self.goes_to == Some(Log::Dead) && outcome.is_ok()) {
+            let reason = match &self.parting.intent {
+                Intent::Settle(Verdict::Bury { reason }) => Some(reason.as_str()),
+                Intent::Settle(Verdict::Expire) => Some(transition::EXPIRED),
+                _ => None,
+            };
+            tracing::warn!(queue = ?task.queue, id = %task.message.id(), reason, cancelled = self.is_cancelled, "a message is dead");
         }
         if outcome.is_ok() {
             match &self.parting.intent {

@@ -9,7 +9,7 @@ use super::leaving::Leaving;
 use super::source::Source;
 use super::task::{Task, Tenure};
 use crate::message::transition::Verdict;
-use crate::message::{self, Slot};
+use crate::message::{self, Change, Slot};
 use crate::owner::{Outcome, Standing};
 use crate::rules::Rules;
 use crate::sync::Lock as _;
@@ -54,6 +54,15 @@ pub(super) enum Intent {
     Release,
     /// The message turned out to be gone.
     GiveBack,
+}
+
+impl Grant {
+    /// Sends a change to a message that stays locked. The future says whether it has committed.
+    pub(super) fn write(&self, change: Change) -> impl Future<Output = bool> + use<> {
+        let (sender, is_done) = oneshot::channel();
+        self.standing.owner.settle(change, move |outcome: Outcome| _ = sender.send(outcome.is_ok()));
+        async { is_done.await.unwrap_or(false) }
+    }
 }
 
 impl Parting {

@@ -18,6 +18,7 @@ mod prefetch;
 mod rulebook;
 mod share;
 mod source;
+mod start;
 mod task;
 
 use std::sync::Arc;
@@ -33,6 +34,7 @@ pub(crate) use self::inbox::Races;
 pub(crate) use self::loan::Loan;
 use self::source::Source;
 pub(crate) use self::source::{Selection, SetAside};
+pub(crate) use self::start::{Start, Starting};
 pub(crate) use self::task::{Task, Tenure};
 use crate::engine::Engine;
 use crate::error::{Error, Result};

@@ -13,6 +13,7 @@ use crate::rules::Rules;
 use crate::store::Target;
 use crate::sync::Lock;
 use crate::token::Generation;
+use crate::upkeep::Setbacks;
 
 /// A message that is settled sooner than this costs no watch.
 const WATCH_AFTER: Duration = Duration::from_millis(200);
@@ -73,16 +74,19 @@ impl Rulebook {
     }
 
     async fn watch(self: Arc<Self>) {
-        let mut backoff = self.ctx.env.backoff();
+        let mut setbacks = Setbacks::new(&self.ctx, "watch for cancels", None);
         loop {
             let look = async {
                 let changed = self.ctx.store.watch(Target::Node(self.queue.settings())).await?;
                 self.refresh().await.map(|()| changed)
             };
-            match look.await {
-                Ok(changed) => drop(timeout(LOOK_ANYWAY, changed).await),
-                Err(error) if matches!(error.kind(), ErrorKind::Closed | ErrorKind::QueueDestroyed) => return,
-                Err(_) => backoff.wait().await,
+            let looked = look.await;
+            if looked.as_ref().is_err_and(|error| matches!(error.kind(), ErrorKind::Closed | ErrorKind::QueueDestroyed))
+            {
+                return;
+            }
+            if let Some(changed) = setbacks.note(looked).await {
+                let _ = timeout(LOOK_ANYWAY, changed).await;
             }
         }
     }

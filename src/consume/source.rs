@@ -32,8 +32,6 @@ pub(crate) struct Selection {
     pub queue: Generation,
     pub kinds: Kinds,
     pub set_aside: SetAside,
-    /// Whether the consumer runs one suspect at a time, and says so in its lock before it starts each.
-    pub isolates_suspects: bool,
 }
 
 /// Shared by a feed and its claims, each of which keeps the client open.

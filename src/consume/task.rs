@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use futures::future::BoxFuture;
 use tokio::sync::SetOnce;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -11,9 +12,9 @@ use super::lock::Hold;
 use super::rulebook::Rulebook;
 use crate::error::Result;
 use crate::layout::Log;
-use crate::message::{Stored, transition};
+use crate::message::{self, Stored, transition};
 use crate::name::Name;
-use crate::owner::{Outcome, Term};
+use crate::owner::Term;
 use crate::sync::Lock;
 
 const REPORT_EVERY: Duration = Duration::from_millis(250);
@@ -30,6 +31,8 @@ pub(crate) struct Task {
     /// The log that the message is in once the store has answered its settle.
     pub settled: SetOnce<Result<Log>>,
     progress: Mutex<Progress>,
+    /// What the lock holds, once that has been written again since the claim.
+    rewritten: Mutex<Option<Box<message::Lock>>>,
 }
 
 /// For how long a claim can be relied on.
@@ -60,8 +63,8 @@ impl Tenure {
 impl Task {
     /// It has no lock yet.
     pub(crate) fn new(message: Stored, queue: Name, token: u64, max_attempts: u32, tenure: Arc<Tenure>) -> Self {
-        let (fields, hold, settled, progress) = Default::default();
-        Self { message, queue, token, max_attempts, tenure, fields, hold, settled, progress }
+        let (fields, hold, settled, progress, rewritten) = Default::default();
+        Self { message, queue, token, max_attempts, tenure, fields, hold, settled, progress, rewritten }
     }
 
     pub(crate) fn is_cancelled(&self) -> bool {
@@ -90,18 +93,32 @@ impl Task {
 
     async fn keep_reporting(self: Arc<Self>) {
         loop {
-            let (sender, is_written) = tokio::sync::oneshot::channel();
-            {
-                let (mut state, hold) = (self.progress.locked(), self.hold.locked());
-                let Some((progress, grant)) = state.unsent.take().zip(hold.grant()) else {
-                    state.is_reporting = false;
-                    return;
-                };
-                // With the hold locked, so that it is in the lane ahead of whatever deletes the lock.
-                let change = transition::report(&self.message, &grant.lock, Some(progress));
-                grant.standing.owner.settle(change, move |_: Outcome| _ = sender.send(()));
-            }
-            let _ = tokio::join!(biased; is_written, tokio::time::sleep(REPORT_EVERY));
+            let is_written = {
+                let mut state = self.progress.locked();
+                let is_written = state
+                    .unsent
+                    .take()
+                    .and_then(|progress| self.rewrite_lock(move |lock| lock.progress = Some(progress)));
+                state.is_reporting = is_written.is_some();
+                is_written
+            };
+            let Some(is_written) = is_written else { return };
+            tokio::join!(biased; is_written, tokio::time::sleep(REPORT_EVERY));
         }
+    }
+
+    /// Writes to the lock that the message has started, and whether it is the only one running in the process.
+    pub(super) fn note_start(&self, is_alone: bool) -> Option<BoxFuture<'static, bool>> {
+        self.rewrite_lock(|lock| lock.is_alone = is_alone)
+    }
+
+    /// `None` if the task does not have its lock. The future says whether the write has committed.
+    fn rewrite_lock(&self, edit: impl FnOnce(&mut message::Lock)) -> Option<BoxFuture<'static, bool>> {
+        // With the hold locked, so that the write is in the lane ahead of whatever deletes the lock.
+        let (hold, mut rewritten) = (self.hold.locked(), self.rewritten.locked());
+        let grant = hold.grant()?;
+        let lock = rewritten.get_or_insert_with(|| Box::new(grant.lock.started()));
+        edit(lock);
+        Some(Box::pin(grant.write(transition::rewrite_lock(&self.message, lock))))
     }
 }

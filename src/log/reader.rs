@@ -184,7 +184,7 @@ impl Scan {
     }
 
     /// For a [bounded](Self::bounded) scan: leaves out the buckets that are not wanted.
-    pub(crate) fn retain(&mut self, is_wanted: impl Fn(Place) -> bool) {
+    pub(crate) fn retain(&mut self, mut is_wanted: impl FnMut(Place) -> bool) {
         for Reader { known, place, .. } in &mut self.readers {
             known.retain(|&bucket| is_wanted(Place { bucket, ..*place }));
         }

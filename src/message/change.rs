@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use super::tombstone::Tombstone;
 use super::{End, LineId, Row, Tally};
 use crate::layout::Log;
 use crate::rules::Rules;
@@ -35,6 +36,8 @@ pub(crate) struct Change {
     pub finishes: Option<Uid>,
     /// For the note that its transaction leaves.
     pub ends: Vec<End>,
+    /// For the message that it removes, if a child would need to know.
+    pub tombstone: Option<Box<Tombstone>>,
     /// Changes to other logs or queues, which commit with it. They have none of their own.
     pub also: Vec<Change>,
 }
@@ -65,6 +68,7 @@ impl Change {
             goes_alone: false,
             finishes: None,
             ends: Vec::new(),
+            tombstone: None,
             also: Vec::new(),
         }
     }

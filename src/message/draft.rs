@@ -1,16 +1,17 @@
 //! A message that has yet to be stored.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
-use super::{MessageId, parents};
+use super::MessageId;
+use super::parents::{self, Losses};
 use crate::env::{ms_after, ms_of};
 use crate::error::{Error, ErrorKind, Result};
 use crate::name::{Name, Priority};
-use crate::token::Digest;
+use crate::token::{Digest, Uid};
 
 /// The largest payload or result: 512 KiB.
 pub const MAX_PAYLOAD_BYTES: usize = 512 * 1024;
@@ -39,6 +40,9 @@ pub(crate) struct Options {
     pub is_kept: bool,
     pub unique: Option<Unique>,
     pub replaces: bool,
+    /// These two are found out from the queue, just before the message is published.
+    pub losses: Losses,
+    pub digest: Option<Digest>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -48,13 +52,13 @@ pub(crate) enum When {
 }
 
 /// For how long a message is the only one of its equals. Messages are equal if they have the same title or, having
-/// none, the same kind and payload.
+/// none, the same kind, payload, key and parents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Unique {
     /// Until it is handed to a consumer. An equal can then be published, and may run at the same time.
     UntilStarted,
-    /// Until it is completed, dead or deleted. This is what a title means by itself.
+    /// Until it is completed, dead or deleted, or has expired without running. This is what a title means by itself.
     UntilEnded,
     /// For this long after it is published, whatever becomes of it: an idempotency key.
     For(Duration),
@@ -82,10 +86,22 @@ impl Options {
             Err(Error::invalid("max_attempts must be more than 0"))
         } else if self.unique == Some(Unique::For(Duration::ZERO)) {
             Err(Error::invalid("a message must be unique for longer than 0 s"))
-        } else if self.key.is_some() && !self.parents.is_empty() {
-            Err(Error::invalid("a message can have a key or wait for parents, but not both"))
         } else {
-            parents::check(&self.parents).map(|()| self)
+            parents::check(&self.parents, self.key.is_some()).map(|()| self)
+        }
+    }
+
+    /// Refuses times with which the message could never run.
+    pub(crate) fn check_times(&self, now_ms: u64) -> Result<()> {
+        let (due_ms, expires_ms) = (self.due.map(|due| due.ms(now_ms)), self.expires.map(|expiry| expiry.ms(now_ms)));
+        if expires_ms.is_some_and(|expires_ms| expires_ms <= now_ms) {
+            Err(Error::invalid("its expiry has passed, so it could never run"))
+        } else if due_ms.zip(expires_ms).is_some_and(|(due_ms, expires_ms)| expires_ms <= due_ms) {
+            Err(Error::invalid(
+                "it would expire before it is due, so it could never run; an expiry counts from publishing",
+            ))
+        } else {
+            Ok(())
         }
     }
 }
@@ -104,7 +120,7 @@ impl Draft {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        let parents = parents::describe(&self.options.parents).map_or(0, |(_, list)| list.len());
+        let parents = parents::describe(&self.options).map_or(0, |(_, list)| list.len());
         self.payload.len() + header_bytes(&self.options.headers) + parents
     }
 
@@ -114,15 +130,32 @@ impl Draft {
     }
 
     pub(crate) fn uniqueness(&self) -> Option<(Unique, Digest)> {
-        let Options { title, kind, unique, .. } = &*self.options;
+        let Options { title, unique, key, parents, digest, .. } = &*self.options;
         let unique = unique.or(title.as_ref().map(|_| Unique::UntilEnded))?;
-        let digest = match title {
+        let digest = digest.unwrap_or_else(|| match title {
             Some(title) => Digest::digest(title.as_str().as_bytes()),
-            // No text has the byte 0xff, so this equals neither a title nor another split into kind and payload.
-            None => {
-                Digest::digest(&[kind.as_ref().map_or("", Name::as_str).as_bytes(), &[0xff], &self.payload].concat())
-            }
-        };
+            None if key.is_none() && parents.is_empty() => self.payload_digest(),
+            None => self.scoped_digest(),
+        });
         Some((unique, digest))
+    }
+
+    pub(crate) fn is_unique_by_payload(&self) -> bool {
+        self.options.title.is_none() && self.options.unique.is_some_and(|unique| unique != Unique::WhileRunning)
+    }
+
+    /// Of the kind and payload. No text has the byte 0xff, so this equals neither a title nor another split of the two.
+    pub(crate) fn payload_digest(&self) -> Digest {
+        Digest::digest(
+            &[self.options.kind.as_ref().map_or("", Name::as_str).as_bytes(), &[0xff], &self.payload].concat(),
+        )
+    }
+
+    /// Of the key and the set of parents as well. No text has the byte 0xfe either.
+    pub(crate) fn scoped_digest(&self) -> Digest {
+        let Options { key, parents, .. } = &*self.options;
+        let parents = Uid::pack(BTreeSet::from_iter(parents.iter().map(|parent| parent.uid)));
+        let (content, key) = (self.payload_digest().bits().to_be_bytes(), key.as_ref().map_or("", Name::as_str));
+        Digest::digest(&[&[0xfe], key.as_bytes(), &[0xfe], &content, &parents[..]].concat())
     }
 }

@@ -4,8 +4,8 @@ use std::fmt;
 use std::str::FromStr;
 
 use crate::error::Error;
-use crate::layout::Place;
-use crate::token::Uid;
+use crate::layout::{Log, Place};
+use crate::token::{Generation, Serial, Uid};
 
 /// Names one message for the whole of its life. Print it with `Display` and read it back with `FromStr`.
 ///
@@ -14,6 +14,36 @@ use crate::token::Uid;
 pub struct MessageId {
     pub(crate) origin: Place,
     pub(crate) uid: Uid,
+}
+
+impl MessageId {
+    /// Its bucket is 0 until the commit says which.
+    pub(crate) fn issue(serial: Serial, queue: Generation, log: Log) -> Self {
+        Self { origin: Place { log, bucket: 0 }, uid: Uid::issue(serial, queue, check_of(log)) }
+    }
+
+    /// By its check alone, which covers all but the bucket.
+    pub(crate) fn was_issued_by(self, queue: Generation) -> bool {
+        self.uid.log_in(queue) == Some(check_of(self.origin.log))
+    }
+
+    /// Whether changing one digit would make it an id of the queue.
+    pub(crate) fn is_mistyped_from(self, queue: Generation) -> bool {
+        self.uid.near_misses().any(|uid| Self { uid, ..self }.was_issued_by(queue))
+    }
+}
+
+/// Stored ids depend on these numbers.
+fn check_of(log: Log) -> u8 {
+    match log {
+        Log::Ready(priority) => priority.level(),
+        Log::Scheduled => 10,
+        Log::Retrying => 11,
+        Log::Held => 12,
+        Log::Dead => 13,
+        Log::Completed => 14,
+        Log::Waiting => 15,
+    }
 }
 
 impl fmt::Display for MessageId {

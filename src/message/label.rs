@@ -8,7 +8,7 @@ use crate::token::{Digest, Token, Uid};
 /// Two kinds may share a hash, so a consumer still checks the kind of what it has claimed.
 pub(crate) type KindHash = Token<6>;
 
-/// `UID[-kKIND][-b][-wKIB][-mMOVES][-dDUE][-xDIGEST][-oKEY]`. A reader skips fields with other letters.
+/// `UID[-kKIND][-b][-wKIB][-mMOVES][-dDUE][-xDIGEST][-oKEY][-eEXPIRY]`. A reader skips fields with other letters.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Label {
     pub uid: Uid,
@@ -24,11 +24,23 @@ pub(crate) struct Label {
     pub exclusive: Option<Digest>,
     /// In the waiting log, the key that orders it. Without one, it waits for parents.
     pub key: Option<KeyHash>,
+    /// When it expires, if it has the turn on its key.
+    pub turn_expires_ms: Option<u64>,
 }
 
 impl Label {
     pub(crate) fn new(uid: Uid) -> Self {
-        Self { uid, kind: None, has_body: false, kib: 0, moves: 0, due_ms: None, exclusive: None, key: None }
+        Self {
+            uid,
+            kind: None,
+            has_body: false,
+            kib: 0,
+            moves: 0,
+            due_ms: None,
+            exclusive: None,
+            key: None,
+            turn_expires_ms: None,
+        }
     }
 
     /// Reads the label of an appended node's name.
@@ -44,6 +56,7 @@ impl Label {
                 ("d", due) => label.due_ms = Some(due.parse().ok()?),
                 ("x", digest) => label.exclusive = Some(Digest::parse(digest)?),
                 ("o", hash) => label.key = Some(KeyHash::parse(hash)?),
+                ("e", expiry) => label.turn_expires_ms = Some(expiry.parse().ok()?),
                 _ => {}
             }
         }
@@ -52,7 +65,7 @@ impl Label {
 
     /// Whether no other message's name can lie between `previous` and this one.
     pub(crate) fn follows(&self, previous: &Self) -> bool {
-        self.uid.bits() == previous.uid.bits() + 1
+        self.uid.follows(previous.uid)
     }
 
     /// About how much memory the message takes once it is read.
@@ -71,6 +84,7 @@ impl fmt::Display for Label {
         }
         self.due_ms.map_or(Ok(()), |due| write!(f, "-d{due}"))?;
         self.exclusive.map_or(Ok(()), |digest| write!(f, "-x{digest}"))?;
-        self.key.map_or(Ok(()), |hash| write!(f, "-o{hash}"))
+        self.key.map_or(Ok(()), |hash| write!(f, "-o{hash}"))?;
+        self.turn_expires_ms.map_or(Ok(()), |expiry| write!(f, "-e{expiry}"))
     }
 }

@@ -13,6 +13,7 @@ mod record;
 mod schedule;
 mod stored;
 mod tally;
+pub(crate) mod tombstone;
 pub(crate) mod transition;
 
 pub(crate) use self::change::{Appends, Change};
@@ -22,6 +23,7 @@ pub(crate) use self::ends::{End, KeyHash, LineId, Note, Waiter};
 pub use self::id::MessageId;
 pub(crate) use self::kinds::Kinds;
 pub(crate) use self::label::{KindHash, Label};
+pub use self::parents::MAX_PARENTS;
 pub(crate) use self::record::{ErrorRecord, Lock, Pointer, Record, RunLock, RunRecord, Uniqueness};
 pub(crate) use self::schedule::Schedule;
 pub(crate) use self::stored::{Slot, Stored};

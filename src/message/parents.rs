@@ -4,23 +4,51 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 
-use super::MessageId;
+use super::tombstone::Loss;
+use super::{MessageId, Options};
 use crate::codec;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Place;
 use crate::store::{Node, Path};
 use crate::token::{Generation, Uid};
 
-/// With the largest payload, their list must fit one transaction, as must a pin for each of their buckets.
-const MAX_PARENTS: usize = 20_000;
+/// The most messages that one can wait for: 20,000.
+// With the largest payload, their list must fit one transaction, as must a pin for each of their buckets.
+pub const MAX_PARENTS: usize = 20_000;
 const MAX_PLACES: usize = 300;
+
+/// What has been lost of a child's parents. One example of each loss is enough to stop the child, and to say why.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Losses {
+    /// A parent that is gone and is not known to have completed.
+    pub removed: Option<MessageId>,
+    /// A parent that has completed, and whose result is or may be gone.
+    pub without_result: Option<MessageId>,
+}
+
+/// A child's list, as it was read.
+#[derive(Default)]
+pub(crate) struct Parents {
+    pub ids: Vec<MessageId>,
+    /// As of when the child was stored. Tombstones tell of later losses.
+    pub losses: Losses,
+}
+
+impl Losses {
+    pub(crate) fn note(&mut self, parent: MessageId, loss: Loss) {
+        match loss {
+            Loss::Message => self.removed.get_or_insert(parent),
+            Loss::Result => self.without_result.get_or_insert(parent),
+        };
+    }
+}
 
 /// What the dependent's record holds. The list itself is in a node of its own.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Dependency {
     #[prost(uint32, tag = "1")]
     pub list_bytes: u32,
-    /// The buckets that their ids name. A pin for each keeps their results from being evicted.
+    /// The buckets that their ids name. A pin for each keeps their results and their tombstones.
     #[prost(string, repeated, tag = "2")]
     places: Vec<String>,
     #[prost(bool, tag = "3")]
@@ -31,6 +59,11 @@ pub(crate) struct Dependency {
 struct List {
     #[prost(message, repeated, tag = "1")]
     runs: Vec<Run>,
+    /// The ids of its [`Losses`].
+    #[prost(string, optional, tag = "2")]
+    removed: Option<String>,
+    #[prost(string, optional, tag = "3")]
+    without_result: Option<String>,
 }
 
 /// Parents in a row whose ids name one bucket.
@@ -42,12 +75,22 @@ struct Run {
     uids: Vec<u8>,
 }
 
-pub(super) fn check(parents: &[MessageId]) -> Result<()> {
-    if parents.len() <= MAX_PARENTS && places(parents).len() <= MAX_PLACES {
-        return Ok(());
+pub(super) fn check(parents: &[MessageId], has_key: bool) -> Result<()> {
+    check_count(parents.len(), has_key)?;
+    if places(parents).len() <= MAX_PLACES { Ok(()) } else { Err(too_many()) }
+}
+
+pub(crate) fn check_count(parents: usize, has_key: bool) -> Result<()> {
+    match parents {
+        1.. if has_key => Err(Error::invalid("a message can have a key or wait for parents, but not both")),
+        ..=MAX_PARENTS => Ok(()),
+        _ => Err(too_many()),
     }
+}
+
+fn too_many() -> Error {
     let cause = format!("a message can wait for {MAX_PARENTS} others, whose ids begin in up to {MAX_PLACES} ways");
-    Err(Error::new(ErrorKind::TooLarge, cause))
+    Error::new(ErrorKind::TooLarge, cause)
 }
 
 fn places(parents: &[MessageId]) -> BTreeSet<Place> {
@@ -55,23 +98,30 @@ fn places(parents: &[MessageId]) -> BTreeSet<Place> {
 }
 
 /// `None` if there are none.
-pub(super) fn describe(parents: &[MessageId]) -> Option<(Dependency, Bytes)> {
+pub(super) fn describe(Options { parents, losses, .. }: &Options) -> Option<(Dependency, Bytes)> {
     let run =
         |ids: &[MessageId]| Run { place: ids[0].origin.to_string(), uids: Uid::pack(ids.iter().map(|id| id.uid)) };
     (!parents.is_empty()).then(|| {
-        let list = codec::encode(&List { runs: parents.chunk_by(|a, b| a.origin == b.origin).map(run).collect() });
+        let list = codec::encode(&List {
+            runs: parents.chunk_by(|a, b| a.origin == b.origin).map(run).collect(),
+            removed: losses.removed.map(|id| id.to_string()),
+            without_result: losses.without_result.map(|id| id.to_string()),
+        });
         let places = places(parents).iter().map(Place::to_string).collect();
         (Dependency { list_bytes: list.len() as u32, places, is_met: false }, list)
     })
 }
 
-pub(crate) fn decode(path: &Path, node: Option<&Node>) -> Result<Vec<MessageId>> {
-    let (node, mut parents) = (node.ok_or_else(|| codec::unreadable(path, "it is missing"))?, Vec::new());
-    for Run { place, uids } in codec::decode::<List>(path, node)?.runs {
-        let origin = Place::parse(&place).ok_or_else(|| codec::unreadable(path, "it does not name messages"))?;
-        parents.extend(Uid::unpack(&uids).map(|uid| MessageId { origin, uid }));
+pub(crate) fn decode(path: &Path, node: Option<&Node>) -> Result<Parents> {
+    let node = node.ok_or_else(|| codec::unreadable(path, "it is missing"))?;
+    let List { runs, removed, without_result } = codec::decode(path, node)?;
+    let (mut ids, damaged) = (Vec::new(), || codec::unreadable(path, "it does not name messages"));
+    for Run { place, uids } in runs {
+        let origin = Place::parse(&place).ok_or_else(damaged)?;
+        ids.extend(Uid::unpack(&uids).map(|uid| MessageId { origin, uid }));
     }
-    Ok(parents)
+    let parse = |id: Option<String>| id.map(|id| id.parse().map_err(|_| damaged())).transpose();
+    Ok(Parents { ids, losses: Losses { removed: parse(removed)?, without_result: parse(without_result)? } })
 }
 
 impl Dependency {

@@ -299,7 +299,7 @@ impl MessageLine {
         let [host, worker] = [self.host, self.worker].map(|name| shorten(&name.unwrap_or_default()));
         let mut past = Record {
             is_cancelled: self.cancelled && log == Log::Dead,
-            dependency: super::parents::describe(&options.parents).map(|(dependency, _)| Box::new(dependency)),
+            dependency: super::parents::describe(&options).map(|(dependency, _)| Box::new(dependency)),
             key: self.key,
             published_at_ms: ms(self.published_at).unwrap_or(now_ms),
             due_at_ms: ms(self.due_at).filter(|_| log.is_timed() || log == Log::Held),

@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::MessageId;
 use super::parents::Dependency;
+use super::transition::{KEPT_ERRORS, shorten};
 use crate::codec;
 use crate::error::Result;
 use crate::layout::{Log, Place};
@@ -27,7 +28,7 @@ pub(crate) struct Record {
     pub title: Option<String>,
     #[prost(string, optional, tag = "5")]
     pub kind: Option<String>,
-    /// How often its owner died while holding it.
+    /// How often its owner died while holding it, whether or not it had started.
     #[prost(uint32, tag = "6")]
     pub crashes: u32,
     /// The bucket that its id names, once it has left that.
@@ -47,7 +48,7 @@ pub(crate) struct Record {
     pub errors: Vec<ErrorRecord>,
     #[prost(uint64, optional, tag = "13")]
     pub due_at_ms: Option<u64>,
-    /// Cleared once it has started.
+    /// No attempt starts from then on.
     #[prost(uint64, optional, tag = "14")]
     pub expires_at_ms: Option<u64>,
     #[prost(message, optional, boxed, tag = "15")]
@@ -83,6 +84,12 @@ pub(crate) struct Record {
     /// When it came into its log, unless it was published there.
     #[prost(uint64, optional, tag = "26")]
     pub moved_at_ms: Option<u64>,
+    /// Those of its `crashes` in which it is known to have been running.
+    #[prost(uint32, tag = "27")]
+    pub crashes_running: u32,
+    /// Whether no other message was running in the process at the last of those.
+    #[prost(bool, tag = "28")]
+    pub has_crashed_alone: bool,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -120,6 +127,16 @@ pub(crate) struct Uniqueness {
 impl Record {
     pub(crate) fn entered_at_ms(&self) -> u64 {
         self.moved_at_ms.unwrap_or(self.published_at_ms)
+    }
+
+    pub(crate) fn has_expired(&self, now_ms: u64) -> bool {
+        self.expires_at_ms.is_some_and(|end| end <= now_ms)
+    }
+
+    /// Keeps the last few.
+    pub(super) fn add_error(&mut self, at_ms: u64, host: &str, text: &str) {
+        self.errors.drain(..self.errors.len().saturating_sub(KEPT_ERRORS - 1));
+        self.errors.push(ErrorRecord { at_ms, host: host.to_owned(), text: shorten(text) });
     }
 
     pub(crate) fn payload_bytes(&self) -> usize {
@@ -161,13 +178,30 @@ pub(crate) struct Lock {
     pub owner: u64,
     #[prost(uint64, tag = "2")]
     pub claimed_at_ms: u64,
-    /// The owner will clear this before it starts a [suspect](super::Stored::is_suspect). Until then, its death is not
-    /// that message's doing.
+    /// The owner will clear this before it starts a message that has been through two crashes. Until then, the owner's death
+    /// is not that message's doing.
     #[prost(bool, tag = "3")]
     pub is_waiting_if_suspect: bool,
     /// What the handler has last reported, as JSON.
     #[prost(string, optional, tag = "4")]
     pub progress: Option<String>,
+    /// It was claimed for a consumer that was waiting for it, so unless it is a suspect it starts at once.
+    #[prost(bool, tag = "5")]
+    pub is_awaited: bool,
+    #[prost(bool, tag = "6")]
+    pub has_started: bool,
+    /// No other message is running in the owner's process, and none will start until this is cleared.
+    #[prost(bool, tag = "7")]
+    pub is_alone: bool,
+}
+
+impl Lock {
+    pub(crate) fn shows_start_of(&self, message: &super::Stored) -> bool {
+        self.has_started || self.is_awaited && !message.is_suspect()
+    }
+    pub(crate) fn started(&self) -> Self {
+        Self { is_waiting_if_suspect: false, has_started: true, ..self.clone() }
+    }
 }
 
 /// What the node of a message that runs alone among its equals holds: where that message's own lock is.
@@ -192,6 +226,12 @@ pub(crate) struct Pointer {
     pub made_at_ms: u64,
     #[prost(uint64, optional, tag = "5")]
     pub expires_at_ms: Option<u64>,
+    /// For a digest that is tied to its message, when that expires.
+    #[prost(uint64, optional, tag = "6")]
+    pub message_expires_at_ms: Option<u64>,
+    /// Whether a digest of a payload is known to cover its message's key.
+    #[prost(bool, tag = "7")]
+    pub is_scoped: bool,
 }
 
 impl Pointer {
@@ -215,5 +255,9 @@ impl Pointer {
 
     pub(crate) fn has_expired(&self, now_ms: u64) -> bool {
         self.expires_at_ms.is_some_and(|end| end <= now_ms)
+    }
+
+    pub(crate) fn has_expired_message(&self, now_ms: u64) -> bool {
+        self.message_expires_at_ms.is_some_and(|end| end <= now_ms)
     }
 }

@@ -11,8 +11,8 @@ use crate::layout::{Bucket, Log, Place};
 use crate::store::{Node, Path, Version};
 use crate::token::{Digest, Generation};
 
-/// From this many crashes on, a message is suspected of causing them. One ordinary crash slows nothing.
-const CRASHES_TO_SUSPECT: u32 = 2;
+/// From this many crashes on, a message runs alone. After one ordinary crash, messages still run side by side.
+pub(super) const CRASHES_TO_RUN_ALONE: u32 = 2;
 
 /// Where a message is, as a listing shows it.
 #[derive(Clone, Debug)]
@@ -90,7 +90,16 @@ impl Stored {
     }
 
     pub(crate) fn is_suspect(&self) -> bool {
-        self.record.crashes >= CRASHES_TO_SUSPECT
+        self.record.crashes > 0
+    }
+
+    /// For a suspect. The crash that makes a message dead must be one that no other can have caused.
+    pub(crate) fn should_run_alone(&self, max_crashes: u32) -> bool {
+        self.record.crashes >= CRASHES_TO_RUN_ALONE || self.record.crashes_running.saturating_add(1) >= max_crashes
+    }
+
+    pub(crate) fn has_crashed_too_often(&self, max_crashes: u32) -> bool {
+        self.record.crashes_running >= max_crashes && self.record.has_crashed_alone
     }
 
     /// The digest that is tied to this message. It holds that only until it ends.
@@ -101,6 +110,10 @@ impl Stored {
     /// An imported message may be dead and yet be waiting, for the turn with which it will block its key.
     pub(crate) fn has_ended(&self) -> bool {
         self.log().has_ended() || self.record.next_log() == Some(Log::Dead)
+    }
+
+    pub(crate) fn has_expired(&self, now_ms: u64) -> bool {
+        !self.has_ended() && self.record.has_expired(now_ms)
     }
 
     pub(crate) fn parents(&self) -> Option<Path> {

@@ -27,6 +27,8 @@ pub(crate) struct Tally {
     /// Messages ever published, and ever completed whether kept or not.
     pub published: i64,
     pub completed: i64,
+    /// Those of the published whose ids have this queue's check. A release that does not know of it drops it.
+    pub checked: i64,
 }
 
 /// A tally as it is stored.
@@ -48,6 +50,8 @@ pub(crate) struct TallyRecord {
     published: i64,
     #[prost(sint64, tag = "8")]
     blocked_keys: i64,
+    #[prost(sint64, tag = "9")]
+    checked: i64,
 }
 
 impl Row {
@@ -93,6 +97,11 @@ impl Tally {
         self.counts[row.index()]
     }
 
+    /// Whether the queue may ever have had a message whose id does not have its check.
+    pub(crate) fn has_unchecked_ids(&self) -> bool {
+        self.checked != self.published
+    }
+
     /// The messages in all logs like this one, and their bytes.
     pub(crate) fn of(&self, log: Log) -> (u64, u64) {
         let index = Row::Log(log).index();
@@ -134,11 +143,12 @@ impl std::ops::AddAssign for Tally {
         self.arrivals = std::array::from_fn(|row| self.arrivals[row].wrapping_add(other.arrivals[row]));
         self.published = self.published.wrapping_add(other.published);
         self.completed = self.completed.wrapping_add(other.completed);
+        self.checked = self.checked.wrapping_add(other.checked);
     }
 }
 
 impl From<Tally> for TallyRecord {
-    fn from(Tally { counts, bytes, arrivals, published, completed }: Tally) -> Self {
+    fn from(Tally { counts, bytes, arrivals, published, completed, checked }: Tally) -> Self {
         let [messages @ .., locks, lasting_digests, blocked_keys] = counts;
         Self {
             messages: messages.into(),
@@ -149,19 +159,20 @@ impl From<Tally> for TallyRecord {
             arrivals: arrivals.into(),
             published,
             blocked_keys,
+            checked,
         }
     }
 }
 
 impl From<TallyRecord> for Tally {
     fn from(
-        TallyRecord { messages, bytes, locks, completed, lasting_digests, arrivals, published, blocked_keys }: TallyRecord,
+        TallyRecord { messages, bytes, locks, completed, lasting_digests, arrivals, published, blocked_keys, checked }: TallyRecord,
     ) -> Self {
         fn rows<T: Copy + Default, const N: usize>(stored: &[T]) -> [T; N] {
             std::array::from_fn(|row| stored.get(row).copied().unwrap_or_default())
         }
         let mut counts = rows(&messages);
         counts[LOGS..].copy_from_slice(&[locks, lasting_digests, blocked_keys]);
-        Self { counts, bytes: rows(&bytes), arrivals: rows(&arrivals), published, completed }
+        Self { counts, bytes: rows(&bytes), arrivals: rows(&arrivals), published, completed, checked }
     }
 }

@@ -9,9 +9,10 @@ use super::ticket::{Buckets, Member};
 use crate::context::Context;
 use crate::layout::{Log, is_shard};
 use crate::log::Tail;
+use crate::message::tombstone::NewTombstones;
 use crate::message::{Appends, Change, Note, Pointer};
 use crate::store::{Load, Op, Path, Version};
-use crate::token::Generation;
+use crate::token::{Generation, Uid};
 
 /// Larger transactions are no faster, and hold up the store's other users for longer.
 const MAX_MEMBERS: usize = 1024;
@@ -23,6 +24,8 @@ pub(super) type LogKey = (Generation, Log);
 /// A note's node, without the ends in it, and one end.
 const NOTE: Load = Load { steps: 1, conditions: 1, bytes: 1024, appended_dirs: 0 };
 const END_BYTES: usize = 32;
+/// A node of tombstones, without the uids in it.
+const TOMBSTONES: Load = Load { steps: 1, conditions: 0, bytes: 512, appended_dirs: 0 };
 
 pub(super) fn logs_of(change: &Change) -> impl Iterator<Item = LogKey> {
     change.parts().filter_map(|part| Some((part.queue, part.log()?)))
@@ -51,6 +54,7 @@ struct Guard {
     wakes: bool,
     settings: Option<Version>,
     note: Note,
+    tombstones: NewTombstones,
 }
 
 /// What the transaction needs for one member, beside that member's own steps.
@@ -204,6 +208,13 @@ impl<'a> Batch<'a> {
             load = load + NOTE * usize::from(guard.is_none_or(|guard| guard.note.ends.is_empty()));
             load.bytes += END_BYTES * part.ends.len();
         }
+        if let Some(tombstone) = &part.tombstone {
+            load = load + Load::DIR * usize::from(guard.is_none_or(|guard| guard.tombstones.is_empty()));
+            load = load
+                + TOMBSTONES
+                    * usize::from(guard.is_none_or(|guard| !guard.tombstones.has(tombstone.group(part.queue))));
+            load.bytes += Uid::BYTES;
+        }
         load
     }
 
@@ -232,6 +243,7 @@ impl<'a> Batch<'a> {
         }
         let guard = self.queues.entry(change.queue).or_default();
         guard.note.ends.extend_from_slice(&change.ends);
+        change.tombstone.iter().for_each(|tombstone| guard.tombstones.add(change.queue, **tombstone));
         (guard.wakes, guard.settings) = (guard.wakes || change.wakes, guard.settings.or(change.settings));
         self.touched.extend(change.touches.clone());
         self.plan.ledger.add(change.queue, change.tally);
@@ -240,10 +252,11 @@ impl<'a> Batch<'a> {
 
     pub(super) fn finish(self) -> (Vec<Op>, Plan) {
         let mut ops = self.log_ops;
-        for (queue, Guard { wakes, settings, note }) in self.queues {
+        for (queue, Guard { wakes, settings, note, tombstones }) in self.queues {
             // This needs the node whatever its version, so nothing lands in a queue that was destroyed.
             ops.push(Op::Check { path: queue.settings(), version: settings });
             ops.extend(note.leave(queue, &*self.ctx.env));
+            ops.extend(tombstones.write(queue, &*self.ctx.env));
             ops.extend(wakes.then(|| Op::touch(queue.wake())));
         }
         ops.extend(self.touched.into_iter().map(Op::touch));

@@ -1,19 +1,19 @@
 //! Removes kept completions that are too old or too many, or whose room is needed, but for the results that
 //! an unfinished message depends on.
 
-use std::collections::BTreeMap;
-
+use super::pins::Pins;
 use crate::codec;
 use crate::context::Context;
 use crate::error::Result;
-use crate::layout::{Log, Place};
+use crate::layout::Log;
 use crate::log::{self, Reader};
 use crate::lookup::read_messages;
+use crate::message::tombstone::NewTombstones;
 use crate::message::{Slot, Stored, Tally, transition};
 use crate::owner::Census;
 use crate::owner::ledger::add_to_totals;
 use crate::rules::Rules;
-use crate::store::{Freshness, Op, Store};
+use crate::store::Op;
 use crate::token::Generation;
 
 /// Each is a condition, and etcd takes 128.
@@ -42,12 +42,13 @@ pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Re
             let piece = &rest[..rest.len().min(AT_ONCE)];
             let messages = read_messages(store, piece).await?;
             let (mut doomed, mut pinned) = (Vec::new(), 0);
+            pins.refresh();
             for message in &messages {
                 if doomed.len() as u64 >= excess.saturating_sub(pinned).max(for_room.saturating_sub(evicted))
                     && !is_too_old(message)
                 {
                     break;
-                } else if message.result().is_some() && pins.has(store, message.id().origin).await? {
+                } else if message.result().is_some() && pins.keep_result_of(ctx, message).await? {
                     pinned += 1;
                 } else {
                     doomed.push(message);
@@ -55,10 +56,13 @@ pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Re
             }
 
             let (mut ops, mut removed): (Vec<Op>, _) = (Vec::new(), Tally::default());
+            let mut tombstones = NewTombstones::default();
             for change in doomed.iter().copied().map(transition::delete) {
                 ops.extend(change.ops);
                 removed += change.tally;
+                change.tombstone.into_iter().for_each(|tombstone| tombstones.add(queue, *tombstone));
             }
+            ops.extend(tombstones.write(queue, &*ctx.env));
             let Some(count) = codec::or_report(add_to_totals(queue.totals(), totals, removed)) else {
                 return Ok(evicted);
             };
@@ -82,25 +86,4 @@ pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Re
         log::trim(store, &page.bucket).await?;
     }
     Ok(evicted)
-}
-
-/// Which buckets the parents of unfinished messages were first put in.
-struct Pins {
-    queue: Generation,
-    known: BTreeMap<Place, bool>,
-}
-
-impl Pins {
-    fn new(queue: Generation) -> Self {
-        Self { queue, known: BTreeMap::new() }
-    }
-
-    async fn has(&mut self, store: &(dyn Store + 'static), place: Place) -> Result<bool> {
-        if let Some(&is_pinned) = self.known.get(&place) {
-            return Ok(is_pinned);
-        }
-        let (listing, prefix) =
-            (store.list(&self.queue.pins_of(place), Freshness::Monotonic).await?, format!("{place}-"));
-        Ok(*self.known.entry(place).or_insert(listing.iter().any(|pin| pin.name.starts_with(&prefix))))
-    }
 }

@@ -6,16 +6,16 @@ use std::time::Duration;
 
 use tokio::time::timeout;
 
-use super::Helper;
 use super::room::{Measured, Need, Room};
+use super::{Helper, Setbacks, free_if_expired};
 use crate::codec;
 use crate::context::LOOK_ANYWAY;
 use crate::error::Result;
-use crate::message::{Change, Schedule, transition};
+use crate::message::{Change, Pointer, Schedule, transition};
 use crate::name::Name;
 use crate::owner::Rejection;
 use crate::store::{Freshness, Node, Op, Path, Store, Target};
-use crate::token::{Generation, Uids};
+use crate::token::{Generation, Serials};
 
 const SCHEDULES_AT_ONCE: usize = 32;
 /// How much longer each consumer waits than the one ranked before it, up to the third.
@@ -48,13 +48,13 @@ pub(crate) struct Ticker<'a> {
     helper: Helper<'a>,
     /// When each schedule is next worth a look.
     next_ms: BTreeMap<Name, u64>,
-    uids: Uids,
+    serials: Serials,
     is_held_up: bool,
 }
 
 impl<'a> Ticker<'a> {
     pub(crate) fn new(helper: Helper<'a>) -> Self {
-        Self { helper, next_ms: BTreeMap::new(), uids: Uids::default(), is_held_up: false }
+        Self { helper, next_ms: BTreeMap::new(), serials: Serials::default(), is_held_up: false }
     }
 
     pub(crate) async fn run_once(&mut self) -> Result<()> {
@@ -63,13 +63,9 @@ impl<'a> Ticker<'a> {
     }
 
     /// `rank` is how many consumers come before this one. They get a head start, so that one does the work.
-    pub(crate) async fn run(&mut self, rank: impl Fn() -> usize) {
-        let mut backoff = self.helper.ctx.env.backoff();
+    pub(crate) async fn run(&mut self, rank: impl Fn() -> usize, mut setbacks: Setbacks<'_>) {
         loop {
-            if let Err(error) = self.watch_and_tick(&rank).await {
-                tracing::debug!(%error, "could not tick the schedules");
-                backoff.wait().await;
-            }
+            setbacks.note(self.watch_and_tick(&rank).await).await;
         }
     }
 
@@ -159,8 +155,10 @@ impl<'a> Ticker<'a> {
     /// `None` if the tick is skipped, because the last one's message is unfinished.
     async fn message(&mut self, schedule: &Schedule, tick_ms: u64) -> Result<Option<Change>> {
         let (Helper { ctx, queue, .. }, draft) = (self.helper, schedule.draft(tick_ms)?);
-        if let Some(digest) = draft.digest()
-            && ctx.store.read(&queue.digest(digest), Freshness::Monotonic).await?.is_some()
+        if let Some(path) = draft.digest().map(|digest| queue.digest(digest))
+            && let Some(node) = ctx.store.read(&path, Freshness::Monotonic).await?
+            && let (last, digest) = Pointer::decode(&path, &node)?
+            && !free_if_expired(self.helper, last, &digest).await?
         {
             tracing::debug!(schedule = ?schedule.name, "skipping a tick, because the last is unfinished");
             return Ok(None);
@@ -168,7 +166,7 @@ impl<'a> Ticker<'a> {
         ctx.room_to_publish.open(&*ctx.store).await?;
         ctx.room_to_publish.spend(1, draft.bytes());
         let Measured::Room(room) = Room::measure(ctx, queue, Need::of(&draft), (0, 0)).await? else { return Ok(None) };
-        let (change, _) = transition::publish(queue, &draft, self.uids.next(&*ctx.env), ctx.env.now_ms(), None);
+        let (change, _) = transition::publish(queue, &draft, self.serials.next(&*ctx.env), ctx.env.now_ms(), None);
         Ok(Some(change.under(&room.rules)))
     }
 }

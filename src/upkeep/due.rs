@@ -12,7 +12,7 @@ use futures::future::{join_all, select_all};
 use prost::Message as _;
 use tokio::time::{sleep, timeout};
 
-use super::{Helper, Trimmer};
+use super::{Helper, Setbacks, Trimmer};
 use crate::codec;
 use crate::context::{Context, LOOK_ANYWAY};
 use crate::error::{ErrorKind, Result};
@@ -94,13 +94,10 @@ impl<'a> Timetable<'a> {
     }
 
     /// `rank` is how many consumers come before this one. They get a head start, so that one does the work.
-    pub(crate) async fn run(&mut self, rank: impl Fn() -> usize) {
-        let mut backoff = self.ctx.env.backoff();
+    pub(crate) async fn run(&mut self, rank: impl Fn() -> usize, mut setbacks: Setbacks<'_>) {
         loop {
-            if let Err(error) = self.watch_and_promote(&rank).await {
-                tracing::debug!(%error, "could not promote due messages");
+            if setbacks.note(self.watch_and_promote(&rank).await).await.is_none() {
                 self.sheets.clear();
-                backoff.wait().await;
             }
         }
     }

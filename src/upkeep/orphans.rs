@@ -9,6 +9,7 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Setbacks;
 use super::recovery::{Locks, dissolve};
 use crate::codec;
 use crate::context::{Context, LOOK_ANYWAY};
@@ -138,18 +139,14 @@ impl Task {
         if let Err(error) = recover_stamped(&self.ctx).await {
             tracing::debug!(%error, "could not look for stamped owners");
         }
-        let (mut link, mut backoff) = (self.link(), self.ctx.env.backoff());
+        let (mut link, ctx) = (self.link(), self.ctx.clone());
+        let mut setbacks = Setbacks::new(&ctx, "look for dead workers", None);
         loop {
-            match self.observe(&mut link).await {
-                Ok(()) => backoff = self.ctx.env.backoff(),
-                Err(error) => {
-                    tracing::debug!(%error, "could not observe the owners");
-                    if self.roster.borrow().is_none() {
-                        self.roster.send_replace(Some(Roster::default()));
-                    }
-                    backoff.wait().await;
-                }
+            let observed = self.observe(&mut link).await;
+            if observed.is_err() && self.roster.borrow().is_none() {
+                self.roster.send_replace(Some(Roster::default()));
             }
+            setbacks.note(observed).await;
         }
     }
 

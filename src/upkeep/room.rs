@@ -8,10 +8,11 @@ use super::{ReapLimits, evict, reap};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
+use crate::message::transition::Supersedes;
 use crate::message::{Draft, Row, Tally, Unique};
 use crate::owner::Census;
 use crate::rules::Rules;
-use crate::token::Generation;
+use crate::token::{Generation, Uid};
 
 /// A count is good for a large share of the room for this long, and after that for one batch.
 const FRESH: Duration = Duration::from_secs(1);
@@ -22,6 +23,8 @@ pub(crate) struct Room {
     pub queue: Generation,
     /// That the limits came from.
     pub rules: Rules,
+    /// Whether messages may have been imported to the queue, or published to it by an earlier release.
+    pub is_mixed: bool,
     messages: u64,
     bytes: u64,
     lasting_digests: u64,
@@ -43,6 +46,21 @@ impl Need {
             messages: 1,
             bytes: draft.bytes() as u64,
             lasting_digests: matches!(draft.options.unique, Some(Unique::For(_))).into(),
+        }
+    }
+
+    /// For the list of so many parents.
+    pub(crate) fn for_parents(count: usize) -> Self {
+        Self { bytes: (count * Uid::BYTES) as u64, ..Self::default() }
+    }
+
+    /// What is still needed once the room of `old` has been given up.
+    pub(crate) fn in_place_of(self, old: &Supersedes) -> Self {
+        let replaced = old.replaced.as_ref().map(|message| message.record.bytes() as u64);
+        Self {
+            messages: self.messages.saturating_sub(replaced.is_some().into()),
+            bytes: self.bytes.saturating_sub(replaced.unwrap_or(0)),
+            lasting_digests: self.lasting_digests.saturating_sub(old.was_for_a_period.into()),
         }
     }
 }
@@ -94,8 +112,15 @@ impl Room {
                 let shares = 2 * census.owners.max(1) as u64;
                 let (messages, bytes) = ((free_messages / shares).max(messages), (free_bytes / shares).max(bytes));
                 let lasting_digests = (free_digests / shares).max(lasting_digests);
-                let room =
-                    Self { queue, rules: census.rules, messages, bytes, lasting_digests, counted: Instant::now() };
+                let room = Self {
+                    queue,
+                    is_mixed: census.tally.has_unchecked_ids(),
+                    rules: census.rules,
+                    messages,
+                    bytes,
+                    lasting_digests,
+                    counted: Instant::now(),
+                };
                 return Ok(Measured::Room(Box::new(room)));
             }
             if pending.0 > 0 {

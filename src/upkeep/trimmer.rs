@@ -1,4 +1,4 @@
-//! Tidies up after messages have moved: deletes buckets that are closed and empty, keeps completions in bounds, forgets
+//! Tidies up after messages have moved: deletes buckets that are closed and empty, keeps completions and tombstones in bounds, forgets
 //! cancels, and ushers in queues that have no consumer to do that.
 
 use std::collections::BTreeSet;
@@ -8,9 +8,11 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
+use super::pins::Pins;
 use super::{Helper, Usher};
+use crate::codec::warn_once;
 use crate::context::Context;
-use crate::error::Result;
+use crate::error::{ErrorKind, Result};
 use crate::layout::{Bucket, Log, Place};
 use crate::log;
 use crate::message::Change;
@@ -25,6 +27,7 @@ pub(crate) struct Trimmer {
     ctx: Arc<Context>,
     noted: Mutex<BTreeSet<(Generation, Place)>>,
     with_completions: Mutex<BTreeSet<Generation>>,
+    with_tombstones: Mutex<BTreeSet<Generation>>,
     with_cancels: Mutex<BTreeSet<Generation>>,
     with_waiting: Mutex<BTreeSet<Generation>>,
     has_work: Notify,
@@ -36,6 +39,7 @@ impl Trimmer {
             ctx,
             noted: Mutex::default(),
             with_completions: Mutex::default(),
+            with_tombstones: Mutex::default(),
             with_cancels: Mutex::default(),
             with_waiting: Mutex::default(),
             has_work: Notify::new(),
@@ -52,7 +56,9 @@ impl Trimmer {
     /// Notes all that a client which died may have left undone.
     pub(crate) async fn note_sweep(&self, queue: Generation) -> Result<()> {
         self.note_completions(queue);
+        self.note_tombstones(queue);
         self.note_cancels(queue);
+        Pins::new(queue).remove_lapsed_reservations(&self.ctx).await?;
         self.note_some_unread(queue).await
     }
 
@@ -75,6 +81,10 @@ impl Trimmer {
     /// The queue may have more or older completions than it is to keep.
     pub(crate) fn note_completions(&self, queue: Generation) {
         self.note_in(&self.with_completions, queue);
+    }
+
+    pub(crate) fn note_tombstones(&self, queue: Generation) {
+        self.note_in(&self.with_tombstones, queue);
     }
 
     pub(crate) fn note_cancels(&self, queue: Generation) {
@@ -128,7 +138,7 @@ impl Trimmer {
             let mut usher = Usher::new(Helper { ctx: &self.ctx, presence, trimmer: self, queue });
             let is_unattended =
                 async || matches!(Census::take(&*self.ctx.store, queue).await, Ok(Some(Census { consumers: 0, .. })));
-            while is_unattended().await && matches!(usher.run_once().await, Ok(true)) {}
+            while is_unattended().await && has_ushered(usher.run_once().await) {}
             unfinished.0 = None;
         }
     }
@@ -138,31 +148,56 @@ impl Trimmer {
         let queues = std::mem::take(&mut *self.with_waiting.locked());
         for queue in queues {
             let mut usher = Usher::new(Helper { ctx: &self.ctx, presence, trimmer: self, queue });
-            while matches!(usher.run_once().await, Ok(true)) && usher.is_skipping {}
+            while has_ushered(usher.run_once().await) && usher.is_skipping {}
         }
     }
 
     pub(crate) async fn run_once(&self) {
         let queues = std::mem::take(&mut *self.with_completions.locked());
         for queue in queues {
-            if super::evict(&self.ctx, queue, 0).await.is_err_and(|error| error.is_transient()) {
+            let evicted = super::evict(&self.ctx, queue, 0).await;
+            if !matches!(evicted, Ok(0)) {
+                self.note_tombstones(queue);
+            }
+            if must_repeat("evict kept completions", evicted) {
                 self.note_completions(queue);
+            }
+        }
+        let queues = std::mem::take(&mut *self.with_tombstones.locked());
+        for queue in queues {
+            if must_repeat("trim the record of removed messages", super::tombstones::run_once(&self.ctx, queue).await) {
+                self.note_tombstones(queue);
             }
         }
         let queues = std::mem::take(&mut *self.with_cancels.locked());
         for queue in queues {
-            if super::cancels::run_once(&*self.ctx.store, queue).await.is_err_and(|error| error.is_transient()) {
+            if must_repeat("forget cancels that are done", super::cancels::run_once(&*self.ctx.store, queue).await) {
                 self.note_cancels(queue);
             }
         }
         let noted = std::mem::take(&mut *self.noted.locked());
         for (queue, place) in noted {
             let bucket = queue.bucket(place);
-            if log::trim(&*self.ctx.store, &bucket).await.is_err_and(|error| error.is_transient()) {
+            if must_repeat("remove an empty bucket", log::trim(&*self.ctx.store, &bucket).await) {
                 self.note(&bucket);
             }
         }
     }
+}
+
+/// Any error but an outage would come again, so it is reported instead.
+fn must_repeat<T>(chore: &str, outcome: Result<T>) -> bool {
+    let Err(error) = outcome else { return false };
+    if !error.is_transient() && error.kind() != ErrorKind::Closed {
+        warn_once(&format!("cannot {chore}"), &error);
+    }
+    error.is_transient()
+}
+
+fn has_ushered(outcome: Result<bool>) -> bool {
+    let has_ushered = matches!(outcome, Ok(true));
+    must_repeat("let waiting messages move on", outcome);
+    has_ushered
 }
 
 struct Unfinished<'a>(Option<(&'a Trimmer, Generation)>);

@@ -4,7 +4,11 @@ use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
+use crate::error::panic_text;
 use crate::message::transition::Verdict;
+
+/// An error can name itself as its source.
+const MAX_SOURCES: usize = 64;
 
 type Cause = Box<dyn std::error::Error + Send + Sync>;
 
@@ -52,8 +56,7 @@ impl Failure {
     }
 
     pub(super) fn from_panic(panic: Box<dyn Any + Send>) -> Self {
-        let text = panic.downcast_ref::<&str>().copied().or_else(|| panic.downcast_ref::<String>().map(String::as_str));
-        format!("the handler panicked: {}", text.unwrap_or("no message")).into()
+        format!("the handler panicked: {}", panic_text(&*panic)).into()
     }
 
     /// `None` is a release.
@@ -73,7 +76,7 @@ impl<E: Into<Cause>> From<E> for Failure {
     }
 }
 
-/// The error, followed by its sources.
+/// The error, followed by those of its sources that it does not quote.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match &self.0 {
@@ -81,7 +84,13 @@ impl fmt::Display for Failure {
             Kind::Release => return f.write_str("released"),
             Kind::Snooze(delay) => return write!(f, "snoozed for {}", humantime::format_duration(*delay)),
         };
-        cause.fmt(f)?;
-        std::iter::successors(cause.source(), |cause| cause.source()).try_for_each(|cause| write!(f, ": {cause}"))
+        let mut text = cause.to_string();
+        for source in std::iter::successors(cause.source(), |cause| cause.source()).take(MAX_SOURCES) {
+            let source = source.to_string();
+            if !text.contains(&source) {
+                text = format!("{text}: {source}");
+            }
+        }
+        f.write_str(&text)
     }
 }

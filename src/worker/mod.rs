@@ -6,6 +6,7 @@ mod signal;
 mod supervise;
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
@@ -29,8 +30,8 @@ const QUEUES_AT_ONCE: usize = 16;
 /// [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its claim
 /// is in doubt or someone [cancels](Queue::cancel) its message.
 ///
-/// A message that was held through two crashes is suspected of causing them, and a process runs one such at a time.
-/// So the guilty one becomes dead, and its neighbours do not.
+/// A message that has been held through two crashes, or that one more would make dead, runs with no other beside it. So a
+/// message that kills its process becomes dead, and its neighbours do not.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -92,7 +93,8 @@ pub struct WorkLog {
 }
 
 /// Starts the handler, or gives `None` if the payload does not decode.
-type Handler = Box<dyn Fn(Claim) -> Option<(Claim, BoxFuture<'static, Result<Verdict, Failure>>)> + Send + Sync>;
+type Handler = Arc<dyn Fn(Claim) -> Option<(Claim, Handling)> + Send + Sync>;
+type Handling = BoxFuture<'static, Result<Verdict, Failure>>;
 
 struct Route {
     queue: Queue<()>,
@@ -127,8 +129,8 @@ impl Worker {
         F: Future<Output = Result<R, Failure>> + Send + 'static,
         R: IntoResult,
     {
-        let handler = std::sync::Arc::new(handler);
-        let handler: Handler = Box::new(move |claim| {
+        let handler = Arc::new(handler);
+        let handler: Handler = Arc::new(move |claim| {
             let ((job, claim), handler) = (Job::decode(claim)?, handler.clone());
             // Called inside the future, so that a panic before its first await is caught too.
             Some((claim, async move { handler(job).await.map(|result| completion(result).0) }.boxed()))
@@ -270,9 +272,7 @@ async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
         match selections.iter_mut().find(|selection| selection.name == queue.name) {
             Some(selection) => selection.kinds.widen(&queue.kinds),
             None => match found {
-                Ok(found) => {
-                    selections.push(Selection { set_aside: Default::default(), isolates_suspects: true, ..found })
-                }
+                Ok(found) => selections.push(Selection { set_aside: Default::default(), ..found }),
                 Err(error) if error.kind() == ErrorKind::Unreadable => {
                     tracing::error!(queue = ?queue.name, %error, "leaving a queue out");
                     unreadable = Some(error);
@@ -287,7 +287,7 @@ async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
 impl Route {
     fn check(&self, client: &Client, others: &[Self]) -> Result<()> {
         let Queue { name, kinds, .. } = &self.queue;
-        if !std::sync::Arc::ptr_eq(&self.queue.client.engine, &client.engine) {
+        if !Arc::ptr_eq(&self.queue.client.engine, &client.engine) {
             Err(Error::invalid(format_args!("the queue {name:?} belongs to another client than the worker")))
         } else if others.iter().any(|other| other.queue.name == *name && kinds.clash_with(&other.queue.kinds)) {
             Err(Error::invalid(format_args!("the worker has two handlers for the same messages of {name:?}")))

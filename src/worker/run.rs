@@ -1,6 +1,7 @@
 //! One run of a worker: filling its slots, and winding down.
 
 use std::collections::VecDeque;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,13 +10,13 @@ use futures::future::OptionFuture;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::{Instrument, Span};
+use tracing::Span;
 
 use super::supervise::{Ended, supervise};
 use super::{Pace, Route, Rule, WorkLog};
-use crate::consume::{Claim, Consumer, Task};
+use crate::consume::{Claim, Consumer, Start, Task};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result, panic_text};
 
 /// After a shutdown timeout, the releases get this long on top.
 const LAST_WRITES: Duration = Duration::from_secs(2);
@@ -41,8 +42,7 @@ impl Run {
     }
 
     pub(super) async fn work(mut self, consumer: Consumer, stop: CancellationToken) -> Result<WorkLog> {
-        let mut stopping = std::pin::pin!(stop.cancelled());
-        let outcome = self.fill_slots(&consumer, stopping.as_mut()).await;
+        let outcome = self.fill_slots(&consumer, &stop).await;
         let consumer = consumer.stop();
         if outcome.is_err() {
             stop.cancel();
@@ -51,7 +51,7 @@ impl Run {
         let flushed = tokio::select! {
             biased;
             flushed = async { self.finish().await; engine.ctx.in_time(consumer.flushed()).await } => flushed,
-            () = stopping.then(|()| sleep(shutdown_timeout)) => {
+            () = stop.cancelled().then(|()| sleep(shutdown_timeout)) => {
                 if !self.handlers.is_empty() {
                     tracing::warn!(handlers = self.handlers.len(), "the shutdown timeout has passed; cancelling");
                 }
@@ -70,8 +70,8 @@ impl Run {
     }
 
     /// Returns when no more messages are to be started.
-    async fn fill_slots(&mut self, consumer: &Consumer, mut stopping: impl Future<Output = ()> + Unpin) -> Result<()> {
-        let mut goes_on = self.goes_on();
+    async fn fill_slots(&mut self, consumer: &Consumer, stop: &CancellationToken) -> Result<()> {
+        let (mut goes_on, mut stopping) = (self.goes_on(), std::pin::pin!(stop.cancelled()));
         while goes_on {
             let free = self.pace.slots - self.handlers.len() - self.resting.len();
             let rested = self.resting.front().copied();
@@ -85,7 +85,7 @@ impl Run {
                 }
                 Some(()) = OptionFuture::from(rested.map(sleep_until)) => drop(self.resting.pop_front()),
                 next = consumer.next(free), if free > 0 => match next.transpose()? {
-                    Some(claim) => self.start(claim),
+                    Some(claim) => self.start(claim, stop),
                     None => break,
                 },
             }
@@ -104,15 +104,31 @@ impl Run {
         }
     }
 
-    fn start(&mut self, mut claim: Claim) {
-        let freed = claim.free_digest();
+    fn start(&mut self, claim: Claim, stop: &CancellationToken) {
         let (name, kind) = (&claim.task.queue, claim.task.message.record.kind.as_deref());
         let route = self.routes.iter().find(|Route { queue, .. }| queue.name == *name && queue.kinds.take(kind));
-        if let Some((claim, handler)) = route.and_then(|route| (route.handler)(claim)) {
-            let turn = claim.task.message.is_suspect().then(|| self.engine.ctx.suspect_turn.clone());
-            let span = self.span(&claim.task);
-            let handler = if span.is_disabled() { handler } else { handler.instrument(span).boxed() };
-            self.handlers.spawn(supervise(claim, handler, freed, turn, self.pace));
+        let Some(Route { handler, .. }) = route else { return };
+        let (span, pace) = (self.span(&claim.task), self.pace);
+        match claim.start() {
+            Start::Now(claim) => {
+                if let Some((claim, handling)) = handler(claim) {
+                    self.handlers.spawn(supervise(claim, handling, span, pace));
+                }
+            }
+            // The payload is decoded only after the start, because decoding can be what kills the process.
+            Start::Soon(mut starting) => {
+                let (handler, stop) = (handler.clone(), stop.clone());
+                self.handlers.spawn(async move {
+                    let Some(started) = stop.run_until_cancelled(&mut starting).await else {
+                        starting.abort();
+                        let _ = starting.await;
+                        return Ended::Cancelled;
+                    };
+                    let Ok(Some(claim)) = started else { return Ended::Cancelled };
+                    let Some((claim, handling)) = handler(claim) else { return Ended::Skipped };
+                    supervise(claim, handling, span, pace).await
+                });
+            }
         }
     }
 
@@ -122,13 +138,17 @@ impl Run {
         let span =
             tracing::info_span!(parent: None, "handle", queue = queue.as_str(), id = %message.id(), kind, attempt);
         if let Some(propagator) = self.engine.ctx.propagator.as_ref().filter(|_| !span.is_disabled()) {
-            propagator.extract(&message.record.headers, &span);
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| propagator.extract(&message.record.headers, &span))) {
+                let panic = panic_text(&*panic);
+                tracing::warn!(?queue, id = %message.id(), panic, "the propagator panicked; running the message outside its trace");
+            }
         }
         span
     }
 
     fn note(&mut self, ended: Result<Ended, JoinError>) {
-        match ended.unwrap_or(Ended::Cancelled) {
+        match ended.unwrap_or_else(|error| if error.is_panic() { Ended::Failed } else { Ended::Cancelled }) {
+            Ended::Skipped => {}
             Ended::Settled => self.log.processed += 1,
             Ended::Failed => (self.log.processed, self.log.failed) = (self.log.processed + 1, self.log.failed + 1),
             Ended::Cancelled => self.log.cancelled += 1,

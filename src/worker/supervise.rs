@@ -2,14 +2,12 @@
 
 use std::future::poll_fn;
 use std::panic::AssertUnwindSafe;
-use std::sync::Arc;
 use std::task::Poll;
 
 use futures::FutureExt;
-use futures::future::BoxFuture;
-use tokio::sync::Mutex;
+use tracing::{Instrument, Span};
 
-use super::{Failure, Pace};
+use super::{Failure, Handling, Pace};
 use crate::consume::{Claim, Task};
 use crate::message::transition::Verdict;
 
@@ -17,34 +15,16 @@ pub(super) enum Ended {
     Settled,
     Failed,
     Cancelled,
+    /// The message was made dead before its handler began.
+    Skipped,
 }
 
-type Handler = BoxFuture<'static, Result<Verdict, Failure>>;
-
-/// The handler starts after `freed`, and runs holding `turn`. However this ends, the handler is dropped before the
-/// claim, so it has stopped before its message is released.
-pub(super) async fn supervise(
-    claim: Claim,
-    handler: Handler,
-    freed: Option<BoxFuture<'static, bool>>,
-    turn: Option<Arc<Mutex<()>>>,
-    pace: Pace,
-) -> Ended {
+/// However this ends, the handler is dropped before the claim, so it has stopped before its message is released.
+pub(super) async fn supervise(claim: Claim, handler: Handling, span: Span, pace: Pace) -> Ended {
+    // Other handlers may have kept this task from its thread for a while.
+    let Some(claim) = claim.unless_expired() else { return Ended::Skipped };
     let task = &*claim.task;
-    // Kept until the settle is in the lane, ahead of the next suspect's start.
-    let mut _turn = None;
-    if let Some(turn) = turn {
-        let start = Box::pin(async { Some(turn.lock_owned().await).filter(|_| task.tenure.holds()) });
-        _turn = while_it_holds(task, start).await.flatten();
-        if _turn.is_none() || !claim.start_suspect().await {
-            return Ended::Cancelled;
-        }
-    }
-    if let Some(freed) = freed
-        && !freed.await
-    {
-        return Ended::Cancelled;
-    }
+    let handler = if span.is_disabled() { handler } else { handler.instrument(span).boxed() };
     let handler = match pace.timeout {
         Some(limit) => Box::pin(tokio::time::timeout(limit, handler).map(move |returned| {
             returned.unwrap_or_else(|_| Err(format!("timed out after {}", humantime::format_duration(limit)).into()))

@@ -110,7 +110,7 @@ async fn settings_are_set_as_people_type_them_and_enforced(shell: Shell) {
     let set = shell.ok("coordq config q Max-Messages=2 max_bytes=64MiB keep_completed=90m").await;
     assert!(
         set.contains("max_bytes=67108864\n")
-            && set.contains("keep_completed=true\nmax_completed=10000\nmax_completed_age=1h30m\n")
+            && set.contains("keep_completed=true\nmax_completed=none\nmax_completed_age=1h30m\n")
     );
     assert_eq!(shell.ok("coordq config copy $(coordq config q)").await, set);
 

@@ -4,13 +4,13 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
-use futures::FutureExt;
 use futures::future::join_all;
+use futures::{FutureExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::history::{Answer, Ending, Number, Process, Recorder, Style, What};
+use super::history::{Answer, Cause, Ending, Number, Process, Recorder, Style, What, has_result};
 use crate::sync::Lock;
 use crate::{
     Client, Delivery, ErrorKind, Failure, Job, MessageInfo, Queue, ReapLimits, Receipt, Result, State, StreamExt,
@@ -61,7 +61,10 @@ pub struct Script {
     pub waits: bool,
     /// Whether there are a schedule, a topic, transactions and an old queue.
     pub extras: bool,
+    /// Whether some messages expire.
+    pub expiries: bool,
     /// Those of the second queue.
+    pub max_crashes: u32,
     pub max_running: Option<u32>,
     pub per_second: Option<u32>,
 }
@@ -69,6 +72,7 @@ pub struct Script {
 #[derive(Serialize, Deserialize)]
 pub struct Payload {
     pub number: Number,
+    expires_at: Option<SystemTime>,
     padding: String,
 }
 
@@ -163,6 +167,10 @@ impl Actor {
         None
     }
 
+    fn now(&self) -> SystemTime {
+        self.client.engine.ctx.env.now()
+    }
+
     fn below(&self, limit: usize) -> usize {
         self.dice.locked().usize(..limit)
     }
@@ -180,7 +188,7 @@ impl Actor {
     }
 
     async fn found(&self) -> Result<()> {
-        for (index, max_crashes) in [(0, u32::MAX), (1, 3)] {
+        for (index, max_crashes) in [(0, u32::MAX), (1, self.script.max_crashes)] {
             let configure = |settings: &mut crate::Settings| {
                 (settings.min_backoff, settings.max_backoff) = (20 * MS, 300 * MS);
                 (settings.max_attempts, settings.max_crashes) = (3, max_crashes);
@@ -236,14 +244,23 @@ impl Actor {
 
     async fn publish_call(&self, index: usize, style: Style, numbers: Vec<Number>) {
         // Some are large enough for a body node.
-        let payload = |&number| Payload { number, padding: "x".repeat(if self.below(8) == 0 { 1100 } else { 0 }) };
+        let may_expire =
+            self.script.expiries && matches!(style, Style::Plain { .. } | Style::Keyed(_) | Style::Contested(_));
+        let expires_at = (may_expire && self.below(4) == 0).then(|| self.now() + 100 * MS + self.up_to(1000 * MS));
+        let payload =
+            |&number| Payload { number, expires_at, padding: "x".repeat(if self.below(8) == 0 { 1100 } else { 0 }) };
         let (queue, payloads): (_, Vec<Payload>) = (self.queue(index), numbers.iter().map(payload).collect());
         numbers.iter().for_each(|&message| (self.record)(What::Publishing { message, queue: index, style }));
-        let (one, title) = (queue.publish(&payloads[0]), format!("{style:?}"));
-        let outcomes = match style {
-            Style::Plain { priority } => queue.publish_all(&payloads).priority(priority).await,
+        let (mut one, mut all, title) =
+            (queue.publish(&payloads[0]), queue.publish_all(&payloads), format!("{style:?}"));
+        if let Some(time) = expires_at {
+            numbers.iter().for_each(|&message| (self.record)(What::Expires { message }));
+            (one, all) = (one.expires_at(time), all.expires_at(time));
+        }
+        let outcomes: Vec<_> = match style {
+            Style::Plain { priority } => all.priority(priority).await.into(),
             Style::Delayed => vec![one.delay(self.up_to(1500 * MS)).await],
-            Style::Keyed(_) => queue.publish_all(&payloads).key(&title).await,
+            Style::Keyed(_) => all.key(&title).await.into(),
             Style::Dependent => {
                 let (parents, ids): (Vec<_>, Vec<_>) = self.parents.locked().iter().copied().unzip();
                 (self.record)(What::Depends { message: numbers[0], parents });
@@ -273,6 +290,16 @@ impl Actor {
         let (message, token) = (job.payload().number, job.token());
         (self.record)(What::Started { message, id: job.id(), token, crashes: job.crashes() });
         let mut run = Run { record: self.record.clone(), message, token, ending: Ending::Cancelled };
+        if let Some(by) = job.payload().expires_at.and_then(|expiry| self.now().duration_since(expiry).ok()) {
+            (self.record)(What::StartedLate { message, by });
+        }
+        if job.task.message.parents().is_some() {
+            let results = job.parent_results().map_ok(|(_, result)| result.is_some()).try_collect().await;
+            // So few results are kept that many have gone before their child came.
+            if let Ok(are_there) = results {
+                (self.record)(What::ReadResults { message, are_there });
+            }
+        }
         let odds = self.script.long_job_odds as usize;
         let is_long = odds > 0 && self.below(odds) == 0 && job.crashes() == 0;
         if is_long && self.long_jobs.fetch_add(1, Relaxed) < self.script.long_jobs {
@@ -285,7 +312,7 @@ impl Actor {
             3 => Verb::Reject,
             4 => Verb::Snooze,
             5 => Verb::Release,
-            6..=8 => Verb::AckWithResult,
+            _ if has_result(message) => Verb::AckWithResult,
             9..=12 if self.script.extras => Verb::AckAndCount,
             _ => Verb::Ack,
         };
@@ -460,6 +487,7 @@ impl Actor {
             for info in &found {
                 let is_completed = info.state == State::Completed;
                 let is_finished = is_completed || info.state == State::Dead;
+                self.record_death(info);
                 (self.record)(What::Found { message: number_in(info), id: info.id, is_finished, is_completed });
             }
             let recount = |state| found.iter().filter(|info| info.state == state).count() as u64;
@@ -474,13 +502,25 @@ impl Actor {
         self.queue(DOOMED).destroy().await.map(drop)
     }
 
+    fn record_death(&self, info: &MessageInfo) {
+        let Some(reason) = info.errors.last().filter(|_| info.state == State::Dead) else { return };
+        let causes = [
+            ("crashed", Cause::Crashes(info.crashes)),
+            ("expired", Cause::Expiry),
+            ("was removed", Cause::RemovedParent),
+        ];
+        if let Some((_, of)) = causes.into_iter().find(|(word, _)| reason.text.contains(word)) {
+            (self.record)(What::Died { message: number_in(info), of, blocks_key: info.blocks_key });
+        }
+    }
+
     /// Lets go what would otherwise wait for ever, or for a clock that was wrong. Counts what is unfinished.
     async fn hurry(&self, queue: &Queue<Payload>) -> Result<u64> {
         let stats = queue.stats().await?;
         if stats.paused {
             queue.resume().await?;
         }
-        let soon: SystemTime = self.client.engine.ctx.env.now() + 2000 * MS;
+        let soon = self.now() + 2000 * MS;
         for state in [State::Held, State::Scheduled, State::Retrying].into_iter().filter(|&s| stats.count(s) > 0) {
             for info in queue.list().state(state).await? {
                 if state == State::Held {
@@ -496,6 +536,7 @@ impl Actor {
                 awaited.extend(queue.waits_for(info.id).await?);
             }
             for info in queue.list().state(State::Dead).await? {
+                self.record_death(&info);
                 if info.blocks_key || awaited.contains(&(info.id, State::Dead)) {
                     (self.record)(What::Retrying { message: number_in(&info) });
                     self.tolerate(queue.retry(info.id).await);

@@ -50,6 +50,8 @@ impl<'a> Checker<'a> {
             ("uniqueness", self.equals_exclude_each_other()),
             ("keys", self.keys_run_in_order_and_alone()),
             ("parents", self.children_run_after_their_parents()),
+            ("crashes", self.none_dies_for_anothers_crash()),
+            ("expiry", self.the_expired_never_start_or_hold_keys()),
             ("cancels", self.the_cancelled_stay_dead()),
             ("limits", self.limits_are_kept()),
             ("tags", self.each_tag_commits_once()),

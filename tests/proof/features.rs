@@ -1,10 +1,11 @@
-//! What keys, parents, cancels, limits, schedules, topics, transactions and moving in each promise, over a history.
+//! What keys, parents, crashes, expiry, cancels, limits, schedules, topics, transactions and moving in each promise, over a history.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use super::checker::{Breaches, Checker, pairs};
-use super::history::{Style, What};
-use super::story::{Message, NEVER};
+use super::history::{Cause, Number, Style, What, has_result};
+use super::story::{Message, NEVER, Run};
 
 impl Checker<'_> {
     /// Tokens are commit numbers, so they order the claims of all messages.
@@ -24,8 +25,9 @@ impl Checker<'_> {
             }
         }
         for line in lines.values() {
-            // One that is cancelled while it waits gives up its place.
-            let overtaken = pairs(line).filter(|(a, b)| !a.1.may_be_cancelled && !Self::runs_after(b.1, a.1));
+            // One that expires, or is cancelled while it waits, gives up its place.
+            let overtaken =
+                pairs(line).filter(|(a, b)| !a.1.may_be_cancelled && !a.1.may_expire && !Self::runs_after(b.1, a.1));
             breaches.extend(overtaken.map(|(a, b)| format!("message {} did not wait for {}", b.0, a.0)));
             let mut runs = Vec::from_iter(line.iter().flat_map(|(_, message)| message.runs.clone()));
             runs.sort_by_key(|run| run.token);
@@ -38,9 +40,56 @@ impl Checker<'_> {
     }
 
     pub fn children_run_after_their_parents(&self) -> Breaches {
-        self.each(|child| {
-            let parent = child.parents.iter().find(|&parent| !Self::runs_after(child, &self.story.messages[parent]))?;
-            Some(format!("did not wait for its parent {parent}"))
+        let mut breaches = self.each(|child| {
+            // Only an operator's retry lets a child run without a parent that was removed.
+            let may_be_let_go = |parent: &Message| parent.may_be_deleted && child.may_be_retried;
+            let is_awaited = |parent| Self::runs_after(child, parent) && (parent.was_acked() || may_be_let_go(parent));
+            let parent = child
+                .parents
+                .iter()
+                .find(|&parent| !child.runs.is_empty() && !is_awaited(&self.story.messages[parent]))?;
+            Some(format!("ran though its parent {parent} had not completed"))
+        });
+        let parents = |child: &Number| self.story.messages[child].parents.iter();
+        breaches.extend(self.reported(|what| match what {
+            What::ReadResults { message, are_there } => {
+                !parents(message).map(|&parent| has_result(parent)).eq(are_there.iter().copied())
+            }
+            What::Died { message, of: Cause::RemovedParent, .. } => {
+                !parents(message).any(|parent| self.story.messages[parent].may_be_deleted)
+            }
+            _ => false,
+        }));
+        breaches
+    }
+
+    /// A start is written to the lock just before it happens, so a message can be blamed for a crash that came in between.
+    /// That takes an earlier crash, which made it a suspect.
+    pub fn none_dies_for_anothers_crash(&self) -> Breaches {
+        let all_runs = || self.story.messages.values().flat_map(|message| &message.runs);
+        self.reported(|what| {
+            let &What::Died { message, of: Cause::Crashes(crashes), .. } = what else { return false };
+            let message = &self.story.messages[&message];
+            let was_crowded = |run: &Run| {
+                run.ending.is_none()
+                    && all_runs().any(|other| {
+                        other.process == run.process && other.ending.is_none() && other.message != run.message
+                    })
+            };
+            let fatal = message.runs.last().filter(|run| run.crashes + 1 == crashes);
+            !message.may_be_retried && fatal.map_or(crashes == 1, was_crowded)
+        })
+    }
+
+    pub fn the_expired_never_start_or_hold_keys(&self) -> Breaches {
+        /// On a real cluster, time passes between the library's last look at the clock and the handler's first.
+        const LAG: Duration = Duration::from_millis(100);
+        self.reported(|what| match what {
+            What::StartedLate { message, by } => *by > LAG && !self.story.messages[message].may_be_retried,
+            What::Died { message, of: Cause::Expiry, blocks_key } => {
+                *blocks_key || !self.story.messages[message].may_expire
+            }
+            _ => false,
         })
     }
 

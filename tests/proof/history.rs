@@ -73,6 +73,26 @@ pub enum What {
         message: Number,
         parents: Vec<Number>,
     },
+    /// The message is about to be published with an expiry.
+    Expires {
+        message: Number,
+    },
+    /// A run has begun this long after the expiry, by its own process's clock.
+    StartedLate {
+        message: Number,
+        by: Duration,
+    },
+    /// Whether each parent had a result, as a child was told without an error.
+    ReadResults {
+        message: Number,
+        are_there: Vec<bool>,
+    },
+    /// What the inspector has found a message to be dead of.
+    Died {
+        message: Number,
+        of: Cause,
+        blocks_key: bool,
+    },
     /// The library has said whether a tag is stored, unless it could not tell.
     Promised {
         tag: String,
@@ -166,6 +186,19 @@ pub enum Style {
     Exclusive(u8),
     Keyed(u8),
     Dependent,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Cause {
+    /// It was held through so many.
+    Crashes(u32),
+    Expiry,
+    RemovedParent,
+}
+
+/// Whether the message is completed with a result, whoever completes it.
+pub fn has_result(message: Number) -> bool {
+    message.is_multiple_of(4)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

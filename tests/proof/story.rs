@@ -32,6 +32,7 @@ pub struct Message {
     pub may_be_deleted: bool,
     pub may_be_cancelled: bool,
     pub may_be_retried: bool,
+    pub may_expire: bool,
     /// When a cancel was confirmed.
     pub cancelled: Duration,
     pub parents: Vec<Number>,
@@ -41,7 +42,6 @@ pub struct Message {
 
 #[derive(Clone, Debug)]
 pub struct Run {
-    #[allow(dead_code, reason = "it is shown in breaches")]
     pub message: Number,
     pub process: Process,
     pub token: u64,
@@ -133,6 +133,7 @@ impl Story {
             }
             What::Cancelling { message } => self.message(message).may_be_cancelled = true,
             What::Cancelled { message } => self.message(message).cancelled = at,
+            What::Expires { message } => self.message(message).may_expire = true,
             What::Retrying { message } => self.message(message).may_be_retried = true,
             What::Depends { message, ref parents } => self.message(message).parents.clone_from(parents),
             What::Committed { message } => {
@@ -190,6 +191,7 @@ impl Message {
             may_be_deleted: matches!(style, Style::Contested(_)) || queue == super::actors::DOOMED,
             may_be_cancelled: false,
             may_be_retried: false,
+            may_expire: false,
             cancelled: NEVER,
             parents: Vec::new(),
             found: Vec::new(),
@@ -202,6 +204,9 @@ impl Message {
 
     /// Whether nothing but its consumers decides when it runs.
     pub fn is_plain(&self) -> bool {
-        matches!(self.style, Style::Plain { .. }) && self.first_amended == NEVER && !self.may_be_deleted
+        matches!(self.style, Style::Plain { .. })
+            && self.first_amended == NEVER
+            && !self.may_be_deleted
+            && !self.may_expire
     }
 }

@@ -185,9 +185,9 @@ async fn control_by_id_knows_what_it_cannot_do(site: Site) {
 
 async fn clearing_takes_one_state_or_all_but_running(site: Site) {
     let queue = site.queue().await;
-    queue.publish_all(["ready"; 200]).await;
-    queue.publish_all(["scheduled"; 200]).delay(seconds(3600)).await;
-    queue.publish_all(["held"; 20]).kind("k").hold().await;
+    queue.publish_all(["ready"; 200]).await.all().unwrap();
+    queue.publish_all(["scheduled"; 200]).delay(seconds(3600)).await.all().unwrap();
+    queue.publish_all(["held"; 20]).kind("k").hold().await.all().unwrap();
     queue.publish("held").title("t").hold().await.unwrap();
     let running = queue.poll().await.unwrap().unwrap();
     assert_eq!(queue.clear(State::Running).await.unwrap_err().kind(), ErrorKind::InvalidArgument);

@@ -172,7 +172,7 @@ async fn higher_priorities_go_first_even_when_they_come_later(site: Site) {
 
 async fn kinds_are_left_for_those_who_take_them(site: Site) {
     let queue = site.queue().await;
-    queue.publish_all(["new"; 40]).kind("new").await;
+    queue.publish_all(["new"; 40]).kind("new").await.all().unwrap();
     queue.publish("plain").await.unwrap();
     queue.publish("old").kind("old").await.unwrap();
     let rig = site.rig("").await;
@@ -268,7 +268,7 @@ async fn an_idle_subscriber_writes_nothing(site: Site) {
 
 async fn unreadable_messages_are_passed_over_and_left_intact(site: Site) {
     let raw = site.queue().await;
-    raw.publish_all(["1", "5", "2", "3", "4"]).await;
+    raw.publish_all(["1", "5", "2", "3", "4"]).await.all().unwrap();
     let messages = site.nodes("r4", 5).await;
     let overwrite = |index: usize, data| Op::Update {
         path: messages[index].clone(),

@@ -19,7 +19,7 @@ on_every_store!(
 /// Leaves a message in every state but running, and so a node of nearly every kind.
 async fn populate(queue: &Queue<Raw>) {
     let soon = Duration::from_millis(1);
-    queue.publish_all(["completed", "dead", "retrying"]).await;
+    queue.publish_all(["completed", "dead", "retrying"]).await.all().unwrap();
     queue.configure(|settings| settings.min_backoff = soon).await.unwrap();
     let mut deliveries = Vec::new();
     for _ in 0..3 {

@@ -3,13 +3,24 @@
 use futures::TryStreamExt;
 
 use super::common::{eventually, soon};
-use super::site::{Site, close, drain, info, next, number, text};
+use super::site::{Site, close, drain, info, next, number, seconds, text};
+use crate::store::Op;
 use crate::{Amended, ErrorKind, Job, MessageId, Queue, Raw, State};
 
 on_every_store!(
     a_child_runs_after_all_its_parents_and_reads_their_results,
     a_child_waits_visibly_for_a_dead_parent,
     many_children_wait_for_one_parent,
+    a_child_is_dead_however_its_parent_was_removed_until_it_is_retried,
+    a_child_of_a_removed_parent_still_waits_for_the_others,
+    a_parent_may_finish_before_its_child_is_published,
+    an_id_that_the_queue_did_not_issue_is_refused,
+    a_queue_that_has_had_imports_still_refuses_ids_that_are_plainly_wrong,
+    a_result_that_is_gone_is_an_error_and_not_a_gap,
+    parts_published_with_their_child_keep_their_results_from_the_start,
+    a_family_that_is_at_fault_or_does_not_fit_stores_nothing,
+    tombstones_are_bounded_and_what_is_forgotten_does_not_pass_for_completed,
+    a_repair_makes_dead_the_child_of_a_parent_that_was_removed_by_hand,
     a_parent_that_was_running_before_any_child_came_lets_it_go,
 );
 
@@ -79,7 +90,7 @@ async fn many_children_wait_for_one_parent(site: Site) {
     let children = Vec::from_iter((0..300).map(|n| n.to_string()));
     assert!(queue.publish_all(&children).after([parent]).await.iter().all(Result::is_ok));
     assert!(drain(&queue).await.is_empty());
-    assert_eq!(queue.delete(parent).await.unwrap(), Amended::Done);
+    assert_eq!(queue.complete(parent).await.unwrap(), Amended::Done);
     assert_eq!(drain(&queue).await, children);
     close(&queue).await;
     site.assert_tidy().await;
@@ -94,4 +105,219 @@ async fn a_parent_that_was_running_before_any_child_came_lets_it_go(site: Site) 
     assert!(other.poll().await.unwrap().is_none());
     running.ack().await.unwrap();
     assert_eq!(text(other.poll().await.unwrap().unwrap().payload()), "child");
+}
+
+async fn assert_dead_of(queue: &Queue<Raw>, child: MessageId, parent: MessageId) {
+    let child = info(queue, child).await;
+    assert_eq!(child.state, State::Dead);
+    assert!(child.errors[0].text.contains(&format!("{parent} was removed")), "{child:?}");
+}
+
+async fn first_result(queue: &Queue<Raw>, child: MessageId) -> crate::Result<Option<Raw>> {
+    Ok(queue.parent_results(child).try_next().await?.unwrap().1)
+}
+
+async fn a_child_is_dead_however_its_parent_was_removed_until_it_is_retried(site: Site) {
+    let queue = site.queue().await;
+    let mut families = Vec::new();
+    for title in ["cleared", "deleted", "replaced", "deleted first"] {
+        let parent = queue.publish(title).title(title).hold().await.unwrap().id();
+        if title == "deleted first" {
+            assert_eq!(queue.delete(parent).await.unwrap(), Amended::Done);
+        }
+        families.push((parent, queue.publish("child").after([parent]).await.unwrap().id()));
+    }
+    assert_eq!(queue.cancel(families[0].0, "no").await.unwrap(), Amended::Done);
+    assert_eq!(
+        queue.list().state(State::Dead).error_contains("no").delete().try_next().await.unwrap(),
+        Some(families[0].0)
+    );
+    assert_eq!(queue.delete(families[1].0).await.unwrap(), Amended::Done);
+    queue.publish("replacement").title("replaced").replace().await.unwrap();
+    assert_eq!(drain(&queue).await, ["replacement"]);
+    for &(parent, child) in &families {
+        assert_dead_of(&queue, child, parent).await;
+        assert_eq!(first_result(&queue, child).await.unwrap_err().kind(), ErrorKind::ResultMissing);
+    }
+    assert_eq!(queue.client.audit().await.unwrap(), []);
+    assert_eq!(queue.retry_dead().await.unwrap(), 4);
+    assert_eq!(drain(&queue).await, ["child"; 4]);
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn a_child_of_a_removed_parent_still_waits_for_the_others(site: Site) {
+    let queue = site.queue().await;
+    let parents = queue.publish_all(["kept", "removed"]).hold().await.all().unwrap();
+    let [kept, removed] = [parents[0].id(), parents[1].id()];
+    let child = queue.publish("child").after([kept, removed]).await.unwrap().id();
+    assert_eq!(queue.delete(removed).await.unwrap(), Amended::Done);
+    assert!(drain(&queue).await.is_empty());
+    assert_eq!(queue.retry(child).await.unwrap(), Amended::Unchanged);
+    assert_eq!(queue.unhold(kept).await.unwrap(), Amended::Done);
+    assert_eq!(drain(&queue).await, ["kept"]);
+    assert_dead_of(&queue, child, removed).await;
+}
+
+async fn a_parent_may_finish_before_its_child_is_published(site: Site) {
+    let queue = site.queue().await;
+    let parents = fan_out(&queue, 40).await;
+    assert_eq!(queue.delete(parents[0]).await.unwrap(), Amended::Done);
+    assert_eq!(drain(&queue).await.len(), 39);
+    site.queue().await.publish("child").after(parents[1..].to_vec()).await.unwrap();
+    let child = next(&mut queue.subscribe().await.unwrap()).await;
+    let results: Vec<_> = child.parent_results().map_ok(|(_, result)| result).try_collect().await.unwrap();
+    assert_eq!(results, vec![None; 39]);
+}
+
+/// Each with one character changed: in the priority, the bucket, and every place of the uid.
+fn typos(id: MessageId) -> Vec<MessageId> {
+    let text = id.to_string();
+    let change = |place: usize| {
+        format!("{}{}{}", &text[..place], if &text[place..=place] == "7" { 8 } else { 7 }, &text[place + 1..])
+    };
+    (0..text.len()).filter_map(|place| change(place).parse().ok()).collect()
+}
+
+async fn assert_refused(queue: &Queue<Raw>, parent: MessageId) {
+    let error = queue.publish("child").after([parent]).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(&parent.to_string()), "{error}");
+}
+
+async fn an_id_that_the_queue_did_not_issue_is_refused(site: Site) {
+    let queue = site.queue().await;
+    let other = queue.client.raw_queue("other").unwrap();
+    let (parent, foreign) = (fan_out(&queue, 2).await[0], fan_out(&other, 1).await[0]);
+    assert_eq!(typos(parent).len(), 18);
+    for stranger in typos(parent).into_iter().chain([foreign, "r4-0-7k2m9x4qv1c80001".parse().unwrap()]) {
+        assert_refused(&queue, stranger).await;
+    }
+    let mut transaction = queue.client.transaction();
+    transaction.publish(queue.publish("child").after([parent, foreign]));
+    assert_eq!(transaction.commit().await.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    assert_eq!(queue.stats().await.unwrap().published, 2);
+
+    queue.destroy().await.unwrap();
+    assert_refused(&queue, parent).await;
+}
+
+async fn a_queue_that_has_had_imports_still_refuses_ids_that_are_plainly_wrong(site: Site) {
+    let queue = site.queue().await;
+    let imported: MessageId = "r4-0-7k2m9x4qv1c80001".parse().unwrap();
+    let mut import = queue.import();
+    import.add(format!(r#"{{"id": "{imported}", "payload": "imported"}}"#).as_bytes()).unwrap();
+    import.finish().await.unwrap();
+    let (own, foreign) = (fan_out(&queue, 1).await[0], fan_out(&queue.client.raw_queue("other").unwrap(), 1).await[0]);
+    assert_eq!(drain(&queue).await.len(), 2);
+    for stranger in typos(own).into_iter().chain([foreign]) {
+        assert_refused(&queue, stranger).await;
+    }
+    queue.publish("child").after([imported, own]).await.unwrap();
+    assert_eq!(drain(&queue).await, ["child"]);
+}
+
+async fn a_result_that_is_gone_is_an_error_and_not_a_gap(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.max_completed = 1).await.unwrap();
+    let parents = fan_out(&queue, 2).await;
+    for result in 0..2 {
+        queue.poll().await.unwrap().unwrap().ack_with(result).await.unwrap();
+    }
+    eventually("one is evicted", async || queue.stats().await.unwrap().kept == 1).await;
+    let late = queue.publish("late").after([parents[1], parents[0]]).hold().await.unwrap().id();
+    let error = first_result(&queue, late).await.unwrap_err();
+    assert!(error.kind() == ErrorKind::ResultMissing && error.to_string().contains(&parents[0].to_string()), "{error}");
+
+    let in_time = queue.publish("in time").after([parents[1]]).hold().await.unwrap().id();
+    assert_eq!(number(&first_result(&queue, in_time).await.unwrap().unwrap()), 1);
+    assert_eq!(queue.clear(State::Completed).await.unwrap(), 1);
+    assert_eq!(first_result(&queue, in_time).await.unwrap_err().kind(), ErrorKind::ResultMissing);
+
+    // Their parents did complete, so they run.
+    queue.list().unhold().try_collect::<Vec<_>>().await.unwrap();
+    assert_eq!(drain(&queue).await.len(), 2);
+}
+
+async fn parts_published_with_their_child_keep_their_results_from_the_start(site: Site) {
+    let (queue, rig) = (site.queue().await, site.rig("").await);
+    queue.configure(|settings| settings.max_completed = 1).await.unwrap();
+    let (publisher, gate) = (rig.queue(), tokio_util::sync::CancellationToken::new());
+    let is_child = |ops: &[Op]| ops.iter().any(|op| op.path().as_str().ends_with("-parents"));
+    rig.faults.trap(is_child, super::faulty::Fault::Stall(gate.clone()));
+    let publish = publisher.publish_all((0..40).map(|n| n.to_string())).then(publisher.publish("").kind("sum"));
+    let finish_the_parts_first = async {
+        soon(rig.faults.sprung.cancelled()).await;
+        let double = async |job: Job<Raw>| Ok(2 * number(job.payload()));
+        soon(queue.client.worker().handle(&queue, double).run_until_empty()).await.unwrap();
+        let generation = queue.find_or_create().await.unwrap().queue;
+        assert_eq!(crate::upkeep::evict(&queue.client.engine.ctx, generation, 0).await.unwrap(), 0);
+        gate.cancel();
+    };
+    let (family, ()) = tokio::join!(publish.into_future(), finish_the_parts_first);
+    let (family, child) = (family.unwrap(), next(&mut queue.subscribe().await.unwrap()).await);
+    assert_eq!((child.id(), family.parts.len()), (family.child.id(), 40));
+    let sum = child.parent_results().try_fold(0, async |sum, (_, result)| Ok(sum + number(&result.unwrap())));
+    assert_eq!(sum.await.unwrap(), 40 * 39);
+    child.ack_with(0).await.unwrap();
+    eventually("the results are let go", async || queue.stats().await.unwrap().kept == 1).await;
+}
+
+async fn a_family_that_is_at_fault_or_does_not_fit_stores_nothing(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.max_messages = 3).await.unwrap();
+    let (parts, child) = (|count| queue.publish_all(vec!["part"; count]), || queue.publish("child"));
+    let stranger = "r4-0-7k2m9x4qv1c80001".parse().unwrap();
+    for (family, kind) in [
+        (parts(3).then(child()), ErrorKind::QueueFull),
+        (parts(20_001).then(child()), ErrorKind::TooLarge),
+        (queue.publish_all([vec![], vec![0; 1 << 20]]).then(child()), ErrorKind::TooLarge),
+        (parts(1).then(child().key("k")), ErrorKind::InvalidArgument),
+        (parts(1).then(child().after([stranger])), ErrorKind::InvalidArgument),
+        (parts(1).then(queue.client.raw_queue("other").unwrap().publish("")), ErrorKind::InvalidArgument),
+    ] {
+        assert_eq!(family.await.unwrap_err().kind(), kind);
+    }
+    assert_eq!(queue.stats().await.unwrap().published, 0);
+    parts(2).then(child()).await.unwrap();
+    assert_eq!(drain(&queue).await, ["part", "part", "child"]);
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn tombstones_are_bounded_and_what_is_forgotten_does_not_pass_for_completed(mut site: Site) {
+    site.bucket_size = 2;
+    let queue = site.queue().await;
+    let held = queue.publish("held").hold().await.unwrap().id();
+    let parents = fan_out(&queue, 200).await;
+    let early = queue.publish("early").after([parents[0], held]).await.unwrap().id();
+    assert_eq!(queue.clear(State::Ready).await.unwrap(), 200);
+
+    // To a client whose clock is an hour ahead, the tombstones are old enough to forget.
+    let later = site.client_ahead_by(seconds(3600)).await;
+    later.engine.trimmer.note_tombstones(queue.find_or_create().await.unwrap().queue);
+    later.close().await.unwrap();
+    let kept = site.nodes("totals", 4).await.len();
+    assert_eq!(kept, 64 + 2, "the newest buckets, the bucket that a child has pinned, and the horizon");
+
+    let late = queue.publish("late").after([parents[10]]).await.unwrap().id();
+    let fresh = fan_out(&queue, 1).await;
+    assert_eq!(queue.complete(held).await.unwrap(), Amended::Done);
+    assert_eq!(drain(&queue).await, ["0"]);
+    assert_dead_of(&queue, early, parents[0]).await;
+    assert_dead_of(&queue, late, parents[10]).await;
+    queue.publish("child").after(fresh).await.unwrap();
+    assert_eq!(drain(&queue).await, ["child"]);
+}
+
+async fn a_repair_makes_dead_the_child_of_a_parent_that_was_removed_by_hand(site: Site) {
+    let queue = site.queue().await;
+    let parent = queue.publish("parent").hold().await.unwrap().id();
+    let child = queue.publish("child").after([parent]).await.unwrap().id();
+    assert!(drain(&queue).await.is_empty());
+    site.store.commit(&[Op::DeleteOwned { path: site.nodes("held", 5).await.remove(0) }]).await.unwrap();
+    assert!(
+        queue.client.repair().await.unwrap().iter().any(|finding| finding.check == "waiting" && finding.is_repaired)
+    );
+    assert!(drain(&queue).await.is_empty());
+    assert_dead_of(&queue, child, parent).await;
 }

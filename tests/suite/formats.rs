@@ -9,7 +9,7 @@ use crate::layout::{Log, Place};
 use crate::message::{KindHash, Label};
 use crate::name::{Name, Priority};
 use crate::parsers::parse_as_everything;
-use crate::token::{Digest, Uid, Uids};
+use crate::token::{Digest, Generation, Serials, Uid};
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
@@ -24,7 +24,7 @@ proptest! {
 
     #[test]
     fn labels_read_back_whatever_is_added_to_them(uid: u128, kind: Option<u32>, has_body: bool, kib: u16, moves: u32, due_ms: Option<u64>, digest: Option<u128>) {
-        let label = Label { uid: Uid::new(uid), kind: kind.map(KindHash::new), has_body, kib, moves, due_ms, key: digest.map(|bits| crate::message::KeyHash::of(&bits.to_string())), exclusive: digest.map(Digest::new) };
+        let label = Label { uid: Uid::new(uid), kind: kind.map(KindHash::new), has_body, kib, moves, due_ms, key: digest.map(|bits| crate::message::KeyHash::of(&bits.to_string())), exclusive: digest.map(Digest::new), turn_expires_ms: due_ms };
         prop_assert_eq!(Label::parse(&format!("{label}.0000000007")), Some(label));
         prop_assert_eq!(Label::parse(&format!("{label}-z9.7")), Some(label));
     }
@@ -68,10 +68,15 @@ proptest! {
 }
 
 #[test]
-fn a_run_of_uids_ends_before_its_count_could_carry_into_another() {
-    let mut uids = Uids::default();
-    let first = uids.next(&crate::env::System);
-    let run: Vec<Uid> = (0..1 << 20).map(|_| uids.next(&crate::env::System)).collect();
-    assert_eq!(run[(1 << 20) - 2].bits(), first.bits() + (1 << 20) - 1);
-    assert_ne!(run[(1 << 20) - 1].bits(), first.bits() + (1 << 20));
+fn an_id_with_any_one_digit_wrong_is_not_its_queues() {
+    let (queue, other, mut serials) = (Generation(0x12_3456_789a), Generation(0x77_0000_1234), Serials::default());
+    let ids = Vec::from_iter((0..100).map(|_| MessageId::issue(serials.next(&crate::env::System), queue, Log::Held)));
+    for (&previous, &id) in ids.iter().zip(&ids[1..]) {
+        assert!(id.was_issued_by(queue) && id.uid.follows(previous.uid));
+        assert!(!id.was_issued_by(other));
+        assert!(!MessageId { origin: Place { log: Log::Scheduled, bucket: 0 }, ..id }.was_issued_by(queue));
+        for typo in id.uid.near_misses().map(|uid| MessageId { uid, ..id }) {
+            assert!(!typo.was_issued_by(queue) && typo.is_mistyped_from(queue));
+        }
+    }
 }

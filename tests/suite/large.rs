@@ -50,7 +50,7 @@ async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut 
 async fn a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come(mut site: Site) {
     site.bucket_size = 1000;
     let (publisher, rig) = (site.queue().await, site.rig("").await);
-    publisher.publish_all(std::iter::repeat_n([0; 256], 100_000)).delay(seconds(24 * 3600)).await;
+    publisher.publish_all(std::iter::repeat_n([0; 256], 100_000)).delay(seconds(24 * 3600)).await.all().unwrap();
     publisher.publish("now").await.unwrap();
     let mut subscription = rig.queue().subscribe().await.unwrap();
     let delivery = next(&mut subscription).await;
@@ -58,7 +58,7 @@ async fn a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come(mut site
     delivery.ack().await.unwrap();
     assert!(rig.faults.largest_reply.load(SeqCst) < 100_000, "it read their payloads");
 
-    publisher.publish_all((0..20_000).map(|number| number.to_string())).delay(seconds(1)).await;
+    publisher.publish_all((0..20_000).map(|number| number.to_string())).delay(seconds(1)).await.all().unwrap();
     for expected in 0..20_000 {
         let delivery = next(&mut subscription).await;
         assert_eq!(number(delivery.payload()), expected);

@@ -1,14 +1,13 @@
-//! Failures, dead letters and crashes.
+//! Failures, dead letters and recovery.
 
 use std::future::pending;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::common::{PATIENCE, eventually, soon};
-use super::site::{Site, close, counts, drain, info, next, publish_numbers, seconds, text};
+use super::site::{Site, close, drain, info, next, publish_numbers, seconds, text};
 use crate::{Amended, ErrorKind, Failure, Job, Raw, State};
 
 on_every_store!(
@@ -18,9 +17,8 @@ on_every_store!(
     a_dropped_delivery_has_failed_and_holds_up_nothing,
     a_handler_can_snooze_reject_release_or_run_out_of_time,
     a_payload_that_does_not_decode_is_dead_with_its_bytes_and_the_reason,
-    a_message_that_has_not_started_by_its_expiry_is_dead,
+    a_panic_in_decoding_or_in_dropping_stops_no_worker,
     all_dead_messages_can_be_retried_at_once,
-    a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not,
     large_records_are_recovered_in_pieces_that_fit,
     old_workers_leave_a_new_kind_alone_through_a_crash,
     a_shutdown_on_the_last_attempt_spends_none,
@@ -100,7 +98,7 @@ async fn a_dropped_delivery_has_failed_and_holds_up_nothing(site: Site) {
 
 async fn a_handler_can_snooze_reject_release_or_run_out_of_time(site: Site) {
     let queue = site.queue().await;
-    queue.publish_all(["snooze", "reject", "hang", "release"]).max_attempts(2).await;
+    queue.publish_all(["snooze", "reject", "hang", "release"]).max_attempts(2).await.all().unwrap();
     let has_released = std::sync::atomic::AtomicBool::new(false);
     let handler = move |job: Job<Raw>| {
         let is_first = job.payload()[..] == *b"release" && !has_released.swap(true, SeqCst);
@@ -132,7 +130,7 @@ async fn a_handler_can_snooze_reject_release_or_run_out_of_time(site: Site) {
 
 async fn a_payload_that_does_not_decode_is_dead_with_its_bytes_and_the_reason(site: Site) {
     let raw = site.queue().await;
-    raw.publish_all([&b"1"[..], b"\xffnot JSON", b"2"]).await;
+    raw.publish_all([&b"1"[..], b"\xffnot JSON", b"2"]).await.all().unwrap();
     let typed = raw.client.queue::<u32>("q").unwrap();
     let log =
         soon(raw.client.worker().handle(&typed, |_| async { Ok(()) }).limit(2).run_until(pending())).await.unwrap();
@@ -141,18 +139,30 @@ async fn a_payload_that_does_not_decode_is_dead_with_its_bytes_and_the_reason(si
     assert!(dead.errors[0].text.contains("does not decode as u32"), "{dead:?}");
 }
 
-async fn a_message_that_has_not_started_by_its_expiry_is_dead(site: Site) {
+async fn a_panic_in_decoding_or_in_dropping_stops_no_worker(site: Site) {
+    struct Touchy(u32);
+    impl<'de> serde::Deserialize<'de> for Touchy {
+        fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+            u32::deserialize(deserializer).map(|number| if number == 0 { panic!("zero") } else { Self(number) })
+        }
+    }
+    impl Drop for Touchy {
+        fn drop(&mut self) {
+            assert_ne!(self.0, 1, "dropped");
+        }
+    }
     let queue = site.queue().await;
-    let started = queue.publish("started").expires_in(seconds(3)).await.unwrap().id();
-    queue.poll().await.unwrap().unwrap().snooze(seconds(3)).await.unwrap();
-    let late = queue.publish("late").expires_in(BRIEF).await.unwrap().id();
-    queue.publish("in time").expires_in(seconds(3600)).await.unwrap();
-    sleep(seconds(3) + 2 * BRIEF).await;
-    assert_eq!(drain(&queue).await, ["in time", "started"]);
-    assert!(queue.get(started).await.unwrap().is_none());
-    assert!(info(&queue, late).await.errors[0].text.contains("expired"));
-    assert_eq!(queue.retry(late).await.unwrap(), Amended::Done);
-    assert_eq!(drain(&queue).await, ["late"]);
+    let ids = queue.publish_all(["0", "1", "2", "0"]).max_attempts(1).await.all().unwrap();
+    let typed = queue.client.queue::<Touchy>("q").unwrap();
+    let handler = async |job: Job<Touchy>| if job.payload().0 == 1 { pending().await } else { Ok(()) };
+    let worker = queue.client.worker().handle(&typed, handler).timeout(BRIEF).limit(2);
+    let log = soon(worker.run_until_empty()).await.unwrap();
+    assert_eq!((log.processed, log.failed), (2, 1));
+    assert!(typed.poll().await.unwrap().is_none());
+    for (index, reason) in [(0, "decoding it panicked: zero"), (1, "panicked"), (3, "decoding it panicked: zero")] {
+        let dead = info(&queue, ids[index].id()).await;
+        assert!(dead.state == State::Dead && dead.errors[0].text.contains(reason), "{dead:?}");
+    }
 }
 
 async fn all_dead_messages_can_be_retried_at_once(site: Site) {
@@ -164,39 +174,6 @@ async fn all_dead_messages_can_be_retried_at_once(site: Site) {
     assert!(drain(&queue).await.into_iter().eq((0..300).map(|number| number.to_string())));
     close(&queue).await;
     site.assert_tidy().await;
-}
-
-async fn a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not(site: Site) {
-    let queue = site.queue().await;
-    queue.publish_all(["a", "b", "poison", "c", "d", "e", "f"]).await;
-    let deaths = Arc::new(AtomicUsize::new(0));
-    for life in 0.. {
-        assert!(life <= 5);
-        let rig = site.rig("orphan_grace=0s").await;
-        let (faults, deaths, died) = (rig.faults.clone(), deaths.clone(), tokio_util::sync::CancellationToken::new());
-        let death = died.clone();
-        // The others take longer, so they are still running when it strikes.
-        let handler = move |job: Job<Raw>| {
-            let (faults, deaths, death) = (faults.clone(), deaths.clone(), death.clone());
-            async move {
-                if &job.payload()[..] == b"poison" {
-                    deaths.fetch_add(1, SeqCst);
-                    faults.kill().await;
-                    death.cancel();
-                }
-                sleep(Duration::from_millis(300)).await;
-                Ok(())
-            }
-        };
-        let work = rig.client.worker().handle(&rig.queue(), handler).concurrency(8).run_until_empty();
-        if soon(died.run_until_cancelled(work)).await.is_some() {
-            break;
-        }
-    }
-    let [dead] = &queue.list().await.unwrap()[..] else { panic!("one is left") };
-    assert_eq!((&*text(&dead.payload), dead.state, dead.crashes, dead.attempts), ("poison", State::Dead, 5, 0));
-    assert!(dead.errors[0].text.contains("crashed 5 times") && deaths.load(SeqCst) == 5);
-    assert_eq!(counts(&queue).await, (0, 0, 6));
 }
 
 async fn large_records_are_recovered_in_pieces_that_fit(mut site: Site) {

@@ -77,7 +77,7 @@ async fn messages_due_at_one_time_keep_their_order(mut site: Site) {
     site.bucket_size = 700;
     let queue = site.queue().await;
     let mut subscription = queue.subscribe().await.unwrap();
-    queue.publish_all((0..2000).map(|n| n.to_string())).delay(seconds(1)).await;
+    queue.publish_all((0..2000).map(|n| n.to_string())).delay(seconds(1)).await.all().unwrap();
     let mut order = Vec::new();
     while order.len() < 2000 {
         let delivery = next(&mut subscription).await;
@@ -91,7 +91,7 @@ async fn racing_consumers_promote_each_message_once(site: Site) {
     let queues = join_all((0..4).map(|_| site.queue())).await;
     for priority in [2, 6] {
         let numbers = (0..150).map(|n| (n * 10 + usize::from(priority)).to_string());
-        queues[0].publish_all(numbers).priority(priority).delay(Duration::from_millis(300)).await;
+        queues[0].publish_all(numbers).priority(priority).delay(Duration::from_millis(300)).await.all().unwrap();
     }
     sleep(seconds(1)).await;
     let taken = join_all(queues.iter().map(drain)).await.concat();
@@ -127,7 +127,7 @@ async fn a_message_deleted_during_its_promotion_stays_deleted(site: Site) {
 
 async fn future_messages_are_neither_read_nor_listed_twice(site: Site) {
     let publisher = site.queue().await;
-    publisher.publish_all(vec![[0; 1000]; 800]).delay(seconds(24 * 3600)).await;
+    publisher.publish_all(vec![[0; 1000]; 800]).delay(seconds(24 * 3600)).await.all().unwrap();
     let poll_cost = async || {
         publish_numbers(&publisher, 0..1).await;
         let rig = site.rig("").await;

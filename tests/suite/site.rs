@@ -134,7 +134,7 @@ impl Site {
     fn start(&self, store: Arc<dyn Store>, config: Config) -> Client {
         let ctx = Context {
             bucket_size: self.bucket_size,
-            suspect_turn: Arc::default(),
+            quarantine: Arc::default(),
             ..Context::new(store, config, "tester".into())
         };
         Client::start(ctx)
@@ -189,12 +189,11 @@ pub async fn tree(store: &(dyn Store + 'static)) -> Vec<Path> {
 pub fn leftovers(tree: &[Path]) -> Vec<&Path> {
     let mut logs = std::collections::HashSet::new();
     let mut is_fine = |path: &'_ Path| match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
-        [_]
-        | ["queues", _]
-        | ["q", _]
-        | ["q", _, _]
-        | ["q", _, "bodies" | "digests" | "moved" | "lines" | "pins", _] => true,
+        [_] | ["queues", _] | ["q", _] | ["q", _, _] => true,
+        ["q", _, "bodies" | "digests" | "moved" | "lines" | "pins", shard] => shard.len() == 2,
         ["q", queue, "locks", bucket] => logs.insert(format!("{queue} locks {}", bucket.split('-').next().unwrap())),
+        // Tombstones, which have a bound of their own.
+        ["q", _, "totals", _] => true,
         ["q", _, "running" | "ends" | "cron", _] => false,
         ["q", queue, log, _] => logs.insert(format!("{queue} {log}")),
         _ => false,

@@ -90,7 +90,8 @@ async fn a_rate_holds_across_workers(site: Site) {
 async fn only_messages_that_start_use_up_the_rate(site: Site) {
     let queue = site.queue().await;
     queue.configure(|settings| settings.rate = Some("1/h".parse().unwrap())).await.unwrap();
-    queue.publish_all(["expired"; 3]).expires_at(std::time::SystemTime::UNIX_EPOCH).await;
+    queue.publish_all(["expired"; 3]).expires_in(Duration::from_millis(1)).await.all().unwrap();
+    tokio::time::sleep(Duration::from_millis(5)).await;
     publish_numbers(&queue, 0..2).await;
     let worker = queue.client.worker().handle(&queue, |_| async { Ok(()) }).stop_when_idle();
     assert_eq!(soon(worker.run_until(std::future::pending())).await.unwrap().processed, 1);

@@ -25,7 +25,10 @@ on_every_store!(
     a_period_outlasts_completion_and_then_lapses,
     equals_that_are_unique_while_running_queue_up_and_never_overlap,
     a_dead_owners_run_lock_is_freed_with_its_message,
-    replacing_takes_only_what_has_not_started,
+    a_replacement_wins_over_any_equal_that_is_not_running,
+    a_replacement_wins_in_a_full_queue,
+    a_replacement_wins_over_an_equal_that_was_only_prefetched,
+    without_a_title_other_keys_and_other_parents_are_not_equal,
     a_hundred_racing_publishers_store_one_message,
     the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes,
     a_stalled_reaper_cannot_remove_a_newer_digest,
@@ -69,7 +72,7 @@ async fn until_started_lets_an_equal_in_once_it_runs(site: Site) {
 
 async fn a_message_that_was_only_prefetched_has_not_started(site: Site) {
     let queue = site.queue().await;
-    queue.publish_all((0..200).map(|n| n.to_string())).unique(Unique::UntilStarted).await;
+    queue.publish_all((0..200).map(|n| n.to_string())).unique(Unique::UntilStarted).await.all().unwrap();
     let mut subscription = queue.subscribe().await.unwrap();
     for _ in 0..20 {
         drop(next(&mut subscription).await.ack());
@@ -167,7 +170,7 @@ async fn equals_that_are_unique_while_running_queue_up_and_never_overlap(site: S
 
 async fn a_dead_owners_run_lock_is_freed_with_its_message(site: Site) {
     let (queue, rig) = (site.queue().await, site.rig("orphan_grace=0s").await);
-    queue.publish_all(["same", "same", "other"]).unique(Unique::WhileRunning).await;
+    queue.publish_all(["same", "same", "other"]).unique(Unique::WhileRunning).await.all().unwrap();
     let held = rig.queue().poll().await.unwrap().unwrap();
     let mut subscription = queue.subscribe().await.unwrap();
     assert_eq!(text(next(&mut subscription).await.payload()), "other");
@@ -179,7 +182,48 @@ async fn a_dead_owners_run_lock_is_freed_with_its_message(site: Site) {
     assert!([first_id, next(&mut subscription).await.id()].contains(&held.id()));
 }
 
-async fn replacing_takes_only_what_has_not_started(site: Site) {
+async fn without_a_title_other_keys_and_other_parents_are_not_equal(site: Site) {
+    let queue = site.queue().await;
+    let sync = || queue.publish("sync").unique(Unique::UntilStarted);
+    let first = sync().key("a").await.unwrap();
+    assert!(!sync().key("b").replace().await.unwrap().is_duplicate());
+    assert!(!sync().replace().await.unwrap().is_duplicate());
+    assert_eq!(sync().key("a").await.unwrap().id(), first.id());
+
+    let parents = super::dependencies::fan_out(&queue, 2).await;
+    let child = sync().after(parents.clone()).await.unwrap();
+    assert!(!child.is_duplicate() && !sync().after([parents[0]]).await.unwrap().is_duplicate());
+    assert_eq!(sync().after([parents[1], parents[0]]).await.unwrap().id(), child.id());
+    assert_eq!(drain(&queue).await.iter().filter(|payload| *payload == "sync").count(), 5);
+}
+
+async fn a_replacement_wins_in_a_full_queue(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| (settings.max_messages, settings.max_bytes) = (1, 4)).await.unwrap();
+    queue.publish("v1").title("doc").await.unwrap();
+    assert!(!queue.publish("v2").title("doc").replace().await.unwrap().is_duplicate());
+    let mut transaction = queue.client.transaction();
+    transaction.publish(queue.publish("v3").title("doc").replace());
+    assert!(!transaction.commit().await.unwrap()[0].is_duplicate());
+    for refused in [queue.publish("too large").title("doc"), queue.publish("v4").title("other")] {
+        assert_eq!(refused.replace().await.unwrap_err().kind(), ErrorKind::QueueFull);
+    }
+    assert_eq!(drain(&queue).await, ["v3"]);
+}
+
+async fn a_replacement_wins_over_an_equal_that_was_only_prefetched(site: Site) {
+    let (queue, other) = (site.queue().await, site.queue().await);
+    super::site::publish_numbers(&queue, 0..30).await;
+    queue.publish("stale").title("doc").await.unwrap();
+    let mut deliveries = queue.subscribe().await.unwrap();
+    for _ in 0..30 {
+        drop(next(&mut deliveries).await.ack());
+    }
+    assert!(!other.publish("fresh").title("doc").replace().await.unwrap().is_duplicate());
+    assert_eq!(text(next(&mut deliveries).await.payload()), "fresh");
+}
+
+async fn a_replacement_wins_over_any_equal_that_is_not_running(site: Site) {
     let queue = site.queue().await;
     let replace = |payload: &str| queue.publish(payload).title("t").replace();
     let first = replace(&"x".repeat(5000)).delay(seconds(3600)).await.unwrap();
@@ -190,12 +234,15 @@ async fn replacing_takes_only_what_has_not_started(site: Site) {
 
     let running = queue.poll().await.unwrap().unwrap();
     assert_eq!((&*text(running.payload()), replace("too late").await.unwrap().id()), ("19", running.id()));
-    let id = running.id();
-    running.snooze(BRIEF).await.unwrap();
-    assert_eq!(replace("still too late").await.unwrap().id(), id);
-    assert_eq!(queue.delete(id).await.unwrap(), Amended::Done);
+    running.fail("no").await.unwrap();
+    let after_failure = replace("during the back-off").await.unwrap();
+    assert!(!after_failure.is_duplicate());
+    queue.poll().await.unwrap().unwrap().snooze(seconds(3600)).await.unwrap();
+    let after_snooze = replace("during the snooze").await.unwrap();
+    assert!(!after_snooze.is_duplicate() && queue.get(after_failure.id()).await.unwrap().is_none());
+    assert_eq!(queue.delete(after_snooze.id()).await.unwrap(), Amended::Done);
     assert_eq!(queue.publish("x").replace().await.unwrap_err().kind(), ErrorKind::InvalidArgument);
-    assert_eq!(queue.stats().await.unwrap(), crate::Stats { published: 22, ..Default::default() });
+    assert_eq!(queue.stats().await.unwrap(), crate::Stats { published: 24, ..Default::default() });
     close(&queue).await;
     site.assert_tidy().await;
 }
@@ -222,9 +269,9 @@ async fn the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes(site:
     let payloads = |name: &'static str| (0..10).map(move |n| format!("{name}{n}"));
     queue.publish("running").unique(Unique::WhileRunning).await.unwrap();
     let _running = queue.poll().await.unwrap().unwrap();
-    queue.publish_all(payloads("orphan")).unique(Unique::UntilEnded).priority(1).await;
-    queue.publish_all(payloads("expired")).unique(Unique::For(BRIEF)).await;
-    queue.publish_all(payloads("period")).unique(Unique::For(seconds(3600))).await;
+    queue.publish_all(payloads("orphan")).unique(Unique::UntilEnded).priority(1).await.all().unwrap();
+    queue.publish_all(payloads("expired")).unique(Unique::For(BRIEF)).await.all().unwrap();
+    queue.publish_all(payloads("period")).unique(Unique::For(seconds(3600))).await.all().unwrap();
     let live = queue.publish_all(payloads("live")).unique(Unique::UntilEnded).await;
     assert_eq!(queue.hold(live[0].as_ref().unwrap().id()).await.unwrap(), Amended::Done);
     let by_hand =

@@ -18,9 +18,8 @@ use crate::layout::Bucket;
 use crate::message::{Draft, MessageId, Pointer};
 use crate::name::Name;
 use crate::owner::{Convoy, Outcome, Owner, Presence, Rejection, Ticket};
-use crate::store::Path;
 use crate::sync::answered;
-use crate::token::{Digest, Generation, Uids};
+use crate::token::{Digest, Generation, Serials};
 use crate::upkeep::Trimmer;
 use crate::upkeep::room::Room;
 
@@ -60,7 +59,7 @@ impl Publisher {
             window_bytes: 0,
             sent: 0,
             rooms: BTreeMap::new(),
-            uids: Uids::default(),
+            serials: Serials::default(),
             last_stored: Instant::now(),
             owner: None,
             convoy: Convoy::default(),
@@ -97,7 +96,7 @@ struct Task {
     /// How many entries come before the first that is unsent.
     sent: usize,
     rooms: BTreeMap<Name, Room>,
-    uids: Uids,
+    serials: Serials,
     last_stored: Instant,
     /// The owner that messages were last given to.
     owner: Option<Arc<Owner>>,
@@ -116,8 +115,10 @@ struct Open {
     draft: Draft,
     /// Its digest, if it is to replace an equal.
     replaces: Option<Digest>,
-    /// Its digest, once an equal was found to have that.
-    contested: Option<Path>,
+    /// Whether an equal was found to have its digest, or it can be stored only if one has.
+    is_contested: bool,
+    /// The queue that it was [vetted](super::vetting) for.
+    vetted_for: Option<Generation>,
     flight: Option<Flight>,
 }
 
@@ -190,7 +191,14 @@ impl Task {
                         self.window_bytes += draft.bytes();
                         let replaces =
                             draft.options.replaces.then(|| draft.uniqueness()).flatten().map(|(_, digest)| digest);
-                        Entry::Open(Open { call: call.shared.clone(), draft, replaces, contested: None, flight: None })
+                        Entry::Open(Open {
+                            call: call.shared.clone(),
+                            draft,
+                            replaces,
+                            is_contested: false,
+                            vetted_for: None,
+                            flight: None,
+                        })
                     }
                     Err(error) => Entry::Decided(Err(error)),
                 },
@@ -243,17 +251,24 @@ impl Task {
         let Some(Flight { queue, mut id, vacated, stirs_waiting, .. }) = open.flight.take() else { return false };
         let decision = match outcome {
             Ok(applied) => {
-                vacated.iter().for_each(|bucket| self.trimmer.note(bucket));
+                if let Some(bucket) = vacated {
+                    self.trimmer.note(&bucket);
+                    self.trimmer.note_tombstones(queue);
+                }
                 id.origin.bucket = applied.buckets.own;
                 if stirs_waiting {
                     self.trimmer.note_waiting(queue);
                 }
                 Ok(Receipt { id, is_duplicate: false })
             }
-            Err(Rejection::Conflict { .. }) if open.contested.is_some() => return false,
+            Err(Rejection::Conflict { .. }) if open.is_contested => return false,
             Err(Rejection::Conflict { path, found: Some(node) }) => match Pointer::decode(&path, &node) {
-                Ok((_, digest)) if open.draft.options.replaces || digest.has_expired(self.ctx.env.now_ms()) => {
-                    open.contested = Some(path);
+                Ok((_, digest))
+                    if open.draft.options.replaces
+                        || digest.has_expired(self.ctx.env.now_ms())
+                        || digest.has_expired_message(self.ctx.env.now_ms()) =>
+                {
+                    open.is_contested = true;
                     return false;
                 }
                 found => found.map(|(id, _)| Receipt { id, is_duplicate: true }),
@@ -268,7 +283,7 @@ impl Task {
             Err(Rejection::Fenced) => return false,
             Err(Rejection::QueueGone | Rejection::Outdated) => {
                 self.rooms.retain(|_, room| room.queue != queue);
-                open.contested = None;
+                open.is_contested = false;
                 return false;
             }
         };

@@ -4,15 +4,28 @@ use tokio::time::Instant;
 
 use super::{Entry, Flight, Open, Task};
 use crate::api::equals::{Contest, contest};
+use crate::api::vetting::{needs_vetting, vet};
 use crate::api::{Receipt, catalog};
 use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Place;
-use crate::message::{MessageId, transition};
+use crate::message::Draft;
+use crate::message::transition::{self, Supersedes};
 use crate::name::Name;
+use crate::token::Generation;
+use crate::upkeep::Helper;
 use crate::upkeep::room::{Measured, Need, Room};
 
 /// The rooms are only a cache, which must not grow with the number of queues ever used.
 const MAX_ROOMS: usize = 4096;
+
+enum Prepared {
+    /// With the room that it takes, and the digest that it takes over.
+    Ready(Need, Option<Box<Supersedes>>),
+    /// It is a duplicate, or is refused.
+    Decided,
+    /// For the messages that are in flight.
+    MustWait,
+    TryAgain,
+}
 
 impl Task {
     /// Sends in order, until one has to wait for those in flight. Safe to cancel.
@@ -38,7 +51,7 @@ impl Task {
     /// Sends the first unsent entry, or finds it a duplicate. `false` if it has to wait for those in flight.
     async fn send(&mut self, name: &Name, now: Instant) -> Result<bool> {
         let Entry::Open(open) = &self.window[self.sent] else { return Ok(true) };
-        let (need, contested, replaces) = (Need::of(&open.draft), open.contested.clone(), open.replaces);
+        let replaces = open.replaces;
         // An earlier one that has to be sent again would otherwise replace this.
         if replaces.is_some() && self.in_flight().any(|open| open.replaces == replaces) {
             return Ok(false);
@@ -61,47 +74,27 @@ impl Task {
             }
             self.owner = Some(self.presence.owner().await?);
         }
-        if !self.rooms.get_mut(name).is_some_and(|room| room.fits(need, now)) {
-            match self.find_room(name, need).await {
-                Ok(true) => {}
-                Err(error) if error.kind() == ErrorKind::QueueFull => {
-                    return self.settle_if_duplicate(name, error).await;
-                }
-                outcome => return outcome,
+        let (need, old) = loop {
+            match self.prepare(name, now).await? {
+                Prepared::Ready(need, old) => break (need, old),
+                Prepared::Decided => return Ok(true),
+                Prepared::MustWait => return Ok(false),
+                Prepared::TryAgain => {}
             }
-        }
-        let mut old = None;
-        if let Some((digest, room)) = contested.as_ref().zip(self.rooms.get(name)) {
-            if self.in_flight().any(|open| open.contested.as_ref() == Some(digest)) {
-                return Ok(false);
-            }
-            match self.ctx.patiently(|| contest(&self.ctx, room.queue, digest, replaces.is_some())).await? {
-                Contest::Free => {}
-                Contest::Won(supersedes) => {
-                    tracing::trace!("a publish takes over a digest");
-                    old = Some(supersedes);
-                }
-                Contest::Duplicate(id) => {
-                    self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));
-                    return Ok(true);
-                }
-            }
-        }
-
+        };
         let (Entry::Open(open), Some(room), Some(owner)) =
             (&mut self.window[self.sent], self.rooms.get_mut(name), &self.owner)
         else {
             return Ok(true);
         };
-        let uid = self.uids.next(&*self.ctx.env);
-        let (change, log) = transition::publish(room.queue, &open.draft, uid, self.ctx.env.now_ms(), old.as_deref());
+        let serial = self.serials.next(&*self.ctx.env);
+        let (change, id) = transition::publish(room.queue, &open.draft, serial, self.ctx.env.now_ms(), old.as_deref());
         let change = change.under(&room.rules);
-        let origin = Place { log, bucket: 0 };
         room.take(need);
         self.ctx.room_to_publish.spend(1, open.draft.bytes());
         open.flight = Some(Flight {
             queue: room.queue,
-            id: MessageId { origin, uid },
+            id,
             stirs_waiting: change.stirs_waiting(),
             ticket: owner.publish(change, Some(self.convoy.clone())),
             vacated: old.and_then(|old| Some(old.replaced?.slot.bucket)),
@@ -109,7 +102,87 @@ impl Task {
         Ok(true)
     }
 
-    /// A duplicate needs no room, so a publish that is repeated gets its receipt from a full queue too.
+    /// Takes the first unsent entry one step nearer to being sent. A plain message with room to hand needs only one.
+    async fn prepare(&mut self, name: &Name, now: Instant) -> Result<Prepared> {
+        let Entry::Open(open) = &self.window[self.sent] else { return Ok(Prepared::Decided) };
+        let (mut need, mut old) = (Need::of(&open.draft), None);
+        let Some(&Room { queue, is_mixed, .. }) = self.rooms.get(name) else {
+            return Ok(if self.find_room(name, Need::default()).await? {
+                Prepared::TryAgain
+            } else {
+                Prepared::MustWait
+            });
+        };
+        if open.vetted_for != Some(queue) && needs_vetting(&open.draft, is_mixed) {
+            return self.vet_unsent(name, queue, is_mixed).await.map(|()| Prepared::TryAgain);
+        }
+        let (is_contested, replaces) = (open.is_contested, open.replaces.is_some());
+        if let Some(digest) = is_contested.then(|| open.draft.digest()).flatten() {
+            if self.in_flight().any(|other| other.is_contested && other.draft.digest() == Some(digest)) {
+                return Ok(Prepared::MustWait);
+            }
+            let path = queue.digest(digest);
+            match self.ctx.patiently(|| contest(self.helper(queue), &path, replaces)).await? {
+                Contest::Free => {}
+                Contest::Won(supersedes) => {
+                    tracing::trace!("a publish takes over a digest");
+                    (need, old) = (need.in_place_of(&supersedes), Some(supersedes));
+                }
+                Contest::Duplicate(id) => {
+                    self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));
+                    return Ok(Prepared::Decided);
+                }
+            }
+        }
+        if self.rooms.get_mut(name).is_some_and(|room| room.fits(need, now)) {
+            return Ok(Prepared::Ready(need, old));
+        }
+        match (self.find_room(name, need).await, &mut self.window[self.sent]) {
+            (Ok(true), _) if self.rooms.get(name).is_some_and(|room| room.queue == queue) => {
+                Ok(Prepared::Ready(need, old))
+            }
+            // The queue was destroyed and made again.
+            (Ok(true), _) => Ok(Prepared::TryAgain),
+            (Ok(false), _) => Ok(Prepared::MustWait),
+            // A duplicate needs no room, and a replacement needs little.
+            (Err(error), Entry::Open(open))
+                if error.kind() == ErrorKind::QueueFull && !is_contested && open.draft.digest().is_some() =>
+            {
+                open.is_contested = true;
+                Ok(Prepared::TryAgain)
+            }
+            (Err(error), _) => Err(error),
+        }
+    }
+
+    /// Vets all the queue's unsent messages at once, which costs little more than vetting the first.
+    async fn vet_unsent(&mut self, name: &Name, queue: Generation, is_mixed: bool) -> Result<()> {
+        let unvetted = |index| match &self.window[index] {
+            Entry::Open(open) if open.call.queue == *name && open.vetted_for != Some(queue) => {
+                needs_vetting(&open.draft, is_mixed).then_some((index, &open.draft))
+            }
+            _ => None,
+        };
+        let (indexes, drafts): (Vec<usize>, Vec<&Draft>) = (self.sent..self.window.len()).filter_map(unvetted).unzip();
+        let vetted = self.ctx.patiently(|| vet(&self.ctx, queue, &drafts)).await?;
+        for (index, vetted) in indexes.into_iter().zip(vetted) {
+            match (vetted, &mut self.window[index]) {
+                (Ok(draft), Entry::Open(open)) => {
+                    self.window_bytes = self.window_bytes + draft.bytes() - open.draft.bytes();
+                    (open.draft, open.vetted_for) = (draft, Some(queue));
+                }
+                (Ok(_), Entry::Decided(_)) => {}
+                (Err(error), _) => self.settle(index, Err(error)),
+            }
+        }
+        Ok(())
+    }
+
+    fn helper(&self, queue: Generation) -> Helper<'_> {
+        Helper { ctx: &self.ctx, presence: &self.presence, trimmer: &self.trimmer, queue }
+    }
+
+    /// A duplicate needs no room, so a publish that is repeated gets its receipt from a full store too.
     async fn settle_if_duplicate(&mut self, name: &Name, full: Error) -> Result<bool> {
         let Entry::Open(Open { draft, replaces: None, .. }) = &self.window[self.sent] else { return Err(full) };
         let Some(digest) = draft.digest() else {
@@ -117,7 +190,7 @@ impl Task {
         };
         let find = || async {
             let Some(queue) = catalog::find(&self.ctx, name).await? else { return Ok(Contest::Free) };
-            contest(&self.ctx, queue, &queue.digest(digest), false).await
+            contest(self.helper(queue), &queue.digest(digest), false).await
         };
         let Contest::Duplicate(id) = self.ctx.patiently(find).await? else { return Err(full) };
         self.settle(self.sent, Ok(Receipt { id, is_duplicate: true }));

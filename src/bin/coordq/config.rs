@@ -15,12 +15,12 @@ Settings:
   max_messages       refuse publishes at this many messages, in all states together
   max_bytes          and at this size, such as 64MiB
   max_attempts       how often a message may fail before it is dead
-  max_crashes        how often its consumer may die before it is dead
+  max_crashes        how many crashes a message may be running in before it is dead
   min_backoff        the wait after a first failure, which doubles with each further one
   max_backoff        the longest such wait
-  keep_completed     true or false; a number or a duration means true, and sets one of the next two
-  max_completed      the most completed messages to keep
-  max_completed_age  how long to keep them
+  keep_completed     true or false; a number keeps so many at any age, and a duration any number for so long
+  max_completed      the most completed messages to keep, or none
+  max_completed_age  how long to keep them, or none
   paused             true or false
   max_running        the most messages that run at once in all consumers together, or none
   rate               how often one may start in all of them together, such as 10/s or 3/5m, or none
@@ -45,9 +45,13 @@ pub struct Switch {
 
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+        let plain = |key: &str| key.trim().to_ascii_lowercase().replace('-', "_");
+        let mut changes = Vec::from_iter(self.changes.iter().map(|(key, value)| (plain(key), value.trim())));
+        // It sets both bounds, and must not undo one that is named beside it.
+        changes.sort_by_key(|(key, _)| key != "keep_completed");
         let apply = |settings: &mut Settings| {
-            self.changes.iter().try_for_each(|(key, value)| {
-                set(settings, &key.trim().to_ascii_lowercase().replace('-', "_"), value.trim())
+            changes.iter().try_for_each(|(key, value)| {
+                set(settings, key, value)
                     .map_err(|cause| Exit::usage(format_args!("cannot set {key:?} to {value:?}: {cause}")))
             })
         };
@@ -90,8 +94,8 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
         "max_crashes" => settings.max_crashes = number(value)?,
         "min_backoff" => settings.min_backoff = parse::duration(value)?,
         "max_backoff" => settings.max_backoff = parse::duration(value)?,
-        "max_completed" => settings.max_completed = number(value)?,
-        "max_completed_age" => settings.max_completed_age = parse::duration(value)?,
+        "max_completed" => settings.max_completed = limit.map_or(Ok(u64::MAX), number)?,
+        "max_completed_age" => settings.max_completed_age = limit.map_or(Ok(Settings::FOR_EVER), parse::duration)?,
         "paused" => settings.paused = flag()?,
         "max_running" => settings.max_running = limit.map(number).transpose()?,
         "rate" => {
@@ -101,8 +105,8 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
         "keep_completed" => match (flag(), number(value), parse::duration(value)) {
             (Ok(keeps), ..) => settings.keep_completed = keeps,
             (_, Ok(0), _) => settings.keep_completed = false,
-            (_, Ok(count), _) => (settings.keep_completed, settings.max_completed) = (true, count),
-            (.., Ok(age)) => (settings.keep_completed, settings.max_completed_age) = (true, age),
+            (_, Ok(count), _) => settings.keep_last_completed(count),
+            (.., Ok(age)) => settings.keep_completed_for(age),
             _ => return Err("expected true, false, a number or a duration".into()),
         },
         _ => return Err(format!("the settings are {}", shown(settings).map(|(key, _)| key).join(", "))),
@@ -121,8 +125,11 @@ fn shown(settings: &Settings) -> [(&'static str, Value); 13] {
         ("min_backoff", duration(settings.min_backoff)),
         ("max_backoff", duration(settings.max_backoff)),
         ("keep_completed", settings.keep_completed.into()),
-        ("max_completed", settings.max_completed.into()),
-        ("max_completed_age", duration(settings.max_completed_age)),
+        ("max_completed", Some(settings.max_completed).filter(|&count| count < u64::MAX).into()),
+        (
+            "max_completed_age",
+            Some(settings.max_completed_age).filter(|&age| age < Settings::FOR_EVER).map_or(Value::Null, duration),
+        ),
         ("paused", settings.paused.into()),
         ("max_running", settings.max_running.into()),
         ("rate", settings.rate.map(|rate| rate.to_string()).into()),

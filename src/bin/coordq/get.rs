@@ -31,7 +31,8 @@ pub struct Await {
     timeout: Option<Duration>,
 }
 
-/// Print the results of the messages that one has waited for, a line each; with --json, also of those that have none
+/// Print the results of the messages that one has waited for, a line each; with --json, also of those that have none.
+/// Exit with 1 if any result is no longer kept
 #[derive(clap::Args)]
 pub struct Results {
     #[command(flatten)]
@@ -84,6 +85,9 @@ impl Results {
         if let Some(awaited) = describe_wait(queue.waits_for(id).await?) {
             return Err(Exit::failed(format_args!("{id} still waits for {awaited}")));
         }
+        if queue.get(id).await?.is_none() {
+            return Err(missing(&queue));
+        }
         let (mut results, mut parents, mut without) = (queue.parent_results(id), 0, 0);
         while let Some((id, result)) = results.try_next().await? {
             (parents, without) = (parents + 1, without + u64::from(result.is_none()));
@@ -102,11 +106,7 @@ impl Results {
             }
         }
         if without > 0 {
-            crate::log::say(format_args!(
-                "{without} of {parents} parents gave no result, or it was evicted before the child was published"
-            ));
-        } else if parents == 0 && queue.get(id).await?.is_none() {
-            return Err(missing(&queue));
+            crate::log::say(format_args!("{without} of {parents} parents completed with no result"));
         }
         output.flush().await
     }

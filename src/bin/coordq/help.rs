@@ -22,7 +22,7 @@ const EXAMPLES: &[(&str, &[&str])] = &[
             "coordq publish emails --lines < addresses.txt",
             "coordq publish emails hello --title welcome:42 --delay 1h30m",
             "coordq publish ledger credit --key account:7",
-            "coordq publish sums total --after-file part-ids.txt",
+            "coordq publish sums --lines --kind part --then total --then-kind sum < parts.txt",
         ],
     ),
     ("poll", &["coordq poll images --wait 30s > photo.jpg", "coordq poll emails -- ./send-email"]),

@@ -21,7 +21,7 @@ pub struct Traits {
     /// Add a header; can be given more than once
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse::pair)]
     pub header: Vec<(String, String)>,
-    /// Make it dead instead of running it, if it has not started within this long
+    /// Start no attempt later than this after publishing; it becomes dead instead
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     pub expires_in: Option<Duration>,
     /// How often it may fail before it is dead [default: the queue's setting]
@@ -42,17 +42,17 @@ pub struct Options {
     /// Make it ready at this time: RFC 3339, or local if it has no zone
     #[arg(long, value_name = "TIME", conflicts_with = "delay", value_parser = parse::time)]
     pub at: Option<SystemTime>,
-    /// Make it dead instead of running it, if it has not started by this time
+    /// Start no attempt after this time; it becomes dead instead
     #[arg(long, value_name = "TIME", conflicts_with = "expires_in", value_parser = parse::time)]
     pub expires_at: Option<SystemTime>,
     /// Store it as held, until `coordq unhold` lets it go
     #[arg(long)]
     pub hold: bool,
-    /// Make it unique, by its title or else its kind and payload: until-started, until-ended, while-running, or for a
+    /// Make it unique, by its title or else its kind, payload, key and parents: until-started, until-ended, while-running, or for a
     /// duration
     #[arg(long, value_name = "SPAN", value_parser = parse::unique)]
     pub unique: Option<Unique>,
-    /// Replace an equal message that has not started
+    /// Replace an equal message that is not running
     #[arg(long)]
     pub replace: bool,
     /// If the queue or the store is full, wait this long for room

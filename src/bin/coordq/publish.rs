@@ -1,19 +1,21 @@
 //! `coordq publish`.
 
+use std::ffi::{OsStr, OsString};
 use std::future::IntoFuture;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use coordq::{Client, MessageId, Receipt};
+use coordq::{Client, MAX_PARENTS, MessageId, Publish, Queue, Raw, Receipt};
 use serde_json::json;
 
 use crate::exit::{Code, Exit, Result};
 use crate::get::print_outcome;
 use crate::lines::Lines;
 use crate::log::say;
+use crate::maybe::Maybe;
 use crate::options::{Options, with_options};
 use crate::output::Output;
-use crate::publishing::{Input, flush_ids, publish_lines};
+use crate::publishing::{Input, flush_ids, publish_lines, stdin_lines};
 use crate::{existing, parse};
 
 /// Publish a message, or one for each line of stdin, and print its id once it is stored
@@ -31,8 +33,15 @@ pub struct Args {
     /// The same for each id in this file, one a line
     #[arg(long, value_name = "FILE")]
     after_file: Option<PathBuf>,
-    /// Wait until it ends and print its result instead of its id, as `coordq await` does
-    #[arg(long, conflicts_with = "lines")]
+    /// With --lines, also publish this payload as a child that runs after all the lines, and keep their results for it;
+    /// its id is printed last
+    #[arg(long, value_name = "PAYLOAD", requires = "lines")]
+    then: Option<OsString>,
+    /// The kind of that child
+    #[arg(long, value_name = "KIND", requires = "then")]
+    then_kind: Option<String>,
+    /// Wait until it ends, or with --then until the child does, and print the result instead of any id
+    #[arg(long)]
     wait: bool,
     /// Give up waiting after this long, and exit with 4; the message stays
     #[arg(long, value_name = "DURATION", requires = "wait", value_parser = parse::duration)]
@@ -41,10 +50,16 @@ pub struct Args {
 
 impl Args {
     pub async fn run(mut self, client: &Client, output: &mut Output) -> Result {
+        if self.wait && self.input.lines && self.then.is_none() {
+            return Err(Exit::usage("--wait waits for one message, so with --lines it needs --then"));
+        }
         if let Some(path) = &self.after_file {
             self.after.extend(read_ids(path).await?);
         }
         let (queue, parents) = (existing::or_new(client, &self.queue).await?, self.after.iter().copied());
+        if let Some(child) = &self.then {
+            return self.publish_family(&queue, child, output).await;
+        }
         self.options.traits.keep |= self.wait;
         let Some(payload) = self.input.payload().await? else {
             let publish = |lines: Vec<&[u8]>| {
@@ -67,6 +82,44 @@ impl Args {
         }
         Ok(())
     }
+
+    async fn publish_family(&self, queue: &Queue<Raw>, child: &OsStr, output: &mut Output) -> Result {
+        let parts = read_parts(queue.settings().await?.max_bytes).await?;
+        let mut child = queue.publish(child.as_encoded_bytes()).maybe(self.then_kind.as_deref(), Publish::kind);
+        if self.wait {
+            child = child.keep();
+        }
+        let family =
+            with_options!(self.options, queue.publish_all(parts)).after(self.after.iter().copied()).then(child).await?;
+        if self.wait {
+            return print_outcome(queue, family.child.id(), self.timeout, output).await;
+        }
+        family.parts.iter().chain([&family.child]).for_each(|receipt| print(output, receipt));
+        flush_ids(output).await;
+        Ok(())
+    }
+}
+
+/// All of stdin is read first, so that a bad line leaves nothing stored.
+async fn read_parts(max_bytes: u64) -> Result<Vec<Vec<u8>>> {
+    let (mut lines, mut parts, mut bytes) = (stdin_lines(), Vec::new(), 0);
+    loop {
+        let batch = lines.next_batch().await.map_err(|error| error.and("nothing is stored"))?;
+        if batch.is_empty() {
+            return Ok(parts);
+        }
+        bytes += batch.iter().map(|line| line.payload.len() as u64).sum::<u64>();
+        parts.extend(batch.into_iter().map(|line| line.payload));
+        if parts.len() > MAX_PARENTS {
+            return Err(Exit::failed(format_args!(
+                "a child can wait for {MAX_PARENTS} lines, and there are more; nothing is stored"
+            )));
+        } else if bytes > max_bytes {
+            return Err(Exit::failed(format_args!(
+                "the lines are over the queue's max_bytes, {max_bytes}; nothing is stored"
+            )));
+        }
+    }
 }
 
 async fn read_ids(path: &Path) -> Result<Vec<MessageId>> {
@@ -83,8 +136,9 @@ async fn read_ids(path: &Path) -> Result<Vec<MessageId>> {
             ids.push(String::from_utf8_lossy(&line.payload).parse().map_err(wrong)?);
         }
     }
+    // Most likely the command that was to publish the parents has failed.
     if ids.is_empty() {
-        say(format_args!("{path:?} has no ids, so there is nothing in it to wait for"));
+        return Err(Exit::usage(format_args!("{path:?} has no ids; to wait for nothing, leave out --after-file")));
     }
     Ok(ids)
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 
-use coordq::{MAX_PAYLOAD_BYTES, StreamExt};
+use coordq::{MAX_PAYLOAD_BYTES, Outcomes, StreamExt};
 use futures::FutureExt;
 use futures::stream::{self, FuturesOrdered};
 use tokio::io::AsyncReadExt;
@@ -24,7 +24,7 @@ pub struct Input {
     payload: Option<OsString>,
     /// Publish each line of stdin that is not empty, without its line ending
     #[arg(long, conflicts_with_all = ["payload", "title"])]
-    lines: bool,
+    pub lines: bool,
     /// Store nothing, and exit with 3, while another message has this title
     #[arg(long)]
     pub title: Option<String>,
@@ -41,18 +41,19 @@ impl Input {
     }
 }
 
+pub fn stdin_lines() -> Lines<tokio::io::Stdin> {
+    Lines::new(tokio::io::stdin(), MAX_PAYLOAD_BYTES, "the payload limit of 512 KiB")
+}
+
 /// Publishes each line of stdin, a batch at a time.
-pub async fn publish_lines<R, F: Future<Output = Vec<coordq::Result<R>>>>(
+pub async fn publish_lines<R, F: Future<Output = Outcomes<R>>>(
     publish: impl Fn(Vec<&[u8]>) -> F,
     print: fn(&mut Output, &R),
     options: &Options,
     output: &mut Output,
 ) -> Result {
     let read = |mut lines: Lines<_>| async { Some((lines.next_batch().await, lines)) };
-    let mut batches = std::pin::pin!(stream::unfold(
-        Lines::new(tokio::io::stdin(), MAX_PAYLOAD_BYTES, "the payload limit of 512 KiB"),
-        read
-    ));
+    let mut batches = std::pin::pin!(stream::unfold(stdin_lines(), read));
     let (mut in_flight, mut lines_in_flight) = (FuturesOrdered::new(), 0);
     let (mut report, mut is_reading) = (Report::default(), true);
     let mut interrupt = std::pin::pin!(coordq::shutdown_signal());
@@ -67,7 +68,7 @@ pub async fn publish_lines<R, F: Future<Output = Vec<coordq::Result<R>>>>(
             () = &mut interrupt, if is_reading => report.stop(Exit::failed("interrupted")),
             Some((numbers, outcomes)) = in_flight.next() => {
                 progress.iter().for_each(|progress| progress.add(Vec::len(&numbers)));
-                for (number, outcome) in std::iter::zip::<Vec<u64>, Vec<coordq::Result<R>>>(numbers, outcomes) {
+                for (number, outcome) in std::iter::zip::<Vec<u64>, Outcomes<R>>(numbers, outcomes) {
                     lines_in_flight -= 1;
                     outcome.iter().for_each(|receipt| print(output, receipt));
                     report.note(number, outcome.err().map(Exit::from));

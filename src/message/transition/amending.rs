@@ -3,12 +3,16 @@
 use super::{Grip, discard, guard, log_by_time, pass_turn, put, take};
 use crate::codec;
 use crate::layout::Log;
+use crate::message::tombstone::{Loss, Tombstone};
 use crate::message::{Change, Pointer, Record, Stored};
 use crate::store::{Node, Op};
 
 pub(crate) fn delete(message: &Stored) -> Change {
     let mut change = take(message, Grip::None);
     discard(&mut change, message);
+    let loss =
+        if message.log() == Log::Completed { message.result().map(|_| Loss::Result) } else { Some(Loss::Message) };
+    change.tombstone = loss.map(|loss| Box::new(Tombstone { id: message.id(), loss }));
     change
 }
 
@@ -53,9 +57,10 @@ pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
         return message.log().is_timed().then(|| relocate(message, ready, record, now_ms));
     }
     (record.attempts, record.crashes, record.expires_at_ms, record.ended_at_ms) = (0, 0, None, None);
+    (record.crashes_running, record.has_crashed_alone) = (0, false);
     let mut change = relocate(message, ready, record, now_ms);
     let mut pointer = Pointer::to(message.id());
-    pointer.made_at_ms = now_ms;
+    (pointer.made_at_ms, pointer.is_scoped) = (now_ms, message.record.key.is_none());
     change.ops.extend(message.digest().map(|path| Op::Create { path, data: codec::encode(&pointer) }));
     Some(change)
 }
@@ -76,11 +81,23 @@ pub(crate) fn free_key(message: &Stored) -> Option<Change> {
 
 /// Ends a message's wait: it has `turn` on its key, or else its parents have ended. The caller guards the waiting log.
 pub(crate) fn admit(message: &Stored, turn: Option<u64>, now_ms: u64) -> Change {
-    let (mut change, mut record) = (Change::new(message.queue()), Record { turn, ..message.record.clone() });
+    let mut record = Record { turn, ..message.record.clone() };
+    let log = record.next_log().unwrap_or_else(|| log_by_time(&mut record, now_ms));
+    end_wait(message, log, record, now_ms)
+}
+
+/// Like [`admit`], for a message that must not run. It gets no turn, and once retried it waits for no parent.
+pub(crate) fn bury_waiting(message: &Stored, reason: &str, host: &str, now_ms: u64) -> Change {
+    let mut record = Record { due_at_ms: None, ended_at_ms: Some(now_ms), ..message.record.clone() };
+    record.add_error(now_ms, host, reason);
+    end_wait(message, Log::Dead, record, now_ms)
+}
+
+fn end_wait(message: &Stored, log: Log, mut record: Record, now_ms: u64) -> Change {
+    let mut change = Change::new(message.queue());
     change.ops.push(Op::DeleteOwned { path: message.slot.path.clone() });
     change.tally.note(Log::Waiting, -1, &message.record);
     record.dependency.iter_mut().for_each(|dependency| dependency.is_met = true);
-    let log = record.next_log().unwrap_or_else(|| log_by_time(&mut record, now_ms));
     put(&mut change, message, log, record, now_ms);
     change
 }

@@ -1,6 +1,7 @@
 //! Taking and giving up locks. The message stays where it is.
 
 use crate::codec;
+use crate::message::stored::CRASHES_TO_RUN_ALONE;
 use crate::message::{Change, Lock, Record, Row, RunLock, Slot, Stored};
 use crate::store::Op;
 use crate::token::Generation;
@@ -39,19 +40,22 @@ pub(crate) fn release(slot: &Slot) -> Change {
 /// Releases a message whose owner died. It keeps its place.
 pub(crate) fn crash(message: &Stored, lock: &Lock) -> Change {
     let mut change = release(&message.slot);
-    if !(message.is_suspect() && lock.is_waiting_if_suspect) {
-        let record = Record { crashes: message.record.crashes.saturating_add(1), ..message.record.clone() };
+    if !(message.record.crashes >= CRASHES_TO_RUN_ALONE && lock.is_waiting_if_suspect) {
+        let mut record = Record { crashes: message.record.crashes.saturating_add(1), ..message.record.clone() };
+        if lock.shows_start_of(message) {
+            (record.crashes_running, record.has_crashed_alone) =
+                (record.crashes_running.saturating_add(1), lock.is_alone);
+        }
         let path = message.slot.path.clone();
         change.ops.push(Op::Update { path, data: codec::encode(&record), version: Some(message.version) });
     }
     change
 }
 
-/// Says that the message has started, so that the owner's death counts against it, and how far it has come.
-pub(crate) fn report(message: &Stored, lock: &Lock, progress: Option<String>) -> Change {
+/// For the lock's owner, to say that the message has started and how far it has come.
+pub(crate) fn rewrite_lock(message: &Stored, lock: &Lock) -> Change {
     let mut change = Change::new(message.queue());
-    let data = codec::encode(&Lock { is_waiting_if_suspect: false, progress, ..lock.clone() });
-    change.ops.push(Op::WriteOwned { path: message.slot.lock(), data, is_new: false });
+    change.ops.push(Op::WriteOwned { path: message.slot.lock(), data: codec::encode(lock), is_new: false });
     change
 }
 

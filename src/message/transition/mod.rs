@@ -7,11 +7,11 @@ mod settling;
 
 use bytes::Bytes;
 
-pub(crate) use self::amending::{admit, delete, free_key, hold, merge, promote, retry, unhold};
-pub(crate) use self::claiming::{claim, crash, free_digest, release, report, unlock};
+pub(crate) use self::amending::{admit, bury_waiting, delete, free_key, hold, merge, promote, retry, unhold};
+pub(crate) use self::claiming::{claim, crash, free_digest, release, rewrite_lock, unlock};
 pub(crate) use self::publishing::{Supersedes, publish, restore, restore_digest};
 pub(super) use self::settling::KEPT_ERRORS;
-pub(crate) use self::settling::{Occasion, Verdict, settle, shorten};
+pub(crate) use self::settling::{EXPIRED, Occasion, Verdict, settle, shorten};
 use super::{Change, End, KeyHash, Label, LineId, MessageId, Pointer, Record, Stored};
 use crate::codec;
 use crate::layout::{Log, Place};
@@ -72,7 +72,8 @@ fn enter(change: &mut Change, log: Log, label: Label, record: &Record, pointer: 
     let bytes = data.len() + record.body_bytes as usize + record.side_bytes();
     let due_ms = record.due_at_ms.filter(|_| log.is_timed());
     let key = record.key.as_deref().filter(|_| log == Log::Waiting).map(KeyHash::of);
-    let label = Label { kib: (bytes / 1024) as u16, due_ms, key, ..label };
+    let turn_expires_ms = record.expires_at_ms.filter(|_| record.turn.is_some() && !log.has_ended());
+    let label = Label { kib: (bytes / 1024) as u16, due_ms, key, turn_expires_ms, ..label };
     change.append(log, (label.to_string().into(), data), pointer);
     change.tally.note(log, 1, record);
 }
@@ -86,7 +87,7 @@ fn discard(change: &mut Change, message: &Stored) {
     finish(change, message);
 }
 
-/// A message is completed or deleted, so whatever waits for it may go on, and it needs its parents no more.
+/// A message is completed or deleted, so whatever waits for it need wait no longer, and it needs its parents no more.
 fn finish(change: &mut Change, message: &Stored) {
     let uid = message.slot.label.uid;
     change.finishes = (message.log() != Log::Completed).then_some(uid);

@@ -11,7 +11,7 @@ use crate::message::portable::Portable;
 use crate::message::{Change, Draft, Label, MessageId, Pointer, Record, Row, Stored, Unique, Uniqueness, parents};
 use crate::name::Priority;
 use crate::store::{Op, Version};
-use crate::token::{Digest, Generation, Uid};
+use crate::token::{Digest, Generation, Serial, Uid};
 
 /// etcd loads every value of a range that it lists, so larger payloads are kept out of the buckets.
 const MAX_INLINE_BYTES: usize = 1024;
@@ -26,14 +26,15 @@ pub(crate) struct Supersedes {
     pub replaced: Option<Stored>,
 }
 
-/// Conflicts on the digest if the message is unique and an equal has that. Also returns the log that it goes to.
+/// Conflicts on the digest if the message is unique and an equal has that. Also returns its id, in which the
+/// bucket is 0 until the commit says which.
 pub(crate) fn publish(
     queue: Generation,
     draft: &Draft,
-    uid: Uid,
+    serial: Serial,
     now_ms: u64,
     old: Option<&Supersedes>,
-) -> (Change, Log) {
+) -> (Change, MessageId) {
     let (options, uniqueness) = (&*draft.options, draft.uniqueness());
     let past = Record {
         published_at_ms: now_ms,
@@ -41,15 +42,18 @@ pub(crate) fn publish(
         expires_at_ms: options.expires.map(|expiry| expiry.ms(now_ms)),
         ..Record::default()
     };
-    let (mut record, label) = describe(draft, uid, uniqueness, past);
+    let mut record = record_of(draft, uniqueness, past);
     let log = if options.is_held { Log::Held } else { log_by_time(&mut record, now_ms) };
     let log = record.route(log);
+    let id = MessageId::issue(serial, queue, log);
+    let label = label_of(draft, id.uid, uniqueness);
     let mut change = old.and_then(|old| old.replaced.as_ref()).map_or_else(|| Change::new(queue), delete);
     let pointer = uniqueness.filter(|&(unique, _)| unique != Unique::WhileRunning).map(|(unique, digest)| {
-        let mut pointer = Pointer::to(MessageId { origin: Place { log, bucket: 0 }, uid });
-        pointer.made_at_ms = now_ms;
-        if let Unique::For(period) = unique {
-            pointer.expires_at_ms = Some(ms_after(now_ms, period));
+        let mut pointer = Pointer::to(id);
+        (pointer.made_at_ms, pointer.is_scoped) = (now_ms, options.digest.is_none());
+        match unique {
+            Unique::For(period) => pointer.expires_at_ms = Some(ms_after(now_ms, period)),
+            _ => pointer.message_expires_at_ms = record.expires_at_ms,
         }
         change.tally.add(Row::LastingDigests, -i64::from(old.is_some_and(|old| old.was_for_a_period)));
         change.tally.add(Row::LastingDigests, pointer.expires_at_ms.is_some().into());
@@ -61,9 +65,9 @@ pub(crate) fn publish(
     });
     enter(&mut change, log, label, &record, pointer);
     change.ops.extend(body(queue, draft, &label));
-    change.ops.extend(dependency_parts(queue, draft, uid));
-    change.tally.published = 1;
-    (change, log)
+    change.ops.extend(dependency_parts(queue, draft, id.uid));
+    (change.tally.published, change.tally.checked) = (1, 1);
+    (change, id)
 }
 
 /// Stores a message as it was exported. It has left the place that its id names, so it has an index node, which the caller
@@ -79,13 +83,14 @@ pub(crate) fn restore(
 ) -> (Change, Option<Change>) {
     let (Portable { id, log, draft, past, result }, mut change) = (message, Change::new(queue));
     let past = Record { origin: Some(id.origin.to_string()), moved_at_ms: Some(now_ms), ..past.clone() };
-    let (record, label) = describe(draft, id.uid, message.uniqueness(), past);
+    let (record, label) = (record_of(draft, message.uniqueness(), past), label_of(draft, id.uid, message.uniqueness()));
     let data = codec::encode(&Pointer::to(MessageId { origin: Place { log: *log, bucket: 0 }, uid: id.uid }));
     let index = Op::WriteOwned { path: queue.index(id.uid), data, is_new: true };
     enter(&mut change, *log, Label { moves: u32::from(salt) + 1, ..label }, &record, Some(index));
 
     let mut pointer = Pointer::to(*id);
-    pointer.made_at_ms = record.published_at_ms;
+    (pointer.made_at_ms, pointer.message_expires_at_ms, pointer.is_scoped) =
+        (record.published_at_ms, record.expires_at_ms, true);
     change.ops.extend(
         message.digest().map(|digest| Op::Create { path: queue.digest(digest), data: codec::encode(&pointer) }),
     );
@@ -106,17 +111,17 @@ pub(crate) fn restore_digest(queue: Generation, digest: Digest, pointer: &Pointe
     change
 }
 
-/// The record and label of a draft, with the rest of the record from `past`.
-fn describe(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>, past: Record) -> (Record, Label) {
+/// What a draft does not say comes from `past`.
+fn record_of(draft: &Draft, uniqueness: Option<(Unique, Digest)>, past: Record) -> Record {
     let (options, has_body) = (&*draft.options, draft.payload.len() > MAX_INLINE_BYTES);
     let tied = uniqueness.filter(|(unique, _)| matches!(unique, Unique::UntilStarted | Unique::UntilEnded));
-    let record = Record {
+    Record {
         payload: if has_body { Bytes::new() } else { draft.payload.clone() },
         body_bytes: if has_body { draft.payload.len() as u32 } else { 0 },
         title: options.title.as_ref().map(|title| title.as_str().to_owned()),
         kind: options.kind.as_ref().map(|kind| kind.as_str().to_owned()),
         key: options.key.as_ref().map(|key| key.as_str().to_owned()),
-        dependency: parents::describe(&options.parents).map(|(dependency, _)| Box::new(dependency)),
+        dependency: parents::describe(options).map(|(dependency, _)| Box::new(dependency)),
         priority_level: (options.priority != Priority::default()).then_some(options.priority.level().into()),
         headers: options.headers.clone(),
         max_attempts: options.max_attempts,
@@ -125,9 +130,13 @@ fn describe(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>, past:
             Box::new(Uniqueness { digest: digest.to_string(), ends_at_start: unique == Unique::UntilStarted })
         }),
         ..past
-    };
+    }
+}
+
+fn label_of(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>) -> Label {
+    let (kind, has_body) = (draft.options.kind.as_ref().map(hash_of), draft.payload.len() > MAX_INLINE_BYTES);
     let exclusive = uniqueness.filter(|&(unique, _)| unique == Unique::WhileRunning).map(|(_, digest)| digest);
-    (record, Label { kind: options.kind.as_ref().map(hash_of), has_body, exclusive, ..Label::new(uid) })
+    Label { kind, has_body, exclusive, ..Label::new(uid) }
 }
 
 fn body(queue: Generation, draft: &Draft, label: &Label) -> Option<Op> {
@@ -136,7 +145,7 @@ fn body(queue: Generation, draft: &Draft, label: &Label) -> Option<Op> {
 
 /// The list of its parents, and the pins that keep their results.
 fn dependency_parts(queue: Generation, draft: &Draft, uid: Uid) -> Vec<Op> {
-    let Some((dependency, list)) = parents::describe(&draft.options.parents) else { return Vec::new() };
+    let Some((dependency, list)) = parents::describe(&draft.options) else { return Vec::new() };
     let parts = dependency.pins(queue, uid).map(|pin| (pin, Bytes::new())).chain([(queue.parents(uid), list)]);
     parts.map(|(path, data)| Op::WriteOwned { path, data, is_new: true }).collect()
 }

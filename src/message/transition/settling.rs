@@ -8,11 +8,12 @@ use tokio::time::Instant;
 use super::{Grip, discard, finish, pass_turn, put, take};
 use crate::env::{Env, ms_after};
 use crate::layout::Log;
-use crate::message::{Change, ErrorRecord, Record, RunRecord, Stored};
+use crate::message::{Change, Record, RunRecord, Stored};
 use crate::settings::Settings;
 use crate::store::Op;
 
 pub(crate) const KEPT_ERRORS: usize = 5;
+pub(crate) const EXPIRED: &str = "it expired before it could be started";
 const MAX_ERROR_BYTES: usize = 1024;
 
 #[derive(Clone, Debug)]
@@ -33,6 +34,8 @@ pub(crate) enum Verdict {
     Bury {
         reason: String,
     },
+    /// Makes it dead because it is too late to start it.
+    Expire,
     /// Makes it dead because someone said so.
     Cancel {
         reason: String,
@@ -71,7 +74,6 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
         let started_at_ms = now_ms.saturating_sub(started.elapsed().as_millis() as u64);
         let (host, worker) = (host.to_owned(), worker.to_owned());
         record.last_run = Some(Box::new(RunRecord { host, worker, started_at_ms, ended_at_ms: now_ms }));
-        record.expires_at_ms = None;
     }
     record.attempts =
         record.attempts.saturating_add(matches!(verdict, Verdict::Fail { .. } | Verdict::Reject { .. }).into());
@@ -81,10 +83,10 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
     | Verdict::Bury { reason: error }
     | Verdict::Cancel { reason: error } = &verdict
     {
-        record.errors.drain(..record.errors.len().saturating_sub(KEPT_ERRORS - 1));
-        record.errors.push(ErrorRecord { at_ms: now_ms, host: host.to_owned(), text: shorten(error) });
+        record.add_error(now_ms, host, error);
     }
-    let (log, delay) = match verdict {
+    let is_expiry = matches!(verdict, Verdict::Expire);
+    let (mut log, delay) = match verdict {
         Verdict::Complete { result } => {
             record.result_bytes = result.as_ref().map(|result| result.len() as u32);
             let path = change.queue.result(message.slot.label.uid);
@@ -96,16 +98,30 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
         Verdict::Fail { backoff, .. } if record.attempts < record.max_attempts.unwrap_or(settings.max_attempts) => {
             (Log::Retrying, Some(backoff.unwrap_or_else(|| settings.backoff(record.attempts, env.random()))))
         }
-        Verdict::Fail { .. } | Verdict::Reject { .. } | Verdict::Bury { .. } | Verdict::Cancel { .. } => {
-            if !settings.dead_blocks_key {
-                pass_turn(&mut change, message);
-                record.turn = None;
-            }
-            (Log::Dead, None)
-        }
+        Verdict::Fail { .. }
+        | Verdict::Reject { .. }
+        | Verdict::Bury { .. }
+        | Verdict::Cancel { .. }
+        | Verdict::Expire => (Log::Dead, None),
         Verdict::Snooze { delay } => (Log::Scheduled, Some(delay)),
     };
     record.due_at_ms = delay.map(|delay| ms_after(now_ms, delay));
+    let is_too_late = record.due_at_ms.is_some_and(|due_ms| record.has_expired(due_ms));
+    if is_too_late {
+        (log, record.due_at_ms) = (Log::Dead, None);
+        let reason = match record.errors.last().filter(|error| error.at_ms == now_ms) {
+            Some(error) => format!("it would have expired before its next attempt, after: {}", error.text),
+            None => "it would have expired before its next attempt".to_owned(),
+        };
+        record.add_error(now_ms, host, &reason);
+    } else if is_expiry {
+        record.add_error(now_ms, host, EXPIRED);
+    }
+    // Its publisher has said that it is of no use once expired, so the rest of its key does not wait for it.
+    if log == Log::Dead && (is_too_late || is_expiry || record.has_expired(now_ms) || !settings.dead_blocks_key) {
+        pass_turn(&mut change, message);
+        record.turn = None;
+    }
     record.ended_at_ms = log.has_ended().then_some(now_ms);
     put(&mut change, message, log, record, now_ms);
     change

@@ -10,7 +10,7 @@ use crate::codec;
 use crate::error::Result;
 use crate::layout::Log;
 use crate::lookup::{Located, locate_moved};
-use crate::message::{End, Label, LineId, Pointer, Waiter};
+use crate::message::{End, Label, LineId, MessageId, Pointer, Waiter, parents};
 use crate::store::{Freshness, Op, Path, Store};
 use crate::token::Generation;
 
@@ -185,6 +185,27 @@ impl Lines {
         self.nodes.retain(|_, node| has_room && node.line.is_some());
         ops
     }
+}
+
+/// The whole id of the parent that a line is named for, from the list of any child that still stands in it.
+pub(crate) async fn awaited_parent(
+    store: &(dyn Store + 'static),
+    queue: Generation,
+    id: LineId,
+) -> Result<Option<MessageId>> {
+    let (LineId::Parent(uid), mut lines) = (id, Lines::new(queue)) else { return Ok(None) };
+    lines.load(store, vec![(id, 0)]).await?;
+    let further = lines.get(id).map(|line| line.pages_turned.saturating_add(1)..=line.pages_made);
+    for page in [0].into_iter().chain(further.into_iter().flatten()) {
+        lines.load(store, vec![(id, page)]).await?;
+        let Some(Line { waiters, .. }) = lines.page(id, page) else { break };
+        for path in waiters.iter().filter_map(|waiter| Some(queue.parents(Label::parse(&waiter.name)?.uid))) {
+            if let Some(list) = store.read(&path, Freshness::Monotonic).await? {
+                return Ok(parents::decode(&path, Some(&list))?.ids.into_iter().find(|parent| parent.uid == uid));
+            }
+        }
+    }
+    Ok(None)
 }
 
 /// The message that has the turn in a key's line. It has left the waiting log, so it has an index node.

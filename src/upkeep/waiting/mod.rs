@@ -18,15 +18,16 @@ use tokio::time::{sleep, timeout};
 use self::arrivals::Arrivals;
 use self::budget::Budget;
 use self::lines::Lines;
-pub(crate) use self::lines::key_holder;
-use super::Helper;
+pub(crate) use self::lines::{awaited_parent, key_holder};
+use super::{Helper, Setbacks};
 use crate::codec;
 use crate::context::LOOK_ANYWAY;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::layout::{Log, Place};
 use crate::log::open_bucket;
-use crate::message::{Change, Note, Stored, transition};
+use crate::message::{Change, MessageId, Note, Stored, transition};
 use crate::owner::Rejection;
+use crate::rules::{Notices, Rules};
 use crate::store::{Child, Freshness, Op, Path, Target, Watch};
 
 /// How much longer each consumer waits than the one ranked before it, up to the third.
@@ -53,6 +54,8 @@ struct Round<'a> {
     budget: Budget<'a>,
     /// Still to be done. What is left goes in a note of its own.
     work: Note,
+    /// The messages that it makes dead, and why.
+    buried: Vec<(MessageId, String)>,
     now_ms: u64,
 }
 
@@ -62,10 +65,31 @@ impl Round<'_> {
     }
 
     fn admit(&mut self, helper: Helper<'_>, message: &Stored, turn: Option<u64>) {
-        let change = transition::admit(message, turn, self.now_ms);
+        self.end_wait(helper, message, transition::admit(message, turn, self.now_ms));
+    }
+
+    fn bury(&mut self, helper: Helper<'_>, message: &Stored, reason: String) {
+        self.end_wait(helper, message, transition::bury_waiting(message, &reason, &helper.ctx.host, self.now_ms));
+        self.buried.push((message.id(), reason));
+    }
+
+    fn end_wait(&mut self, helper: Helper<'_>, message: &Stored, change: Change) {
         self.budget.spend_on(&change);
         self.change.join(change);
         helper.trimmer.note(&message.slot.bucket);
+    }
+}
+
+/// Sets one of the queue's notices, unless it is set, and has the consumers read them again.
+async fn give_notice(Helper { ctx, queue, .. }: Helper<'_>, notice: fn(&mut Notices) -> &mut bool) -> Result<()> {
+    loop {
+        let mut rules =
+            Rules::read(&*ctx.store, queue).await?.ok_or_else(|| Error::unavailable("the queue is gone"))?;
+        if std::mem::replace(notice(&mut rules.notices), true)
+            || ctx.store.try_commit(&[rules.update(queue), Op::touch(queue.wake())]).await?
+        {
+            return Ok(());
+        }
     }
 }
 
@@ -82,13 +106,9 @@ impl<'a> Usher<'a> {
     }
 
     /// `rank` is how many consumers come before this one. It steps in only if none of them does.
-    pub(crate) async fn run(&mut self, rank: impl Fn() -> usize) {
-        let mut backoff = self.helper.ctx.env.backoff();
+    pub(crate) async fn run(&mut self, rank: impl Fn() -> usize, mut setbacks: Setbacks<'_>) {
         loop {
-            if let Err(error) = self.work_and_wait(&rank).await {
-                tracing::debug!(%error, "could not usher the waiting messages");
-                backoff.wait().await;
-            }
+            setbacks.note(self.work_and_wait(&rank).await).await;
         }
     }
 
@@ -150,6 +170,7 @@ impl<'a> Usher<'a> {
             change: Change::new(queue),
             budget: Budget::new(&*ctx.store),
             work: Note::default(),
+            buried: Vec::new(),
             now_ms: ctx.env.now_ms(),
         };
         self.take_notes(&notes, &mut round).await?;
@@ -163,7 +184,7 @@ impl<'a> Usher<'a> {
         dependents::review(self.helper, &mut self.lines, &mut round).await?;
         turns::pass(self.helper, &mut self.lines, &mut round, &mut self.appetite).await?;
 
-        let Round { mut change, work, .. } = round;
+        let Round { mut change, work, buried, .. } = round;
         self.is_skipping = change.appends.is_none() && !work.ends.is_empty();
         change.ops.push(Op::Update { path: queue.ends(), data: guard.data, version: Some(guard.version) });
         change.ops.extend(cursor.map(|data| Op::WriteOwned { path: queue.lines(), data, is_new: false }));
@@ -172,7 +193,10 @@ impl<'a> Usher<'a> {
         ctx.room_to_claim.open(&*ctx.store).await?;
         ctx.room_to_claim.spend(change.ops.len() / 2, change.parts().map(Change::stored_bytes).sum());
         match presence.owner().await?.publish(change, None).outcome().await {
-            Ok(applied) => self.known_at = Some(applied.commit),
+            Ok(applied) => {
+                self.known_at = Some(applied.commit);
+                buried.iter().for_each(|(id, reason)| tracing::warn!(%id, reason, "a message is dead"));
+            }
             Err(Rejection::Failed(error)) => return Err(error),
             Err(_) => tracing::trace!("lost a race to usher"),
         }

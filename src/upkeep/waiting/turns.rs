@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::lines::Lines;
-use super::{ENDS_AT_ONCE, Round};
+use super::{ENDS_AT_ONCE, Round, give_notice};
 use crate::codec;
 use crate::error::Result;
 use crate::layout::{Log, Place};
-use crate::message::{End, LineId, Slot, Stored, Waiter};
+use crate::message::{End, LineId, Slot, Stored, Waiter, transition};
 use crate::store::{Freshness, Path};
 use crate::token::Generation;
 use crate::upkeep::Helper;
@@ -58,6 +58,9 @@ pub(super) async fn pass(
         read(helper, std::slice::from_mut(next)).await?;
     }
 
+    if nexts.iter().any(|next| matches!(&next.found, Some(Ok(message)) if message.record.expires_at_ms.is_some())) {
+        give_notice(helper, |notices| &mut notices.has_expiring_turns).await?;
+    }
     let mut admitted = 0;
     for Next { line, turn, rest, found } in nexts {
         if !round.budget.is_under(1) {
@@ -67,6 +70,11 @@ pub(super) async fn pass(
         }
         let goes_on = lines.pass(line, turn, &mut round.budget);
         match found {
+            Some(Ok(message)) if message.has_expired(round.now_ms) => {
+                round.bury(helper, &message, transition::EXPIRED.to_owned());
+                round.work.ends.push(End::new(line, turn.wrapping_add(1)));
+                admitted += 1;
+            }
             // One that cannot be read is not overtaken. A repair tries it again.
             Some(message) => {
                 codec::or_report(message).inspect(|message| round.admit(helper, message, Some(turn)));

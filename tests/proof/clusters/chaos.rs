@@ -124,6 +124,8 @@ impl Chaos {
             max_messages: 250_000,
             pauses: false,
             waits: false,
+            expiries: false,
+            max_crashes: 3,
             extras: false,
             max_running: None,
             per_second: None,

@@ -33,6 +33,7 @@ pub const RARE: &[&str] = &[
     "lost a race to usher",
     "lost a race for a tick",
     "every permit is taken",
+    "a suspect runs alone",
 ];
 
 thread_local!(static COUNTS: RefCell<Counts> = RefCell::default());

@@ -95,6 +95,8 @@ impl Plan {
                 max_messages: [12, 40, 1000][dice.usize(..3)],
                 pauses: dice.bool(),
                 waits: dice.bool(),
+                expiries: dice.bool(),
+                max_crashes: dice.u32(1..=3),
                 extras: dice.u8(..3) == 0,
                 max_running,
                 per_second,

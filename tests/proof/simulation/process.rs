@@ -96,7 +96,7 @@ impl Process {
         let ctx = Context {
             env: clock.clone(),
             bucket_size: plan.bucket_size,
-            suspect_turn: Arc::default(),
+            quarantine: Arc::default(),
             ..Context::new(link, config, String::new())
         };
         let (stop, is_dead) = (CancellationToken::new(), Arc::new(AtomicBool::new(false)));

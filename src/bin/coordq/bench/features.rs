@@ -171,7 +171,7 @@ async fn claim_and_freeze(url: String, name: String, count: usize) -> Result<mps
 
 async fn inspection(load: &Load<'_>) -> Result<Figures> {
     let (queue, payload) = (load.queue(), &load.payload[..]);
-    queue.publish_all(std::iter::repeat_n(payload, SMALL_BACKLOG - 1)).await;
+    queue.publish_all(std::iter::repeat_n(payload, SMALL_BACKLOG - 1)).await.all()?;
     let id = queue.publish(payload).await?.id();
     let (get, stats) = (async || queue.get(id).await, async || queue.stats().await);
     let mut figures = vec![("get_small_ms", median_ms(get).await?), ("stats_small_ms", median_ms(stats).await?)];

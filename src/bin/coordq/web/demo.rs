@@ -62,7 +62,7 @@ async fn trade(shop: &Client, tick: u64) -> coordq::Result<()> {
     let batch = Vec::from_iter(
         (0..wave as u64).map(|n| json!({ "to": format!("user{}@example.com", tick * 14 + n), "order": tick * 14 + n })),
     );
-    emails.publish_all(&batch).kind("receipt").await;
+    emails.publish_all(&batch).kind("receipt").await.all()?;
     let account = if tick % 500 == 1 { 13 } else { tick % 12 };
     ledger.publish(&json!({ "cents": 100 + tick % 900 })).key(&format!("account:{account}")).await?;
     if tick.is_multiple_of(10) {

@@ -1,0 +1,144 @@
+//! Tombstones: the record of which messages were removed before they completed, and which results are gone.
+//!
+//! A message that completes leaves nothing, so to a child an absent parent has completed unless it has a tombstone.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::MessageId;
+use crate::codec;
+use crate::env::Env;
+use crate::error::Result;
+use crate::layout::{Log, Place, parse_bucket};
+use crate::store::{Node, Op, Path};
+use crate::token::{Generation, Token, Uid};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Loss {
+    /// The message was removed before it had completed.
+    Message,
+    /// The message completed, and its result was evicted or deleted.
+    Result,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Tombstone {
+    pub id: MessageId,
+    pub loss: Loss,
+}
+
+/// Tombstones whose buckets can be compared by age, so that the oldest can be forgotten.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Series {
+    pub loss: Loss,
+    /// An imported id names a bucket of another queue.
+    is_own: bool,
+    log: Log,
+}
+
+/// The tombstones that can share a node: those of one series whose ids name one bucket.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Group {
+    pub series: Series,
+    pub bucket: u64,
+}
+
+/// A node of tombstones, as a listing shows it.
+#[derive(Clone, Debug)]
+pub(crate) struct Listed {
+    pub path: Path,
+    pub group: Group,
+    pub written_at_ms: u64,
+}
+
+#[derive(Clone, PartialEq, prost::Message)]
+struct Record {
+    #[prost(bytes = "vec", tag = "1")]
+    uids: Vec<u8>,
+}
+
+/// For each series, the last bucket whose tombstones have been forgotten.
+#[derive(Clone, PartialEq, prost::Message)]
+pub(crate) struct Horizon {
+    #[prost(btree_map = "string, uint64", tag = "1")]
+    buckets: BTreeMap<String, u64>,
+}
+
+/// The tombstones of one transaction in one queue.
+#[derive(Default)]
+pub(crate) struct NewTombstones(BTreeMap<Group, Vec<Uid>>);
+
+impl Tombstone {
+    pub(crate) fn group(self, queue: Generation) -> Group {
+        let Self { id, loss } = self;
+        Group { series: Series { loss, is_own: id.was_issued_by(queue), log: id.origin.log }, bucket: id.origin.bucket }
+    }
+}
+
+impl Group {
+    pub(crate) fn place(self) -> Place {
+        Place { log: self.series.log, bucket: self.bucket }
+    }
+
+    /// Makes a node named `LOSS-own|other-LOG-BUCKET-TIME-RANDOM`.
+    pub(crate) fn write(self, queue: Generation, uids: &[Uid], env: &dyn Env) -> Op {
+        let data = codec::encode(&Record { uids: Uid::pack(uids.iter().copied()) });
+        let name = format!("{}-{}-{}-{}", self.series, self.bucket, env.now_ms(), Token::<10>::random(env));
+        Op::WriteOwned { path: queue.tombstones().join(&name), data, is_new: true }
+    }
+}
+
+impl fmt::Display for Series {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let loss = if self.loss == Loss::Message { "message" } else { "result" };
+        write!(f, "{loss}-{}-{}", if self.is_own { "own" } else { "other" }, self.log)
+    }
+}
+
+impl Listed {
+    pub(crate) fn parse(queue: Generation, name: &str) -> Option<Self> {
+        let [loss, issuer, log, bucket, time, _] = Vec::from_iter(name.split('-'))[..] else { return None };
+        let loss = match loss {
+            "message" => Loss::Message,
+            "result" => Loss::Result,
+            _ => return None,
+        };
+        let series = Series { loss, is_own: issuer == "own", log: Log::parse(log)? };
+        let group = Group { series, bucket: parse_bucket(bucket)? };
+        Some(Self { path: queue.tombstones().join(name), group, written_at_ms: time.parse().ok()? })
+    }
+
+    pub(crate) fn decode(&self, node: &Node) -> Result<Vec<Uid>> {
+        Ok(Uid::unpack(&codec::decode::<Record>(&self.path, node)?.uids).collect())
+    }
+}
+
+impl Horizon {
+    pub(crate) fn covers(&self, group: Group) -> bool {
+        !self.buckets.is_empty()
+            && self.buckets.get(&group.series.to_string()).is_some_and(|&last| group.bucket <= last)
+    }
+
+    pub(crate) fn extend_to(&mut self, group: Group) {
+        let last = self.buckets.entry(group.series.to_string()).or_default();
+        *last = group.bucket.max(*last);
+    }
+}
+
+impl NewTombstones {
+    pub(crate) fn add(&mut self, queue: Generation, tombstone: Tombstone) {
+        self.0.entry(tombstone.group(queue)).or_default().push(tombstone.id.uid);
+    }
+
+    pub(crate) fn has(&self, group: Group) -> bool {
+        self.0.contains_key(&group)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn write(&self, queue: Generation, env: &dyn Env) -> impl Iterator<Item = Op> {
+        self.0.iter().map(move |(group, uids)| group.write(queue, uids, env))
+    }
+}

@@ -1,0 +1,139 @@
+//! What keeps results and tombstones for children: a *pin* for a child that is in the queue, and a *reservation* for a
+//! child that will be published once its parents have been.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use crate::context::Context;
+use crate::error::Result;
+use crate::layout::{Log, Place};
+use crate::log::Tail;
+use crate::message::Stored;
+use crate::store::{Freshness, Op, Path};
+use crate::token::{Generation, Token};
+
+/// A reservation whose publisher has died lapses after this long.
+const RESERVATION_LIFE: Duration = Duration::from_secs(60);
+/// Allows for the publisher's clock being set back a little.
+const CLOCK_MARGIN_MS: u64 = 1000;
+
+pub(super) struct Pins {
+    queue: Generation,
+    known: BTreeMap<Place, bool>,
+    /// The shards that exist, and the earliest time that a reservation covers. `None` until they are needed.
+    directory: Option<(BTreeSet<Path>, Option<u64>)>,
+}
+
+impl Pins {
+    pub(super) fn new(queue: Generation) -> Self {
+        Self { queue, known: BTreeMap::new(), directory: None }
+    }
+
+    /// Makes later answers allow for every child that has been published by now.
+    pub(super) fn refresh(&mut self) {
+        self.known.retain(|_, is_pinned| *is_pinned);
+        self.directory = None;
+    }
+
+    /// Whether a child has a parent whose id names this bucket.
+    pub(super) async fn has(&mut self, ctx: &Context, place: Place) -> Result<bool> {
+        if let Some(&is_pinned) = self.known.get(&place) {
+            return Ok(is_pinned);
+        }
+        // The reservations are read first, since each goes only after its child's pins have come.
+        let (shard, prefix) = (self.queue.pins_of(place), format!("{place}-"));
+        let is_pinned = self.directory(ctx).await?.0.contains(&shard)
+            && ctx.store.list(&shard, Freshness::Monotonic).await?.iter().any(|pin| pin.name.starts_with(&prefix));
+        Ok(*self.known.entry(place).or_insert(is_pinned))
+    }
+
+    pub(super) async fn keep_result_of(&mut self, ctx: &Context, message: &Stored) -> Result<bool> {
+        let is_reserved =
+            self.directory(ctx).await?.1.is_some_and(|since_ms| since_ms <= message.record.published_at_ms);
+        Ok(is_reserved || self.has(ctx, message.id().origin).await?)
+    }
+
+    pub(super) async fn remove_lapsed_reservations(mut self, ctx: &Context) -> Result<()> {
+        self.directory(ctx).await.map(drop)
+    }
+
+    async fn directory(&mut self, ctx: &Context) -> Result<&(BTreeSet<Path>, Option<u64>)> {
+        let directory = match self.directory.take() {
+            Some(directory) => directory,
+            None => {
+                let (dir, mut shards, mut earliest) = (self.queue.pins(), BTreeSet::new(), None);
+                for child in ctx.store.list(&dir, Freshness::Monotonic).await? {
+                    let path = dir.join(&child.name);
+                    match Reservation::parse(&child.name) {
+                        None => _ = shards.insert(path),
+                        Some((_, until_ms)) if until_ms < ctx.env.now_ms() => {
+                            ctx.store.try_commit(&[Op::Delete { path, version: None }]).await?;
+                        }
+                        Some((since_ms, _)) => earliest = Some(since_ms.min(earliest.unwrap_or(since_ms))),
+                    }
+                }
+                (shards, earliest)
+            }
+        };
+        Ok(self.directory.insert(directory))
+    }
+}
+
+/// Keeps from eviction the results of all messages that are published from some time on. Its node is empty, and is
+/// named `reserved-SINCE-UNTIL-RANDOM`.
+pub(crate) struct Reservation {
+    queue: Generation,
+    since_ms: u64,
+    node: Option<Path>,
+}
+
+impl Reservation {
+    pub(crate) async fn make(ctx: &Context, queue: Generation) -> Result<Self> {
+        // The directory of pins is made with the waiting log.
+        ctx.patiently(|| Tail::open(&*ctx.store, queue, Log::Waiting)).await?;
+        let mut reservation = Self { queue, since_ms: ctx.env.now_ms().saturating_sub(CLOCK_MARGIN_MS), node: None };
+        reservation.renew(ctx).await.map(|()| reservation)
+    }
+
+    fn parse(name: &str) -> Option<(u64, u64)> {
+        let ["reserved", since, until, _] = Vec::from_iter(name.split('-'))[..] else { return None };
+        since.parse().ok().zip(until.parse().ok())
+    }
+
+    async fn renew(&mut self, ctx: &Context) -> Result<()> {
+        let until_ms = ctx.env.now_ms() + RESERVATION_LIFE.as_millis() as u64;
+        let name = format!("reserved-{}-{until_ms}-{}", self.since_ms, Token::<10>::random(&*ctx.env));
+        let path = self.queue.pins().join(&name);
+        // A conflict means that an earlier try has made the node, or that the queue is gone.
+        let create = [Op::exists(self.queue.wake()), Op::create_dir(path.clone())];
+        ctx.patiently(|| ctx.store.try_commit(&create)).await?;
+        remove(ctx, self.node.replace(path)).await;
+        Ok(())
+    }
+
+    /// Holds for as long as `work` takes. If the future is dropped, the reservation lapses.
+    pub(crate) async fn during<T>(mut self, ctx: &Context, work: impl Future<Output = T>) -> T {
+        let keep_renewing = async {
+            loop {
+                tokio::time::sleep(RESERVATION_LIFE / 4).await;
+                if let Err(error) = self.renew(ctx).await {
+                    tracing::warn!(%error, "could not go on reserving results for a child; some may be evicted");
+                }
+            }
+        };
+        let output = tokio::select! {
+            biased;
+            output = work => output,
+            never = keep_renewing => never,
+        };
+        remove(ctx, self.node).await;
+        output
+    }
+}
+
+/// A node that this fails to remove lapses by itself.
+async fn remove(ctx: &Context, node: Option<Path>) {
+    if let Some(path) = node {
+        let _ = ctx.store.try_commit(&[Op::Delete { path, version: None }]).await;
+    }
+}

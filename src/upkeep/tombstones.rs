@@ -1,0 +1,77 @@
+//! Keeps a queue's tombstones in bounds: merges those of one bucket, and forgets those of the oldest buckets.
+
+use super::pins::Pins;
+use crate::codec;
+use crate::context::Context;
+use crate::error::Result;
+use crate::message::tombstone::{Horizon, Listed};
+use crate::store::{Freshness, Op, Path};
+use crate::token::Generation;
+
+/// Of each series. A bucket's tombstones take about 10 KiB at the most.
+const KEPT_BUCKETS: usize = 64;
+/// A child that is on its way to the store has no pins yet. This is far longer than a publish is given.
+const MIN_AGE_MS: u64 = 120_000;
+/// Merging sooner would write a bucket's tombstones again for every message that is removed.
+const NODES_TO_MERGE: usize = 16;
+/// Each is a condition, and etcd takes 128.
+const NODES_AT_ONCE: usize = 96;
+
+/// Node names are never used twice, so each transaction conflicts if another client has taken any of its nodes.
+pub(super) async fn run_once(ctx: &Context, queue: Generation) -> Result<()> {
+    let listing = ctx.store.list(&queue.tombstones(), Freshness::Monotonic).await?;
+    let mut nodes: Vec<Listed> = listing.iter().filter_map(|child| Listed::parse(queue, &child.name)).collect();
+    nodes.sort_by_key(|node| node.group);
+    let is_old =
+        |nodes: &[Listed]| nodes.iter().all(|node| node.written_at_ms.saturating_add(MIN_AGE_MS) < ctx.env.now_ms());
+    let (mut pins, mut doomed) = (Pins::new(queue), Vec::new());
+    for series in nodes.chunk_by(|a, b| a.group.series == b.group.series) {
+        for (newer, group) in series.chunk_by(|a, b| a.group == b.group).rev().enumerate() {
+            if newer >= KEPT_BUCKETS && is_old(group) && !pins.has(ctx, group[0].group.place()).await? {
+                doomed.extend_from_slice(group);
+            } else if group.len() >= NODES_TO_MERGE || is_old(group) {
+                for nodes in group.chunks(NODES_AT_ONCE).filter(|nodes| nodes.len() > 1) {
+                    merge(ctx, queue, nodes).await?;
+                }
+            }
+        }
+    }
+    for nodes in doomed.chunks(NODES_AT_ONCE) {
+        forget(ctx, queue, nodes).await?;
+    }
+    Ok(())
+}
+
+fn delete(node: &Listed) -> Op {
+    Op::Delete { path: node.path.clone(), version: None }
+}
+
+async fn merge(ctx: &Context, queue: Generation, listed: &[Listed]) -> Result<()> {
+    let paths: Vec<Path> = listed.iter().map(|node| node.path.clone()).collect();
+    let (mut uids, mut ops) = (Vec::new(), Vec::new());
+    for (listed, node) in listed.iter().zip(ctx.store.read_all(&paths, Freshness::Monotonic).await?) {
+        if let Some(more) = node.and_then(|node| codec::or_report(listed.decode(&node))) {
+            uids.extend(more);
+            ops.push(delete(listed));
+        }
+    }
+    if ops.len() > 1 {
+        ops.extend([Op::exists(queue.wake()), listed[0].group.write(queue, &uids, &*ctx.env)]);
+        ctx.store.try_commit(&ops).await?;
+    }
+    Ok(())
+}
+
+async fn forget(ctx: &Context, queue: Generation, nodes: &[Listed]) -> Result<()> {
+    let path = queue.horizon();
+    let stored = ctx.store.read(&path, Freshness::Monotonic).await?;
+    let mut horizon: Horizon = stored.as_ref().map(|node| codec::decode(&path, node)).transpose()?.unwrap_or_default();
+    nodes.iter().for_each(|node| horizon.extend_to(node.group));
+    let data = codec::encode(&horizon);
+    let write = match stored {
+        Some(node) => Op::Update { path, data, version: Some(node.version) },
+        None => Op::Create { path, data },
+    };
+    let ops = Vec::from_iter(nodes.iter().map(delete).chain([Op::exists(queue.wake()), write]));
+    ctx.store.try_commit(&ops).await.map(drop)
+}
