@@ -28,6 +28,7 @@
 //!     pins/SHARD/LOG-BUCKET-UID     that message has parents from that bucket
 //!     pins/reserved-SINCE-UNTIL-…   results are kept for a child whose parents are still being published
 //!     cron/NAME                     a schedule, and its last tick
+//! q/00000000/SHARD                  changed by each transaction that deletes a user's key of that shard
 //! topics/NAME                       the queues that are bound to it
 //! trash/GENERATION                  a destroyed queue whose nodes are still being removed
 //! owners/OWNER                      who it is, its grace, and the queues that it claims from
@@ -88,6 +89,21 @@ pub(crate) fn topic(name: &Name) -> Path {
 
 pub(crate) fn generations() -> Path {
     top("q")
+}
+
+/// The guard of a user's key. The guards are in the directory of the generation that stands for no queue, because the
+/// audits of releases without guards report any other new name as foreign.
+pub(crate) fn key_guard(key: &Path) -> Path {
+    nth_key_guard(Digest::digest(key.outside_key().unwrap_or_default().as_bytes()).bits() % FEW_SHARDS)
+}
+
+/// The directory of the guards, and then every guard.
+pub(crate) fn key_guard_nodes() -> impl Iterator<Item = Path> {
+    std::iter::once(Generation::NONE.dir()).chain((0..FEW_SHARDS).map(nth_key_guard))
+}
+
+fn nth_key_guard(shard: u128) -> Path {
+    Generation::NONE.dir().join(&format!("{shard:02x}"))
 }
 
 pub(crate) fn lanes() -> Path {

@@ -46,6 +46,11 @@ pub(crate) trait Store: Send + Sync {
     /// The version that an update will give a node at `version`, if that can be told beforehand.
     fn next_version(&self, version: Version) -> Option<Version>;
 
+    /// Whether a node that is deleted and created again can have a version that it had before.
+    fn reuses_versions(&self) -> bool {
+        true
+    }
+
     /// Reads `nodes` and lists `dirs`, all as of one instant. The caller keeps the reply small.
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot>;
 

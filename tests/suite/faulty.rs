@@ -161,6 +161,10 @@ impl Store for Faulty {
         if space.is_some() { Ok(space) } else { self.alive()?.space(freshness).await }
     }
 
+    fn reuses_versions(&self) -> bool {
+        self.inner.reuses_versions()
+    }
+
     fn has_directories(&self) -> bool {
         self.inner.has_directories()
     }

@@ -109,6 +109,10 @@ impl Store for Etcd {
         None
     }
 
+    fn reuses_versions(&self) -> bool {
+        false
+    }
+
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot> {
         let read =
             |member: Arc<Member>| async move { member.authorised(|| self.read(&member, nodes, dirs, freshness)).await };
