@@ -19,6 +19,7 @@ mod fanout;
 mod import;
 mod import_notes;
 mod info;
+mod key_guards;
 mod list;
 mod options;
 mod outcome;

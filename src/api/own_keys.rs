@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
 
+use super::key_guards;
 use crate::config::Location;
 use crate::context::Context;
 use crate::error::{Error, Result};
@@ -53,7 +54,8 @@ impl OwnKeys {
         self.reads.len() + self.unread().count()
     }
 
-    /// The conditions and the writes. A key that was not read is read now, to see whether it is there.
+    /// The conditions and the writes. A key that was not read is read now, to see whether it is there. Fails with
+    /// `Conflict` if a key is seen to have changed.
     pub(super) async fn ops(&self, ctx: &Context) -> Result<Vec<Op>> {
         let unread: Vec<Path> = self.unread().cloned().collect();
         let (nodes, mut ops) = (ctx.store.read_all(&unread, Freshness::Monotonic).await?, BTreeMap::new());
@@ -73,7 +75,9 @@ impl OwnKeys {
         }
         // A parent is made before its children, and deleted after them.
         let (deletes, others): (Vec<Op>, Vec<Op>) = ops.into_values().partition(|op| matches!(op, Op::Delete { .. }));
-        Ok(others.into_iter().chain(deletes.into_iter().rev()).collect())
+        let mut ops = Vec::from_iter(others.into_iter().chain(deletes.into_iter().rev()));
+        ops.extend(key_guards::ops(ctx, &self.reads, &ops).await?);
+        Ok(ops)
     }
 }
 

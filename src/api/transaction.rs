@@ -7,6 +7,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::bundle::Sealed;
+use super::key_guards::conflict;
 use super::own_keys::{OwnKeys, outside};
 use super::payload::sealed::{Encode, EncodeResult};
 use super::{Client, IntoResult, Job, Publish, Raw, Receipt};
@@ -63,8 +64,10 @@ impl Client {
 
 impl Transaction {
     /// The latest value of a key, or what this transaction has read or set it to. The commit then fails if anyone has
-    /// changed the key since, though ZooKeeper cannot tell one that was deleted and made again up to the same version.
-    /// Dropping the future has no effect.
+    /// changed the key since, or has deleted it and made it again. Dropping the future has no effect.
+    ///
+    /// ZooKeeper can miss one case: a program that does not use this root's transactions deletes the key and makes it
+    /// again, up to the same version, while `commit` is under way.
     pub async fn get(&mut self, key: &str) -> Result<Option<Raw>> {
         let ctx = self.client.context()?;
         let path = outside(ctx, key)?;
@@ -202,7 +205,7 @@ impl Transaction {
             (&self.client.engine, self.ack.as_ref().and_then(|(task, _)| task.tenure.rulebook.as_ref()));
         match (&outcome, rulebook) {
             (Err(Rejection::Conflict { path, .. }), _) if self.keys.reads.contains_key(path) => {
-                return Err(Error::new(ErrorKind::Conflict, format_args!("{path:?} has changed since it was read")));
+                return Err(conflict(path));
             }
             (Err(Rejection::Fenced), Some(_)) => {
                 engine.ensure_open()?;

@@ -1,11 +1,14 @@
 //! Acks, publishes and the user's own keys, all or nothing.
 
+use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 
 use super::common::soon;
 use super::faulty::Fault;
-use super::site::{Kind, Site, counts, drain, info, number, publish_numbers, text};
-use crate::{Client, ErrorKind, Failure, Job, Raw, Unique};
+use super::site::{Kind, Rig, Site, counts, drain, info, number, publish_numbers, text};
+use crate::layout::key_guard;
+use crate::store::{Op, Path};
+use crate::{Client, ErrorKind, Failure, Job, Raw, Result, Transaction, Unique};
 
 on_every_store!(
     all_of_it_happens_or_none,
@@ -13,6 +16,8 @@ on_every_store!(
     a_lost_claim_commits_nothing,
     a_title_passes_to_a_successor_and_a_duplicate_is_a_condition,
     keys_under_one_another_come_and_go_together,
+    a_key_that_is_deleted_and_made_again_is_a_conflict,
+    deleting_other_keys_is_no_conflict_and_leaves_nothing,
     one_that_is_too_large_or_wrong_is_refused_whole,
 );
 
@@ -23,6 +28,12 @@ pub async fn value(client: &Client, key: &str) -> Option<String> {
 pub async fn set(client: &Client, key: &str, value: impl AsRef<[u8]>) {
     let mut transaction = client.transaction();
     transaction.set(key, value);
+    transaction.commit().await.unwrap();
+}
+
+async fn delete(client: &Client, key: &str) {
+    let mut transaction = client.transaction();
+    transaction.delete(key);
     transaction.commit().await.unwrap();
 }
 
@@ -180,4 +191,87 @@ async fn keys_under_one_another_come_and_go_together(site: Site) {
     transaction.delete(&parent).delete(&child).delete(&far);
     transaction.commit().await.unwrap();
     assert_eq!((value(&client, &parent).await, value(&client, &child).await), (None, None));
+}
+
+/// Commits `transaction`, whose write waits on its way to the store until `meanwhile` is done.
+async fn commit_around(rig: &Rig, transaction: Transaction, meanwhile: impl Future<Output = ()>) -> Result<()> {
+    let gate = CancellationToken::new();
+    rig.faults.trap(|ops| ops.iter().any(|op| op.path().outside_key().is_some()), Fault::Stall(gate.clone()));
+    let meddle = async {
+        soon(rig.faults.sprung.cancelled()).await;
+        meanwhile.await;
+        gate.cancel();
+    };
+    tokio::join!(transaction.commit(), meddle).0.map(drop)
+}
+
+async fn a_key_that_is_deleted_and_made_again_is_a_conflict(site: Site) {
+    let (other, [key, effect]) = (site.client().await, ["key", "effect"].map(|name| site.outside(name)));
+    set(&other, &key, "same").await;
+    for when in ["before the commit", "during the commit", "by another program"] {
+        for use_of_key in ["read", "set", "delete"] {
+            let rig = site.rig("").await;
+            let mut transaction = rig.client.transaction();
+            transaction.get(&key).await.unwrap();
+            transaction.set(&effect, "done");
+            match use_of_key {
+                "set" => _ = transaction.set(&key, "stale"),
+                "delete" => _ = transaction.delete(&key),
+                _ => {}
+            }
+            let remake = async {
+                match when {
+                    "by another program" => {
+                        site.store.commit(&[Op::Delete { path: Path::outside(&key), version: None }]).await.unwrap();
+                        let create = Op::Create { path: Path::outside(&key), data: "same".into() };
+                        site.store.commit(&[create]).await.unwrap();
+                    }
+                    _ => {
+                        delete(&other, &key).await;
+                        set(&other, &key, "same").await;
+                    }
+                }
+            };
+            let outcome = if when == "during the commit" {
+                commit_around(&rig, transaction, remake).await
+            } else {
+                remake.await;
+                transaction.commit().await.map(drop)
+            };
+            assert_eq!(outcome.map_err(|error| error.kind()), Err(ErrorKind::Conflict), "{use_of_key}, remade {when}");
+            assert_eq!(value(&other, &key).await.as_deref(), Some("same"));
+            assert_eq!(value(&other, &effect).await, None);
+        }
+    }
+}
+
+async fn deleting_other_keys_is_no_conflict_and_leaves_nothing(site: Site) {
+    let (rig, other, key) = (site.rig("").await, site.client().await, site.outside("key"));
+    let shares_guard = |name: &String| key_guard(&Path::outside(name)) == key_guard(&Path::outside(&key));
+    let neighbour = (0..).map(|number| site.outside(&format!("neighbour{number}"))).find(shares_guard).unwrap();
+    set(&other, &key, "old").await;
+    set(&other, &neighbour, "").await;
+    publish_numbers(&rig.queue(), 0..1).await;
+    let (delivery, mut transaction) = (rig.queue().poll().await.unwrap().unwrap(), rig.client.transaction());
+    transaction.get(&key).await.unwrap();
+    transaction.set(&key, "new").ack(&delivery);
+    commit_around(&rig, transaction, delete(&other, &neighbour)).await.unwrap();
+    assert_eq!(value(&other, &key).await.as_deref(), Some("new"));
+    assert_eq!(counts(&rig.queue()).await, (0, 0, 1));
+
+    let nodes_before = site.nodes("q", 3).await;
+    let come_and_go = async |number: usize| {
+        let (client, key) = ([&rig.client, &other][number % 2], site.outside(&number.to_string()));
+        set(client, &key, "").await;
+        let mut transaction = client.transaction();
+        transaction.get(&key).await.unwrap().unwrap();
+        transaction.delete(&key);
+        transaction.commit().await.unwrap();
+    };
+    join_all((0..100).map(come_and_go)).await;
+    assert_eq!(site.nodes("q", 3).await, nodes_before);
+    assert_eq!(other.audit().await.unwrap(), []);
+    rig.client.close().await.unwrap();
+    other.close().await.unwrap();
+    site.assert_tidy().await;
 }

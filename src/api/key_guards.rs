@@ -1,0 +1,71 @@
+//! Shows a transaction that a key was deleted and made again, on a store whose versions then start over.
+//!
+//! A commit can only be conditional on versions, and the new key may have the old one's. So each key belongs to one of a
+//! few *guard* nodes under the root, which are never deleted, and a transaction that deletes a key changes its guard.
+//! Just before it commits, a transaction reads its keys again together with their guards, compares the keys' commit
+//! numbers, which never repeat, and makes the commit conditional on the guards. Unrelated keys share guards, so a guard
+//! that has changed is no conflict: it only makes the transaction look at its keys again.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use bytes::Bytes;
+
+use crate::context::Context;
+use crate::error::{Error, ErrorKind, Result};
+use crate::layout;
+use crate::owner::create_top_dirs;
+use crate::store::{Freshness, Node, Op, Path, Store};
+
+pub(super) fn conflict(key: &Path) -> Error {
+    Error::new(ErrorKind::Conflict, format_args!("{key:?} has changed since it was read"))
+}
+
+/// The steps on the guards, for a transaction that made `reads` and has the steps `key_ops`. Fails with `Conflict` if a
+/// key that was read has changed already, whoever changed it.
+pub(super) async fn ops(ctx: &Context, reads: &BTreeMap<Path, Option<Node>>, key_ops: &[Op]) -> Result<Vec<Op>> {
+    // A key that was missing has no version to mistake.
+    let found = Vec::from_iter(reads.iter().filter_map(|(key, node)| Some((key, node.as_ref()?))));
+    let deleted = key_ops.iter().filter(|op| matches!(op, Op::Delete { .. })).map(Op::path);
+    let to_check = BTreeSet::from_iter(found.iter().map(|(key, _)| layout::key_guard(key)));
+    let to_change = BTreeSet::from_iter(deleted.map(layout::key_guard));
+    let guards = Vec::from_iter(to_check.union(&to_change));
+    if guards.is_empty() || !ctx.store.reuses_versions() {
+        return Ok(Vec::new());
+    }
+
+    let paths = Vec::from_iter(guards.iter().copied().chain(found.iter().map(|&(key, _)| key)).cloned());
+    let mut nodes = ctx.store.read_all(&paths, Freshness::Latest).await?;
+    if nodes.iter().take(guards.len()).any(Option::is_none) {
+        create_guards(&*ctx.store).await?;
+        nodes = ctx.store.read_all(&paths, Freshness::Latest).await?;
+    }
+    for ((key, first_read), now) in found.iter().zip(nodes.iter().skip(guards.len())) {
+        if now.as_ref().is_none_or(|now| now.commit != first_read.commit) {
+            return Err(conflict(key));
+        }
+    }
+
+    let step = |(path, node): (&Path, Option<Node>)| {
+        let node = node.ok_or_else(|| Error::unavailable(format_args!("{path:?} could not be created")))?;
+        let version = to_check.contains(path).then_some(node.version);
+        Ok(match to_change.contains(path) {
+            true => Op::Update { path: path.clone(), data: Bytes::new(), version },
+            false => Op::Check { path: path.clone(), version },
+        })
+    };
+    guards.into_iter().zip(nodes).map(step).collect()
+}
+
+/// Creates all that are missing, so that a root pays for this once.
+async fn create_guards(store: &(dyn Store + 'static)) -> Result<()> {
+    create_top_dirs(store).await?;
+    let paths = Vec::from_iter(layout::key_guard_nodes());
+    let nodes = store.read_all(&paths, Freshness::Monotonic).await?;
+    let missing = paths.into_iter().zip(nodes).filter(|(_, node)| node.is_none());
+    let creates = Vec::from_iter(missing.map(|(path, _)| Op::create_dir(path)));
+    if !creates.is_empty() {
+        // A conflict means that someone else got there first.
+        store.try_commit(&creates).await?;
+    }
+    Ok(())
+}
