@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use percent_encoding::percent_decode_str;
 
+use crate::duration::parse_duration;
 use crate::error::{Error, ErrorKind, Result};
 use crate::security::Security;
 
@@ -51,7 +52,6 @@ impl Server {
         }
     }
 
-    #[cfg(any(feature = "zookeeper", feature = "etcd"))]
     pub(crate) fn scheme(self) -> &'static str {
         match self {
             Self::ZooKeeper => "zk",
@@ -84,6 +84,7 @@ impl Config {
     pub(crate) fn parse(url: &str) -> Result<Self> {
         let (scheme, rest) =
             url.trim().split_once("://").ok_or_else(|| invalid(format_args!("it has no scheme; {EXAMPLES}")))?;
+        check_one_scheme(scheme, rest)?;
         let (userinfo, rest) = rest.rsplit_once('@').unwrap_or(("", rest));
         let security = Security::of_userinfo(userinfo).map_err(invalid)?;
         let (address, query) = rest.split_once('?').unwrap_or((rest, ""));
@@ -117,7 +118,7 @@ impl Config {
     }
 
     fn set(&mut self, option: &str, value: &str) -> Result<()> {
-        let duration = |shortest: Duration| match humantime::parse_duration(value) {
+        let duration = |shortest: Duration| match parse_duration(value) {
             Ok(duration) if (shortest..=LONGEST).contains(&duration) => Ok(duration),
             Ok(_) => Err(invalid(format_args!("{option} must be from {shortest:?} to 14 days, not {value:?}"))),
             Err(cause) => Err(invalid(format_args!("{option} takes a duration such as 6s, not {value:?}: {cause}"))),
@@ -156,6 +157,31 @@ impl Config {
     }
 }
 
+/// Refuses endpoints that are written as etcd's own tools take them, such as `http://h1,http://h2`.
+fn check_one_scheme(scheme: &str, rest: &str) -> Result<()> {
+    let scheme = scheme.to_ascii_lowercase();
+    let (server, is_http) = match &*scheme {
+        "zk" | "zookeeper" => (Server::ZooKeeper, false),
+        "etcd" => (Server::Etcd, false),
+        "http" | "https" => (Server::Etcd, true),
+        _ => return Ok(()),
+    };
+    let before_options = rest.split('?').next().unwrap_or(rest).to_ascii_lowercase();
+    if !is_http && !before_options.contains("://") {
+        return Ok(());
+    }
+    // Only hosts that parse are repeated, and none if a part of a login could pass for one.
+    let host = |endpoint: &str| parse_host(endpoint.rsplit("://").next()?.split('/').next()?.trim(), server).ok();
+    let hosts = before_options.split(',').map(host).collect::<Option<Vec<_>>>().filter(|_| !rest.contains('@'));
+    let hosts = hosts.map_or_else(|| format!("host:{}", server.default_port()), |hosts| hosts.join(","));
+    let tls = if scheme == "https" || before_options.contains("https://") { "?tls=true" } else { "" };
+    let cause = match is_http {
+        true => format!("the scheme names the store, so it cannot be {scheme}"),
+        false => "it has a second scheme, and hosts take none of their own".to_owned(),
+    };
+    Err(invalid(format_args!("{cause}; write {}://{hosts}{tls}", server.scheme())))
+}
+
 impl Cluster {
     fn parse(server: Server, address: &str) -> Result<Self> {
         let (hosts, root) = address.split_once('/').unwrap_or((address, "coordq"));
@@ -167,6 +193,9 @@ impl Cluster {
 fn parse_host(text: &str, server: Server) -> Result<String> {
     if text.is_empty() {
         return Err(invalid(format_args!("a host is missing; {EXAMPLES}")));
+    }
+    if text.contains(';') {
+        return Err(invalid("separate the hosts with commas, as in h1,h2"));
     }
     let (host, port) = match text.rsplit_once(':') {
         Some((host, port)) if !text.ends_with(']') => (host, port.parse().ok().filter(|&port| port != 0)),
@@ -243,6 +272,18 @@ mod tests {
             ("zk://h?grace=1s", "orphan_grace"),
             ("zk://h?max_txn_ops=200", "only for etcd"),
             ("zk://h?session_timeout=6", "such as 6s"),
+            ("zk://h?orphan_grace=1M", "m for minutes"),
+            ("zk://h?orphan_grace=PT5M", "write 5m"),
+            ("zk://h?orphan_grace=", "empty"),
+            ("etcd://http://h:1", "second scheme, and hosts take none of their own; write etcd://h:1"),
+            ("etcd://https://h1,HTTPS://h2/", "write etcd://h1:2379,h2:2379?tls=true"),
+            ("etcd://h1,etcd://h2", "write etcd://h1:2379,h2:2379"),
+            ("etcd://http://me:secret@h", "second scheme"),
+            ("etcd://me:secret@http://h", "second scheme"),
+            ("zk://zk://", "write zk://host:2181"),
+            ("http://h:2379", "cannot be http; write etcd://h:2379"),
+            ("https://h", "write etcd://h:2379?tls=true"),
+            ("zk://h1:2181;h2:2181", "commas"),
             ("zk://h?request_timeout=0s", "from 1ms"),
             ("memory://?orphan_grace=900years", "14 days"),
         ] {
@@ -262,7 +303,8 @@ mod tests {
     #[test]
     fn a_password_is_never_repeated() {
         let urls = "etcd://me:hunter2@h etcd://me:hunter2/x?y@h me:hunter2@h me:hunter2@zk://h zk://h?password=hunter2 \
-                    zk://me:hunter2 zk://me:hunter2:2181 zk://me:hunter2@h?x=y zk://h?auth=me:hunter2 zk://h?password:hunter2";
+                    zk://me:hunter2 zk://me:hunter2:2181 zk://me:hunter2@h?x=y zk://h?auth=me:hunter2 zk://h?password:hunter2 \
+                    http://me:hunter2@h etcd://http://me:hunter2 etcd://me:x://hunter2/@h";
         for url in urls.split_whitespace() {
             assert!(!format!("{:?}", Config::parse(url)).contains("hunter2"), "{url}");
         }

@@ -84,6 +84,8 @@ mod rate;
 mod security;
 mod token;
 
+mod duration;
+
 mod env;
 mod error;
 mod sync;
@@ -114,6 +116,7 @@ pub use crate::api::{
     Subscription, Topic, TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
 };
 pub use crate::audit::Finding;
+pub use crate::duration::parse_duration;
 pub use crate::error::{Error, ErrorKind, Result};
 pub use crate::message::{MAX_PARENTS, MAX_PAYLOAD_BYTES, MessageId, Unique};
 pub use crate::propagator::Propagator;

@@ -4,9 +4,11 @@ use std::fmt;
 use std::str::FromStr;
 use std::time::Duration;
 
+use crate::duration::{format_duration, parse_duration};
 use crate::error::Error;
 
-/// So many messages in so much time, evenly spaced. As text it is `10/s`, `100/m` or `3/90s`.
+/// So many messages in so much time, evenly spaced. As text it is `10/s`, `100/m` or `3/90s`, where the
+/// time is a unit or a [duration](parse_duration).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
     /// More than 0.
@@ -32,7 +34,7 @@ impl Rate {
 
 impl fmt::Display for Rate {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let per = humantime::format_duration(self.per).to_string().replace(' ', "");
+        let per = format_duration(self.per);
         let unit = per.strip_prefix('1').filter(|unit| unit.chars().all(char::is_alphabetic));
         write!(f, "{}/{}", self.count, unit.unwrap_or(&per))
     }
@@ -42,15 +44,22 @@ impl FromStr for Rate {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self, Error> {
-        let parse = || {
-            let (count, per) = text.split_once('/')?;
-            let per = per.trim().to_ascii_lowercase();
-            let per = if per.starts_with(char::is_alphabetic) { format!("1{per}") } else { per };
-            Some(Self { count: count.trim().parse().ok()?, per: humantime::parse_duration(&per).ok()? })
+        let refuse = |cause: &dyn fmt::Display| {
+            Error::invalid(format_args!("{text:?} is not a rate, such as 10/s or 3/5m: {cause}"))
         };
-        parse().filter(|rate| rate.is_valid()).ok_or_else(|| {
-            Error::invalid(format_args!("{text:?} is not a rate, such as 10/s or 3/5m, of more than 0 in up to a year"))
-        })
+        let (count, per) = text.split_once('/').ok_or_else(|| refuse(&"it needs a count, a slash and a time"))?;
+        let count = count.trim().parse().ok().filter(|&count| count > 0);
+        let count = count.ok_or_else(|| refuse(&"the count must be a whole number from 1; for 0.5/s, write 1/2s"))?;
+        let per = per.trim();
+        let is_unit_alone = !per.is_empty() && per.chars().all(char::is_alphabetic);
+        let per = if is_unit_alone { parse_duration(&format!("1{per}")) } else { parse_duration(per) };
+        let rate = Self { count, per: per.map_err(|cause| refuse(&cause))? };
+        // The time is stored in milliseconds, and rounding a short one would change the rate by much.
+        if rate.is_valid() && rate.per.subsec_nanos() % 1_000_000 == 0 {
+            Ok(rate)
+        } else {
+            Err(refuse(&"the time must be whole milliseconds, from 1ms to a year"))
+        }
     }
 }
 
@@ -63,6 +72,26 @@ mod tests {
         let shown = |text: &str| text.parse::<Rate>().ok().map(|rate| rate.to_string());
         let good = ["10/s", " 10 / Sec", "100/min", "3/90s", "5/1d"].map(|text| shown(text).unwrap());
         assert_eq!(good, ["10/s", "10/s", "100/m", "3/1m30s", "5/day"]);
-        assert!(["10", "0/s", "-1/s", "1/0s", "0.5/s", "1/9y", "/"].iter().all(|text| shown(text).is_none()));
+    }
+
+    #[test]
+    fn a_refused_rate_names_the_cause() {
+        for (text, cause) in [
+            ("10", "a slash"),
+            ("0/s", "whole number"),
+            ("-1/s", "whole number"),
+            ("0.5/s", "1/2s"),
+            ("5/", "empty"),
+            ("5/60", "60s"),
+            ("5/1M", "m for minutes"),
+            ("5/M", "m for minutes"),
+            ("5/PT1M", "write 1m"),
+            ("1/0s", "from 1ms"),
+            ("1/1.5ms", "whole milliseconds"),
+            ("1/9y", "to a year"),
+        ] {
+            let error = text.parse::<Rate>().unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
     }
 }

@@ -60,7 +60,12 @@ pub struct CronInfo {
 
 impl Publish {
     /// In place of publishing it now, stores a schedule that publishes it once for each tick, however many consumers the
-    /// queue has. `expression` has cron's five fields, or six with the seconds first, or is a word such as `@hourly`.
+    /// queue has. `expression` has cron's five fields, or six with the seconds first, or is a word such as `@hourly`. It is in
+    /// UTC unless [`zone`](AddCron::zone) is set.
+    ///
+    /// Weekdays are `SUN` to `SAT`, or 0 to 7, where 0 and 7 are Sunday. If both the day and the weekday are restricted, a
+    /// day that matches either ticks; with `+` before the weekday, it must match both. An expression that could be taken
+    /// to mean other times, such as `*/90 * * * *`, is refused with `InvalidArgument` and the form to use.
     ///
     /// Each message has the headers `coordq-cron`, with the name, and `coordq-tick`. The payload is at most 16 KiB, and
     /// the options that suit only a single message are refused.
@@ -80,7 +85,7 @@ impl Publish {
 }
 
 impl AddCron {
-    /// The time zone, by its IANA name: UTC unless set.
+    /// The time zone, by its IANA name, such as `Europe/Paris`: UTC unless set. Abbreviations and offsets are refused.
     pub fn zone(mut self, zone: &str) -> Self {
         zone.trim().clone_into(&mut self.schedule.zone);
         self
@@ -107,14 +112,31 @@ impl IntoFuture for AddCron {
     fn into_future(self) -> Self::IntoFuture {
         Box::pin(async move {
             let (client, name, draft) = self.publish.into_parts()?;
-            let (ctx, mut schedule) = (client.context()?, self.schedule.publishing(&draft)?);
+            let (ctx, queue) = (client.context()?, Queue::new(client.clone(), name));
+            if let Err(refusal) = self.schedule.check_is_clear() {
+                // A program that adds its schedules at each start must still start if an earlier release stored them.
+                if !is_stored(&queue, &self.schedule).await? {
+                    return Err(refusal);
+                }
+                tracing::warn!(schedule = ?self.schedule.name, "keeping the stored times, though {refusal}");
+            }
+            let mut schedule = self.schedule.publishing(&draft)?;
             schedule.done_until_ms = ctx.env.now_ms();
             if schedule.calendar()?.ticks_after(schedule.done_until_ms).next().is_none() {
                 return Err(Error::invalid(format_args!("{:?} would never tick", schedule.expression)));
             }
-            describe(ctx, store(&Queue::new(client.clone(), name), &schedule).await?)
+            describe(ctx, store(&queue, &schedule).await?)
         })
     }
+}
+
+/// Whether the queue has a schedule with this name and these times.
+async fn is_stored(handle: &Queue<()>, schedule: &Schedule) -> Result<bool> {
+    let (ctx, Ok(_)) = (handle.client.context()?, schedule.calendar()) else { return Ok(false) };
+    let Some(queue) = handle.find().await? else { return Ok(false) };
+    let path = queue.cron(&schedule.name()?);
+    let node = ctx.patiently(|| ctx.store.read(&path, Freshness::Latest)).await?;
+    Ok(node.is_some_and(|node| codec::decode(&path, &node).is_ok_and(|stored| schedule.has_times_of(&stored))))
 }
 
 /// Returns it as it is stored.
@@ -133,7 +155,7 @@ async fn try_store(ctx: &Context, queue: Generation, new: &Schedule) -> Result<O
     let ([guard, node], [all]) =
         ctx.store.view([dir.clone(), path.clone()], [dir.clone()], Freshness::Monotonic).await?;
     if let Some(old) = node.as_ref().map(|node| codec::decode::<Schedule>(&path, node)).transpose()? {
-        let has_same_times = (&old.expression, &old.zone) == (&new.expression, &new.zone);
+        let has_same_times = new.has_times_of(&old);
         new.done_until_ms = if has_same_times { old.done_until_ms } else { old.done_until_ms.max(new.done_until_ms) };
         new.last_tick_ms = old.last_tick_ms;
         if new == old {

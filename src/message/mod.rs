@@ -1,6 +1,7 @@
 //! A message as it is stored, and its changes of state as pure functions. Nothing here touches a store.
 
 mod change;
+mod cron_rules;
 mod draft;
 mod ends;
 pub(crate) mod fields;

@@ -9,7 +9,7 @@ use croner::parser::{CronParser, FixedTimeRule};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::{Draft, Options, When};
+use super::{Draft, Options, When, cron_rules};
 use crate::env::{ms_of, time_from_ms};
 use crate::error::{Error, ErrorKind, Result};
 use crate::name::{Name, Priority};
@@ -81,6 +81,19 @@ impl Schedule {
         schedule.checked()
     }
 
+    /// Refuses times that might not be the ones meant. Only a new schedule must pass this.
+    pub(crate) fn check_is_clear(&self) -> Result<()> {
+        cron_rules::check_expression(&self.expression)?;
+        cron_rules::check_zone(&self.zone)
+    }
+
+    /// Whether the two have the same expression and zone, apart from spelling.
+    pub(crate) fn has_times_of(&self, other: &Self) -> bool {
+        self.zone.eq_ignore_ascii_case(&other.zone)
+            && matches!((self.calendar(), other.calendar()), (Ok(own), Ok(others)) if own.cron == others.cron)
+    }
+
+    /// Refuses a schedule that cannot tick. Whatever any release has stored passes this.
     pub(crate) fn checked(self) -> Result<Self> {
         self.calendar()?;
         if self.draft(0)?.payload.len() > MAX_PAYLOAD_BYTES {

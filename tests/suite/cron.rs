@@ -3,19 +3,24 @@
 use std::time::{Duration, SystemTime};
 
 use futures::future::join_all;
+use serde_json::json;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, next, seconds};
-use crate::{ErrorKind, Queue, Raw};
+use crate::env::time_from_ms;
+use crate::message::Schedule;
+use crate::store::Op;
+use crate::{ErrorKind, Queue, Raw, codec};
 
 on_every_store!(
     each_tick_is_one_message_though_a_scheduler_stalls,
     a_tick_is_skipped_while_the_last_is_unfinished,
     a_clock_that_steps_repeats_no_tick_and_catches_up_on_few,
     a_schedule_that_makes_no_sense_is_refused,
+    a_stored_schedule_that_would_be_refused_ticks_on_and_can_be_added_again,
 );
 
 const EVERY_SECOND: &str = "* * * * * *";
@@ -78,6 +83,11 @@ async fn a_schedule_that_makes_no_sense_is_refused(site: Site) {
     let wrong = [
         (queue.publish("").cron("a", "61 * * * *"), "not a cron expression"),
         (queue.publish("").cron("a", "0 0 30 2 *"), "never"),
+        (queue.publish("").cron("a", "*/90 * * * *"), "too large"),
+        (queue.publish("").cron("a", "0 0 */2 * 1"), "0 0 */2 * +1"),
+        (queue.publish("").cron("a", "0 0 12 ? * 2-6"), "MON-FRI"),
+        (queue.publish("").cron("a", "@daily").zone(" "), "empty"),
+        (queue.publish("").cron("a", "@daily").zone("EST"), "abbreviation"),
         (queue.publish("").cron("a", "@daily").zone("Mars/Olympus"), "not a time zone"),
         (queue.publish("").cron("a", "@daily").catch_up(101), "at most 100"),
         (queue.publish("").title("t").cron("a", "@daily"), "cannot be titled"),
@@ -92,4 +102,26 @@ async fn a_schedule_that_makes_no_sense_is_refused(site: Site) {
         );
     }
     assert!(!queue.exists().await.unwrap());
+}
+
+async fn a_stored_schedule_that_would_be_refused_ticks_on_and_can_be_added_again(site: Site) {
+    let queue = site.queue().await;
+    // Its last three ticks are due.
+    let done_until_ms = queue.client.engine.ctx.env.now_ms() - 3 * 3_600_000;
+    let schedule = json!({
+        "name": "old", "expression": "*/90 * * * *", "zone": "EST", "catch_up": 100, "done_until_ms": done_until_ms,
+    });
+    let data = codec::encode(&serde_json::from_value::<Schedule>(schedule).unwrap().checked().unwrap());
+    queue.publish("x").cron("old", "@yearly").await.unwrap();
+    let path = site.nodes("cron", 4).await.remove(0);
+    site.store.commit(&[Op::Update { path, data, version: None }]).await.unwrap();
+
+    let add = |name, expression| queue.publish("x").cron(name, expression).zone("est").catch_up(100).into_future();
+    assert!(add("old", "*/90  * * * *").await.unwrap().is_due);
+    for (name, expression) in [("new", "*/90 * * * *"), ("old", "*/45 * * * *")] {
+        assert_eq!(add(name, expression).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    }
+    assert!(queue.only_kinds(["another"]).unwrap().poll().await.unwrap().is_none());
+    let first = time_from_ms((done_until_ms / 3_600_000 + 1) * 3_600_000);
+    assert_eq!(ticks(&queue).await[..3], [0, 1, 2].map(|hours| first + seconds(3600 * hours)));
 }

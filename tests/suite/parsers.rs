@@ -5,18 +5,19 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use crate::config::Config;
+use crate::duration::{format_duration, parse_duration};
 use crate::env::System;
 use crate::layout::{Log, Place};
 use crate::message::portable::Line;
 use crate::message::transition::{self, Grip, Occasion, Verdict};
-use crate::message::{Label, Lock, Pointer, Record, RunLock, Slot, Stored, Tally, TallyRecord, fields};
+use crate::message::{Label, Lock, Pointer, Record, RunLock, Schedule, Slot, Stored, Tally, TallyRecord, fields};
 use crate::name::Name;
 use crate::owner::OwnerRecord;
 use crate::owner::ledger::{Ledger, add_to_totals};
 use crate::rules::Rules;
 use crate::store::{Node, Path};
 use crate::token::{Generation, OwnerId, Uid};
-use crate::{MessageId, codec};
+use crate::{MessageId, Rate, codec};
 
 /// Panics if a parser does, or if what it accepts does not read back the same.
 pub fn parse_as_everything(data: &[u8]) {
@@ -46,10 +47,30 @@ fn parse_text(text: &str) {
     assert!(Place::parse(text).is_none_or(|place| place.to_string() == text));
     assert!(Name::from_escaped(text).is_none_or(|name| name.escaped() == text));
     let _ = OwnerId::parse_alive(text);
+    parse_times(text);
     let id = MessageId { origin: Place { log: Log::Dead, bucket: 0 }, uid: Uid::new(0_u8) };
     if let Ok(Line::Message(message)) = Line::parse(text.as_bytes(), id, 0) {
         transition::restore(Generation(0), &message, u16::MAX, false, 0);
     }
+}
+
+fn parse_times(text: &str) {
+    if let Ok(duration) = parse_duration(text) {
+        assert_eq!(parse_duration(&format_duration(duration)).unwrap(), duration);
+    }
+    if let Ok(rate) = format!("5/{text}").parse::<Rate>() {
+        assert_eq!(rate.to_string().parse::<Rate>().unwrap(), rate);
+    }
+    let mut schedule = Schedule::default();
+    for field in 0..7 {
+        let mut fields = ["*"; 7];
+        fields[field] = text;
+        (schedule.expression, schedule.zone) = (fields.join(" "), "UTC".to_owned());
+        let is_too_long = schedule.expression.len() > 200;
+        assert!(schedule.check_is_clear().is_err() || is_too_long || schedule.calendar().is_ok());
+    }
+    (schedule.expression, schedule.zone) = (text.to_owned(), text.to_owned());
+    let _ = schedule.check_is_clear();
 }
 
 fn parse_record(path: &Path, node: &Node) {
@@ -60,7 +81,7 @@ fn parse_record(path: &Path, node: &Node) {
         move_every_way(&message, node);
     }
     let _ = (crate::message::parents::decode(path, Some(node)), codec::decode::<crate::message::Note>(path, node));
-    let _ = codec::decode(path, node).and_then(crate::message::Schedule::checked);
+    let _ = codec::decode(path, node).and_then(Schedule::checked);
     if let Ok(rules) = Rules::decode(Generation(1), node) {
         let again = Rules::decode(Generation(1), &Node { data: rules.encode(), ..node.clone() }).unwrap();
         assert_eq!((again.settings, again.notices), (rules.settings.clone(), rules.notices));
@@ -87,5 +108,22 @@ fn move_every_way(message: &Stored, node: &Node) {
     for verdict in [Verdict::Complete { result: None }, fail] {
         let occasion = Occasion { env: &System, settings: &Default::default(), host: "", run: None, fields: None };
         transition::settle(message, Grip::Lock, verdict, occasion);
+    }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        cases: 1000,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn no_duration_or_cron_field_causes_a_panic(
+        text in r"([-*/,?+#. ]|\*/|[0-9]{1,2}|[0-9]{4}|[0-9]{10}|[0-9]{20}|SUN|FRI|DEC|[LWMPTsmhyé]){1,6}",
+    ) {
+        parse_times(&text);
     }
 }

@@ -3,12 +3,13 @@
 use std::ffi::OsString;
 use std::time::SystemTime;
 
-use coordq::{Client, CronInfo};
-use jiff::tz::TimeZone;
+use coordq::{AddCron, Client, CronInfo, Queue, Raw};
+use jiff::tz::{Offset, TimeZone};
 use serde_json::json;
 
 use crate::existing;
 use crate::exit::{Code, Exit, Result};
+use crate::maybe::Maybe;
 use crate::options::{Traits, with_traits};
 use crate::output::{Output, with_bytes};
 use crate::text::{DOUBTFUL, PLAIN, or_dash, table, timestamp};
@@ -44,7 +45,7 @@ pub struct Add {
     expression: String,
     /// The payload of each message, of at most 16 KiB [default: empty]
     payload: Option<OsString>,
-    /// The time zone, such as Europe/Paris [default: this machine's]
+    /// The time zone, such as Europe/Paris [default: UTC]
     #[arg(long, visible_alias = "tz")]
     zone: Option<String>,
     /// After a time with no consumer, publish the latest so many of the missed ticks
@@ -82,15 +83,33 @@ impl Command {
 
 impl Add {
     async fn run(self, client: &Client) -> Result<CronInfo> {
-        let (queue, local) = (existing::or_new(client, &self.queue).await?, TimeZone::system());
-        let zone = self.zone.as_deref().or(local.iana_name()).unwrap_or_else(|| {
-            crate::log::say("this machine's time zone has no name, so the schedule is in UTC; --zone sets another");
-            "UTC"
-        });
+        let queue = existing::or_new(client, &self.queue).await?;
+        let zone = match &self.zone {
+            Some(zone) => Some(zone.clone()),
+            None => stored_local_zone(&queue, &self.name).await?,
+        };
         let publish = with_traits!(self.traits, queue.publish(self.payload.unwrap_or_default().into_encoded_bytes()));
-        let add = publish.cron(&self.name, &self.expression).zone(zone).catch_up(self.catch_up);
-        Ok(if self.skip_if_unfinished { add.skip_if_unfinished() } else { add }.await?)
+        let add = publish.cron(&self.name, &self.expression).catch_up(self.catch_up);
+        let add = add.maybe(zone.as_deref(), AddCron::zone);
+        let cron = if self.skip_if_unfinished { add.skip_if_unfinished() } else { add }.await?;
+        if zone.is_none() && differs_from_local_time(&cron) {
+            crate::log::say("the schedule is in UTC, not in this machine's time zone; --zone sets another");
+        }
+        Ok(cron)
     }
+}
+
+/// This machine's zone, if the schedule is stored in it already. Release 0.1 took that zone by default, and a script
+/// that adds its schedules again must not move their ticks.
+async fn stored_local_zone(queue: &Queue<Raw>, name: &str) -> Result<Option<String>> {
+    let (stored, local) = (queue.crons().await?.into_iter().find(|cron| cron.name == name), TimeZone::system());
+    Ok(stored.map(|cron| cron.zone).filter(|zone| local.iana_name() == Some(zone)))
+}
+
+/// For a schedule in UTC.
+fn differs_from_local_time(cron: &CronInfo) -> bool {
+    let mut ticks = cron.next_ticks.iter().filter_map(|&tick| jiff::Timestamp::try_from(tick).ok());
+    ticks.any(|tick| TimeZone::system().to_offset(tick) != Offset::UTC)
 }
 
 async fn list(client: &Client, queue: Option<String>) -> Result<Vec<(String, CronInfo)>> {

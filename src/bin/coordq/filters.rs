@@ -24,10 +24,10 @@ pub struct Filters {
     #[arg(long)]
     pub blocking: bool,
     /// Only those published over this long ago, such as 7d, or before this time (local, unless it has a zone)
-    #[arg(long, visible_alias = "before", value_name = "AGE", value_parser = parse::past_time)]
+    #[arg(long, visible_alias = "before", value_name = "AGE", allow_hyphen_values = true, value_parser = parse::past_time)]
     older_than: Option<SystemTime>,
     /// Only those published since then
-    #[arg(long, visible_alias = "since", value_name = "AGE", value_parser = parse::past_time)]
+    #[arg(long, visible_alias = "since", value_name = "AGE", allow_hyphen_values = true, value_parser = parse::past_time)]
     newer_than: Option<SystemTime>,
     /// Only those that are running, or last ran, on this host
     #[arg(long)]

@@ -1,17 +1,17 @@
 //! Values as people type them.
 
+mod time;
+
 use std::net::{Ipv4Addr, SocketAddr};
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use coordq::{State, Unique};
 
+pub use self::time::{past_time, time};
+
 pub fn duration(text: &str) -> Result<Duration, String> {
-    // The parser would take it for months.
-    if text.split(|c: char| !c.is_alphabetic()).any(|unit| unit == "M") {
-        return Err("write m for minutes, or months for months".into());
-    }
-    humantime::parse_duration(&text.to_lowercase()).map_err(|cause| cause.to_string())
+    coordq::parse_duration(text).map_err(|cause| cause.to_string())
 }
 
 pub fn positive_duration(text: &str) -> Result<Duration, String> {
@@ -19,24 +19,6 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
     Some(duration(text)?)
         .filter(|length| !length.is_zero() && *length <= YEAR)
         .ok_or_else(|| "expected more than 0, and up to a year".into())
-}
-
-/// RFC 3339, or a date and time in the local zone.
-pub fn time(text: &str) -> Result<SystemTime, String> {
-    let local =
-        |_| Ok(text.parse::<jiff::civil::DateTime>()?.to_zoned_datetime(jiff::tz::TimeZone::system())?.timestamp());
-    let time = text.parse::<jiff::Timestamp>().or_else(local).and_then(SystemTime::try_from);
-    time.map_err(|_: jiff::Error| {
-        "expected a time such as 2030-01-31T09:00:00Z, or 2030-01-31 09:00 for local time".into()
-    })
-}
-
-/// A time, or how long ago.
-pub fn past_time(text: &str) -> Result<SystemTime, String> {
-    match duration(text) {
-        Ok(ago) => Ok(SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH)),
-        Err(_) => time(text).map_err(|cause| format!("{cause}, or how long ago, such as 2h")),
-    }
 }
 
 /// A port alone is on loopback.
@@ -59,7 +41,7 @@ pub fn unique(text: &str) -> Result<Unique, String> {
         "while-running" => Ok(Unique::WhileRunning),
         _ => duration(text)
             .map(Unique::For)
-            .map_err(|_| "expected until-started, until-ended, while-running or a duration".into()),
+            .map_err(|cause| format!("expected until-started, until-ended, while-running or a duration: {cause}")),
     }
 }
 
