@@ -100,9 +100,11 @@ fn check_shape(words: &[&str]) -> Verdict {
         return Err(surplus(&words[end..].join(" "), &words[..end].join(" ")));
     }
     let is_year = |word: &str| word.split(['-', ',', '/']).next().is_some_and(|first| YEAR.value(first).is_some());
+    let is_weekday =
+        |word: &str| word == "?" || WEEKDAY_NAMES.iter().any(|name| word.to_ascii_uppercase().starts_with(&name[..3]));
     match *words {
         // As in AWS, whose six fields end with the year.
-        [_, _, day, _, weekday, last] if is_year(last) || day == "?" || weekday == "?" => Err(format!(
+        [_, _, day, _, weekday, last] if is_year(last) || day == "?" || is_weekday(weekday) => Err(format!(
             "six fields begin with the second, and have no year; to end with the year, write seven: \"0 {}\"",
             words.join(" ")
         )),
@@ -407,6 +409,7 @@ mod tests {
             ("0 22-4/2 * * *", "wrap", "0 22,0,2,4 * * *"),
             ("0 0 1 nov-feb *", "wrap", "0 0 1 NOV-DEC,JAN-FEB *"),
             ("0 0 1 1 * 2999", "no year", "0 0 0 1 1 * 2999"),
+            ("0 9 * * MON *", "no year", "0 0 9 * * MON *"),
             ("0 12 * * ? *", "no year", "0 0 12 * * ? *"),
             ("0 2 * * * /usr/bin/backup --all", "command", "0 2 * * *"),
             ("0 2 * * * root monitor", "command", "0 2 * * *"),
