@@ -33,6 +33,7 @@ pub struct Client {
     pub(super) publisher: Publisher,
     pub(super) bundler: Arc<Bundler>,
     pub(super) fanout: Arc<Mutex<Fanout>>,
+    pub(super) deletions: Arc<super::key_guards::DeletionGate>,
 }
 
 /// A connection about to be made: await it. Dropping the future gives up and leaves nothing behind.
@@ -67,7 +68,13 @@ impl Client {
 
     pub(crate) fn start(ctx: Context) -> Self {
         let engine = Engine::start(ctx);
-        Self { publisher: Publisher::start(&engine), bundler: Arc::default(), fanout: Arc::default(), engine }
+        Self {
+            publisher: Publisher::start(&engine),
+            bundler: Arc::default(),
+            fanout: Arc::default(),
+            deletions: Arc::default(),
+            engine,
+        }
     }
 
     /// A handle to the queue `name`, whose payloads are `T` as JSON. The queue itself is made on first use.

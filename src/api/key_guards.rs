@@ -9,12 +9,35 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytes::Bytes;
+use futures::future::Either;
+use tokio::sync::RwLock;
 
+use super::own_keys::OwnKeys;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout;
 use crate::owner::create_top_dirs;
 use crate::store::{Freshness, Node, Op, Path, Store};
+
+/// Holds back a client's own deletions while one of its transactions makes another attempt. They queue in the same lane,
+/// so in a busy client some would change a guard between every read of it and the commit.
+#[derive(Default)]
+pub(super) struct DeletionGate(RwLock<()>);
+
+impl DeletionGate {
+    /// Waits for an attempt's turn, which lasts until the result is dropped.
+    pub(super) async fn enter(&self, ctx: &Context, keys: &OwnKeys, is_retry: bool) -> Option<impl Sized> {
+        if !ctx.store.reuses_versions() {
+            None
+        } else if is_retry && keys.reads.values().any(Option::is_some) {
+            Some(Either::Left(self.0.write().await))
+        } else if keys.writes.values().any(Option::is_none) {
+            Some(Either::Right(self.0.read().await))
+        } else {
+            None
+        }
+    }
+}
 
 pub(super) fn conflict(key: &Path) -> Error {
     Error::new(ErrorKind::Conflict, format_args!("{key:?} has changed since it was read"))

@@ -164,7 +164,10 @@ impl Transaction {
             ctx.room_to_claim.spend(self.keys.writes.len(), self.keys.writes.values().flatten().map(Bytes::len).sum());
         }
         let freed = self.ack.as_ref().and_then(|(task, _)| task.message.digest());
+        let mut is_retry = false;
         while start.elapsed() < ctx.config.request_timeout {
+            let _turn = ctx.in_time(self.client.deletions.enter(ctx, &self.keys, is_retry)).await?;
+            is_retry = true;
             let (ops, mut bundle) = (
                 ctx.patiently(|| self.keys.ops(ctx)).await?,
                 bundler.plan(&self.client.engine, &self.publishes, freed.as_ref()).await?,

@@ -18,6 +18,7 @@ on_every_store!(
     keys_under_one_another_come_and_go_together,
     a_key_that_is_deleted_and_made_again_is_a_conflict,
     deleting_other_keys_is_no_conflict_and_leaves_nothing,
+    a_transaction_commits_while_its_client_keeps_deleting_other_keys,
     one_that_is_too_large_or_wrong_is_refused_whole,
 );
 
@@ -274,4 +275,40 @@ async fn deleting_other_keys_is_no_conflict_and_leaves_nothing(site: Site) {
     rig.client.close().await.unwrap();
     other.close().await.unwrap();
     site.assert_tidy().await;
+}
+
+async fn a_transaction_commits_while_its_client_keeps_deleting_other_keys(site: Site) {
+    let (client, effect) = (site.client().await, site.outside("effect"));
+    let keys = Vec::from_iter((0..63).map(|number| site.outside(&number.to_string())));
+    join_all(keys.iter().map(|key| set(&client, key, ""))).await;
+    let mut transaction = client.transaction();
+    for key in &keys {
+        transaction.get(key).await.unwrap();
+    }
+    transaction.set(&effect, "done");
+
+    let (is_busy, is_done) = (CancellationToken::new(), CancellationToken::new());
+    let keep_deleting = async |number: usize| {
+        let key = site.outside(&format!("other{number}"));
+        // Out of step with one another, so that a deletion is always on its way.
+        if number % 2 == 1 {
+            set(&client, &key, "").await;
+        }
+        for _ in 0..50 {
+            set(&client, &key, "").await;
+            delete(&client, &key).await;
+            is_busy.cancel();
+            if is_done.is_cancelled() {
+                return;
+            }
+        }
+        panic!("the transaction is starved");
+    };
+    let commit = async {
+        is_busy.cancelled().await;
+        transaction.commit().await.unwrap();
+        is_done.cancel();
+    };
+    tokio::join!(join_all((0..16).map(keep_deleting)), commit);
+    assert_eq!(value(&client, &effect).await.as_deref(), Some("done"));
 }
