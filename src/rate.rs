@@ -55,7 +55,7 @@ impl FromStr for Rate {
         let per = if is_unit_alone { parse_duration(&format!("1{per}")) } else { parse_duration(per) };
         let rate = Self { count, per: per.map_err(|cause| refuse(&cause))? };
         // The time is stored in milliseconds, and rounding a short one would change the rate by much.
-        if rate.is_valid() && rate.per.subsec_nanos() % 1_000_000 == 0 {
+        if rate.is_valid() && rate.per.subsec_nanos().is_multiple_of(1_000_000) {
             Ok(rate)
         } else {
             Err(refuse(&"the time must be whole milliseconds, from 1ms to a year"))
