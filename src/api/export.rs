@@ -6,6 +6,7 @@ use futures::future::OptionFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
+use super::reading::Whole;
 use super::walk::Walk;
 use super::{DigestInfo, Queue, State, reading};
 use crate::codec::unless_unreadable;
@@ -13,8 +14,9 @@ use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::shards;
 use crate::lookup::{Located, locate_moved};
-use crate::message::{LineId, Slot, Tally, portable};
+use crate::message::{ErrorRecord, LineId, Slot, Tally, portable};
 use crate::owner::Census;
+use crate::rules::Rules;
 use crate::store::Path;
 use crate::token::{Generation, Uid};
 use crate::upkeep::{key_holder, schedules, sorted_names};
@@ -23,6 +25,7 @@ struct Export {
     walk: Walk,
     queue: Generation,
     before: Tally,
+    rules: Rules,
     seen: BTreeSet<Uid>,
     /// Once the walk is over, the shards of index nodes still to be looked through.
     unswept: Option<Vec<Path>>,
@@ -54,6 +57,7 @@ impl<T> Queue<T> {
                 walk: Walk::new(handle, Vec::new()),
                 queue,
                 before,
+                rules,
                 seen: BTreeSet::new(),
                 unswept: None,
                 unreadable: 0,
@@ -73,6 +77,16 @@ impl<T> Queue<T> {
             || Error::new(ErrorKind::QueueDestroyed, format_args!("the queue {:?} was destroyed", self.name));
         ctx.patiently(|| Census::take(&*ctx.store, queue)).await?.ok_or_else(destroyed)
     }
+}
+
+/// A message that was cancelled as it ran is dead once its consumer lets go. The notice of that is not exported, so it is
+/// exported as dead, or it would run again where it is imported.
+fn apply_cancel(ctx: &Context, rules: &Rules, whole: &mut Whole) {
+    let Some(reason) = rules.cancel_of(whole.message.slot.name()) else { return };
+    let (record, now_ms) = (&mut whole.message.record, ctx.env.now_ms());
+    record.errors.push(ErrorRecord { at_ms: now_ms, host: ctx.host.clone(), text: reason.to_owned() });
+    record.turn = record.turn.filter(|_| rules.settings.dead_blocks_key);
+    (record.is_cancelled, record.ended_at_ms, whole.state) = (true, Some(now_ms), State::Dead);
 }
 
 impl Export {
@@ -148,7 +162,8 @@ impl Export {
         self.unreadable += unreadable;
         let unseen = messages.into_iter().filter(|whole| self.seen.insert(whole.message.slot.label.uid));
         Ok(unseen
-            .map(|whole| {
+            .map(|mut whole| {
+                apply_cancel(ctx, &self.rules, &mut whole);
                 portable::message(
                     whole.message,
                     whole.state.as_str(),

@@ -5,14 +5,16 @@ use std::fmt;
 
 use super::Queue;
 use super::commit::answer;
+use super::import_backlog::Backlog;
 use super::import_notes::Notes;
+use super::import_run::{Fingerprints, Progress, Run};
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::layout::{Log, Place};
 use crate::log::Tail;
 use crate::message::portable::{Line, Portable};
 use crate::message::{Change, MessageId, Pointer, transition};
-use crate::owner::Rejection;
+use crate::owner::{Census, Rejection};
 use crate::settings::Settings;
 use crate::store::{Freshness, Node, Path};
 use crate::token::{Digest, Generation, Uid};
@@ -21,12 +23,15 @@ use crate::upkeep::{ReapLimits, reap};
 
 /// With more, a payload and a result do not fit one transaction.
 const BYTES_TOGETHER: usize = 768 * 1024;
+const BOM: &[u8] = "\u{feff}".as_bytes();
 
 /// An import under way: [`add`](Self::add) lines, [`flush`](Self::flush) now and then, and [`finish`](Self::finish).
 ///
-/// Messages keep their ids, states and histories, and those that were running are ready. One that is already in the queue
-/// is skipped. Until an import is finished the queue remembers what it stored, so one that was cut off can be made again
-/// from the start, even from a fresh export and with consumers at work, and doubles nothing.
+/// Messages keep their ids, states and histories, and those that were running are ready. A message whose id is in the
+/// queue is skipped. Until an import is finished the queue remembers what it stored, so one that was cut off can be made
+/// again from the start, even from a fresh export and with consumers at work, and doubles nothing.
+///
+/// A line with no id is a new message, unless the import begins with all the lines that an unfinished one had read.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -47,16 +52,33 @@ const BYTES_TOGETHER: usize = 768 * 1024;
 #[must_use = "nothing is imported until lines are added and flushed"]
 pub struct Import {
     handle: Queue<()>,
-    pending: VecDeque<Line>,
-    /// Of all lines so far, so that a message with no id gets the same one each time.
-    fingerprint: Uid,
+    /// Of all lines so far.
+    fingerprints: Fingerprints,
+    /// The lines to be stored next. The backlog has those after them.
+    pending: VecDeque<Pending>,
+    backlog: Backlog,
+    /// How many lines have left the backlog.
+    lines_taken: usize,
+    /// The fingerprint of the first line that has no id. From that line on, the import needs a run.
+    first_without_id: Option<Uid>,
+    run: Option<Run>,
+    /// Tells this import from another that takes its run over.
+    holder: Option<u64>,
     /// What the lines come from: the last header's queue or, with none, the first line.
     source: Option<Generation>,
+    exported_settings: Option<Settings>,
     lacks_end: bool,
     memory: Option<Notes>,
     /// How many lines to try in the next transaction.
     batch: usize,
     imported: Imported,
+}
+
+struct Pending {
+    line: Line,
+    /// From 0.
+    index: usize,
+    lacks_id: bool,
 }
 
 /// What an import has done.
@@ -67,19 +89,27 @@ pub struct Imported {
     pub stored: u64,
     /// Those that are in the queue already, or that an earlier try stored.
     pub skipped: u64,
-    /// Those left out because an equal message is in the queue. `tracing` names each.
+    /// Those of the stored that have an equal in the queue, such as a message with the same title. The equal stays the
+    /// one that keeps further equals from being published. `tracing` names each.
     pub duplicates: u64,
 }
 
 impl<T> Queue<T> {
     /// Begins an import of what [`export`](Self::export) gave. The queue is made if need be, and takes the export's settings
-    /// if it is unused and has the defaults.
+    /// if it is unused and has the defaults. An export that is over its own limits still goes whole into an empty queue
+    /// whose limits are no lower.
     pub fn import(&self) -> Import {
         Import {
             handle: self.untyped(),
+            fingerprints: Fingerprints::default(),
             pending: VecDeque::new(),
-            fingerprint: Uid::new(0_u8),
+            backlog: Backlog::new(),
+            lines_taken: 0,
+            first_without_id: None,
+            run: None,
+            holder: None,
             source: None,
+            exported_settings: None,
             lacks_end: false,
             memory: None,
             batch: usize::MAX,
@@ -89,18 +119,22 @@ impl<T> Queue<T> {
 }
 
 impl Import {
-    /// Checks one line, and holds it until the next flush.
+    /// Checks one line, and holds it until the next flush. A blank line is passed over.
     ///
     /// # Errors
     /// `InvalidArgument`, `InvalidName` or `TooLarge`, saying what is wrong with it. The import can go on without it.
     pub fn add(&mut self, line: &[u8]) -> Result<()> {
-        let fingerprint = Uid::digest(&[&self.fingerprint.bits().to_be_bytes(), line.trim_ascii()].concat());
-        let spare_id = MessageId { origin: Place { log: Log::any_ready(), bucket: 0 }, uid: fingerprint };
-        let line = Line::parse(line, spare_id, self.handle.client.context()?.env.now_ms())?;
+        let text = line.strip_prefix(BOM).unwrap_or(line).trim_ascii();
+        if text.is_empty() {
+            return Ok(());
+        }
+        let fingerprint = self.fingerprints.after(text);
+        let (line, lacks_id) = parse(self.handle.client.context()?, text, fingerprint)?;
+        self.backlog.push(text)?;
+        self.fingerprints.0.push(fingerprint);
         self.lacks_end = matches!(line, Line::Header { .. }) || self.lacks_end && !matches!(line, Line::End);
         self.source.get_or_insert(Generation::of(fingerprint));
-        self.fingerprint = fingerprint;
-        self.pending.push_back(line);
+        self.first_without_id = self.first_without_id.or(lacks_id.then_some(fingerprint));
         Ok(())
     }
 
@@ -109,44 +143,76 @@ impl Import {
         self.imported
     }
 
-    /// Stores the lines that were added. After an error, or if the future is dropped, it can be called again.
+    /// Stores the lines that were added. While lines with no id repeat those of an unfinished import, they are held back
+    /// until it is known whether this is that import again. After an error, or if the future is dropped, it can be called
+    /// again.
     ///
     /// # Errors
-    /// As for publishing.
+    /// As for publishing, or `Conflict` if a later import of the same lines has taken this one over.
     pub async fn flush(&mut self) -> Result<()> {
-        while let Some(line) = self.pending.front() {
-            match line {
-                Line::Header { source, settings } => {
-                    self.source = Some(*source);
+        self.store_lines(false).await
+    }
+
+    /// Flushes, and has the queue forget the import. The same lines would then bring back messages that have left it, and
+    /// those with no id would be stored again.
+    ///
+    /// # Errors
+    /// `InvalidArgument` if the export's last line never came. What was stored is remembered.
+    pub async fn finish(mut self) -> Result<Imported> {
+        self.store_lines(!self.lacks_end).await?;
+        if self.lacks_end {
+            return Err(Error::invalid("the export was cut short: its last line, {\"end\":true}, is missing"));
+        }
+        let ctx = self.handle.client.context()?;
+        if let Some(memory) = self.memory {
+            self.handle.client.engine.trimmer.note_waiting(memory.queue);
+            ctx.patiently(|| memory.forget(ctx)).await?;
+        }
+        if let Some(mut run) = self.run {
+            run.forget(ctx).await?;
+        }
+        Ok(self.imported)
+    }
+
+    async fn store_lines(&mut self, has_all_lines: bool) -> Result<()> {
+        if let Some(first) = self.first_without_id.filter(|_| self.run.is_none()) {
+            let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?.queue);
+            let (holder, lines) = (*self.holder.get_or_insert_with(|| ctx.env.random()), &self.fingerprints);
+            let choose = || Run::choose(ctx, queue, holder, first, lines, has_all_lines);
+            let Some(run) = ctx.patiently(choose).await? else { return Ok(()) };
+            self.run = Some(run);
+        }
+        loop {
+            if self.pending.is_empty() {
+                self.take_from_backlog()?;
+            }
+            match self.pending.front().map(|pending| &pending.line) {
+                None => return Ok(()),
+                Some(Line::Header { source, settings }) => {
+                    (self.source, self.exported_settings) = (Some(*source), Some(settings.clone()));
                     self.take_settings(settings).await?;
                 }
-                Line::Cron(schedule) => drop(super::cron::store(&self.handle, schedule).await?),
-                Line::End => {}
-                Line::Message(_) | Line::Digest(..) => {
+                Some(Line::Cron(schedule)) => drop(super::cron::store(&self.handle, schedule).await?),
+                Some(Line::End) => {}
+                Some(Line::Message(_) | Line::Digest(..)) => {
                     self.store_some().await?;
                     continue;
                 }
             }
             self.pending.pop_front();
         }
-        Ok(())
     }
 
-    /// Flushes, and has the queue forget the import. The same lines would then bring back messages that have left it.
-    ///
-    /// # Errors
-    /// `InvalidArgument` if the export's last line never came. What came is stored, and remembered.
-    pub async fn finish(mut self) -> Result<Imported> {
-        self.flush().await?;
-        if self.lacks_end {
-            return Err(Error::invalid("the export was cut short: its last line, {\"end\":true}, is missing"));
+    fn take_from_backlog(&mut self) -> Result<()> {
+        let ctx = self.handle.client.context()?;
+        for text in self.backlog.take_some()? {
+            let (index, fingerprint) = (self.lines_taken, self.fingerprints.0[self.lines_taken]);
+            let spare_uid = self.run.as_ref().map_or(fingerprint, |run| run.uid_for(fingerprint));
+            let (line, lacks_id) = parse(ctx, &text, spare_uid)?;
+            self.pending.push_back(Pending { line, index, lacks_id });
+            self.lines_taken += 1;
         }
-        if let Some(memory) = self.memory {
-            self.handle.client.engine.trimmer.note_waiting(memory.queue);
-            let ctx = self.handle.client.context()?;
-            ctx.patiently(|| memory.forget(ctx)).await?;
-        }
-        Ok(self.imported)
+        Ok(())
     }
 
     async fn take_settings(&self, exported: &Settings) -> Result<()> {
@@ -176,8 +242,9 @@ impl Import {
             Line::Digest(..) => Some(None),
             Line::Header { .. } | Line::Cron(_) | Line::End => None,
         };
-        let alike = self.pending.iter().take_while(|line| log_of(line) == log_of(&self.pending[0]));
-        let lines: Vec<&Line> = alike.take(self.batch.min(ctx.bucket_size as usize)).collect();
+        let alike = self.pending.iter().take_while(|next| log_of(&next.line) == log_of(&self.pending[0].line));
+        let batch: Vec<&Pending> = alike.take(self.batch.min(ctx.bucket_size as usize)).collect();
+        let lines: Vec<&Line> = batch.iter().map(|pending| &pending.line).collect();
 
         // Pins go in a directory that is made with the waiting log.
         if lines.iter().filter_map(|line| message_of(line)).any(|message| message.past.dependency.is_some()) {
@@ -186,24 +253,34 @@ impl Import {
         let ids: Vec<MessageId> = lines.iter().filter_map(|line| Some(message_of(line)?.id)).collect();
         let (mut stored, guard) = memory.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
         let mut held = held_digests(ctx, queue, &lines).await?;
+        let progress = match &mut self.run {
+            Some(run) => run.progress(ctx).await?,
+            None => Progress::default(),
+        };
+        // Version 0.1.0 keeps no record of a run, and its notes name such a line by its fingerprint.
+        let was_stored = |&Pending { index, lacks_id, .. }: &Pending| {
+            lacks_id && (index < progress.lines_stored || memory.has(self.fingerprints.0[index]))
+        };
+        let own_messages = memory.count().max(self.imported.stored + self.imported.skipped);
+        let is_limited = !self.exported_settings.as_ref().is_some_and(|its| restores(&census, its, own_messages));
 
-        let (mut change, mut counts, mut taken) = (Change::new(queue), self.imported, 0);
+        let (mut change, mut skipped, mut taken) = (Change::new(queue), 0, 0);
         let (mut uids, mut duplicates, mut load) = (Vec::new(), Vec::new(), Notes::LOAD);
         let mut dirs = BTreeSet::new();
-        for line in &lines {
-            let (message, digest) = (message_of(line), digest_of(line));
-            if message.is_some_and(|message| !stored.insert(message.id.uid)) {
-                counts.skipped += 1;
-            } else if digest.is_some_and(|digest| !held.insert(digest)) {
-                duplicates.extend(message.map(|message| message.id));
-            } else if let Some((next, ahead)) = restore(ctx, queue, line) {
+        for pending @ Pending { line, .. } in &batch {
+            let message = message_of(line);
+            let is_there = was_stored(pending) || message.is_some_and(|message| !stored.insert(message.id.uid));
+            let has_equal = !is_there && digest_of(line).is_some_and(|digest| !held.insert(digest));
+            if is_there {
+                skipped += 1;
+            } else if let Some((next, ahead)) = restore(ctx, queue, line, has_equal) {
                 let new_dirs =
                     next.ops.iter().filter_map(|op| op.needed_dir()).filter(|dir| dirs.insert(dir.to_string()));
                 load = load + crate::store::Load::DIR * new_dirs.count() + next.load(&queue.dir());
                 let mut tally = census.tally;
                 tally += change.tally;
                 tally += next.tally;
-                match check_limits(&census, &tally) {
+                match if is_limited { check_limits(&census, &tally) } else { Ok(()) } {
                     _ if taken > 0 && !ctx.store.fits(load) => break,
                     Err(_) if taken > 0 => break,
                     within => within?,
@@ -213,29 +290,48 @@ impl Import {
                 }
                 change.absorb(next);
                 uids.extend(message.map(|message| message.id.uid));
+                duplicates.extend(message.filter(|_| has_equal).map(|message| message.id));
             }
             taken += 1;
         }
 
         if !change.ops.is_empty() {
             let note = memory.note(ctx, guard, &uids, &mut change);
+            let lines_stored = batch[0].index + taken;
+            change.ops.extend(self.run.as_ref().map(|run| run.advance(&progress, lines_stored, &self.fingerprints)));
             if !commit(ctx, &engine.presence, change).await? {
                 return Ok(());
             }
+            self.run.iter_mut().for_each(Run::confirm);
             memory.confirm(note, &uids);
         }
-        duplicates
-            .iter()
-            .for_each(|id| tracing::warn!(%id, "leaving out a message, because an equal one is in the queue"));
-        self.imported = Imported {
-            stored: counts.stored + uids.len() as u64,
-            duplicates: counts.duplicates + duplicates.len() as u64,
-            ..counts
-        };
+        for id in &duplicates {
+            tracing::warn!(%id, "stored a message although an equal one is in the queue");
+        }
+        self.imported.stored += uids.len() as u64;
+        self.imported.skipped += skipped;
+        self.imported.duplicates += duplicates.len() as u64;
         self.pending.drain(..taken);
         self.batch = 2 * taken;
         Ok(())
     }
+}
+
+/// Also says whether it is a message with no id, which then gets `spare_uid`.
+fn parse(ctx: &Context, text: &[u8], spare_uid: Uid) -> Result<(Line, bool)> {
+    let spare_id = MessageId { origin: Place { log: Log::any_ready(), bucket: 0 }, uid: spare_uid };
+    let line = Line::parse(text, spare_id, ctx.env.now_ms())?;
+    let lacks_id = message_of(&line).is_some_and(|message| message.id == spare_id);
+    Ok((line, lacks_id))
+}
+
+/// Whether the queue holds nothing but the import's own messages, under limits no lower than the export's. It must then
+/// take all that the exported queue held, which is over the limits if they were lowered or its messages grew.
+fn restores(census: &Census, exported: &Settings, own_messages: u64) -> bool {
+    let limits = &census.rules.settings;
+    census.tally.total().0 <= own_messages
+        && limits.max_messages >= exported.max_messages
+        && limits.max_bytes >= exported.max_bytes
 }
 
 fn message_of(line: &Line) -> Option<&Portable> {
@@ -246,15 +342,16 @@ fn digest_of(line: &Line) -> Option<Digest> {
     if let Line::Digest(digest, _) = line { Some(*digest) } else { message_of(line)?.digest() }
 }
 
-/// The change that stores a line, and one that must go ahead of it.
-fn restore(ctx: &Context, queue: Generation, line: &Line) -> Option<(Change, Option<Change>)> {
+/// The change that stores a line, and one that must go ahead of it. `has_equal` says that its digest is taken.
+fn restore(ctx: &Context, queue: Generation, line: &Line, has_equal: bool) -> Option<(Change, Option<Change>)> {
     match line {
         Line::Message(message) => {
+            let message = if has_equal { &message.without_uniqueness() } else { &**message };
             let is_large =
                 message.draft.payload.len() + message.result.as_ref().map_or(0, |result| result.len()) > BYTES_TOGETHER;
             Some(transition::restore(queue, message, ctx.env.random() as u16, is_large, ctx.env.now_ms()))
         }
-        Line::Digest(digest, pointer) if !pointer.has_expired(ctx.env.now_ms()) => {
+        Line::Digest(digest, pointer) if !has_equal && !pointer.has_expired(ctx.env.now_ms()) => {
             Some((transition::restore_digest(queue, *digest, pointer), None))
         }
         _ => None,

@@ -42,7 +42,7 @@ pub(super) struct Guard {
 }
 
 impl Notes {
-    /// A note, with room for the steps that a lane adds.
+    /// A note, with room for the record of a run and for the steps that a lane adds.
     pub(super) const LOAD: Load = Load { steps: 20, conditions: 20, bytes: 80 * 1024, appended_dirs: 1 };
 
     pub(super) fn new(queue: Generation) -> Self {
@@ -84,6 +84,16 @@ impl Notes {
                 .map(|(id, _)| id.uid),
         );
         Ok((known, Guard { source, version: node.version }))
+    }
+
+    /// Whether the notes name this message, as of the last [`recall`](Self::recall).
+    pub(super) fn has(&self, uid: Uid) -> bool {
+        self.noted.contains(&uid)
+    }
+
+    /// How many messages they name.
+    pub(super) fn count(&self) -> u64 {
+        self.noted.len() as u64
     }
 
     /// Adds to `change` a note that it stores `uids`, and returns its name.

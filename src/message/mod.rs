@@ -6,6 +6,7 @@ mod draft;
 mod ends;
 pub(crate) mod fields;
 mod id;
+pub(crate) mod json_text;
 mod kinds;
 mod label;
 pub(crate) mod parents;

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::transition::{KEPT_ERRORS, shorten};
-use super::{Draft, ErrorRecord, MessageId, Options, Pointer, Record, RunRecord, Schedule, Stored, Unique, fields};
+use super::{
+    Draft, ErrorRecord, MessageId, Options, Pointer, Record, RunRecord, Schedule, Stored, Unique, fields, json_text,
+};
 use crate::env::{ms_of, time_from_ms};
 use crate::error::{Error, Result};
 use crate::layout::Log;
@@ -37,6 +39,7 @@ pub(crate) enum Line {
 }
 
 /// A message apart from any queue.
+#[derive(Clone)]
 pub(crate) struct Portable {
     pub id: MessageId,
     pub log: Log,
@@ -82,6 +85,7 @@ struct MessageLine {
     ended_at: Option<Time>,
     host: Option<String>,
     worker: Option<String>,
+    /// Always empty: the fields are written and read as text, apart from the rest.
     fields: Map<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     result: Option<String>,
@@ -130,7 +134,9 @@ impl TryFrom<String> for Time {
 
     fn try_from(text: String) -> Result<Self, String> {
         let time = text.parse::<jiff::Timestamp>().and_then(SystemTime::try_from);
-        time.map(|time| Self(ms_of(time)))
+        // jiff's range ends on the last day but one of the year 9999, and stored times go on to the end of that year.
+        time.or_else(|_| humantime::parse_rfc3339(&text))
+            .map(|time| Self(ms_of(time)))
             .map_err(|_| format!("{text:?} is not a time with a zone, such as 2030-01-31T09:00:00Z"))
     }
 }
@@ -202,14 +208,15 @@ pub(crate) fn message(
         ended_at: record.ended_at_ms.or(run.as_ref().map(|run| run.ended_at_ms)).map(Time),
         worker: run.as_ref().map(|run| run.worker.clone()),
         host: run.map(|run| run.host),
-        fields: fields::parse(&record.fields),
         result,
         result_base64,
         payload,
         payload_base64,
         ..MessageLine::default()
     };
-    serde_json::to_string(&line).expect("every key is text")
+    // Quotes in strings are escaped and headers hold only strings, so nothing else in the line looks like this.
+    let fields = format!(r#""fields":{}"#, json_text::object(&fields::texts(&record.fields)));
+    serde_json::to_string(&line).expect("every key is text").replacen(r#""fields":{}"#, &fields, 1)
 }
 
 impl Line {
@@ -218,13 +225,8 @@ impl Line {
         fn read<T: serde::de::DeserializeOwned>(object: Value) -> Result<T> {
             serde_path_to_error::deserialize(object).map_err(Error::invalid)
         }
-        let object: Value = serde_json::from_slice(text).map_err(|cause| {
-            let what = cause.to_string().split(" at line ").next().unwrap_or_default().to_owned();
-            Error::invalid(format_args!("it is not one whole JSON object: {what} at column {}", cause.column()))
-        })?;
-        if !object.is_object() {
-            Err(Error::invalid("it is not a JSON object"))
-        } else if let Some(version) = object.get("coordq_export") {
+        let (object, fields) = split_off_fields(text)?;
+        if let Some(version) = object.get("coordq_export") {
             if *version != VERSION {
                 return Err(Error::invalid(format_args!(
                     "the export has version {version}, and this coordq reads {VERSION}"
@@ -244,13 +246,31 @@ impl Line {
         } else if object == json!({ "end": true }) {
             Ok(Self::End)
         } else {
-            read::<MessageLine>(object)?.check(spare_id, now_ms).map(|message| Self::Message(Box::new(message)))
+            Ok(Self::Message(Box::new(read::<MessageLine>(object)?.check(fields, spare_id, now_ms)?)))
         }
     }
 }
 
+/// A line's object without its `fields`, which may be nested deeper than a [`Value`] can be, and their text.
+fn split_off_fields(line: &[u8]) -> Result<(Value, Option<&str>)> {
+    let without_place = |cause: &serde_json::Error| cause.to_string().split(" at line ").next().map(str::to_owned);
+    let line = std::str::from_utf8(line)
+        .map_err(|cause| Error::invalid(format_args!("it is not UTF-8 at column {}", cause.valid_up_to() + 1)))?;
+    let members = json_text::members(line).map_err(|cause| {
+        let (what, column) = (without_place(&cause).unwrap_or_default(), cause.column());
+        Error::invalid(format_args!("it is not one whole JSON object: {what} at column {column}"))
+    })?;
+    let mut members = members.ok_or_else(|| Error::invalid("it is not a JSON object"))?;
+    let fields = members.remove("fields");
+    let read = |(name, json): (String, &str)| match serde_json::from_str(json) {
+        Ok(value) => Ok((name, value)),
+        Err(cause) => Err(Error::invalid(format_args!("{name:?}: {}", without_place(&cause).unwrap_or_default()))),
+    };
+    Ok((members.into_iter().map(read).collect::<Result<Map<_, _>>>()?.into(), fields))
+}
+
 impl MessageLine {
-    fn check(self, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
+    fn check(self, fields: Option<&str>, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
         let priority = self.priority.map_or(Ok(Priority::default()), Priority::new)?;
         let log = match self.state.map(|state| state.to_ascii_lowercase()).as_deref() {
             None | Some("waiting") if self.due_at.is_some() => Log::Scheduled,
@@ -272,7 +292,10 @@ impl MessageLine {
                     .1,
             ),
         };
-        self.headers.keys().try_for_each(|name| Name::new("header name", name).map(drop))?;
+        // A stored message may have headers from a propagator, whose names can be anything.
+        if self.id.is_none() {
+            self.headers.keys().try_for_each(|name| Name::new("header name", name).map(drop))?;
+        }
         let options = Options {
             title: self.title.map(|title| Name::new("title", &title)).transpose()?,
             kind: self.kind.map(|kind| Name::new("kind", &kind)).transpose()?,
@@ -307,7 +330,7 @@ impl MessageLine {
             attempts: self.attempts,
             crashes: self.crashes,
             errors: errors.collect(),
-            fields: fields::merge("", self.fields)?,
+            fields: fields.map(fields::restore).transpose()?.unwrap_or_default(),
             result_bytes: result.as_ref().map(|result| result.len() as u32),
             last_run: ms(self.started_at)
                 .map(|started_at_ms| Box::new(RunRecord { host, worker, started_at_ms, ended_at_ms })),
@@ -339,6 +362,12 @@ impl Portable {
     /// Unlike a draft, it can have a title and not be unique.
     pub(crate) fn uniqueness(&self) -> Option<(Unique, Digest)> {
         self.draft.options.unique.and_then(|_| self.draft.uniqueness())
+    }
+
+    /// The same message with its title, for a queue in which an equal holds the digest.
+    pub(crate) fn without_uniqueness(&self) -> Self {
+        let options = Options { unique: None, ..(*self.draft.options).clone() }.into();
+        Self { draft: Draft { options, ..self.draft.clone() }, ..self.clone() }
     }
 
     /// The digest that it holds in its present state.

@@ -12,6 +12,8 @@ on_servers!(
     a_mistyped_queue_gets_a_suggestion_and_is_not_made,
     the_doctor_names_what_is_down,
     an_import_names_its_bad_line_and_can_be_run_again,
+    only_the_same_file_goes_on_from_an_unfinished_import,
+    the_longest_line_of_an_export_is_imported,
     only_a_terminal_gets_colour_progress_and_escapes,
 );
 
@@ -125,6 +127,37 @@ async fn an_import_names_its_bad_line_and_can_be_run_again(shell: Shell) {
     shell.fails("coordq import copy < /dev/null", 3, "empty").await;
     shell.fails("coordq import copy < /dev/zero", 1, "line 1 is over the limit").await;
     shell.fails("coordq export q missing/file", 1, "cannot write \"missing/file\"").await;
+}
+
+async fn only_the_same_file_goes_on_from_an_unfinished_import(shell: Shell) {
+    let file = |payloads: &str| String::from_iter(payloads.split(' ').map(|p| format!("{{\"payload\":\"{p}\"}}\n")));
+    shell.write("broken", file("x a") + "oops\n" + &file("c"));
+    shell.write("other", file("x y"));
+    shell.write("mended", file("x a b c"));
+    shell.fails("coordq import q broken", 1, "line 3").await;
+    assert_eq!(shell.ok("coordq poll q").await, "x");
+    assert_eq!(shell.ok("coordq import q other").await, "stored 2, skipped 0 already imported\n");
+    assert_eq!(shell.ok("cat mended | coordq import q").await, "stored 2, skipped 2 already imported\n");
+    assert_eq!(shell.ok("coordq import q other").await, "stored 2, skipped 0 already imported\n");
+    assert_eq!(shell.ok("coordq subscribe q --until-empty --auto-ack").await, "a\nx\ny\nb\nc\nx\ny\n");
+}
+
+async fn the_longest_line_of_an_export_is_imported(shell: Shell) {
+    // Each of these bytes takes six in a line.
+    let (most, controls) = (coordq::MAX_PAYLOAD_BYTES, |count| "\u{7f}".repeat(count));
+    let message = json!({
+        "state": "completed",
+        "payload": controls(most),
+        "result": controls(most),
+        "headers": { "h": controls(8 * 1024 - 1) },
+        "fields": { "f": controls(16 * 1024 - 8) },
+        "errors": vec![json!({ "at": "2020-01-01T00:00:00Z", "host": controls(1024), "error": controls(1024) }); 5],
+    });
+    shell.write("message", message.to_string());
+    shell.ok("coordq import q message && coordq export q first && coordq import copy first").await;
+    shell.ok("coordq export copy second").await;
+    assert!(shell.lines("first")[1].len() > 12 * most);
+    assert!(shell.lines("first")[1..] == shell.lines("second")[1..]);
 }
 
 #[cfg(all(feature = "zookeeper", feature = "etcd"))]

@@ -62,6 +62,7 @@ mod network;
 mod observing;
 mod publishing;
 mod retries;
+mod round_trips;
 mod scheduling;
 mod sessions;
 mod store;

@@ -4,7 +4,9 @@ use futures::TryStreamExt;
 use serde_json::json;
 
 use super::faulty::Fault;
-use super::site::{Kind, Site, close, drain, publish_numbers, seconds};
+use super::site::{Kind, Site, close, drain, info, publish_numbers, seconds};
+use crate::store::{Freshness, Op, Path};
+use crate::token::{Generation, Uid};
 use crate::{ErrorKind, Imported, MAX_PAYLOAD_BYTES, Queue, Raw, Result, State, Unique};
 
 on_every_store!(
@@ -13,16 +15,38 @@ on_every_store!(
     an_import_that_is_cut_off_anywhere_doubles_nothing,
     imports_at_once_or_into_the_source_store_each_message_once,
     an_import_keeps_to_the_limits_and_titles_of_its_queue,
+    files_with_no_ids_that_begin_alike_are_each_stored_whole,
+    a_file_with_no_ids_is_told_from_an_unfinished_one_that_begins_alike,
+    an_import_with_no_ids_that_is_cut_off_anywhere_doubles_nothing,
+    an_import_that_is_taken_over_while_it_runs_says_so,
+    an_unfinished_import_of_the_first_release_is_taken_up,
+    equal_messages_of_one_export_all_come_through,
+    a_queue_over_its_limits_comes_through_whole,
+    a_message_cancelled_as_it_runs_is_imported_dead,
 );
 
-async fn export(queue: &Queue<Raw>) -> Vec<String> {
+pub async fn export(queue: &Queue<Raw>) -> Vec<String> {
     queue.export().try_collect().await.unwrap()
 }
 
-async fn import(queue: &Queue<Raw>, lines: &[impl AsRef<str>]) -> Result<Imported> {
+pub async fn import(queue: &Queue<Raw>, lines: &[impl AsRef<str>]) -> Result<Imported> {
     let mut import = queue.import();
     lines.iter().try_for_each(|line| import.add(line.as_ref().as_bytes()))?;
     import.finish().await
+}
+
+fn lines_of(payloads: &[impl AsRef<str>]) -> Vec<String> {
+    payloads.iter().map(|payload| json!({ "payload": payload.as_ref() }).to_string()).collect()
+}
+
+/// Flushes after each line, as for a slow pipe.
+async fn begin_import(queue: &Queue<Raw>, lines: &[String]) -> crate::Import {
+    let mut import = queue.import();
+    for line in lines {
+        import.add(line.as_bytes()).unwrap();
+        import.flush().await.unwrap();
+    }
+    import
 }
 
 fn numbers(range: std::ops::Range<usize>) -> Vec<String> {
@@ -110,7 +134,7 @@ async fn imports_at_once_or_into_the_source_store_each_message_once(site: Site) 
 async fn an_import_keeps_to_the_limits_and_titles_of_its_queue(site: Site) {
     let queue = site.queue().await;
     queue.configure(|settings| settings.max_messages = 3).await.unwrap();
-    queue.publish("first").title("taken").await.unwrap();
+    let first = queue.publish("first").title("taken").await.unwrap().id();
     let lines = [
         r#"{"payload":"x","title":"taken"}"#,
         r#"{"payload":"same"}"#,
@@ -118,9 +142,10 @@ async fn an_import_keeps_to_the_limits_and_titles_of_its_queue(site: Site) {
         r#"{"payload":"last"}"#,
     ];
     assert_eq!(import(&queue, &lines).await.unwrap_err().kind(), ErrorKind::QueueFull);
-    queue.configure(|settings| settings.max_messages = 4).await.unwrap();
-    assert_eq!(import(&queue, &lines).await.unwrap(), Imported { stored: 1, skipped: 2, duplicates: 1 });
-    assert_eq!(drain(&queue).await, ["first", "same", "same", "last"]);
+    queue.configure(|settings| settings.max_messages = 6).await.unwrap();
+    assert_eq!(import(&queue, &lines).await.unwrap(), Imported { stored: 2, skipped: 2, duplicates: 0 });
+    assert_eq!(queue.publish("later").title("taken").await.unwrap().id(), first);
+    assert_eq!(drain(&queue).await, ["first", "x", "same", "same", "last"]);
 
     for (line, cause) in [
         (r#"{"payload":"x""#, "not one whole JSON object"),
@@ -133,6 +158,7 @@ async fn an_import_keeps_to_the_limits_and_titles_of_its_queue(site: Site) {
         (r#"{"payload":"","state":"lost"}"#, "not a state"),
         (r#"{"payload":"","state":"Scheduled"}"#, "needs a due_at"),
         (r#"{"payload":"","due_at":"tomorrow"}"#, "due_at: \"tomorrow\" is not a time"),
+        (r#"{"payload":"","fields":[]}"#, "fields must be a JSON object"),
         (r#"{"coordq_export":2}"#, "version 2"),
     ] {
         let error = import(&queue, &[line]).await.unwrap_err();
@@ -152,4 +178,126 @@ async fn an_export_has_once_each_message_that_moves_while_it_runs(site: Site) {
     lines.extend(export.try_collect::<Vec<_>>().await.unwrap());
     let copy = site.another().await.queue().await;
     assert_eq!(import(&copy, &lines).await.unwrap(), Imported { stored: 41, ..Imported::default() });
+}
+
+async fn files_with_no_ids_that_begin_alike_are_each_stored_whole(site: Site) {
+    let queue = site.queue().await;
+    for file in [&["x", "a"][..], &["x", "b"], &["x", "a"], &["x"]] {
+        let imported = import(&queue, &lines_of(file)).await.unwrap();
+        assert_eq!(imported, Imported { stored: file.len() as u64, ..Imported::default() }, "{file:?}");
+    }
+    assert_eq!(drain(&queue).await, ["x", "a", "x", "b", "x", "a", "x"]);
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn a_file_with_no_ids_is_told_from_an_unfinished_one_that_begins_alike(site: Site) {
+    let queue = site.queue().await;
+    let unfinished = ["x", "y", "z", "a", "b"];
+    drop(begin_import(&queue, &lines_of(&unfinished)).await);
+    assert_eq!(drain(&queue).await, unfinished);
+    for other in [&["x", "other"][..], &["x", "y", "z"], &["x", "y", "z", "a", "other", "more"]] {
+        begin_import(&queue, &lines_of(other)).await.finish().await.unwrap();
+        assert_eq!(drain(&queue).await, other);
+    }
+    let again = begin_import(&queue, &lines_of(&["x", "y", "z", "a", "b", "c"])).await.finish().await.unwrap();
+    assert_eq!(again, Imported { stored: 1, skipped: 5, duplicates: 0 });
+    assert_eq!(drain(&queue).await, ["c"]);
+
+    // What an import had read tells it apart, even if it stored only what the two have in common.
+    queue.configure(|settings| settings.max_messages = 1).await.unwrap();
+    assert_eq!(import(&queue, &lines_of(&["x", "a"])).await.unwrap_err().kind(), ErrorKind::QueueFull);
+    queue.configure(|settings| settings.max_messages = 9).await.unwrap();
+    import(&queue, &lines_of(&["x", "b"])).await.unwrap();
+    import(&queue, &lines_of(&["x", "a"])).await.unwrap();
+    assert_eq!(drain(&queue).await, ["x", "x", "b", "a"]);
+    close(&queue).await;
+    site.assert_tidy().await;
+}
+
+async fn an_import_with_no_ids_that_is_cut_off_anywhere_doubles_nothing(site: Site) {
+    let lines = lines_of(&numbers(0..20));
+    for write in 0.. {
+        let site = site.another().await;
+        let (rig, queue) = (site.rig("orphan_grace=0s").await, site.queue().await);
+        rig.faults.trap_nth(write / 2, if write % 2 == 0 { Fault::DieBefore } else { Fault::DieAfter });
+        let mut cut_off = rig.queue().import();
+        lines.iter().for_each(|line| cut_off.add(line.as_bytes()).unwrap());
+        rig.faults.sprung.run_until_cancelled(cut_off.flush()).await.transpose().ok();
+        let mut arrived = drain(&queue).await;
+        import(&queue, &lines).await.unwrap();
+        arrived.extend(drain(&queue).await);
+        assert_eq!(arrived, numbers(0..20), "cut at write {write}");
+        if !rig.faults.sprung.is_cancelled() {
+            return;
+        }
+    }
+}
+
+async fn an_import_that_is_taken_over_while_it_runs_says_so(site: Site) {
+    let (queue, slow) = (site.queue().await, lines_of(&["x", "a"]));
+    let mut first = begin_import(&queue, &slow[..1]).await;
+    import(&queue, &lines_of(&["x", "b"])).await.unwrap();
+    first.add(slow[1].as_bytes()).unwrap();
+    assert_eq!(first.finish().await.unwrap_err().kind(), ErrorKind::Conflict);
+    import(&queue, &slow).await.unwrap();
+    assert_eq!(drain(&queue).await, ["x", "b", "x", "a"]);
+}
+
+async fn an_unfinished_import_of_the_first_release_is_taken_up(site: Site) {
+    let (rig, lines) = (site.rig("").await, lines_of(&["consumed", "left"]));
+    let queue = rig.queue();
+    import(&queue, &lines_of(&["other"])).await.unwrap();
+    let uid = Uid::digest(&[&[0; 16], lines[0].as_bytes()].concat());
+    let queue_dir = rig.faults.inner.list(&Path::root().join("q"), Freshness::Latest).await.unwrap().remove(0);
+    let path = Generation::parse(&queue_dir.name).unwrap().imports().join(&format!("{}-{uid}", Generation::of(uid)));
+    // Format 1, and a field 1 of ten bytes.
+    let data = [vec![1, 0x0a, 10], Uid::pack([uid])].concat().into();
+    rig.faults.inner.commit(&[Op::Create { path, data }]).await.unwrap();
+    assert_eq!(import(&queue, &lines).await.unwrap(), Imported { stored: 1, skipped: 1, duplicates: 0 });
+    assert_eq!(drain(&queue).await, ["other", "left"]);
+}
+
+async fn equal_messages_of_one_export_all_come_through(site: Site) {
+    let (old, new) = (site.queue().await, site.another().await.queue().await);
+    old.publish("older").title("report").await.unwrap();
+    let mut lines = export(&old).await;
+    old.poll().await.unwrap().unwrap().ack().await.unwrap();
+    old.publish("newer").title("report").await.unwrap();
+    // As if the title had passed on while the export ran.
+    lines.insert(2, export(&old).await.remove(1));
+    assert_eq!(import(&new, &lines).await.unwrap(), Imported { stored: 2, skipped: 0, duplicates: 1 });
+    assert!(new.list().await.unwrap().iter().all(|message| message.title.as_deref() == Some("report")));
+    assert_eq!(new.client.audit().await.unwrap(), []);
+    assert_eq!(drain(&new).await, ["older", "newer"]);
+    assert!(!new.publish("").title("report").await.unwrap().is_duplicate());
+}
+
+async fn a_queue_over_its_limits_comes_through_whole(site: Site) {
+    let (old, new) = (site.queue().await, site.another().await.queue().await);
+    for number in numbers(0..20) {
+        old.publish(number).unique(Unique::For(seconds(3600))).await.unwrap();
+    }
+    old.configure(|settings| (settings.max_messages, settings.max_bytes) = (2, 2)).await.unwrap();
+    let lines = export(&old).await;
+    assert!(import(&new, &lines[..30]).await.unwrap_err().to_string().contains("cut short"));
+    assert_eq!(import(&new, &lines).await.unwrap(), Imported { stored: 11, skipped: 9, duplicates: 0 });
+    assert_eq!(export(&new).await[1..], lines[1..]);
+
+    let in_use = site.another().await.queue().await;
+    in_use.configure(|settings| settings.max_messages = 2).await.unwrap();
+    in_use.publish("its own").await.unwrap();
+    assert_eq!(import(&in_use, &lines).await.unwrap_err().kind(), ErrorKind::QueueFull);
+}
+
+async fn a_message_cancelled_as_it_runs_is_imported_dead(site: Site) {
+    let (rig, old, new) = (site.rig("").await, site.queue().await, site.another().await.queue().await);
+    let id = old.publish("unwanted").await.unwrap().id();
+    let _running = super::common::soon(rig.queue().poll()).await.unwrap().unwrap();
+    rig.faults.kill().await;
+    let _ = old.cancel(id, "not needed").await.unwrap();
+    import(&new, &export(&old).await).await.unwrap();
+    let message = info(&new, id).await;
+    assert_eq!(message.state, State::Dead);
+    assert!(message.is_cancelled && message.errors[0].text.contains("not needed"), "{message:?}");
 }

@@ -17,9 +17,9 @@ const MAX_LINE_BYTES: usize = 8 << 20;
 
 /// Read what `coordq export` wrote into a queue, on this store or any other; or move in from an old recipe's queue
 ///
-/// Messages keep their ids, states and errors, and those that were running are ready. Those that are there already are
-/// skipped. If it is cut off or stops at a bad line, run it again from the start: nothing is doubled, unless lines
-/// that have no id were changed before that point.
+/// Messages keep their ids, states and errors, and those that were running are ready. A message whose id is there already
+/// is skipped. If it is cut off or stops at a bad line, run it again from the start: nothing is doubled. Lines that have
+/// no id must be the same up to that point, or they are another file's, and are all stored.
 #[derive(clap::Args)]
 pub struct Args {
     /// The queue, which is made if need be; it takes the export's settings if it is unused and has none of its own
@@ -63,8 +63,9 @@ impl Args {
         }
         let Imported { stored, skipped, duplicates, .. } =
             import.finish().await.map_err(|error| stopped(error.into()))?;
+        let equals = if duplicates > 0 { format!(" ({duplicates} beside an equal message)") } else { String::new() };
         output.result(
-            format_args!("stored {stored}, skipped {skipped} already imported, left out {duplicates} duplicates"),
+            format_args!("stored {stored}{equals}, skipped {skipped} already imported"),
             || json!({ "queue": self.queue, "stored": stored, "skipped": skipped, "duplicates": duplicates }),
         );
         output.flush().await
