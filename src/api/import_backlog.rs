@@ -54,3 +54,21 @@ fn unusable(cause: io::Error) -> Error {
     let cause = format!("cannot hold the lines to import in a temporary file, whose folder TMPDIR sets: {cause}");
     Error::new(ErrorKind::TooLarge, cause)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn lines_keep_their_order_when_they_outgrow_memory() {
+        let (mut backlog, line) = (Backlog::new(), |number: u8| vec![number; MAX_BYTES_IN_MEMORY / 16]);
+        (1..=20).for_each(|number| backlog.push(&line(number)).unwrap());
+        assert!(backlog.spool.is_rolled());
+        let mut taken = backlog.take_some().unwrap();
+        backlog.push(&line(21)).unwrap();
+        while let more @ [_, ..] = &backlog.take_some().unwrap()[..] {
+            taken.extend_from_slice(more);
+        }
+        assert!(taken.into_iter().eq((1..=21).map(line)));
+    }
+}
