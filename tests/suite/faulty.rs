@@ -173,10 +173,6 @@ impl Store for Faulty {
         self.inner.check_key(key)
     }
 
-    async fn create_ancestors(&self, path: &Path) -> Result<()> {
-        self.alive()?.create_ancestors(path).await
-    }
-
     async fn create_root(&self) -> Result<()> {
         self.alive()?.create_root().await
     }
