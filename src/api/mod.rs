@@ -45,7 +45,7 @@ mod waiting;
 mod walk;
 mod workers;
 
-pub use self::adopt::{Adopt, Adopted, Recipe};
+pub use self::adopt::{Adopt, AdoptPreview, Adopted, Recipe};
 pub use self::amend::Amended;
 pub use self::checkup::MemberInfo;
 pub use self::client::{Client, Connect, Health};

@@ -84,11 +84,6 @@ pub(crate) trait Store: Send + Sync {
         Ok(())
     }
 
-    /// Creates the ancestors that a node outside the root needs, if the store has any such need.
-    async fn create_ancestors(&self, _: &Path) -> Result<()> {
-        Ok(())
-    }
-
     /// Creates the root, with its ancestors, unless it exists.
     async fn create_root(&self) -> Result<()>;
 

@@ -22,3 +22,16 @@ async fn a_password_comes_from_the_url_a_file_or_the_environment_and_is_never_sh
     shell.fails("COORDQ_PASSWORD=x coordq ls q", 2, "no user").await;
     shell.fails("COORDQ_USER=me COORDQ_PASSWORD_FILE=missing coordq ls q", 2, "No such file").await;
 }
+
+#[tokio::test]
+#[ignore = "needs ZooKeeper: run scripts/test"]
+async fn moving_in_with_a_login_leaves_the_lock_root_to_the_old_consumers() {
+    let (shell, old_clients) = (Shell::on("zk"), Shell::on("zk"));
+    let chroot = format!("/{}", crate::common::fresh_root());
+    let set = |key: &str| format!(r#"echo '{{"set": {{"{chroot}/{key}": "x"}}}}' | coordq transact"#);
+    old_clients.ok(&set("_zkqueues/mail/message0000000000")).await;
+    let import = format!("COORDQ_USER=me COORDQ_PASSWORD=secret coordq import q --from zk-gem {chroot}/_zkqueues/mail");
+    assert_eq!(shell.ok(&import).await, "moved 1, left 0\n");
+    old_clients.ok(&format!(r#"echo '{{"check": {{"{chroot}/_zklocking": null}}}}' | coordq transact"#)).await;
+    old_clients.ok(&set("_zklocking/lock/ex0000000000")).await;
+}

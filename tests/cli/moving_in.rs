@@ -20,9 +20,11 @@ async fn curators_queues_move_in() {
     said.sort();
     assert_eq!(said, ["filled", "has locked"]);
 
+    shell.fails(&format!("coordq import q --from curator {old}/plain"), 2, "--locks PATH or --no-locks").await;
+    shell.fails(&format!("coordq import q --from curator {old}/plain --locks {old}/lokcs"), 2, "does not exist").await;
     shell.fails(&format!("coordq import q --from curator {old}/plain --locks {old}/locks"), 1, "has its lock").await;
     for name in ["id", "simple", "priority", "delay"] {
-        shell.ok(&format!("coordq import q --from Curator {old}/{name}/")).await;
+        shell.ok(&format!("coordq import q --from Curator {old}/{name}/ --no-locks")).await;
     }
     shell.ok("coordq subscribe q --until-empty > got").await;
     assert_eq!(shell.read("got"), b"p-3\na\n\0\xff\nwith an id\nsimple\np0\np10\np20\n");

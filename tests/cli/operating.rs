@@ -14,6 +14,7 @@ on_servers!(
     an_import_names_its_bad_line_and_can_be_run_again,
     only_the_same_file_goes_on_from_an_unfinished_import,
     the_longest_line_of_an_export_is_imported,
+    moving_in_asks_before_it_takes_what_may_not_be_a_queue,
     only_a_terminal_gets_colour_progress_and_escapes,
 );
 
@@ -158,6 +159,24 @@ async fn the_longest_line_of_an_export_is_imported(shell: Shell) {
     shell.ok("coordq export copy second").await;
     assert!(shell.lines("first")[1].len() > 12 * most);
     assert!(shell.lines("first")[1..] == shell.lines("second")[1..]);
+}
+
+async fn moving_in_asks_before_it_takes_what_may_not_be_a_queue(shell: Shell) {
+    let path = format!("/{}/config", crate::common::fresh_root());
+    let nodes = json!({ "set": { format!("{path}/database"): "db", format!("{path}/message0000000001"): "item" } });
+    shell.ok(&format!("echo '{nodes}' | coordq transact")).await;
+    let import = format!("coordq import q --from zk-gem {path}");
+    shell
+        .fails(&import, 2, r#"delete 2 of its nodes, and make messages of them: "database", "message0000000001""#)
+        .await;
+    shell.fails(&format!("{import} --follow"), 2, "pass --force").await;
+    if cfg!(target_os = "linux") {
+        let answer = async |word| shell.run(&format!("echo {word} | script -qec '{import}' /dev/null")).await;
+        assert_eq!(answer("n").await.code, 1);
+        assert!(answer("y").await.stdout.contains("moved 2, left 0"));
+        shell.ok(&format!("echo '{nodes}' | coordq transact && coordq clear q --force")).await;
+    }
+    assert_eq!(shell.ok(&format!("{import} --force")).await, "moved 2, left 0\n");
 }
 
 #[cfg(all(feature = "zookeeper", feature = "etcd"))]

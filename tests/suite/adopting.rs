@@ -7,7 +7,8 @@ use super::common::soon;
 use super::faulty::Fault;
 use super::site::{Kind, Site, drain};
 use super::transactions::{set, value};
-use crate::{Adopt, Adopted, Recipe};
+use crate::store::{Freshness, Path};
+use crate::{Adopt, Adopted, ErrorKind, Recipe};
 
 on_every_store!(
     items_move_in_their_order_and_the_others_stay,
@@ -15,6 +16,12 @@ on_every_store!(
     following_moves_what_comes_and_what_is_unlocked,
     the_zk_gems_titles_and_locks_are_respected,
     etcds_queues_move_by_age_and_by_priority,
+    what_may_not_be_an_item_is_taken_only_by_force,
+    following_an_empty_path_takes_nothing_doubtful_that_comes,
+    the_gems_own_place_is_trusted_and_its_locks_are_found_under_a_chroot,
+    curators_locks_must_be_named_and_be_there,
+    a_missing_lock_directory_is_not_made_and_still_guards,
+    an_etcd_prefix_may_end_in_a_slash,
 );
 
 /// The names of the items that stay.
@@ -48,7 +55,7 @@ async fn items_move_in_their_order_and_the_others_stay(site: Site) {
         set(&queue.client, &format!("{old}/{name}"), data).await;
     }
     for _ in 0..2 {
-        assert_eq!(run(queue.adopt(Recipe::Curator, &old)).await, ["notes", "queue-0000000004"]);
+        assert_eq!(run(queue.adopt(Recipe::Curator, &old).no_locks()).await, ["notes", "queue-0000000004"]);
     }
     assert_eq!(drain(&queue).await, ["high", "a", "", "b", "low", "last"]);
     assert_eq!(queue.stats().await.unwrap().scheduled, 1);
@@ -102,7 +109,7 @@ async fn the_zk_gems_titles_and_locks_are_respected(site: Site) {
     }
     queue.publish("ours").title("taken").await.unwrap();
     assert_eq!(
-        run(queue.adopt(Recipe::ZkGem, &old).locks(&locks)).await,
+        run(queue.adopt(Recipe::ZkGem, &old).locks(&locks).force()).await,
         ["entry-100-0000000000", "message0000000003", "taken"]
     );
     assert!(queue.id_of("welcome").await.unwrap().is_some());
@@ -128,4 +135,100 @@ async fn etcds_queues_move_by_age_and_by_priority(site: Site) {
     let expected: &[&str] =
         if site.kind == Kind::Etcd { &["high", "first", "second", "low"] } else { &["first", "second"] };
     assert_eq!(drain(&queue).await, expected);
+}
+
+async fn what_may_not_be_an_item_is_taken_only_by_force(site: Site) {
+    let (queue, config, events) = (site.queue().await, site.outside("config"), site.outside("events"));
+    for key in ["database", "flags", "flags/beta"].map(|name| format!("{config}/{name}")) {
+        set(&queue.client, &key, "setting").await;
+    }
+    for key in ["1800000000000000001", "schema"].map(|name| format!("{events}/{name}")) {
+        set(&queue.client, &key, "event").await;
+    }
+    let (gem, etcd) = (|| queue.adopt(Recipe::ZkGem, &config).no_locks(), || queue.adopt(Recipe::Etcd, &events));
+    assert_eq!(gem().preview().await.unwrap().doubtful, ["database", "flags"]);
+    assert_eq!(etcd().preview().await.unwrap().doubtful, ["1800000000000000001"]);
+    assert!(run(gem()).await.contains(&"database".to_owned()));
+    assert_eq!(run(etcd()).await, ["1800000000000000001", "schema"]);
+    assert_eq!(queue.stats().await.unwrap().published, 0);
+
+    assert!(run(gem().force()).await.contains(&"flags".to_owned()));
+    assert_eq!(run(etcd().force()).await, ["schema"]);
+    assert_eq!(drain(&queue).await, ["setting", "event"]);
+    assert_eq!(value(&queue.client, &format!("{config}/flags")).await.unwrap(), "setting");
+}
+
+async fn following_an_empty_path_takes_nothing_doubtful_that_comes(site: Site) {
+    let (queue, old) = (site.queue().await, site.outside("old"));
+    let (setting, item) = (format!("{old}/database"), format!("{old}/message0000000001"));
+    let mut news = queue.adopt(Recipe::ZkGem, &old).follow().stream();
+    let (left, ()) = tokio::join!(biased; soon(news.next()), set(&queue.client, &setting, "setting"));
+    assert!(matches!(left, Some(Ok(Adopted::Left { .. }))), "{left:?}");
+    let (moved, ()) = tokio::join!(soon(news.next()), set(&queue.client, &item, "item"));
+    assert!(matches!(moved, Some(Ok(Adopted::Moved { .. }))), "{moved:?}");
+    assert_eq!(drain(&queue).await, ["item"]);
+}
+
+async fn the_gems_own_place_is_trusted_and_its_locks_are_found_under_a_chroot(site: Site) {
+    let (queue, old) = (site.queue().await, site.outside("_zkqueues/mail"));
+    for title in ["free", "busy"] {
+        set(&queue.client, &format!("{old}/{title}"), title).await;
+    }
+    set(&queue.client, &site.outside("_zklocking/___zkqueues__mail__busy/ex0000000000"), "").await;
+    assert_eq!(run(queue.adopt(Recipe::ZkGem, &old)).await, ["busy"]);
+    assert_eq!(drain(&queue).await, ["free"]);
+}
+
+async fn curators_locks_must_be_named_and_be_there(site: Site) {
+    let (queue, old, locks) = (site.queue().await, site.outside("old"), site.outside("locks"));
+    for key in ["old/qn-0000000000", "old/qn-0000000001", "locks/qn-0000000000", "config/database"] {
+        set(&queue.client, &site.outside(key), key).await;
+    }
+    let adopt = || queue.adopt(Recipe::Curator, &old);
+    for (adopt, cause) in [
+        (adopt(), "say where"),
+        (adopt().force().follow(), "say where"),
+        (adopt().locks(&site.outside("lokcs")).force(), "does not exist"),
+        (adopt().locks(&old), "the queue's own path"),
+        (adopt().locks(&site.outside("config")), "no lock of Curator's"),
+    ] {
+        let error = soon(adopt.stream().next()).await.unwrap().unwrap_err();
+        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{cause}: {error}");
+    }
+    assert_eq!(run(adopt().locks(&locks)).await, ["qn-0000000000"]);
+    assert_eq!(drain(&queue).await, ["old/qn-0000000001"]);
+}
+
+async fn a_missing_lock_directory_is_not_made_and_still_guards(site: Site) {
+    let (rig, client, old, gate) =
+        (site.rig("").await, site.client().await, site.outside("old"), CancellationToken::new());
+    for n in 0..4 {
+        set(&client, &format!("{old}/entries/entry-100-000000000{n}"), n.to_string()).await;
+    }
+    rig.faults.trap(|ops| ops.iter().any(|op| op.path().as_str().ends_with("-0000000003")), Fault::Stall(gate.clone()));
+    let lock = async {
+        rig.faults.sprung.cancelled().await;
+        let taken = site.store.read(&Path::outside(&format!("{old}/taken")), Freshness::Latest).await.unwrap();
+        assert_eq!(taken, None);
+        set(&client, &format!("{old}/taken/entry-100-0000000003"), "").await;
+        gate.cancel();
+    };
+    assert_eq!(tokio::join!(run(rig.queue().adopt(Recipe::Kazoo, &old)), lock).0, ["entry-100-0000000003"]);
+    assert_eq!(drain(&rig.queue()).await, ["0", "1", "2"]);
+}
+
+async fn an_etcd_prefix_may_end_in_a_slash(site: Site) {
+    let (queue, old) = (site.queue().await, site.outside("jobs"));
+    // ZooKeeper has no empty names.
+    let prefix = if site.kind == Kind::ZooKeeper { old.clone() } else { format!("{old}/") };
+    for path in [format!("{old}/"), old] {
+        set(&queue.client, &format!("{prefix}/1800000000000000001"), "plain").await;
+        let mut expected = vec!["plain"];
+        if site.kind == Kind::Etcd {
+            set(&queue.client, &format!("{prefix}/00001/0000000000000000"), "high").await;
+            expected.insert(0, "high");
+        }
+        assert_eq!(run(queue.adopt(Recipe::Etcd, &path)).await, [""; 0]);
+        assert_eq!(drain(&queue).await, expected);
+    }
 }

@@ -1,5 +1,6 @@
 //! Moving in from a queue of the old recipes on the same cluster.
 
+mod locks;
 mod recipes;
 mod source;
 
@@ -10,6 +11,7 @@ use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 use tokio::time::{sleep, timeout};
 
+use self::locks::Said;
 pub use self::recipes::Recipe;
 use self::source::{Found, Listing, Source};
 use super::{Client, Queue, Receipt};
@@ -19,7 +21,7 @@ use crate::message::{Draft, MessageId};
 use crate::name::Name;
 use crate::store::{Op, Target, Watch};
 
-/// Each takes two of etcd's 128 conditions.
+/// Most take two of etcd's 128 conditions.
 const ITEMS_AT_ONCE: usize = 48;
 /// Nothing tells of a lock that is given up, or of room that comes free.
 const TRY_AGAIN: Duration = Duration::from_secs(1);
@@ -31,8 +33,19 @@ pub struct Adopt {
     queue: Queue<()>,
     recipe: Recipe,
     path: String,
-    locks: Option<String>,
+    locks: Said,
     follows: bool,
+    is_forced: bool,
+}
+
+/// What a move would take, by the names that the store has now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct AdoptPreview {
+    /// The items that it takes, unless they are locked or cannot be moved.
+    pub items: Vec<String>,
+    /// The nodes that it takes only if it is [forced](Adopt::force).
+    pub doubtful: Vec<String>,
 }
 
 /// What became of one item of the old queue, which is named as the store names it.
@@ -65,16 +78,42 @@ impl<T> Queue<T> {
     ///
     /// Each item is removed and published in one transaction, in the old order and byte for byte, with its old name in
     /// the header `coordq-source`. So it is safe to stop at any time, to run again, and to run twice at once.
+    ///
+    /// It takes only what is plainly an item of that recipe, unless it is [forced](Adopt::force), and creates nothing
+    /// outside the root. Curator's recipes need [`locks`](Adopt::locks) or [`no_locks`](Adopt::no_locks).
     pub fn adopt(&self, recipe: Recipe, path: &str) -> Adopt {
-        Adopt { queue: self.untyped(), recipe, path: path.to_owned(), locks: None, follows: false }
+        let (queue, path) = (self.untyped(), path.to_owned());
+        Adopt { queue, recipe, path, locks: Said::Nothing, follows: false, is_forced: false }
     }
 }
 
 impl Adopt {
     /// Where the old consumers keep their locks: Curator's `lockPath`, or the zk gem's root for locks if that is not the
-    /// usual one. Without it, an item that a Curator consumer with a `lockPath` is working on is moved, and so runs twice.
+    /// usual one. It must exist. An item that is locked there stays.
     pub fn locks(self, path: &str) -> Self {
-        Self { locks: Some(path.to_owned()), ..self }
+        Self { locks: Said::At(path.to_owned()), ..self }
+    }
+
+    /// Says that the old consumers have no lock path, as Curator's have none without a `lockPath`.
+    pub fn no_locks(self) -> Self {
+        Self { locks: Said::NoLocks, ..self }
+    }
+
+    /// Says that the paths are right, and so also takes the nodes that may be something other than items: the zk gem's
+    /// titled items outside `/_zkqueues`, and the numbered keys of etcd's recipe where other keys stand beside them.
+    pub fn force(self) -> Self {
+        Self { is_forced: true, ..self }
+    }
+
+    /// Looks at the old queue, and changes nothing.
+    ///
+    /// # Errors
+    /// `InvalidArgument`, as for [`stream`](Self::stream).
+    pub async fn preview(&self) -> Result<AdoptPreview> {
+        let ctx = self.queue.client.context()?;
+        let source = ctx.patiently(|| Source::open(ctx, self)).await?;
+        let Listing { items, doubtful, .. } = ctx.patiently(|| source.list(ctx)).await?;
+        Ok(AdoptPreview { items: items.into_iter().map(|item| item.name).collect(), doubtful })
     }
 
     /// Never ends: moves new items as they come, and waits out locks, outages and a full queue.
@@ -83,22 +122,18 @@ impl Adopt {
     }
 
     /// Moves items as it is read. One that stays is reported once. An error is the last item: `InvalidArgument` if
-    /// ZooKeeper has no such path, or as for publishing.
+    /// ZooKeeper has no such path, or the lock path is needed and is not given, missing or plainly wrong; or as for
+    /// publishing.
     pub fn stream(self) -> BoxStream<'static, Result<Adopted>> {
-        let begin = async move {
-            let source = Source::new(self.queue.client.context()?, self.recipe, &self.path, self.locks.as_deref())?;
-            let (listing, reported, watch, is_retrying, is_held_up) = Default::default();
-            let mover =
-                Mover { plan: self, source, listing, next: 0, most: 1, reported, watch, is_retrying, is_held_up };
-            Ok(stream::try_unfold(mover, Mover::step)) as Result<_>
-        };
-        stream::once(begin).try_flatten().map_ok(|news| stream::iter(news).map(Ok)).try_flatten().boxed()
+        let (source, listing, reported, watch, is_retrying, is_held_up) = Default::default();
+        let mover = Mover { plan: self, source, listing, next: 0, most: 1, reported, watch, is_retrying, is_held_up };
+        stream::try_unfold(mover, Mover::step).map_ok(|news| stream::iter(news).map(Ok)).try_flatten().boxed()
     }
 }
 
 struct Mover {
     plan: Adopt,
-    source: Source,
+    source: Option<Source>,
     listing: Option<Listing>,
     /// The first of its items that has not been dealt with.
     next: usize,
@@ -157,19 +192,19 @@ impl Mover {
             }
             *watch = Some(ctx.store.watch(Target::Additions(listing.dir.clone())).await?);
         }
-        let listing = ctx.patiently(|| self.source.list(ctx)).await?;
-        // Only a store that has directories can tell an empty queue from a mistyped one.
-        if !listing.exists && !self.plan.follows && ctx.store.has_directories() {
-            return Err(Error::invalid(format_args!("there is nothing at {:?}", self.plan.path)));
-        }
-        watch.take_if(|_| self.listing.as_ref().is_some_and(|last| last.dir != listing.dir));
-        let names: BTreeSet<&String> = listing.items.iter().map(|item| &item.name).chain(&listing.strangers).collect();
-        self.reported.retain(|name| names.contains(name));
-        let stranger = |name: &String| Adopted::Left {
-            item: name.clone(),
-            reason: "the recipe makes no item of that name".into(),
+        let source = match &self.source {
+            Some(source) => source,
+            None => self.source.insert(ctx.patiently(|| Source::open(ctx, &self.plan)).await?),
         };
-        let news = listing.strangers.iter().map(stranger).collect();
+        let listing = ctx.patiently(|| source.list(ctx)).await?;
+        watch.take_if(|_| self.listing.as_ref().is_some_and(|last| last.dir != listing.dir));
+        let doubt = "it is not plainly an item of that recipe, so it is taken only if the move is forced";
+        let others = listing.others.iter().map(|(name, reason)| (name, *reason));
+        let staying = listing.doubtful.iter().map(|name| (name, doubt)).chain(others);
+        let names: BTreeSet<&String> =
+            listing.items.iter().map(|item| &item.name).chain(staying.clone().map(|(name, _)| name)).collect();
+        self.reported.retain(|name| names.contains(name));
+        let news = staying.map(|(name, reason)| Adopted::Left { item: name.clone(), reason: reason.into() }).collect();
         (self.listing, self.next, self.is_retrying) = (Some(listing), 0, false);
         Ok(news)
     }
@@ -179,16 +214,21 @@ impl Mover {
         let (queue, ctx) = (&self.plan.queue, self.plan.queue.client.context()?);
         let items = &listing.items[self.next..listing.items.len().min(self.next + self.most)];
         let (mut news, mut moving, mut publishes, mut ops) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        for (item, found) in items.iter().zip(ctx.patiently(|| self.source.read(ctx, listing, items)).await?) {
+        let mut named = BTreeSet::new();
+        for (item, found) in items.iter().zip(ctx.patiently(|| listing.read(ctx, items)).await?) {
             match found {
                 Found::Gone => {}
                 Found::Locked => news.push(Adopted::Locked { item: item.name.clone() }),
+                Found::HasChildren => {
+                    news.push(Adopted::Left { item: item.name.clone(), reason: "it has nodes under it".into() });
+                }
                 Found::Free(data, steps) => match item.drafts(data) {
                     Err(error) => news.push(Adopted::Left { item: item.name.clone(), reason: error.to_string() }),
                     Ok(drafts) => {
                         moving.push((&item.name, drafts.len()));
                         publishes.extend(drafts.into_iter().map(|draft| (queue.name.clone(), draft)));
-                        ops.extend(steps);
+                        // A transaction may name a node only once.
+                        ops.extend(steps.into_iter().filter(|step| named.insert(step.path().clone())));
                     }
                 },
             }

@@ -2,114 +2,120 @@
 
 use bytes::Bytes;
 
+use super::Adopt;
+use super::locks::{self, LockDir};
 use super::recipes::{Item, Recipe};
 use crate::api::own_keys::{is_under, outside};
 use crate::config::Location;
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::store::{Freshness, Op, Path};
-
-/// Where the zk gem keeps all its locks.
-const GEM_LOCKS: &str = "/_zklocking";
+use crate::store::{Child, Freshness, Op, Path};
 
 pub(super) struct Source {
     recipe: Recipe,
     path: Path,
-    locks: Option<Path>,
+    locks: Vec<LockDir>,
+    /// Whether the path is known to be a queue, because the user says so or it is in the gem's own place for them.
+    is_trusted: bool,
 }
 
 /// What one look at the old queue showed.
 pub(super) struct Listing {
     /// Where the items are.
     pub dir: Path,
-    locks: Option<Path>,
-    /// In their order.
+    locks: Vec<LockDir>,
+    /// Those to take, in their order.
     pub items: Vec<Item>,
-    pub strangers: Vec<String>,
-    pub exists: bool,
+    /// The names of what the recipe's consumers would take too, but which may be something else.
+    pub doubtful: Vec<String>,
+    /// The names of the rest, each with why it is not to be taken.
+    pub others: Vec<(String, &'static str)>,
 }
 
 pub(super) enum Found {
     Gone,
     Locked,
+    HasChildren,
     /// Its data, and the steps that remove it on condition that it is as it was, and unlocked.
     Free(Bytes, Vec<Op>),
 }
 
 impl Source {
-    pub(super) fn new(ctx: &Context, recipe: Recipe, path: &str, locks: Option<&str>) -> Result<Self> {
-        let dir = |path: &str| outside(ctx, path.trim_end_matches('/'));
-        let path = path.trim_end_matches('/');
-        if matches!(&ctx.config.location, Location::Cluster(cluster) if is_under(&cluster.root, path)) {
+    pub(super) async fn open(ctx: &Context, plan: &Adopt) -> Result<Self> {
+        let (recipe, key) = (plan.recipe, plan.path.trim_end_matches('/'));
+        if matches!(&ctx.config.location, Location::Cluster(cluster) if is_under(&cluster.root, key)) {
             return Err(Error::invalid(format_args!(
-                "coordq's own root is under {path:?}, so that is not an old queue"
+                "coordq's own root is under {key:?}, so that is not an old queue"
             )));
         }
         // The locks of a `LockingQueue` are beside its entries, and must not be overlooked.
-        let path =
-            path.strip_suffix("/entries").filter(|queue| recipe == Recipe::Kazoo && !queue.is_empty()).unwrap_or(path);
-        let locks = match (recipe, locks) {
-            (Recipe::Kazoo | Recipe::Etcd, Some(_)) => {
-                return Err(Error::invalid("that recipe has no lock path to name"));
-            }
-            (Recipe::ZkGem, None) => Some(GEM_LOCKS),
-            (_, locks) => locks,
-        };
-        Ok(Self { recipe, path: dir(path)?, locks: locks.map(dir).transpose()? })
+        let key =
+            key.strip_suffix("/entries").filter(|queue| recipe == Recipe::Kazoo && !queue.is_empty()).unwrap_or(key);
+        let path = outside(ctx, key)?;
+        // Only a store that has directories can tell an empty queue from a mistyped one.
+        if !plan.follows && ctx.store.has_directories() && ctx.store.read(&path, Freshness::Latest).await?.is_none() {
+            return Err(Error::invalid(format_args!("there is nothing at {:?}", plan.path)));
+        }
+        let locks = locks::find(ctx, recipe, key, &plan.locks, plan.is_forced).await?;
+        let is_trusted = plan.is_forced || recipe == Recipe::ZkGem && locks::gem_chroot(key).is_some();
+        Ok(Self { recipe, path, locks, is_trusted })
     }
 
     pub(super) async fn list(&self, ctx: &Context) -> Result<Listing> {
-        let (entries, taken) = (self.path.join("entries"), self.path.join("taken"));
-        let ([node], [mut names, nested]) =
-            ctx.store.view([self.path.clone()], [self.path.clone(), entries.clone()], Freshness::Latest).await?;
-        let exists = node.is_some() || !names.is_empty() || !nested.is_empty();
-        let is_locking =
-            self.recipe == Recipe::Kazoo && (!nested.is_empty() || names.iter().any(|child| child.name == "entries"));
-        let (dir, locks) = if is_locking { (entries, Some(taken)) } else { (self.path.clone(), self.locks.clone()) };
-        if is_locking {
-            names = nested;
-        }
-        let (mut items, mut strangers) = (Vec::new(), Vec::new());
-        for child in names.into_iter().filter(|child| Some(dir.join(&child.name)) != locks) {
-            match self.recipe.item(&child) {
-                Some(item) => items.push(item),
-                None => strangers.push(child.name),
-            }
-        }
-        items.sort_by_key(|item| item.rank);
-        Ok(Listing { dir, locks, items, strangers, exists })
+        let (dir, locks, mut children) = self.children(ctx).await?;
+        children.retain(|child| !locks.iter().any(|locks| locks.path == dir.join(&child.name)));
+        let (mut items, others) = self.recipe.items(children);
+        // etcd's recipe names its items with bare numbers, as may anything else.
+        let is_mixed = self.recipe == Recipe::Etcd && !others.is_empty();
+        let doubtful = items.extract_if(.., |item| !self.is_trusted && (is_mixed || item.is_titled()));
+        let doubtful = doubtful.map(|item| item.name).collect();
+        Ok(Listing { dir, locks, items, doubtful, others })
     }
 
-    pub(super) async fn read(&self, ctx: &Context, listing: &Listing, items: &[Item]) -> Result<Vec<Found>> {
-        let paths: Vec<Path> = items.iter().map(|item| listing.dir.join(&item.name)).collect();
-        let name_of_lock = |(item, path): (&Item, &Path)| match self.recipe {
-            Recipe::ZkGem => path.outside_key().unwrap_or_default().replace('/', "__"),
-            _ => item.name.clone(),
+    /// Also gives the directory that they are in, and those of their locks.
+    async fn children(&self, ctx: &Context) -> Result<(Path, Vec<LockDir>, Vec<Child>)> {
+        let (path, entries) = (self.path.clone(), self.path.join("entries"));
+        let children = match self.recipe {
+            Recipe::Kazoo => {
+                let ([], [names, nested]) =
+                    ctx.store.view([], [path.clone(), entries.clone()], Freshness::Latest).await?;
+                if !nested.is_empty() || names.iter().any(|child| child.name == "entries") {
+                    return Ok((entries, vec![LockDir::plain(path.join("taken"))], nested));
+                }
+                names
+            }
+            // With a prefix that ends in a slash, the items are at `PATH//N`. A listing may or may not reach that far.
+            Recipe::Etcd if !ctx.store.has_directories() => {
+                let ([], [names, nested]) =
+                    ctx.store.view([], [path.clone(), path.join("")], Freshness::Latest).await?;
+                let nested = nested.into_iter().map(|child| Child { name: format!("/{}", child.name), ..child });
+                names.into_iter().filter(|child| !child.name.starts_with('/')).chain(nested).collect()
+            }
+            _ => ctx.store.list(&path, Freshness::Latest).await?,
         };
-        let locks: Vec<Path> = listing
-            .locks
-            .iter()
-            .flat_map(|dir| items.iter().zip(&paths).map(|pair| dir.join(&name_of_lock(pair))))
-            .collect();
-        // The gem's lock is a directory with a node for each taker, and may be left behind empty.
-        let dirs = if self.recipe == Recipe::ZkGem { &locks[..] } else { &[] };
-        let snapshot = ctx.store.snapshot(&[&paths[..], &locks].concat(), dirs, Freshness::Monotonic).await?;
-        if let Some(lock) = locks.first() {
-            ctx.store.create_ancestors(lock).await?;
+        Ok((path, self.locks.clone(), children))
+    }
+}
+
+impl Listing {
+    pub(super) async fn read(&self, ctx: &Context, items: &[Item]) -> Result<Vec<Found>> {
+        let paths: Vec<Path> = items.iter().map(|item| self.dir.join(&item.name)).collect();
+        let mut guards = Vec::new();
+        for locks in &self.locks {
+            guards.push(locks.guards(ctx, &paths).await?);
         }
+        // A directory can pass for a titled item.
+        let dirs = if items.iter().any(Item::is_titled) { &paths[..] } else { &[] };
+        let snapshot = ctx.store.snapshot(&paths, dirs, Freshness::Monotonic).await?;
         let found = |(index, path): (usize, Path)| {
             let Some(node) = &snapshot.nodes[index] else { return Found::Gone };
-            let guard =
-                match (locks.get(index).cloned(), snapshot.nodes.get(items.len() + index), snapshot.dirs.get(index)) {
-                    (_, _, Some(takers)) if !takers.is_empty() => return Found::Locked,
-                    (Some(path), Some(Some(_)), Some(_)) => Some(Op::DeleteDir { path, version: None }),
-                    (_, Some(Some(_)), None) => return Found::Locked,
-                    (lock, ..) => lock.map(|path| Op::Absent { path }),
-                };
-            Found::Free(
-                node.data.clone(),
-                guard.into_iter().chain([Op::Delete { path, version: Some(node.version) }]).collect(),
-            )
+            if snapshot.dirs.get(index).is_some_and(|children| !children.is_empty()) {
+                return Found::HasChildren;
+            }
+            let delete = Op::Delete { path, version: Some(node.version) };
+            let steps: Option<Vec<Op>> =
+                guards.iter().map(|guards| guards[index].clone()).chain([Some(delete)]).collect();
+            steps.map_or(Found::Locked, |steps| Found::Free(node.data.clone(), steps))
         };
         Ok(paths.iter().cloned().enumerate().map(found).collect())
     }

@@ -1,4 +1,4 @@
-//! Asking before something is deleted.
+//! Asking before something is deleted, or taken from its place.
 
 use std::fmt::Display;
 use std::io::IsTerminal;
@@ -11,7 +11,7 @@ use crate::exit::{Exit, Result};
 pub struct Consent {
     /// Do not ask first; needed when stdin is not a terminal
     #[arg(long)]
-    force: bool,
+    pub force: bool,
 }
 
 impl Consent {

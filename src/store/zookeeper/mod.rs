@@ -140,19 +140,6 @@ impl Store for ZooKeeper {
         reach::check(key)
     }
 
-    async fn create_ancestors(&self, path: &Path) -> Result<()> {
-        let parent = path.parent();
-        let Some(parent) = parent.outside_key().filter(|parent| !parent.is_empty()) else { return Ok(()) };
-        let create = |client: zk::Client| async move {
-            let client = unconfined(client);
-            match client.check_stat(parent).await? {
-                Some(_) => Ok(()),
-                None => client.mkdir(parent, &self.access.create(zk::CreateMode::Persistent)).await,
-            }
-        };
-        self.keeper.call(create).await?.map_err(|error| self.access.translate(error))
-    }
-
     async fn create_root(&self) -> Result<()> {
         let create = |client: zk::Client| async move {
             if client.check_stat("/").await?.is_some() {
