@@ -110,10 +110,10 @@ pub use parsers::parse_as_everything;
 pub use futures::StreamExt;
 
 pub use crate::api::{
-    AddCron, Adopt, Adopted, Amended, Bookmark, Client, Connect, CronInfo, Delivery, DigestInfo, ErrorInfo, Family,
-    FromPayload, Health, Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo, MessageInfo,
-    Outcome, Outcomes, Page, Publish, PublishAll, PublishThen, Queue, Raw, Receipt, Recipe, State, Stats, Subscribe,
-    Subscription, Topic, TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
+    AddCron, Adopt, AdoptPreview, Adopted, Amended, Bookmark, Client, Connect, CronInfo, Delivery, DigestInfo,
+    ErrorInfo, Family, FromPayload, Health, Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo,
+    MessageInfo, Outcome, Outcomes, Page, Publish, PublishAll, PublishThen, Queue, Raw, Receipt, Recipe, State, Stats,
+    Subscribe, Subscription, Topic, TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
 };
 pub use crate::audit::Finding;
 pub use crate::duration::parse_duration;
