@@ -125,6 +125,12 @@ impl Error {
         Self { message: format!("{operation}: {}", self.message).into(), ..self }
     }
 
+    /// Puts the text of an `earlier` error before its own.
+    #[cfg(any(feature = "zookeeper", feature = "etcd"))]
+    pub(crate) fn beside(self, earlier: Self) -> Self {
+        Self { message: format!("{earlier}; {}", self.message).into(), ..earlier }
+    }
+
     /// For a write that was repeated until time ran out, and may have landed on any of the tries.
     pub(crate) fn in_doubt(self) -> Self {
         if self.is_transient() {

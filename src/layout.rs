@@ -21,6 +21,7 @@
 //!     moved/SHARD/UID               where a message is that has left the bucket that its id names
 //!     digests/SHARD/DIGEST          the id of a unique message
 //!     imports/SOURCE-RANDOM         the messages of one transaction of an import that is not finished
+//!     imports/run-FIRST-RANDOM      how far an unfinished import of lines with no ids has read and stored
 //!     ends                          guards the lines and the waiting messages
 //!     ends/TIME-RANDOM              the lines that one transaction has let move on
 //!     lines                         how far the waiting log has been put in lines

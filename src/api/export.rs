@@ -6,6 +6,7 @@ use futures::future::OptionFuture;
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
+use super::export_parents::lineages;
 use super::reading::Whole;
 use super::walk::Walk;
 use super::{DigestInfo, Queue, State, reading};
@@ -143,35 +144,47 @@ impl Export {
     }
 
     /// A message can move from a log that is still to be read to one that has been. It then has an index node.
-    async fn catch(&mut self, ctx: &Context, uid: Uid) -> Result<Option<String>> {
+    async fn catch(&mut self, ctx: &Context, uid: Uid) -> Result<Vec<String>> {
         while !self.seen.contains(&uid) {
             let found = unless_unreadable(ctx.patiently(|| locate_moved(&*ctx.store, self.queue, uid)).await)?;
             let Some(Located { message, is_locked }) = found.flatten() else { break };
             let (unreadable, state) = (self.unreadable, State::of(message.log(), is_locked));
-            let line = self.read(&[(message.slot, state)]).await?.pop();
-            if line.is_some() || self.unreadable > unreadable {
-                return Ok(line);
+            let lines = self.read(&[(message.slot, state)]).await?;
+            if !lines.is_empty() || self.unreadable > unreadable {
+                return Ok(lines);
             }
         }
-        Ok(None)
+        Ok(Vec::new())
     }
 
     async fn read(&mut self, slots: &[(Slot, State)]) -> Result<Vec<String>> {
-        let ctx = self.walk.queue.client.context()?;
+        let client = self.walk.queue.client.clone();
+        let ctx = client.context()?;
         let (messages, unreadable) = ctx.patiently(|| reading::read_whole(&*ctx.store, slots)).await?;
         self.unreadable += unreadable;
         let unseen = messages.into_iter().filter(|whole| self.seen.insert(whole.message.slot.label.uid));
-        Ok(unseen
-            .map(|mut whole| {
-                apply_cancel(ctx, &self.rules, &mut whole);
-                portable::message(
-                    whole.message,
-                    whole.state.as_str(),
-                    whole.parents.ids,
-                    &whole.payload,
-                    whole.result.as_deref(),
-                )
-            })
-            .collect())
+        let (messages, mut lines): (Vec<Whole>, _) = (unseen.collect(), Vec::new());
+        let mut found = lineages(ctx, self.queue, &messages).await?;
+        // An import needs a parent before its child, and a parent may have moved to a log that has been read.
+        let live = messages.iter().zip(&found).filter(|(whole, _)| !whole.message.has_ended());
+        let awaited = live.flat_map(|(_, lineage)| &lineage.unfinished).map(|(id, _)| id.uid);
+        let missed: BTreeSet<Uid> = awaited.filter(|uid| !self.seen.contains(uid)).collect();
+        for &uid in &missed {
+            lines.extend(Box::pin(self.catch(ctx, uid)).await?);
+        }
+        if !missed.is_empty() {
+            found = lineages(ctx, self.queue, &messages).await?;
+        }
+        for (mut whole, lineage) in messages.into_iter().zip(found) {
+            apply_cancel(ctx, &self.rules, &mut whole);
+            lines.push(portable::message(
+                whole.message,
+                whole.state.as_str(),
+                lineage,
+                &whole.payload,
+                whole.result.as_deref(),
+            ));
+        }
+        Ok(lines)
     }
 }

@@ -8,6 +8,7 @@ use super::commit::answer;
 use super::import_backlog::Backlog;
 use super::import_notes::Notes;
 use super::import_run::{Fingerprints, Progress, Run};
+use super::parent_check::ParentCheck;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::layout::{Log, Place};
@@ -18,6 +19,7 @@ use crate::owner::{Census, Rejection};
 use crate::settings::Settings;
 use crate::store::{Freshness, Node, Path};
 use crate::token::{Digest, Generation, Uid};
+use crate::tombstones::Tombstones;
 use crate::upkeep::room::check_limits;
 use crate::upkeep::{ReapLimits, reap};
 
@@ -243,15 +245,19 @@ impl Import {
             Line::Header { .. } | Line::Cron(_) | Line::End => None,
         };
         let alike = self.pending.iter().take_while(|next| log_of(&next.line) == log_of(&self.pending[0].line));
-        let batch: Vec<&Pending> = alike.take(self.batch.min(ctx.bucket_size as usize)).collect();
+        let count = alike.take(self.batch.min(ctx.bucket_size as usize)).count();
+        let ids: Vec<MessageId> =
+            self.pending.range(..count).filter_map(|next| Some(message_of(&next.line)?.id)).collect();
+        let (mut stored, guard) = memory.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
+        check_parents(ctx, memory, self.exported_settings.is_some(), self.pending.range_mut(..count)).await?;
+        let tombstones = ctx.patiently(|| Tombstones::read(&*ctx.store, queue, &ids, Freshness::Monotonic)).await?;
+        let batch: Vec<&Pending> = self.pending.range(..count).collect();
         let lines: Vec<&Line> = batch.iter().map(|pending| &pending.line).collect();
 
         // Pins go in a directory that is made with the waiting log.
         if lines.iter().filter_map(|line| message_of(line)).any(|message| message.past.dependency.is_some()) {
             ctx.patiently(|| Tail::open(&*ctx.store, queue, Log::Waiting)).await?;
         }
-        let ids: Vec<MessageId> = lines.iter().filter_map(|line| Some(message_of(line)?.id)).collect();
-        let (mut stored, guard) = memory.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
         let mut held = held_digests(ctx, queue, &lines).await?;
         let progress = match &mut self.run {
             Some(run) => run.progress(ctx).await?,
@@ -313,8 +319,39 @@ impl Import {
         self.imported.duplicates += duplicates.len() as u64;
         self.pending.drain(..taken);
         self.batch = 2 * taken;
-        Ok(())
+        let uids = BTreeSet::from_iter(uids);
+        tombstones.erase(ctx, &Vec::from_iter(ids.into_iter().filter(|id| uids.contains(&id.uid)))).await
     }
+}
+
+/// Has each child among `lines` made dead when its wait ends, if a parent that it awaits is not here and has not come before it.
+/// An export that `is_whole` and does not say which parents were unfinished has all of those.
+async fn check_parents(
+    ctx: &Context,
+    memory: &Notes,
+    is_whole: bool,
+    lines: impl Iterator<Item = &mut Pending>,
+) -> Result<()> {
+    let (mut beside, mut children) = (BTreeSet::new(), Vec::new());
+    for line in lines {
+        let Line::Message(message) = &mut line.line else { continue };
+        beside.insert(message.id.uid);
+        let unsaid = if is_whole { &[][..] } else { &message.draft.options.parents };
+        let awaited = message.unfinished_parents.as_deref().unwrap_or(unsaid).iter().copied();
+        let awaited = Vec::from_iter(awaited.filter(|id| !memory.has(id.uid) && !beside.contains(&id.uid)));
+        // A dead child comes before its waiting parents, and runs only if an operator says so.
+        if !awaited.is_empty() && message.log != Log::Dead {
+            children.push((message, awaited));
+        }
+    }
+    if !children.is_empty() {
+        let awaited = Vec::from_iter(children.iter().flat_map(|(_, awaited)| awaited.iter().copied()));
+        let check = ctx.patiently(|| ParentCheck::of(ctx, memory.queue, &awaited)).await?;
+        children
+            .into_iter()
+            .for_each(|(child, awaited)| child.add_losses(check.losses_on_import(memory.queue, &awaited)));
+    }
+    Ok(())
 }
 
 /// Also says whether it is a message with no id, which then gets `spare_uid`.

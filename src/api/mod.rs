@@ -15,6 +15,7 @@ mod delivery;
 mod digests;
 mod equals;
 mod export;
+mod export_parents;
 mod fanout;
 mod import;
 mod import_backlog;

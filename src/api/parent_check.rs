@@ -1,7 +1,7 @@
 //! Checking a child's parents before the child is published: that the queue issued their ids, and whether any has
 //! been lost already.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use super::catalog;
 use crate::codec;
@@ -12,6 +12,7 @@ use crate::log::open_bucket;
 use crate::lookup::{locate, logs_of};
 use crate::message::MessageId;
 use crate::message::parents::Losses;
+use crate::message::tombstone::Loss;
 use crate::owner::Census;
 use crate::store::{Freshness, Path};
 use crate::token::{Generation, Uid};
@@ -26,7 +27,7 @@ pub(super) struct ParentCheck {
     /// The parents that were looked for, and are not in the queue.
     absent: BTreeSet<Uid>,
     /// Ids that the queue did not issue.
-    strangers: Vec<MessageId>,
+    strangers: HashSet<MessageId>,
 }
 
 impl ParentCheck {
@@ -39,7 +40,7 @@ impl ParentCheck {
         let checks_out = |id: MessageId| {
             id.was_issued_by(queue) && open.get(&id.origin.log).is_some_and(|&open| id.origin.bucket <= open)
         };
-        let (mut doubtful, mut strangers) = (Vec::new(), Vec::new());
+        let (mut doubtful, mut strangers) = (Vec::new(), HashSet::new());
         for &id in ids {
             if checks_out(id) {
                 doubtful.extend(tombstones.forgotten_loss_of(id).map(|_| id));
@@ -47,7 +48,7 @@ impl ParentCheck {
                 doubtful.push(id);
             } else if locate(store, queue, id).await?.is_none() {
                 // The uid is one of this queue's, so the log or the bucket is mistyped.
-                strangers.push(id);
+                strangers.insert(id);
             }
         }
         let mut absent = Vec::new();
@@ -62,17 +63,29 @@ impl ParentCheck {
     }
 
     pub(super) fn losses_of(&self, parents: &[MessageId]) -> Result<Losses> {
-        let strangers: BTreeSet<_> = self.strangers.iter().map(|id| (id.origin, id.uid)).collect();
-        if let Some(id) = parents.iter().find(|id| strangers.contains(&(id.origin, id.uid))) {
+        if let Some(id) = parents.iter().find(|id| self.strangers.contains(id)) {
             return Err(Error::invalid(format_args!(
                 "it cannot wait for {id}, which is not an id of this queue; is that mistyped, or from another queue?"
             )));
         }
+        Ok(self.known_losses_of(parents))
+    }
+
+    /// For an imported child, whose parents were elsewhere. One that has not come along may never have run.
+    pub(super) fn losses_on_import(&self, queue: Generation, parents: &[MessageId]) -> Losses {
+        let is_missing =
+            |id: &&MessageId| self.strangers.contains(id) || self.absent.contains(&id.uid) && !id.was_issued_by(queue);
+        let mut losses = self.known_losses_of(parents);
+        parents.iter().find(is_missing).into_iter().for_each(|&id| losses.note(id, Loss::Message));
+        losses
+    }
+
+    fn known_losses_of(&self, parents: &[MessageId]) -> Losses {
         let mut losses = self.tombstones.add_to(Losses::default(), parents);
         for &id in parents.iter().filter(|id| self.absent.contains(&id.uid)) {
             self.tombstones.forgotten_loss_of(id).into_iter().for_each(|loss| losses.note(id, loss));
         }
-        Ok(losses)
+        losses
     }
 }
 

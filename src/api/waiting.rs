@@ -65,10 +65,7 @@ impl<T> Queue<T> {
     /// What a waiting message is waiting for: the message that has the turn on its key, or its parents that have not
     /// completed. A parent that is running shows as ready. Dropping the future has no effect.
     pub async fn waits_for(&self, id: MessageId) -> Result<Vec<(MessageId, State)>> {
-        // One that was made dead while it waited will wait again if it is retried.
-        let waits = |message: &Stored| {
-            message.log() == Log::Waiting || message.record.dependency.as_ref().is_some_and(|on| !on.is_met)
-        };
+        let waits = |message: &Stored| message.log() == Log::Waiting || message.waits_for_parents();
         let Some(Located { message, .. }) = self.locate(id).await?.filter(|found| waits(&found.message)) else {
             return Ok(Vec::new());
         };
@@ -105,12 +102,6 @@ pub(super) async fn unfinished_among(
     Ok(unfinished)
 }
 
-/// As of now.
-pub(super) async fn losses_of(ctx: &Context, queue: Generation, parents: &Parents) -> Result<Losses> {
-    let tombstones = ctx.patiently(|| Tombstones::read(&*ctx.store, queue, &parents.ids, Freshness::Monotonic)).await?;
-    Ok(tombstones.add_to(parents.losses, &parents.ids))
-}
-
 async fn read_parents(ctx: &Context, message: &Stored) -> Result<Parents> {
     let Some(path) = message.parents() else { return Ok(Parents::default()) };
     parents::decode(&path, ctx.patiently(|| ctx.store.read(&path, Freshness::Monotonic)).await?.as_ref())
@@ -141,7 +132,10 @@ struct Reading {
 
 impl Reading {
     async fn ensure_none_is_lost(&self) -> Result<()> {
-        let cause = match losses_of(&self.ctx, self.queue, &self.parents).await? {
+        let Self { ctx, queue, parents, .. } = self;
+        let tombstones =
+            ctx.patiently(|| Tombstones::read(&*ctx.store, *queue, &parents.ids, Freshness::Monotonic)).await?;
+        let cause = match tombstones.add_to(parents.losses, &parents.ids) {
             Losses { removed: Some(parent), .. } => {
                 format!("the parent {parent} was removed, and is not known to have completed")
             }

@@ -8,6 +8,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::parents::Losses;
+use super::tombstone::Loss;
 use super::transition::{KEPT_ERRORS, shorten};
 use super::{
     Draft, ErrorRecord, MessageId, Options, Pointer, Record, RunRecord, Schedule, Stored, Unique, fields, json_text,
@@ -48,7 +50,28 @@ pub(crate) struct Portable {
     /// What has happened to it since, and when it was published, is due and expires.
     pub past: Record,
     pub result: Option<Bytes>,
+    /// The parents that had yet to complete, if the line says which.
+    pub unfinished_parents: Option<Vec<MessageId>>,
 }
+
+/// A message's parents, and what has become of them. Any that is neither unfinished nor lost has completed.
+#[derive(Clone, Default)]
+pub(crate) struct Lineage {
+    pub parents: Vec<MessageId>,
+    /// Each with its state.
+    pub unfinished: Vec<(MessageId, &'static str)>,
+    pub losses: Losses,
+}
+
+/// As `coordq get --json` writes it, with two more states for a parent that is gone.
+#[derive(Serialize, Deserialize)]
+struct ParentLine {
+    id: MessageId,
+    state: String,
+}
+
+const REMOVED: &str = "removed";
+const RESULT_LOST: &str = "result-lost";
 
 /// It has the fields of `coordq ls --json`, so such a listing can be imported too.
 #[derive(Default, Serialize, Deserialize)]
@@ -66,8 +89,8 @@ struct MessageLine {
     cancelled: bool,
     #[serde(skip_serializing)]
     progress: Value,
-    #[serde(skip_serializing)]
-    waits_for: Value,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    waits_for: Option<Vec<ParentLine>>,
     priority: Option<u8>,
     headers: BTreeMap<String, String>,
     unique: Option<String>,
@@ -162,7 +185,7 @@ pub(crate) fn cron(schedule: &Schedule) -> String {
 pub(crate) fn message(
     message: Stored,
     state: &str,
-    after: Vec<MessageId>,
+    Lineage { parents: after, unfinished, losses }: Lineage,
     payload: &[u8],
     result: Option<&[u8]>,
 ) -> String {
@@ -180,7 +203,11 @@ pub(crate) fn message(
     // An import sends it through the waiting log again.
     let state = record.next_log().map_or(state, |log| log.state());
     let (priority, run) = (record.priority().level(), record.last_run);
+    let lost = [(losses.removed, REMOVED), (losses.without_result, RESULT_LOST)];
+    let fates = unfinished.into_iter().chain(lost.into_iter().filter_map(|(id, state)| Some((id?, state))));
     let line = MessageLine {
+        waits_for: (!after.is_empty())
+            .then(|| fates.map(|(id, state)| ParentLine { id, state: state.to_owned() }).collect()),
         id: Some(id),
         state: Some(state.to_owned()),
         title: record.title,
@@ -272,7 +299,19 @@ fn split_off_fields(line: &[u8]) -> Result<(Value, Option<&str>)> {
 impl MessageLine {
     fn check(self, fields: Option<&str>, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
         let priority = self.priority.map_or(Ok(Priority::default()), Priority::new)?;
-        let log = match self.state.map(|state| state.to_ascii_lowercase()).as_deref() {
+        let state = self.state.map(|state| state.to_ascii_lowercase());
+        let (mut losses, mut unfinished) = (Losses::default(), Vec::new());
+        for ParentLine { id, state } in self.waits_for.iter().flatten().filter(|_| !self.after.is_empty()) {
+            match state.as_str() {
+                REMOVED => losses.note(*id, Loss::Message),
+                RESULT_LOST => losses.note(*id, Loss::Result),
+                _ => unfinished.push(*id),
+            }
+        }
+        let has_waited =
+            self.id.is_some() && matches!(state.as_deref(), Some("ready" | "running" | "retrying" | "scheduled"));
+        let unfinished_parents = (self.waits_for.is_some() || has_waited).then_some(unfinished);
+        let log = match state.as_deref() {
             None | Some("waiting") if self.due_at.is_some() => Log::Scheduled,
             None | Some("ready" | "running" | "waiting") => Log::Ready(priority),
             Some(state) => (Log::NOT_READY.into_iter().find(|log| log.state() == state))
@@ -305,6 +344,7 @@ impl MessageLine {
             headers: self.headers,
             max_attempts: self.max_attempts,
             is_kept: self.keep,
+            losses,
             unique,
             ..Options::default()
         };
@@ -342,7 +382,7 @@ impl MessageLine {
             (past.bound_for, log) = (Some(log.to_string()), Log::Waiting);
         }
         let draft = Draft { payload, options: options.checked()?.into() };
-        Ok(Portable { id: self.id.unwrap_or(spare_id), log, draft, past, result })
+        Ok(Portable { id: self.id.unwrap_or(spare_id), log, draft, past, result, unfinished_parents })
     }
 }
 
@@ -368,6 +408,13 @@ impl Portable {
     pub(crate) fn without_uniqueness(&self) -> Self {
         let options = Options { unique: None, ..(*self.draft.options).clone() }.into();
         Self { draft: Draft { options, ..self.draft.clone() }, ..self.clone() }
+    }
+
+    pub(crate) fn add_losses(&mut self, found: Losses) {
+        let Losses { removed, without_result } = self.draft.options.losses;
+        let losses =
+            Losses { removed: removed.or(found.removed), without_result: without_result.or(found.without_result) };
+        self.draft.options = Options { losses, ..(*self.draft.options).clone() }.into();
     }
 
     /// The digest that it holds in its present state.

@@ -116,6 +116,11 @@ impl Stored {
         !self.has_ended() && self.record.has_expired(now_ms)
     }
 
+    /// One that was made dead while it waited will wait again if it is retried.
+    pub(crate) fn waits_for_parents(&self) -> bool {
+        self.record.dependency.as_ref().is_some_and(|on| !on.is_met)
+    }
+
     pub(crate) fn parents(&self) -> Option<Path> {
         self.record.dependency.as_ref().map(|_| self.queue().parents(self.slot.label.uid))
     }

@@ -25,7 +25,7 @@ pub(super) async fn why_hopeless(cluster: &Cluster, tls: Option<&Tls>) -> Option
     let causes = join_all(cluster.hosts.iter().map(|host| probe(host, cluster.server, tls))).await;
     let causes: Vec<Error> = causes.into_iter().collect::<Option<_>>()?;
     let lasting = causes.iter().find(|cause| !cause.is_transient()).cloned();
-    lasting.or_else(|| Some(Error::unavailable(causes.iter().map(Error::to_string).collect::<Vec<_>>().join("; "))))
+    lasting.or_else(|| causes.into_iter().rev().reduce(|later, cause| later.beside(cause)))
 }
 
 async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error> {
@@ -33,7 +33,7 @@ async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error>
     let (question, mark) = greeting(other);
     let stream = match TcpStream::connect(host).await {
         Ok(stream) => stream,
-        Err(cause) => return Some(Error::unavailable(format_args!("{host}: {cause}"))),
+        Err(cause) => return Some(Error::unavailable(format_args!("{host}: {cause}")).caused_by(cause)),
     };
     let reply = match tls {
         None => ask(stream, question).await.unwrap_or_default(),

@@ -137,11 +137,11 @@ impl Run {
         let (kind, attempt) = (message.record.kind.as_deref(), message.record.attempts.saturating_add(1));
         let span =
             tracing::info_span!(parent: None, "handle", queue = queue.as_str(), id = %message.id(), kind, attempt);
-        if let Some(propagator) = self.engine.ctx.propagator.as_ref().filter(|_| !span.is_disabled()) {
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| propagator.extract(&message.record.headers, &span))) {
-                let panic = panic_text(&*panic);
-                tracing::warn!(?queue, id = %message.id(), panic, "the propagator panicked; running the message outside its trace");
-            }
+        if let Some(propagator) = self.engine.ctx.propagator.as_ref().filter(|_| !span.is_disabled())
+            && let Err(panic) = catch_unwind(AssertUnwindSafe(|| propagator.extract(&message.record.headers, &span)))
+        {
+            let panic = panic_text(&*panic);
+            tracing::warn!(?queue, id = %message.id(), panic, "the propagator panicked; running the message outside its trace");
         }
         span
     }

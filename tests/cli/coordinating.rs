@@ -7,6 +7,8 @@ use crate::common::{eventually, fresh_root};
 use crate::shell::Shell;
 
 on_servers!(
+    parts_are_published_with_their_child,
+    a_child_never_runs_on_what_is_missing,
     a_blocked_key_shows_and_is_mended,
     a_child_reads_its_parents_results,
     a_running_command_reports_and_is_cancelled,
@@ -107,4 +109,32 @@ async fn a_counter_stays_exact_while_workers_are_killed(shell: Shell) {
     }
     shell.ok("coordq work q --until-empty --transact -- sh count").await;
     assert_eq!((shell.ok(&format!("coordq read {key}")).await, shell.counts().await), ("20".into(), [0, 0, 20]));
+}
+
+async fn parts_are_published_with_their_child(shell: Shell) {
+    shell.ok("coordq config q max_completed=1").await;
+    let parts = shell.start("coordq work q --kind part --result --count 20 -- cat");
+    let sum = shell
+        .start(r#"coordq work q --kind sum --result --count 1 -- sh -c 'coordq results q "$COORDQ_ID" | paste -sd+'"#);
+    let total = shell.ok("seq 20 | coordq publish q --lines --kind part --then '' --then-kind sum --wait").await;
+    assert_eq!(total, shell.ok("seq 20 | paste -sd+").await);
+    assert_eq!((parts.finish().await.code, sum.finish().await.code), (0, 0));
+
+    shell.fails("seq 20001 | coordq publish q --lines --then child", 1, "nothing is stored").await;
+    shell.fails("seq 2 | coordq publish q --lines --wait", 2, "needs --then").await;
+    let ids = shell.ok("seq 2 | coordq publish q --lines --then child").await;
+    let child = shell.json(&format!("coordq get q --json {}", ids.lines().last().unwrap())).await.remove(0);
+    assert_eq!(child["after"], serde_json::json!(Vec::from_iter(ids.lines().take(2))));
+}
+
+async fn a_child_never_runs_on_what_is_missing(shell: Shell) {
+    shell.ok(r#"coordq publish q backup > parent && coordq publish q drop-old --after-file parent > child"#).await;
+    shell.ok("coordq poll q -- sh -c 'exit 65'; coordq clear q --state dead --force").await;
+    assert_eq!(shell.ok("coordq work q --until-empty -- cat").await, "");
+    shell.fails("coordq await q $(cat child)", 1, "was removed").await;
+    shell.fails("coordq results q $(cat child)", 1, "was removed").await;
+    assert_eq!(shell.ok("coordq retry q $(cat child) > /dev/null && coordq poll q").await, "drop-old");
+
+    shell.fails("coordq publish other x --after-file parent", 2, "not an id of this queue").await;
+    shell.fails("coordq publish q x --after-file /dev/null", 2, "has no ids").await;
 }

@@ -36,6 +36,7 @@ mod messages;
 #[cfg(feature = "zookeeper")]
 mod moving_in;
 mod operating;
+mod releases;
 mod schedules;
 mod usage;
 mod web;

@@ -11,6 +11,9 @@ on_every_store!(
     a_child_runs_after_all_its_parents_and_reads_their_results,
     a_child_waits_visibly_for_a_dead_parent,
     many_children_wait_for_one_parent,
+    an_export_carries_what_became_of_each_parent,
+    an_imported_child_is_dead_if_its_parent_did_not_come_along,
+    a_parent_that_was_cleared_and_imported_again_lets_its_child_go,
     a_child_is_dead_however_its_parent_was_removed_until_it_is_retried,
     a_child_of_a_removed_parent_still_waits_for_the_others,
     a_parent_may_finish_before_its_child_is_published,
@@ -320,4 +323,56 @@ async fn a_repair_makes_dead_the_child_of_a_parent_that_was_removed_by_hand(site
     );
     assert!(drain(&queue).await.is_empty());
     assert_dead_of(&queue, child, parent).await;
+}
+
+async fn import(queue: &Queue<Raw>, lines: impl IntoIterator<Item = &String>) {
+    let mut import = queue.import();
+    lines.into_iter().for_each(|line| import.add(line.as_bytes()).unwrap());
+    import.finish().await.unwrap();
+}
+
+async fn an_export_carries_what_became_of_each_parent(site: Site) {
+    let (old, new) = (site.queue().await, site.another().await.queue().await);
+    let [completed, resultless, removed, unfinished] = fan_out(&old, 4).await[..] else { unreachable!() };
+    old.poll().await.unwrap().unwrap().ack().await.unwrap();
+    old.poll().await.unwrap().unwrap().ack_with(1).await.unwrap();
+    let child = async |payload, parent| old.publish(payload).after([parent, unfinished]).await.unwrap().id();
+    let children = [child("fine", completed).await, child("gap", resultless).await, child("orphan", removed).await];
+    for parent in [resultless, removed] {
+        assert_eq!(old.delete(parent).await.unwrap(), Amended::Done);
+    }
+
+    import(&new, &old.export().try_collect::<Vec<_>>().await.unwrap()).await;
+    new.poll().await.unwrap().unwrap().ack().await.unwrap();
+    assert_eq!(first_result(&new, children[0]).await.unwrap(), None);
+    assert_eq!(first_result(&new, children[1]).await.unwrap_err().kind(), ErrorKind::ResultMissing);
+    assert_eq!(drain(&new).await, ["fine", "gap"]);
+    assert_dead_of(&new, children[2], removed).await;
+
+    // Once retried it is let go for good, wherever it is taken.
+    let third = site.another().await.queue().await;
+    assert_eq!(new.retry(children[2]).await.unwrap(), Amended::Done);
+    import(&third, &new.export().try_collect::<Vec<_>>().await.unwrap()).await;
+    assert_eq!(drain(&third).await, ["orphan"]);
+}
+
+async fn an_imported_child_is_dead_if_its_parent_did_not_come_along(site: Site) {
+    let (old, new) = (site.queue().await, site.another().await.queue().await);
+    let parent = old.publish("left behind").await.unwrap().id();
+    let child = old.publish("child").after([parent]).await.unwrap().id();
+    let lines: Vec<String> = old.export().try_collect().await.unwrap();
+    import(&new, lines.iter().filter(|line| !line.contains("left behind"))).await;
+    import(&new, &[format!(r#"{{"payload": "by hand", "after": ["{parent}"]}}"#)]).await;
+    assert!(drain(&new).await.is_empty());
+    assert_dead_of(&new, child, parent).await;
+    assert_eq!(new.stats().await.unwrap().dead, 2);
+}
+
+async fn a_parent_that_was_cleared_and_imported_again_lets_its_child_go(site: Site) {
+    let queue = site.queue().await;
+    queue.publish_all(["part"]).then(queue.publish("child")).await.unwrap();
+    let lines: Vec<String> = queue.export().try_collect().await.unwrap();
+    assert_eq!(queue.clear_all().await.unwrap(), 2);
+    import(&queue, &lines).await;
+    assert_eq!(drain(&queue).await, ["part", "child"]);
 }

@@ -61,6 +61,7 @@ mod moving;
 mod network;
 mod observing;
 mod publishing;
+mod reporting;
 mod retries;
 mod round_trips;
 mod scheduling;

@@ -107,7 +107,7 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
             (_, Ok(0), _) => settings.keep_completed = false,
             (_, Ok(count), _) => settings.keep_last_completed(count),
             (.., Ok(age)) => settings.keep_completed_for(age),
-            _ => return Err("expected true, false, a number or a duration".into()),
+            (.., Err(cause)) => return Err(format!("expected true, false, a number or a duration: {cause}")),
         },
         _ => return Err(format!("the settings are {}", shown(settings).map(|(key, _)| key).join(", "))),
     }

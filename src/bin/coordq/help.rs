@@ -2,7 +2,7 @@
 
 const OVERVIEW: &str = "\
 Exit codes: 0 done, 1 failed, 2 wrong usage, 3 nothing to do, 4 outcome unknown.
-Durations are written as 90s or 1h30m, sizes as 64MiB, and times as RFC 3339; a time with no zone is local.";
+Durations are written as 90s or 1h30m, sizes as 64MiB, and times as RFC 3339. A time with no zone is local; a schedule with no zone is in UTC.";
 
 const EXAMPLES: &[(&str, &[&str])] = &[
     (

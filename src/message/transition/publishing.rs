@@ -81,7 +81,7 @@ pub(crate) fn restore(
     is_large: bool,
     now_ms: u64,
 ) -> (Change, Option<Change>) {
-    let (Portable { id, log, draft, past, result }, mut change) = (message, Change::new(queue));
+    let (Portable { id, log, draft, past, result, .. }, mut change) = (message, Change::new(queue));
     let past = Record { origin: Some(id.origin.to_string()), moved_at_ms: Some(now_ms), ..past.clone() };
     let (record, label) = (record_of(draft, message.uniqueness(), past), label_of(draft, id.uid, message.uniqueness()));
     let data = codec::encode(&Pointer::to(MessageId { origin: Place { log: *log, bucket: 0 }, uid: id.uid }));

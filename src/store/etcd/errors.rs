@@ -30,7 +30,11 @@ pub(super) fn denied(credentials: &Credentials) -> Error {
     Error::new(ErrorKind::PermissionDenied, cause)
 }
 
-pub(super) fn translate(error: &etcd_client::Error, credentials: &Credentials) -> Error {
+pub(super) fn translate(error: etcd_client::Error, credentials: &Credentials) -> Error {
+    explain(&error, credentials).caused_by(error)
+}
+
+fn explain(error: &etcd_client::Error, credentials: &Credentials) -> Error {
     let text = match error {
         etcd_client::Error::GRpcStatus(status) => status.message().trim_start_matches("etcdserver: ").to_owned(),
         other => other.to_string(),

@@ -69,7 +69,7 @@ impl Member {
             options = options.with_tls(identity.fold(trusting, TlsOptions::identity));
         }
         let client = etcd_client::Client::connect([host], Some(options)).await;
-        let client = client.map_err(|error| translate(&error, &credentials))?;
+        let client = client.map_err(|error| translate(error, &credentials))?;
         Ok(Self {
             kv: client.kv_client().max_decoding_message_size(MAX_REPLY_BYTES),
             watch: client.watch_client().max_decoding_message_size(MAX_REPLY_BYTES),
@@ -122,7 +122,7 @@ impl Member {
     }
 
     pub(super) fn translate(&self, error: etcd_client::Error) -> Error {
-        translate(&error, &self.credentials)
+        translate(error, &self.credentials)
     }
 
     pub(super) fn denied(&self) -> Error {

@@ -75,7 +75,7 @@ impl Access {
     pub(super) fn translate(&self, error: zk::Error) -> Error {
         use zk::Error::{AuthFailed, BadArguments, InvalidAcl, NoAuth, QuotaExceeded, Unimplemented};
         let who = &self.who;
-        let (kind, cause) = match error {
+        let (kind, cause) = match &error {
             // The server takes any digest login, and a wrong password is just another identity.
             NoAuth if self.is_digest => (
                 ErrorKind::PermissionDenied,
@@ -96,9 +96,9 @@ impl Access {
             ),
             QuotaExceeded => (ErrorKind::StoreFull, "has a quota on the root path, and it is used up".into()),
             Unimplemented | BadArguments(_) => (ErrorKind::Refused, format!("refused the request: {error}")),
-            _ => return Error::unavailable(format_args!("ZooKeeper: {error}")),
+            _ => return Error::unavailable(format_args!("ZooKeeper: {error}")).caused_by(error),
         };
-        Error::new(kind, format_args!("ZooKeeper {cause}"))
+        Error::new(kind, format_args!("ZooKeeper {cause}")).caused_by(error)
     }
 
     pub(super) async fn connect(
