@@ -27,6 +27,8 @@ mod common;
 mod shell;
 
 mod coordinating;
+#[cfg(target_os = "linux")]
+mod descendants;
 mod large;
 mod lifecycle;
 #[cfg(feature = "zookeeper")]
@@ -38,6 +40,7 @@ mod moving_in;
 mod operating;
 mod releases;
 mod schedules;
+mod shutdown;
 mod usage;
 mod web;
 mod working;

@@ -8,6 +8,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
+use crate::common::proxy::Proxy;
 use crate::common::{eventually, fresh_root, hosts, soon};
 
 pub struct Shell {
@@ -31,6 +32,14 @@ impl Shell {
 
     pub fn with_url(url: &str) -> Self {
         Self { url: url.to_owned(), dir: TempDir::new().unwrap() }
+    }
+
+    /// A proxy in front of the store, and the URL of this shell's root through that proxy.
+    pub async fn proxy(&self) -> (Proxy, String) {
+        let hosts = hosts(self.scheme());
+        let proxy = Proxy::to(hosts[0].clone()).await;
+        let url = self.url.replace(&hosts.join(","), &proxy.address);
+        (proxy, url)
     }
 
     pub fn scheme(&self) -> &str {
@@ -88,6 +97,11 @@ impl Shell {
     pub async fn await_lines(&self, file: &str, count: usize) -> Vec<String> {
         eventually(&format!("{file} has {count} lines"), async || self.lines(file).len() >= count).await;
         self.lines(file)
+    }
+
+    pub async fn await_text(&self, file: &str, text: &str) {
+        let has_text = async || String::from_utf8_lossy(&self.read(file)).contains(text);
+        eventually(&format!("{file} says {text:?}"), has_text).await;
     }
 
     pub fn write(&self, file: &str, contents: impl AsRef<[u8]>) {

@@ -6,6 +6,8 @@ use crate::shell::Shell;
 
 on_servers!(
     the_command_gets_the_payload_and_its_message,
+    a_command_has_its_whole_payload_before_it_starts,
+    the_command_gets_the_url_of_its_worker,
     a_failed_command_runs_again,
     a_command_that_cannot_start_stops_the_worker,
     a_signal_lets_the_command_finish,
@@ -34,6 +36,35 @@ async fn the_command_gets_the_payload_and_its_message(shell: Shell) {
     assert_eq!(shell.json("coordq stats endless --json").await[0]["dead"], 1);
     shell.ok("coordq work q --until-idle -- true").await;
     assert_eq!(shell.counts().await, [0, 0, 6]);
+}
+
+async fn a_command_has_its_whole_payload_before_it_starts(shell: Shell) {
+    let payload: Vec<u8> = (0..512 * 1024).map(|index| (index % 251) as u8).collect();
+    shell.write("large", &payload);
+    shell.ok("coordq publish q < large && coordq publish q < large && coordq publish q ''").await;
+    let no_folder = if cfg!(target_os = "linux") { "TMPDIR=/nonexistent" } else { "" };
+    let poll = &format!("{no_folder} coordq poll q -- cat /dev/stdin");
+    shell.ok(&format!("{poll} | cmp - large")).await;
+
+    // The worker is frozen before the command reads, so it cannot be feeding the command.
+    let job = "echo >> runs; until test -e go; do sleep 0.02; done; cat > copy; echo >> runs; sleep 100";
+    let worker = shell.start(&format!("coordq poll q -- sh -c '{job}'"));
+    shell.await_lines("runs", 1).await;
+    worker.signal(Signal::STOP);
+    shell.write("go", "");
+    shell.await_lines("runs", 2).await;
+    worker.signal(Signal::KILL);
+    assert!(shell.read("copy") == payload);
+    assert_eq!(shell.ok(poll).await, "");
+}
+
+async fn the_command_gets_the_url_of_its_worker(shell: Shell) {
+    shell.ok("seq 2 | coordq publish q --lines").await;
+    let job = "sh -c 'coordq get q $COORDQ_ID --json'";
+    let overridden = format!("url=$COORDQ_URL; COORDQ_URL=$url-other coordq --url $url work q --count 1 -- {job}");
+    assert_eq!(shell.json(&overridden).await[0]["payload"], "1");
+    let unset = format!("url=$COORDQ_URL; unset COORDQ_URL; coordq poll q --url $url -- {job}");
+    assert_eq!(shell.json(&unset).await[0]["payload"], "2");
 }
 
 async fn a_failed_command_runs_again(shell: Shell) {
@@ -97,7 +128,8 @@ async fn a_frozen_worker_cannot_settle_what_another_took_over(shell: Shell) {
 
     frozen.signal(Signal::CONT);
     crate::common::eventually("it finds out", async || shell.lines("log").concat().contains("given up for dead")).await;
-    assert!(shell.lines("log").concat().contains("claim is in doubt"));
+    shell.await_text("log", "claim is in doubt").await;
+    assert!(shell.lines("log").concat().contains("WARN unconfirmed"), "{:?}", shell.lines("log"));
     assert_eq!(shell.counts().await, [0, 1, 0]);
     shell.write("second", "");
     assert_eq!((successor.finish().await.code, shell.counts().await), (0, [0, 0, 1]));

@@ -4,18 +4,17 @@ mod adopt;
 mod amend;
 mod bench;
 mod bulk;
-mod child;
 mod config;
 mod consent;
 mod cron;
 mod digests;
 mod doctor;
+mod exec;
 mod existing;
 mod exit;
 mod export;
 mod filters;
 mod get;
-mod group;
 mod help;
 mod import;
 mod lines;
@@ -24,6 +23,7 @@ mod ls;
 mod maybe;
 mod message;
 mod options;
+mod outcomes;
 mod output;
 mod parse;
 mod poll;
@@ -31,6 +31,7 @@ mod progress;
 mod publish;
 mod publishing;
 mod remove;
+mod shutdown;
 mod signal;
 mod stats;
 mod subscribe;
@@ -39,7 +40,6 @@ mod text;
 mod topic;
 mod trace;
 mod transact;
-mod watchdog;
 mod web;
 mod work;
 mod workers;
@@ -52,6 +52,7 @@ use coordq::Client;
 use crate::exit::{Code, Exit, Result};
 use crate::log::Manner;
 use crate::output::Output;
+use crate::shutdown::{Limits, Shutdown};
 
 /// A work queue on ZooKeeper or etcd.
 #[derive(Parser)]
@@ -107,14 +108,27 @@ enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
-    #[command(name = watchdog::COMMAND, hide = true)]
-    Watchdog,
+}
+
+impl Command {
+    /// `None` for the commands that hold no messages, which see to signals themselves.
+    fn shutdown_limits(&self) -> Option<Limits> {
+        match self {
+            Self::Work(args) => Some(args.shutdown_limits()),
+            Self::Poll(args) => Some(args.shutdown_limits()),
+            Self::Subscribe(_) => Some(Limits::default()),
+            _ => None,
+        }
+    }
 }
 
 fn main() -> ExitCode {
+    #[cfg(unix)]
+    if let Some(code) = exec::supervisor::serve_if_asked() {
+        return code;
+    }
     let cli = help::with_examples(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
     let cli = match cli {
-        Ok(Cli { command: Command::Watchdog, .. }) => return watchdog::serve(),
         Ok(cli) => cli,
         Err(error) if text::without_passwords(&error.to_string()) == error.to_string() => error.exit(),
         Err(error) => {
@@ -127,20 +141,35 @@ fn main() -> ExitCode {
         Command::Subscribe(_) | Command::Web(_) => Manner::Lasting,
         _ => Manner::Brief,
     });
-    let outcome = tokio::runtime::Builder::new_current_thread().enable_all().build().map(|runtime| {
-        let outcome = runtime.block_on(run(cli));
-        // A read of stdin cannot be cancelled, and must not keep the process alive.
-        runtime.shutdown_background();
-        outcome
-    });
-    let code = outcome
-        .unwrap_or_else(|error| Err(Exit::io("cannot start", error)))
-        .map_or_else(Exit::report, |()| ExitCode::SUCCESS);
-    log::flush();
+    match tokio::runtime::Builder::new_current_thread().enable_all().build() {
+        Ok(runtime) => {
+            let code = runtime.block_on(run_and_report(cli));
+            // A read of stdin cannot be cancelled, and must not keep the process alive.
+            runtime.shutdown_background();
+            code
+        }
+        Err(error) => {
+            let code = Exit::io("cannot start", error).report();
+            log::flush();
+            code
+        }
+    }
+}
+
+async fn run_and_report(cli: Cli) -> ExitCode {
+    let shutdown = Shutdown::default();
+    if let Some(limits) = cli.command.shutdown_limits() {
+        shutdown.listen(limits);
+    }
+    let code = run(cli, &shutdown).await.map_or_else(Exit::report, |()| ExitCode::SUCCESS);
+    tokio::select! {
+        _ = tokio::task::spawn_blocking(log::flush) => {}
+        () = shutdown.must_exit() => {}
+    }
     code
 }
 
-async fn run(cli: Cli) -> Result {
+async fn run(cli: Cli, shutdown: &Shutdown) -> Result {
     let output = &mut Output::new(cli.json);
     if let Command::Completions { shell } = cli.command {
         let mut script = Vec::new();
@@ -166,12 +195,17 @@ async fn run(cli: Cli) -> Result {
         Command::Work(args) => args.prepare(Client::connect(&url))?,
         _ => Client::connect(&url),
     };
-    let client = &connect.propagate(trace::FromEnvironment::read()).await?;
+    let connect = connect.propagate(trace::FromEnvironment::read()).into_future();
+    let client = &match shutdown.begun.run_until_cancelled(connect).await {
+        Some(connected) => connected?,
+        None if matches!(cli.command, Command::Poll(_)) => return Err(poll::interrupted()),
+        None => return Ok(()),
+    };
     let outcome = match cli.command {
         Command::Publish(args) => args.run(client, output).await,
-        Command::Poll(args) => args.run(client, output).await,
-        Command::Subscribe(args) => args.run(client, output).await,
-        Command::Work(args) => args.run(client).await,
+        Command::Poll(args) => shutdown.bound(args.run(client, &url, shutdown, output)).await,
+        Command::Subscribe(args) => shutdown.bound(args.run(client, shutdown, output)).await,
+        Command::Work(args) => args.run(client, &url, shutdown).await,
         Command::Stats(args) => args.run(client, output).await,
         Command::Ls(args) => args.run(client, output).await,
         Command::Get(args) => args.run(client, output).await,
@@ -193,13 +227,15 @@ async fn run(cli: Cli) -> Result {
         Command::Delete(args) => args.run(client, output).await,
         Command::Export(args) => args.run(client, output).await,
         Command::Import(args) => args.run(client, output).await,
-        Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Web(_) | Command::Watchdog => {
-            Ok(())
-        }
+        Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Web(_) => Ok(()),
     };
     // What the command did stands, so this does not change its exit code.
-    if let Err(error) = client.close().await {
-        tracing::warn!("{error}");
+    match shutdown.overdue.run_until_cancelled(client.close()).await {
+        Some(Ok(())) => {}
+        Some(Err(error)) => tracing::warn!("{error}"),
+        None => {
+            tracing::warn!("closed without cleaning up, which other clients will do: the store did not answer in time")
+        }
     }
     outcome
 }

@@ -5,9 +5,10 @@ use std::time::Duration;
 
 use coordq::{Client, Delivery, Raw};
 
-use crate::child::{Failed, Program, Terms};
+use crate::exec::{Failed, Program, Terms};
 use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
+use crate::shutdown::{Limits, Shutdown};
 use crate::{existing, parse};
 
 /// Take one message, write its exact bytes to stdout, and ack it; exit with 3 if there is none
@@ -29,15 +30,17 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+    pub fn shutdown_limits(&self) -> Limits {
+        self.terms.shutdown_limits(Duration::ZERO)
+    }
+
+    pub async fn run(self, client: &Client, url: &str, shutdown: &Shutdown, output: &mut Output) -> Result {
         let queue = client.raw_queue(&self.queue)?.only_kinds(&self.kind)?;
-        let mut shutdown = std::pin::pin!(coordq::shutdown_signal());
-        let interrupted = || Exit::failed("interrupted");
         let take =
             async { if let Some(wait) = self.wait { queue.poll_timeout(wait).await } else { queue.poll().await } };
         let delivery = tokio::select! {
             biased;
-            () = &mut shutdown => return Err(interrupted()),
+            () = shutdown.begun.cancelled() => return Err(interrupted()),
             delivery = take => delivery?,
         };
         let Some(delivery) = delivery else {
@@ -45,13 +48,21 @@ impl Args {
             return Err(Exit::new(Code::NothingToDo, if is_paused { "the queue is paused" } else { "" }));
         };
         let has_result = self.terms.result;
+        let deal_with_it = async {
+            if self.command.is_empty() {
+                return write_out(&delivery, shutdown, output).await;
+            }
+            let program = Program::new(self.command, self.terms, client, url, shutdown).map_err(Failed::Blameless)?;
+            program.run(&delivery).await
+        };
         let outcome = tokio::select! {
             biased;
             () = delivery.lost() => Err(Failed::Blameless(Exit::failed(match delivery.is_cancelled() {
                 true => "stopped, because the message was cancelled",
                 false => "stopped, because the claim is in doubt",
             }))),
-            outcome = deal_with(client, &delivery, self.command, self.terms, shutdown, output) => outcome,
+            outcome = deal_with_it => outcome,
+            () = shutdown.forced.cancelled() => Err(Failed::Stopped),
         };
         match outcome {
             Ok(stdout) if has_result => Ok(delivery.ack_with(stdout).await?),
@@ -71,22 +82,16 @@ impl Args {
     }
 }
 
-async fn deal_with(
-    client: &Client,
-    delivery: &Delivery<Raw>,
-    command: Vec<OsString>,
-    terms: Terms,
-    stop: impl Future<Output = ()>,
-    output: &mut Output,
-) -> Result<Raw, Failed> {
-    if command.is_empty() {
-        output.delivery(delivery, b"");
-        let unwritten = |error| Failed::Blameless(Exit::io("cannot write to stdout, so the message stays", error));
-        return tokio::select! {
-            biased;
-            () = stop => Err(Failed::Stopped),
-            written = output.commit() => written.map(|()| Raw::default()).map_err(unwritten),
-        };
+pub fn interrupted() -> Exit {
+    Exit::failed("interrupted")
+}
+
+async fn write_out(delivery: &Delivery<Raw>, shutdown: &Shutdown, output: &mut Output) -> Result<Raw, Failed> {
+    output.delivery(delivery, b"");
+    let unwritten = |error| Failed::Blameless(Exit::io("cannot write to stdout, so the message stays", error));
+    tokio::select! {
+        biased;
+        () = shutdown.begun.cancelled() => Err(Failed::Stopped),
+        written = output.commit() => written.map(|()| Raw::default()).map_err(unwritten),
     }
-    Program::new(client, command, terms).map_err(Failed::Blameless)?.run(delivery, stop).await
 }

@@ -1,36 +1,39 @@
-//! Signals to a process group.
+//! The signals that ask the command to stop: SIGTERM, SIGINT (Ctrl-C) and SIGHUP.
 
-use std::time::Duration;
+use std::sync::LazyLock;
 
-pub const LOOK_AGAIN: Duration = Duration::from_millis(5);
+/// Whether the process was started with SIGHUP ignored, as by `nohup`. It is read before a handler replaces that setting.
+static IGNORES_HANGUP: LazyLock<bool> = LazyLock::new(ignores_hangup);
 
-#[derive(Clone, Copy, PartialEq)]
-pub enum Signal {
-    /// Only finds out whether any process is left.
-    None,
-    Terminate,
-    Kill,
-}
-
-/// Returns whether the group has any process.
-#[cfg(unix)]
-pub fn signal(group: i32, signal: Signal) -> bool {
-    use rustix::process::{self as system, Pid, kill_process_group, test_kill_process_group};
-    // Group 1 would mean every process.
-    let Some(group) = Pid::from_raw(group).filter(|_| group > 1) else { return false };
-    match signal {
-        Signal::None => test_kill_process_group(group),
-        // One that is stopped would not get it.
-        Signal::Terminate => {
-            kill_process_group(group, system::Signal::TERM).and(kill_process_group(group, system::Signal::CONT))
-        }
-        Signal::Kill => kill_process_group(group, system::Signal::KILL),
+/// Completes on any of the signals. From its first poll on, they no longer end the process by themselves.
+pub async fn shutdown_signal() {
+    tokio::select! {
+        biased;
+        () = coordq::shutdown_signal() => {}
+        () = hangup(), if !*IGNORES_HANGUP => {}
     }
-    .is_ok()
 }
 
-/// There are no groups, and the command itself is killed when it is dropped.
-#[cfg(not(unix))]
-pub fn signal(_: i32, _: Signal) -> bool {
-    false
+async fn hangup() {
+    #[cfg(unix)]
+    if let Ok(mut hangups) = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::hangup())
+        && hangups.recv().await.is_some()
+    {
+        return;
+    }
+    std::future::pending().await
+}
+
+/// Asking with `sigaction` would need `unsafe`.
+fn ignores_hangup() -> bool {
+    const HANGUP_BIT: u128 = 1;
+    let status = std::fs::read("/proc/self/status").unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let ignored = status.lines().find_map(|line| u128::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    ignored.map_or_else(child_survives_hangup, |ignored| ignored & HANGUP_BIT != 0)
+}
+
+/// For systems that have no /proc. A child inherits the signals that its parent ignores.
+fn child_survives_hangup() -> bool {
+    std::process::Command::new("/bin/sh").args(["-c", "kill -HUP $$"]).status().is_ok_and(|status| status.success())
 }

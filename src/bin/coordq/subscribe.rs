@@ -7,6 +7,7 @@ use futures::stream::FuturesUnordered;
 use crate::existing;
 use crate::exit::{Exit, Result};
 use crate::output::{Destination, Output, STALLED_READER, quiet_if_closed, reader_gone};
+use crate::shutdown::Shutdown;
 
 /// Messages that are there at once share a write and a sync.
 const BATCH: usize = 1024;
@@ -32,33 +33,37 @@ pub struct Args {
 }
 
 impl Args {
-    pub async fn run(self, client: &Client, output: &mut Output) -> Result {
+    pub async fn run(self, client: &Client, shutdown: &Shutdown, output: &mut Output) -> Result {
         if output.destination == Destination::Pipe && !self.auto_ack {
             return Err(Exit::usage(
                 "stdout is a pipe, which cannot confirm what its reader has used; \
                  pass --auto-ack to ack each message once it is written, or use `coordq work`",
             ));
         }
-        let mut subscribe = existing::or_new(client, &self.queue).await?.only_kinds(&self.kind)?.subscribe();
-        if let Some(count) = self.count {
-            subscribe = subscribe.limit(count);
-        }
-        if self.until_empty {
-            subscribe = subscribe.until_empty();
-        }
-        let mut shutdown = std::pin::pin!(async {
+        let mut stop = std::pin::pin!(async {
             tokio::select! {
-                () = coordq::shutdown_signal() => {}
-                () = reader_gone() => {}
+                () = shutdown.begun.cancelled() => {}
+                () = reader_gone() => shutdown.begun.cancel(),
             }
         });
+        let subscribe = async {
+            let mut subscribe = existing::or_new(client, &self.queue).await?.only_kinds(&self.kind)?.subscribe();
+            if let Some(count) = self.count {
+                subscribe = subscribe.limit(count);
+            }
+            if self.until_empty {
+                subscribe = subscribe.until_empty();
+            }
+            Ok::<_, Exit>(subscribe.await?)
+        };
+        let Some(subscription) = shutdown.begun.run_until_cancelled(subscribe).await else { return Ok(()) };
+        let mut batches = subscription?.ready_chunks(BATCH);
         output.start_on_a_fresh_line();
-        let mut batches = subscribe.await?.ready_chunks(BATCH);
         let mut acks = FuturesUnordered::new();
         loop {
             let batch = tokio::select! {
                 biased;
-                () = &mut shutdown => break,
+                () = &mut stop => break,
                 Some(outcomes) = acks.next() => {
                     warn_of_lost_acks(outcomes);
                     continue;
@@ -74,7 +79,7 @@ impl Args {
             let (written, is_stopping) = tokio::select! {
                 biased;
                 written = &mut write => (Some(written), false),
-                () = &mut shutdown => (tokio::time::timeout(STALLED_READER, write).await.ok(), true),
+                () = &mut stop => (tokio::time::timeout(STALLED_READER, write).await.ok(), true),
             };
             if let Some(Ok(())) = written {
                 acks.push(join_all(batch.into_iter().map(Delivery::ack)));

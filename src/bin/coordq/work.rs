@@ -2,32 +2,31 @@
 
 use std::ffi::OsString;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
-use coordq::{Client, Connect, Failure, Job, Raw, Worker, shutdown_signal};
+use coordq::{Client, Connect, Failure, Job, Raw, Worker};
 use futures::TryFutureExt;
-use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::child::{Failed, Program, Terms};
+use crate::exec::{Failed, Program, Terms};
 use crate::exit::{Exit, Result};
 use crate::maybe::Maybe;
+use crate::outcomes::Outcomes;
 use crate::output::reader_gone;
+use crate::shutdown::{Limits, SAME_REQUEST, Shutdown};
 use crate::{existing, parse, telemetry};
 
-/// For a command to be seen to have died of SIGKILL.
-const LAST_GASP: Duration = Duration::from_millis(400);
-
 const ABOUT_THE_COMMAND: &str = "\
-CMD runs with no shell. The payload is its stdin, and COORDQ_ID, COORDQ_ATTEMPT, COORDQ_TOKEN, COORDQ_QUEUE, COORDQ_KIND, \
-COORDQ_KEY, COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set, and TRACEPARENT if it was published in a trace. Exit code 0 completes the message, 65 makes it dead, and any other \
-spends an attempt, with the end of its stderr as the error. Its process group gets SIGTERM and then SIGKILL if its time is \
-up, its message is cancelled, its claim is in doubt or the worker dies. A line of stderr that begins with `coordq-progress:` \
-is shown by `coordq get`.
+CMD runs with no shell. The payload is its stdin, and COORDQ_URL, COORDQ_ID, COORDQ_ATTEMPT, COORDQ_TOKEN, COORDQ_QUEUE, \
+COORDQ_KIND, COORDQ_KEY, COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set, and TRACEPARENT if it was published in a \
+trace. Exit code 0 completes the message, 65 makes it dead, and any other spends an attempt, with the end of its stderr as \
+the error. CMD and all that it has started get SIGTERM and then SIGKILL when it exits, its time is up, its message is \
+cancelled, its claim is in doubt or the worker dies. A line of stderr that begins with `coordq-progress:` is shown by \
+`coordq get`.
 
-A line for each message goes to stderr, as JSON with --json. A first SIGTERM or Ctrl-C lets running commands finish, and a \
-second ends them at once.";
+A line for each message goes to stderr, as JSON with --json. SIGTERM, SIGHUP or Ctrl-C lets running commands finish, and \
+releases the messages of those that fail. A second SIGTERM or Ctrl-C ends them at once.";
 
 /// Run a command for each message
 #[derive(clap::Args)]
@@ -64,7 +63,7 @@ pub struct Args {
     /// Rest this long after each command
     #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
     pause: Option<Duration>,
-    /// How long running commands get to finish after a signal
+    /// How long running commands get to finish after a signal; the worker exits within 2s of that
     #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = parse::duration)]
     shutdown_timeout: Duration,
     /// The command and its arguments
@@ -80,18 +79,25 @@ impl Args {
         Ok(connect.maybe(self.name.as_deref(), Connect::name))
     }
 
-    pub async fn run(self, client: &Client) -> Result {
+    pub fn shutdown_limits(&self) -> Limits {
+        self.terms.shutdown_limits(self.shutdown_timeout)
+    }
+
+    pub async fn run(self, client: &Client, url: &str, shutdown: &Shutdown) -> Result {
         if let Some(address) = self.listen {
             telemetry::serve(address, client.clone()).await?;
         }
-        let queue = existing::or_new(client, &self.queue).await?.only_kinds(&self.kind)?;
-        let takes_stdout = self.terms.takes_stdout();
-        let (has_result, ending) = (self.terms.result, self.terms.kill_after.saturating_add(LAST_GASP));
-        let (fatal, mut fatal_seen) = watch::channel(None);
+        let Some(queue) = shutdown.begun.run_until_cancelled(existing::or_new(client, &self.queue)).await else {
+            return Ok(());
+        };
+        let queue = queue?.only_kinds(&self.kind)?;
+        let (takes_stdout, has_result) = (self.terms.takes_stdout(), self.terms.result);
+        let longest_shutdown = self.shutdown_limits().longest_shutdown();
         let shift = Arc::new(Shift {
-            program: Program::new(client, self.command, self.terms)?,
-            fatal,
-            time_is_up: CancellationToken::new(),
+            program: Program::new(self.command, self.terms, client, url, shutdown)?,
+            outcomes: Outcomes::default(),
+            shutdown: shutdown.clone(),
+            fatal: OnceLock::new(),
         });
         let run = {
             let shift = shift.clone();
@@ -102,8 +108,7 @@ impl Args {
             false => client.worker().handle(&queue, move |job| run(job).map_ok(drop)),
         };
         // The library would drop a handler at its time limits, which leaves a command no time after SIGTERM.
-        worker =
-            worker.concurrency(self.concurrency.into()).shutdown_timeout(self.shutdown_timeout.saturating_add(ending));
+        worker = worker.concurrency(self.concurrency.into()).shutdown_timeout(longest_shutdown);
         worker = worker
             .maybe(self.count, Worker::limit)
             .maybe(self.backoff, Worker::backoff)
@@ -113,95 +118,66 @@ impl Args {
         } else if self.until_idle {
             worker = worker.stop_when_idle();
         }
-
-        let stopping = CancellationToken::new();
-        let wind_down = async {
-            let why = tokio::select! {
-                () = shutdown_signal() => "stopping; running commands may finish, unless you signal again",
-                () = reader_gone(), if !takes_stdout => "stopping, because nothing reads stdout any more",
-                Ok(()) = fatal_seen.changed() => "stopping, because the command cannot start",
-            };
-            tracing::info!(running = shift.program.groups.count(), "{why}");
-            stopping.cancel();
-            tokio::time::sleep(self.shutdown_timeout).await;
-            shift.time_is_up.cancel();
-            std::future::pending().await
-        };
-        let second_signal = async {
-            shutdown_signal().await;
-            shutdown_signal().await;
-            shift.program.groups.count()
-        };
-        let log = tokio::select! {
-            log = worker.run_until(stopping.cancelled()) => log?,
-            never = wind_down => never,
-            running = second_signal => return Err(Exit::failed(format_args!("stopped at once, and released the messages that were running ({running})"))),
-        };
-        tracing::info!(
-            completed = log.processed - log.failed,
-            failed = log.failed,
-            released = log.cancelled,
-            "stopped"
-        );
-        shift.fatal.borrow().clone().map_or(Ok(()), Err)
+        shift.work(worker, takes_stdout).await
     }
 }
 
 /// What the runs of one worker share.
 struct Shift {
     program: Program,
+    outcomes: Outcomes,
+    shutdown: Shutdown,
     /// Why the worker must stop.
-    fatal: watch::Sender<Option<Exit>>,
-    time_is_up: CancellationToken,
+    fatal: OnceLock<Exit>,
 }
 
 impl Shift {
-    async fn run(self: Arc<Self>, job: Job<Raw>) -> Result<Raw, Failure> {
-        let mut line = LogLine {
-            job: &job,
-            since: Instant::now(),
-            outcome: "released",
-            error: Some("its claim is in doubt, or a second signal came".into()),
-        };
-        let returned;
-        (line.outcome, line.error, returned) = match self.program.run(&job, self.time_is_up.cancelled()).await {
-            Ok(stdout) => ("completed", None, Ok(stdout)),
-            Err(Failed::Attempt(error)) => (
-                if job.attempt() < job.max_attempts() { "retrying" } else { "dead" },
-                Some(error.clone()),
-                Err(error.into()),
-            ),
-            Err(Failed::Permanently(error)) => ("dead", Some(error.clone()), Err(Failure::permanent(error))),
-            Err(Failed::Stopped) => ("released", Some("the worker is stopping".into()), Err(Failure::release())),
-            Err(Failed::Blameless(exit)) => {
-                self.fatal.send_replace(Some(exit.clone()));
-                ("released", Some(exit.message), Err(Failure::release()))
+    async fn work(&self, worker: Worker, takes_stdout: bool) -> Result {
+        let (shutdown, worker) = (&self.shutdown, worker.run_until(self.shutdown.begun.cancelled()));
+        let has_stopped = CancellationToken::new();
+        let work = async {
+            let _stopped_on_return = has_stopped.drop_guard_ref();
+            tokio::select! {
+                biased;
+                outcome = shutdown.bound(worker.map_err(Exit::from)) => outcome.map(drop),
+                () = shutdown.forced.cancelled() => Err(Exit::failed("stopped at once, because a second signal came")),
             }
         };
-        returned
+        let announce_stop = async {
+            let why = tokio::select! {
+                biased;
+                () = shutdown.begun.cancelled() => match self.fatal.get() {
+                    Some(_) => "stopping, because the command cannot start",
+                    None => "stopping; running commands may finish, unless you signal again",
+                },
+                () = reader_gone(), if !takes_stdout => "stopping, because nothing reads stdout any more",
+                () = has_stopped.cancelled() => return,
+            };
+            let running = self.program.running();
+            shutdown.begun.cancel();
+            // Whoever signals again on seeing this line must not be taken for an echo of the first signal.
+            tokio::time::sleep(SAME_REQUEST).await;
+            tracing::info!(running, "{why}");
+        };
+        let (outcome, ()) = tokio::join!(work, announce_stop);
+        self.outcomes.finish(shutdown).await;
+        outcome.and(self.fatal.get().cloned().map_or(Ok(()), Err))
     }
-}
 
-/// Is written when it is dropped, so a run that is cancelled has one too.
-struct LogLine<'a> {
-    job: &'a Job<Raw>,
-    since: Instant,
-    outcome: &'static str,
-    error: Option<String>,
-}
-
-impl Drop for LogLine<'_> {
-    fn drop(&mut self) {
-        if self.job.is_cancelled() {
-            (self.outcome, self.error) = ("dead", Some("it was cancelled".into()));
-        }
-        let (job, outcome, took_ms) = (self.job, self.outcome, self.since.elapsed().as_millis() as u64);
-        let (queue, id, kind, title, attempt) = (job.queue(), job.id(), job.kind(), job.title(), job.attempt());
-        match self.error.as_deref() {
-            None => tracing::info!(queue, %id, kind, title, attempt, took_ms, "{outcome}"),
-            Some(error) => {
-                tracing::warn!(queue, %id, kind, title, attempt, max_attempts = job.max_attempts(), took_ms, error, "{outcome}")
+    async fn run(self: Arc<Self>, job: Job<Raw>) -> Result<Raw, Failure> {
+        let run_end = self.outcomes.follow(&job, &self.shutdown);
+        let (error, returned) = match self.program.run(&job).await {
+            Ok(stdout) => (None, Ok(stdout)),
+            Err(Failed::Attempt(error)) => (Some(error.clone()), Err(error.into())),
+            Err(Failed::Permanently(error)) => (Some(error.clone()), Err(Failure::permanent(error))),
+            Err(Failed::Stopped) => (Some("the worker is stopping".into()), Err(Failure::release())),
+            Err(Failed::Blameless(exit)) => {
+                self.fatal.get_or_init(|| exit.clone());
+                self.shutdown.begun.cancel();
+                (Some(exit.message), Err(Failure::release()))
             }
-        }
+        };
+        let _ = run_end.send(error);
+        returned
     }
 }
