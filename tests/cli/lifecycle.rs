@@ -50,7 +50,8 @@ async fn a_failing_command_runs_out_of_attempts_and_can_be_retried(shell: Shell)
 }
 
 async fn a_publisher_can_wait_for_the_result(shell: Shell) {
-    let job = "sh -c 'x=$(cat); case $x in bad) exit 65;; big) head -c 600000 /dev/zero;; *) sleep 100 > /dev/null & echo $! >> left; echo $x$x;; esac'";
+    let job =
+        "sh -c 'x=$(cat); case $x in bad) exit 65;; big) head -c 600000 /dev/zero;; *) sleep 100 & echo $x$x;; esac'";
     shell.fails("coordq publish q x --title t --wait --timeout 100ms", 4, "time was up").await;
     shell.fails("coordq poll q --timeout 100ms -- sleep 100", 1, "timed out after 100ms").await;
     shell.ok("coordq poll q --wait 50s --result -- cat").await;
@@ -64,7 +65,7 @@ async fn a_publisher_can_wait_for_the_result(shell: Shell) {
     let id = shell.ok("coordq publish q c --hold --header a=b=c").await;
     shell.fails(&format!("coordq await q --timeout 100ms {id}"), 4, "time was up").await;
     shell.ok(&format!("coordq unhold q {id}")).await;
-    assert_eq!(shell.ok(&format!("coordq await q {} && kill $(cat left)", id.trim())).await, "cc\n");
+    assert_eq!(shell.ok(&format!("coordq await q {}", id.trim())).await, "cc\n");
     let done = shell.json(&format!("coordq get q --json {id}")).await.remove(0);
     assert_eq!(
         [&done["state"], &done["result"], &done["headers"]],

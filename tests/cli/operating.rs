@@ -30,8 +30,9 @@ async fn stats_can_be_watched_and_workers_listed(shell: Shell) {
     assert_eq!(watcher.finish().await.code, 0);
 
     let url = r#"--url "$COORDQ_URL?session_timeout=3s&orphan_grace=1h""#;
-    let worker =
-        shell.start(&format!("coordq {url} work q --name night -- sh -c 'echo $PPID > pid; sleep 100' 2> log"));
+    let worker = shell.start(&format!(
+        "coordq {url} work q --name night -- sh -c 'echo $(ps -o ppid= -p $PPID) > pid; sleep 100' 2> log"
+    ));
     let pid: u64 = shell.await_lines("pid", 1).await[0].parse().unwrap();
     let listed = shell.json("coordq workers q --json").await.remove(0);
     let facts = ["name", "pid", "state", "queues", "messages"].map(|field| &listed[field]);

@@ -2,11 +2,12 @@
 //!
 //! Each line of `tests/data/format-1.txt` is a path and, after a space, the node's data with bytes escaped as in a URL.
 //! A message's name ends in `.N`, and its lock's in the same, where N is the store's to choose.
-//! Waiting messages are named in full by other nodes, so `format-1-waiting.txt` has the memory store's numbers.
+//! Waiting messages are named in full by other nodes, so the other trees have the memory store's numbers.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use futures::TryStreamExt;
 use percent_encoding::percent_decode_str;
 
 use super::site::{Kind, Site, drain, text};
@@ -129,4 +130,25 @@ async fn a_tree_of_format_1_with_waiting_messages_opens_whole() {
     let expected = (0..35).map(|n| n.to_string()).chain(["child".into()]);
     assert_eq!(drain(&queue).await, Vec::from_iter(expected));
     assert!(queue.get(running.id).await.unwrap().unwrap().is_cancelled);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tree_of_format_1_with_checked_ids_and_tombstones_opens_whole() {
+    let site = Site::new(Kind::Memory).await;
+    load(&site, include_str!("../data/format-1-tombstones.txt")).await;
+    let queue = site.queue().await;
+    let [completed, removed, evicted] =
+        ["r4-0-x772vx33f35hkry2", "r4-0-x772vx33f363kme3", "r4-0-x772vx33f36nkfy4"].map(|id| id.parse().unwrap());
+    assert_eq!(queue.client.audit().await.unwrap(), []);
+    assert!(queue.publish("keyed").key("k").unique(crate::Unique::UntilEnded).await.unwrap().is_duplicate());
+
+    queue.publish("fine").after([completed]).await.unwrap();
+    queue.publish("second orphan").after([removed]).await.unwrap();
+    let gap = queue.publish("gap").after([evicted]).await.unwrap().id();
+    assert_eq!(queue.parent_results(gap).try_next().await.unwrap_err().kind(), crate::ErrorKind::ResultMissing);
+    queue.list().unhold().try_collect::<Vec<_>>().await.unwrap();
+    let mut run = drain(&queue).await;
+    run.sort();
+    assert_eq!(run, ["fine", "gap", "held", "keyed"]);
+    assert_eq!(queue.stats().await.unwrap().dead, 2);
 }

@@ -153,7 +153,7 @@ pub async fn change_all(
     output: &mut Output,
 ) -> Result<u64> {
     let (progress, mut count) = (Progress::counting(done, total), 0);
-    let mut changes = changes.take_until(Box::pin(coordq::shutdown_signal()));
+    let mut changes = changes.take_until(Box::pin(crate::signal::shutdown_signal()));
     while let Some(change) = changes.next().await {
         change.map_err(|error| Exit::from(error).and(format_args!("{count} were {done} before that")))?;
         count += 1;

@@ -22,10 +22,10 @@ pub struct Args {
     #[arg(long, value_name = "N", requires = "reap")]
     limit: Option<u64>,
     /// The longest to go on for [default: 1s]
-    #[arg(long, value_name = "DURATION", requires = "reap", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "reap", value_parser = parse::duration)]
     max_time: Option<Duration>,
     /// Take no younger digest for an orphan [default: 1m]
-    #[arg(long, value_name = "DURATION", requires = "reap", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "reap", value_parser = parse::duration)]
     min_age: Option<Duration>,
 }
 

@@ -27,7 +27,7 @@ pub struct Await {
     #[command(flatten)]
     one: One,
     /// Give up after this long, and exit with 4
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     timeout: Option<Duration>,
 }
 
@@ -133,7 +133,7 @@ pub async fn print_outcome(
     let outcome = tokio::select! {
         outcome = queue.outcome(id) => outcome?,
         () = tokio::time::sleep(timeout.unwrap_or(Duration::MAX)) => return Err(unfinished("the time was up")),
-        () = coordq::shutdown_signal() => return Err(unfinished("interrupted")),
+        () = crate::signal::shutdown_signal() => return Err(unfinished("interrupted")),
     };
     match &outcome {
         Outcome::Completed(message) | Outcome::Dead(message) if output.is_json => output.json(&object(message)),

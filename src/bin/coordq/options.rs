@@ -22,7 +22,7 @@ pub struct Traits {
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse::pair)]
     pub header: Vec<(String, String)>,
     /// Start no attempt later than this after publishing; it becomes dead instead
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     pub expires_in: Option<Duration>,
     /// How often it may fail before it is dead [default: the queue's setting]
     #[arg(long, value_name = "N")]
@@ -37,7 +37,7 @@ pub struct Options {
     #[command(flatten)]
     pub traits: Traits,
     /// Make it ready only after this long, such as 90s or 1h30m
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     pub delay: Option<Duration>,
     /// Make it ready at this time: RFC 3339, or local if it has no zone
     #[arg(long, value_name = "TIME", conflicts_with = "delay", value_parser = parse::time)]
@@ -56,7 +56,7 @@ pub struct Options {
     #[arg(long)]
     pub replace: bool,
     /// If the queue or the store is full, wait this long for room
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     pub wait_for_room: Option<Duration>,
 }
 

@@ -17,7 +17,7 @@ pub struct Args {
     /// The queue
     queue: String,
     /// Wait this long for a message, such as 30s, making the queue if need be
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     wait: Option<Duration>,
     /// Take only this kind; can be given more than once
     #[arg(long)]

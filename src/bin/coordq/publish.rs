@@ -44,7 +44,7 @@ pub struct Args {
     #[arg(long)]
     wait: bool,
     /// Give up waiting after this long, and exit with 4; the message stays
-    #[arg(long, value_name = "DURATION", requires = "wait", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "wait", value_parser = parse::duration)]
     timeout: Option<Duration>,
 }
 

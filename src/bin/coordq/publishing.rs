@@ -56,7 +56,7 @@ pub async fn publish_lines<R, F: Future<Output = Outcomes<R>>>(
     let mut batches = std::pin::pin!(stream::unfold(stdin_lines(), read));
     let (mut in_flight, mut lines_in_flight) = (FuturesOrdered::new(), 0);
     let (mut report, mut is_reading) = (Report::default(), true);
-    let mut interrupt = std::pin::pin!(coordq::shutdown_signal());
+    let mut interrupt = std::pin::pin!(crate::signal::shutdown_signal());
     // On a terminal, the ids show the progress.
     let progress = (output.destination != Destination::Terminal).then(|| Progress::counting("lines published", None));
     while is_reading || !in_flight.is_empty() {

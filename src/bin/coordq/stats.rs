@@ -40,7 +40,7 @@ pub struct Args {
     #[arg(long)]
     watch: bool,
     /// How often
-    #[arg(long, value_name = "DURATION", default_value = "1s", requires = "watch", value_parser = parse::positive_duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, default_value = "1s", requires = "watch", value_parser = parse::positive_duration)]
     interval: Duration,
     /// Stop after counting this many times
     #[arg(long, value_name = "N", requires = "watch")]
@@ -58,7 +58,7 @@ impl Args {
         }
         tokio::select! {
             watched = self.watch(client, output) => watched,
-            () = coordq::shutdown_signal() => Ok(()),
+            () = crate::signal::shutdown_signal() => Ok(()),
         }
     }
 

@@ -58,13 +58,13 @@ pub struct Args {
     #[command(flatten)]
     terms: Terms,
     /// Wait this long before each retry, in place of the queue's growing back-off
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     backoff: Option<Duration>,
     /// Rest this long after each command
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     pause: Option<Duration>,
     /// How long running commands get to finish after a signal; the worker exits within 2s of that
-    #[arg(long, value_name = "DURATION", default_value = "25s", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, default_value = "25s", value_parser = parse::duration)]
     shutdown_timeout: Duration,
     /// The command and its arguments
     #[arg(last = true, required = true, value_name = "CMD")]

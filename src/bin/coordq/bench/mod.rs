@@ -35,13 +35,13 @@ pub struct Args {
     #[arg(long, value_name = "Q", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..=1000))]
     queues: u16,
     /// How long each handler sleeps in the drain
-    #[arg(long, value_name = "DURATION", default_value = "0s", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, default_value = "0s", value_parser = parse::duration)]
     handler: Duration,
     /// How many handlers each worker runs at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     concurrency: u16,
     /// Also leave the workers idle for this long, and report their use of the processor and the store's writes
-    #[arg(long, value_name = "DURATION", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     idle: Option<Duration>,
     /// Also time the other ways to publish and consume, each feature, inspection and recovery
     #[arg(long, conflicts_with = "queues")]
@@ -63,7 +63,7 @@ impl Args {
         let load = Load { args: self, clients, queues, payload: vec![b'x'; self.bytes as usize] };
         let measured = tokio::select! {
             biased;
-            () = coordq::shutdown_signal() => Err(Exit::failed("interrupted")),
+            () = crate::signal::shutdown_signal() => Err(Exit::failed("interrupted")),
             measured = self.measure(&load, url) => measured,
         };
         let mut tidied = Ok(());

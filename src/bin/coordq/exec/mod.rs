@@ -48,10 +48,10 @@ const LOOK_AGAIN: Duration = Duration::from_millis(5);
 #[derive(clap::Args)]
 pub struct Terms {
     /// End CMD if it runs for longer, which spends an attempt
-    #[arg(long, value_name = "DURATION", requires = "command", value_parser = parse::positive_duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "command", value_parser = parse::positive_duration)]
     timeout: Option<Duration>,
     /// How long CMD has between SIGTERM and SIGKILL, but 0.1s after a cancel or a lost claim; a shutdown may take longer by as much [default: 2s, and 1s in a shutdown]
-    #[arg(long, value_name = "DURATION", requires = "command", value_parser = parse::duration)]
+    #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "command", value_parser = parse::duration)]
     kill_after: Option<Duration>,
     /// Store CMD's stdout as the message's result; one of over 512 KiB makes the message dead
     #[arg(long, requires = "command")]

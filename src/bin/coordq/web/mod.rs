@@ -90,7 +90,7 @@ impl Args {
         output.flush().await?;
         let served = tokio::select! {
             served = axum::serve(listener, routes) => served.map_err(|error| Exit::io("cannot serve", error)),
-            () = coordq::shutdown_signal() => Ok(()),
+            () = crate::signal::shutdown_signal() => Ok(()),
         };
         let _ = client.close().await.inspect_err(|error| tracing::warn!("{error}"));
         served
