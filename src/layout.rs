@@ -8,6 +8,7 @@
 //!     totals                        the counts of lanes that are gone
 //!     totals/GROUP-TIME-RANDOM      tombstones: messages removed before they completed, or whose results are gone
 //!     totals/horizon                up to which buckets the tombstones have been forgotten
+//!     totals/source-GENERATION      an export of that queue has been imported
 //!     reaper                        where the last pass over the digests stopped
 //!     LOG                           rN (ready, priority N), scheduled, retrying, held, dead, completed or waiting;
 //!                                   holds the number of its open bucket
@@ -277,6 +278,11 @@ impl Generation {
     /// Under a node that every queue has and no earlier release lists, so that none takes them for foreign.
     pub(crate) fn tombstones(self) -> Path {
         self.totals()
+    }
+
+    /// Says that the queue has imported an export of `source`, and so may have had ids with that queue's check.
+    pub(crate) fn import_source(self, source: Generation) -> Path {
+        self.totals().join(&format!("source-{source}"))
     }
 
     pub(crate) fn horizon(self) -> Path {

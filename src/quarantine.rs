@@ -13,6 +13,8 @@ use crate::sync::Lock;
 /// After a try at running alone has failed, no other is waited for until this many times its patience has passed. So a
 /// consumer that always holds several messages spends most of its time working.
 const REST: u32 = 8;
+/// For a message that was claimed just before the quarantine closed.
+const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 
 #[derive(Default)]
 pub(crate) struct Quarantine {
@@ -44,18 +46,28 @@ impl Quarantine {
         self.state.locked().enter().then(|| Running(self.clone()))
     }
 
-    pub(crate) async fn enter(self: &Arc<Self>) -> Running {
+    /// Completes when no message is running alone, or waiting to.
+    pub(crate) async fn opened(&self) {
+        if self.state.locked().is_closed {
+            let _waiting = Waiting::at(self);
+            self.until(|state| !state.is_closed).await;
+        }
+    }
+
+    /// `None` if the quarantine stays closed for so long that another consumer had better have the message.
+    pub(crate) async fn enter(self: &Arc<Self>) -> Option<Running> {
+        self.enter_with(|_| {}).await
+    }
+
+    async fn enter_with(self: &Arc<Self>, then: impl Fn(&mut State)) -> Option<Running> {
         let _waiting = Waiting::at(self);
-        self.until(State::enter).await;
-        Running(self.clone())
+        timeout(LONGEST_WAIT, self.until(|state| state.enter().then(|| then(state)).is_some())).await.ok()?;
+        Some(Running(self.clone()))
     }
 
     /// Stops other messages from starting, and waits up to `patience` for those that are running to end.
-    pub(crate) async fn enter_alone(self: &Arc<Self>, patience: Duration) -> (Running, Option<Alone>) {
-        let waiting = Waiting::at(self);
-        self.until(|state| state.enter() && state.close()).await;
-        let (running, alone) = (Running(self.clone()), Alone(self.clone()));
-        drop(waiting);
+    pub(crate) async fn enter_alone(self: &Arc<Self>, patience: Duration) -> Option<(Running, Option<Alone>)> {
+        let (running, alone) = (self.enter_with(|state| state.is_closed = true).await?, Alone(self.clone()));
         let is_futile = |(at, tried): (Instant, Duration)| patience <= tried && at.elapsed() < tried * REST;
         let may_wait = !self.state.locked().failed.is_some_and(is_futile);
         let others_end =
@@ -64,7 +76,7 @@ impl Quarantine {
         if may_wait && !is_alone {
             self.state.locked().failed = Some((Instant::now(), patience));
         }
-        (running, is_alone.then_some(alone))
+        Some((running, is_alone.then_some(alone)))
     }
 
     /// For a message that is running, if it is the only one.

@@ -18,7 +18,7 @@ use crate::upkeep::{ReapLimits, Reaped, reap, sorted_names};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DigestInfo {
-    /// A hash of the title, or of the kind and payload.
+    /// A hash of the title, or of the kind, payload, key and parents.
     pub digest: String,
     /// The message that it stands for.
     pub id: MessageId,
@@ -26,6 +26,7 @@ pub struct DigestInfo {
     pub made_at: SystemTime,
     /// When it lapses, if it is [for a period](crate::Unique::For).
     pub expires_at: Option<SystemTime>,
+    pub(super) is_scoped: bool,
 }
 
 impl<T> Queue<T> {
@@ -66,7 +67,7 @@ async fn read_shard(ctx: &Context, shard: &Path) -> Result<Vec<DigestInfo>> {
                 continue;
             };
             let (made_at, expires_at) = (time_from_ms(pointer.made_at_ms), pointer.expires_at_ms.map(time_from_ms));
-            digests.push(DigestInfo { digest: name.clone(), id, made_at, expires_at });
+            digests.push(DigestInfo { digest: name.clone(), id, made_at, expires_at, is_scoped: pointer.is_scoped });
         }
     }
     Ok(digests)

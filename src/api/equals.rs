@@ -9,9 +9,12 @@ use crate::context::Context;
 use crate::error::Result;
 use crate::layout::Log;
 use crate::lookup::{Located, locate};
+use crate::message::tombstone::Loss;
 use crate::message::transition::Supersedes;
 use crate::message::{Lock, MessageId, Pointer, Stored};
 use crate::store::{Freshness, Path};
+use crate::token::Generation;
+use crate::tombstones::Tombstones;
 use crate::upkeep::{Helper, free_if_expired};
 
 /// A consumer hands back what it has claimed ahead and not started within 2 s.
@@ -51,7 +54,7 @@ async fn contest_until(helper: Helper<'_>, digest: &Path, replaces: bool, deadli
     if free_if_expired(helper, id, &pointer).await? {
         return Box::pin(contest_until(helper, digest, replaces, deadline)).await;
     }
-    if !replaces {
+    if !replaces && !pointer.has_expired_message(ctx.env.now_ms()) {
         return Ok(Contest::Duplicate(id));
     }
     let has_digest = |message: &Stored| match pointer.expires_at_ms {
@@ -59,7 +62,15 @@ async fn contest_until(helper: Helper<'_>, digest: &Path, replaces: bool, deadli
         Some(_) => message.log() != Log::Completed,
         None => message.digest().is_some() && !message.has_ended(),
     };
+    let is_for_a_period = pointer.expires_at_ms.is_some();
     Ok(match locate(&*ctx.store, queue, id).await? {
+        Some(Located { message, .. })
+            if is_for_a_period && message.log() == Log::Dead && message.record.has_expired(ctx.env.now_ms()) =>
+        {
+            won(None)
+        }
+        None if is_for_a_period && was_removed(ctx, queue, id).await? => won(None),
+        _ if !replaces => Contest::Duplicate(id),
         Some(Located { message, is_locked: false }) if has_digest(&message) => won(Some(message)),
         Some(Located { message, is_locked: true })
             if Instant::now() < deadline && may_be_unstarted(ctx, &message).await? =>
@@ -71,6 +82,10 @@ async fn contest_until(helper: Helper<'_>, digest: &Path, replaces: bool, deadli
         _ if ctx.store.read(digest, Freshness::Monotonic).await?.as_ref() != Some(&node) => Contest::Free,
         _ => Contest::Duplicate(id),
     })
+}
+
+async fn was_removed(ctx: &Context, queue: Generation, id: MessageId) -> Result<bool> {
+    Ok(Tombstones::read(&*ctx.store, queue, &[id], Freshness::Monotonic).await?.loss_of(id) == Some(Loss::Message))
 }
 
 /// Whether a locked message may only have been claimed ahead. If so it soon runs, or is handed back.

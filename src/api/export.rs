@@ -18,12 +18,14 @@ use crate::lookup::{Located, locate_moved};
 use crate::message::{ErrorRecord, LineId, Slot, Tally, portable};
 use crate::owner::Census;
 use crate::rules::Rules;
-use crate::store::Path;
+use crate::store::{Freshness, Path};
 use crate::token::{Generation, Uid};
 use crate::upkeep::{key_holder, schedules, sorted_names};
 
 struct Export {
     walk: Walk,
+    /// The walk to go on with, after one over the completed messages alone.
+    then: Option<Walk>,
     queue: Generation,
     before: Tally,
     rules: Rules,
@@ -51,18 +53,21 @@ impl<T> Queue<T> {
             let ctx = handle.client.context()?;
             let crons = ctx.patiently(|| schedules(&*ctx.store, queue)).await?;
             let crons = Vec::from_iter(crons.iter().map(portable::cron));
-            let digests = handle.digests().try_filter_map(async |DigestInfo { digest, id, made_at, expires_at }| {
-                Ok(expires_at.map(|expires_at| portable::digest(digest, id, made_at, expires_at)))
-            });
-            let export = Export {
-                walk: Walk::new(handle, Vec::new()),
-                queue,
-                before,
-                rules,
-                seen: BTreeSet::new(),
-                unswept: None,
-                unreadable: 0,
+            let digests =
+                handle.digests().try_filter_map(async |DigestInfo { digest, id, made_at, expires_at, is_scoped }| {
+                    Ok(expires_at.map(|expires_at| portable::digest(digest, id, made_at, expires_at, is_scoped)))
+                });
+            // A child's results must be imported before it can run.
+            let pins = queue.pins();
+            let (walk, then) = match ctx.patiently(|| ctx.store.list(&pins, Freshness::Monotonic)).await?.is_empty() {
+                true => (Walk::new(handle, Vec::new()), None),
+                false => {
+                    let others = State::ALL.iter().copied().filter(|&state| state != State::Completed).collect();
+                    (Walk::new(handle.clone(), vec![State::Completed]), Some(Walk::new(handle, others)))
+                }
             };
+            let export =
+                Export { walk, then, queue, before, rules, seen: BTreeSet::new(), unswept: None, unreadable: 0 };
             let step = async |export: Option<Export>| OptionFuture::from(export.map(Export::step)).await.transpose();
             let messages =
                 stream::try_unfold(Some(export), step).map_ok(|lines| stream::iter(lines).map(Ok)).try_flatten();
@@ -96,6 +101,9 @@ impl Export {
         if let Some(slots) = self.walk.next_piece().await? {
             let lines = self.read(&slots).await?;
             return Ok(([self.catch_holders(&slots).await?, lines].concat(), Some(self)));
+        }
+        if let Some(walk) = self.then.take() {
+            return Ok((Vec::new(), Some(Self { walk, ..self })));
         }
         let handle = self.walk.queue.clone();
         let ctx = handle.client.context()?;
@@ -166,8 +174,14 @@ impl Export {
         let (messages, mut lines): (Vec<Whole>, _) = (unseen.collect(), Vec::new());
         let mut found = lineages(ctx, self.queue, &messages).await?;
         // An import needs a parent before its child, and a parent may have moved to a log that has been read.
-        let live = messages.iter().zip(&found).filter(|(whole, _)| !whole.message.has_ended());
-        let awaited = live.flat_map(|(_, lineage)| &lineage.unfinished).map(|(id, _)| id.uid);
+        // A dead child's unfinished parents are left in their places, so as to keep the order of their keys.
+        let needed = messages.iter().zip(&found).flat_map(|(whole, lineage)| {
+            lineage
+                .present
+                .iter()
+                .filter(|(_, state)| !whole.message.has_ended() || *state == State::Completed.as_str())
+        });
+        let awaited = needed.map(|(id, _)| id.uid);
         let missed: BTreeSet<Uid> = awaited.filter(|uid| !self.seen.contains(uid)).collect();
         for &uid in &missed {
             lines.extend(Box::pin(self.catch(ctx, uid)).await?);

@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 
+use super::State;
 use super::reading::Whole;
-use super::waiting::unfinished_among;
+use super::waiting::present_among;
 use crate::context::Context;
 use crate::error::Result;
 use crate::message::parents::Losses;
@@ -14,26 +15,25 @@ use crate::tombstones::Tombstones;
 
 /// One for each of `messages`.
 pub(super) async fn lineages(ctx: &Context, queue: Generation, messages: &[Whole]) -> Result<Vec<Lineage>> {
-    let waits = |whole: &&Whole| whole.message.waits_for_parents();
     let parents_of = |whole: &Whole| whole.parents.ids.clone();
     let all = Vec::from_iter(messages.iter().flat_map(parents_of));
     if all.is_empty() {
         return Ok(vec![Lineage::default(); messages.len()]);
     }
-    let unfinished =
-        unfinished_among(ctx, queue, &Vec::from_iter(messages.iter().filter(waits).flat_map(parents_of))).await?;
-    let states = BTreeMap::from_iter(unfinished.into_iter().map(|(id, state)| (id.uid, state.as_str())));
+    let states =
+        BTreeMap::from_iter(present_among(ctx, queue, &all).await?.into_iter().map(|(id, state)| (id.uid, state)));
     // After the parents, so that one which is removed meanwhile does not pass for completed.
     let tombstones = ctx.patiently(|| Tombstones::read(&*ctx.store, queue, &all, Freshness::Monotonic)).await?;
     let lineage = |whole: &Whole| {
-        let (parents, losses) = (parents_of(whole), tombstones.add_to(whole.parents.losses, &whole.parents.ids));
-        if !waits(&whole) {
+        let (parents, waits) = (parents_of(whole), whole.message.waits_for_parents());
+        let mut losses = tombstones.add_to(whole.parents.losses, &parents);
+        if !waits {
             // A parent that was removed has made it dead once, and must not do so again.
-            let losses = Losses { removed: None, without_result: losses.removed.or(losses.without_result) };
-            return Lineage { parents, unfinished: Vec::new(), losses };
+            losses = Losses { removed: None, without_result: losses.removed.or(losses.without_result) };
         }
-        let unfinished = parents.iter().filter_map(|&id| Some((id, *states.get(&id.uid)?))).collect();
-        Lineage { parents, unfinished, losses }
+        let present = parents.iter().filter_map(|&id| Some((id, *states.get(&id.uid)?)));
+        let present = present.filter(|&(_, state)| waits || state == State::Completed);
+        Lineage { present: present.map(|(id, state)| (id, state.as_str())).collect(), parents, losses }
     };
     Ok(messages.iter().map(lineage).collect())
 }

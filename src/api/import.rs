@@ -7,8 +7,8 @@ use super::Queue;
 use super::commit::answer;
 use super::import_backlog::Backlog;
 use super::import_notes::Notes;
+use super::import_parents::note_missing_parents;
 use super::import_run::{Fingerprints, Progress, Run};
-use super::parent_check::ParentCheck;
 use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::layout::{Log, Place};
@@ -17,11 +17,11 @@ use crate::message::portable::{Line, Portable};
 use crate::message::{Change, MessageId, Pointer, transition};
 use crate::owner::{Census, Rejection};
 use crate::settings::Settings;
-use crate::store::{Freshness, Node, Path};
+use crate::store::{Freshness, Node, Op, Path};
 use crate::token::{Digest, Generation, Uid};
 use crate::tombstones::Tombstones;
 use crate::upkeep::room::check_limits;
-use crate::upkeep::{ReapLimits, reap};
+use crate::upkeep::{ReapLimits, Reservation, reap};
 
 /// With more, a payload and a result do not fit one transaction.
 const BYTES_TOGETHER: usize = 768 * 1024;
@@ -71,6 +71,8 @@ pub struct Import {
     exported_settings: Option<Settings>,
     lacks_end: bool,
     memory: Option<Notes>,
+    /// Keeps the results that have come, for children that are still to come.
+    reservation: Option<Reservation>,
     /// How many lines to try in the next transaction.
     batch: usize,
     imported: Imported,
@@ -114,6 +116,7 @@ impl<T> Queue<T> {
             exported_settings: None,
             lacks_end: false,
             memory: None,
+            reservation: None,
             batch: usize::MAX,
             imported: Imported::default(),
         }
@@ -166,6 +169,9 @@ impl Import {
             return Err(Error::invalid("the export was cut short: its last line, {\"end\":true}, is missing"));
         }
         let ctx = self.handle.client.context()?;
+        if let Some(reservation) = self.reservation {
+            reservation.end(ctx).await;
+        }
         if let Some(memory) = self.memory {
             self.handle.client.engine.trimmer.note_waiting(memory.queue);
             ctx.patiently(|| memory.forget(ctx)).await?;
@@ -193,6 +199,7 @@ impl Import {
                 Some(Line::Header { source, settings }) => {
                     (self.source, self.exported_settings) = (Some(*source), Some(settings.clone()));
                     self.take_settings(settings).await?;
+                    self.note_source(*source).await?;
                 }
                 Some(Line::Cron(schedule)) => drop(super::cron::store(&self.handle, schedule).await?),
                 Some(Line::End) => {}
@@ -215,6 +222,13 @@ impl Import {
             self.lines_taken += 1;
         }
         Ok(())
+    }
+
+    async fn note_source(&self, source: Generation) -> Result<()> {
+        let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?.queue);
+        // A conflict means that it has been noted before.
+        let ops = [Op::exists(queue.wake()), Op::create_dir(queue.import_source(source))];
+        ctx.patiently(|| ctx.store.try_commit(&ops)).await.map(drop)
     }
 
     async fn take_settings(&self, exported: &Settings) -> Result<()> {
@@ -249,8 +263,22 @@ impl Import {
         let ids: Vec<MessageId> =
             self.pending.range(..count).filter_map(|next| Some(message_of(&next.line)?.id)).collect();
         let (mut stored, guard) = memory.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
-        check_parents(ctx, memory, self.exported_settings.is_some(), self.pending.range_mut(..count)).await?;
-        let tombstones = ctx.patiently(|| Tombstones::read(&*ctx.store, queue, &ids, Freshness::Monotonic)).await?;
+        let messages = self.pending.range_mut(..count).filter_map(|next| match &mut next.line {
+            Line::Message(message) => Some(&mut **message),
+            _ => None,
+        });
+        note_missing_parents(ctx, memory, self.exported_settings.is_some(), messages).await?;
+        // An id that this import has made up has never been in the queue.
+        let given = self.pending.range(..count).filter(|next| !next.lacks_id);
+        let given = Vec::from_iter(given.filter_map(|next| Some(message_of(&next.line)?.id)));
+        let tombstones = ctx.patiently(|| Tombstones::read(&*ctx.store, queue, &given, Freshness::Monotonic)).await?;
+        let has_result =
+            self.pending.range(..count).any(|next| message_of(&next.line).is_some_and(|it| it.result.is_some()));
+        match &mut self.reservation {
+            Some(reservation) => reservation.renew_if_due(ctx).await?,
+            None if has_result => self.reservation = Some(Reservation::for_all(ctx, queue).await?),
+            None => {}
+        }
         let batch: Vec<&Pending> = self.pending.range(..count).collect();
         let lines: Vec<&Line> = batch.iter().map(|pending| &pending.line).collect();
 
@@ -320,38 +348,8 @@ impl Import {
         self.pending.drain(..taken);
         self.batch = 2 * taken;
         let uids = BTreeSet::from_iter(uids);
-        tombstones.erase(ctx, &Vec::from_iter(ids.into_iter().filter(|id| uids.contains(&id.uid)))).await
+        tombstones.erase(ctx, &Vec::from_iter(given.into_iter().filter(|id| uids.contains(&id.uid)))).await
     }
-}
-
-/// Has each child among `lines` made dead when its wait ends, if a parent that it awaits is not here and has not come before it.
-/// An export that `is_whole` and does not say which parents were unfinished has all of those.
-async fn check_parents(
-    ctx: &Context,
-    memory: &Notes,
-    is_whole: bool,
-    lines: impl Iterator<Item = &mut Pending>,
-) -> Result<()> {
-    let (mut beside, mut children) = (BTreeSet::new(), Vec::new());
-    for line in lines {
-        let Line::Message(message) = &mut line.line else { continue };
-        beside.insert(message.id.uid);
-        let unsaid = if is_whole { &[][..] } else { &message.draft.options.parents };
-        let awaited = message.unfinished_parents.as_deref().unwrap_or(unsaid).iter().copied();
-        let awaited = Vec::from_iter(awaited.filter(|id| !memory.has(id.uid) && !beside.contains(&id.uid)));
-        // A dead child comes before its waiting parents, and runs only if an operator says so.
-        if !awaited.is_empty() && message.log != Log::Dead {
-            children.push((message, awaited));
-        }
-    }
-    if !children.is_empty() {
-        let awaited = Vec::from_iter(children.iter().flat_map(|(_, awaited)| awaited.iter().copied()));
-        let check = ctx.patiently(|| ParentCheck::of(ctx, memory.queue, &awaited)).await?;
-        children
-            .into_iter()
-            .for_each(|(child, awaited)| child.add_losses(check.losses_on_import(memory.queue, &awaited)));
-    }
-    Ok(())
 }
 
 /// Also says whether it is a message with no id, which then gets `spare_uid`.

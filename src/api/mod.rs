@@ -20,6 +20,7 @@ mod fanout;
 mod import;
 mod import_backlog;
 mod import_notes;
+mod import_parents;
 mod import_run;
 mod info;
 mod key_guards;

@@ -7,12 +7,12 @@ use super::catalog;
 use crate::codec;
 use crate::context::Context;
 use crate::error::{Error, Result};
-use crate::layout::Log;
-use crate::log::open_bucket;
+use crate::layout::{Log, Place};
+use crate::log::{buckets, open_bucket};
 use crate::lookup::{locate, logs_of};
-use crate::message::MessageId;
 use crate::message::parents::Losses;
 use crate::message::tombstone::Loss;
+use crate::message::{Label, MessageId};
 use crate::owner::Census;
 use crate::store::{Freshness, Path};
 use crate::token::{Generation, Uid};
@@ -20,6 +20,9 @@ use crate::tombstones::Tombstones;
 
 /// Each may be a read of an index node.
 const IDS_AT_ONCE: usize = 2048;
+/// Bounds on looking for what a mistyped id may have meant. People type a few ids, and programs do not mistype.
+const MOST_BUCKETS_SEARCHED: usize = 32;
+const MOST_IDS_SEARCHED: usize = 16;
 
 /// What is known of the parents of some children.
 pub(super) struct ParentCheck {
@@ -31,7 +34,6 @@ pub(super) struct ParentCheck {
 }
 
 impl ParentCheck {
-    /// An id that checks out needs no looking for, so the usual cost is two small reads however many there are.
     pub(super) async fn of(ctx: &Context, queue: Generation, ids: &[MessageId]) -> Result<Self> {
         let store = &*ctx.store;
         // The latest, because another client may have published a parent a moment ago.
@@ -43,7 +45,8 @@ impl ParentCheck {
         let (mut doubtful, mut strangers) = (Vec::new(), HashSet::new());
         for &id in ids {
             if checks_out(id) {
-                doubtful.extend(tombstones.forgotten_loss_of(id).map(|_| id));
+                // In a log that has had only one bucket, the check covers the whole id.
+                doubtful.extend((open[&id.origin.log] > 0 || tombstones.forgotten_loss_of(id).is_some()).then_some(id));
             } else if !id.uid.was_issued_by(queue) {
                 doubtful.push(id);
             } else if locate(store, queue, id).await?.is_none() {
@@ -57,8 +60,10 @@ impl ParentCheck {
                 ids.iter().zip(logs_of(store, queue, ids).await?).filter_map(|(&id, log)| log.is_none().then_some(id)),
             );
         }
-        let is_unproven = |id: &MessageId| !checks_out(*id) && tombstones.loss_of(*id).is_none();
-        strangers.extend(strangers_among(ctx, queue, absent.iter().copied().filter(is_unproven).collect()).await?);
+        let unproven = absent.iter().copied().filter(|&id| tombstones.loss_of(id).is_none());
+        let (checked, unchecked): (Vec<_>, _) = unproven.partition(|&id| checks_out(id));
+        strangers.extend(in_other_buckets(ctx, queue, &checked).await?);
+        strangers.extend(strangers_among(ctx, queue, unchecked).await?);
         Ok(Self { tombstones, absent: absent.iter().map(|id| id.uid).collect(), strangers })
     }
 
@@ -71,12 +76,12 @@ impl ParentCheck {
         Ok(self.known_losses_of(parents))
     }
 
-    /// For an imported child, whose parents were elsewhere. One that has not come along may never have run.
-    pub(super) fn losses_on_import(&self, queue: Generation, parents: &[MessageId]) -> Losses {
+    /// For an imported child, whose parents were elsewhere. One that has not come along is a `loss`.
+    pub(super) fn losses_on_import(&self, parents: &[MessageId], loss: Loss, queue: Generation) -> Losses {
         let is_missing =
             |id: &&MessageId| self.strangers.contains(id) || self.absent.contains(&id.uid) && !id.was_issued_by(queue);
         let mut losses = self.known_losses_of(parents);
-        parents.iter().find(is_missing).into_iter().for_each(|&id| losses.note(id, Loss::Message));
+        parents.iter().find(is_missing).into_iter().for_each(|&id| losses.note(id, loss));
         losses
     }
 
@@ -99,6 +104,43 @@ async fn open_buckets(ctx: &Context, queue: Generation, ids: &[MessageId]) -> Re
     Ok(logs.into_iter().zip(open).filter_map(|(log, open)| Some((log, open?))).collect())
 }
 
+/// Those of `ids` whose message is in a bucket whose number is one digit from the one that they name.
+async fn in_other_buckets(ctx: &Context, queue: Generation, ids: &[MessageId]) -> Result<Vec<MessageId>> {
+    let (named, mut near) = (BTreeSet::from_iter(ids.iter().map(|id| id.origin)), Vec::new());
+    for log in BTreeSet::from_iter(named.iter().map(|place| place.log)) {
+        let is_near =
+            |bucket: &u64| named.iter().any(|place| place.log == log && differ_in_one_digit(place.bucket, *bucket));
+        near.extend(
+            buckets(&*ctx.store, queue, log).await?.into_iter().filter(is_near).map(|bucket| Place { log, bucket }),
+        );
+    }
+    let (wanted, mut found) = (BTreeMap::from_iter(ids.iter().map(|id| (id.uid, *id))), Vec::new());
+    for place in near.into_iter().take(MOST_BUCKETS_SEARCHED) {
+        let listing = ctx.store.list(&queue.bucket(place).messages, Freshness::Monotonic).await?;
+        let natives = listing.iter().filter_map(|child| Label::parse(&child.name)).filter(|label| label.moves == 0);
+        found.extend(natives.filter_map(|label| wanted.get(&label.uid)).filter(|id| id.origin != place));
+    }
+    Ok(found)
+}
+
+/// By one that is changed, added or left out.
+fn differ_in_one_digit(a: u64, b: u64) -> bool {
+    let (short, long) = (a.min(b).to_string(), a.max(b).to_string());
+    let without = |number: &str, place: usize| format!("{}{}", &number[..place], &number[place + 1..]);
+    let is_difference =
+        |place| without(&long, place) == if short.len() == long.len() { without(&short, place) } else { short.clone() };
+    a != b && (0..long.len()).any(is_difference)
+}
+
+/// Whether the queue has a message whose uid is one digit from that of `id`. In an unchecked run such neighbours are natural,
+/// and a later one shows that `id` was issued.
+async fn is_typo_of_a_message(ctx: &Context, queue: Generation, id: MessageId) -> Result<bool> {
+    let near = Vec::from_iter(id.uid.near_misses().map(|uid| MessageId { uid, ..id }));
+    let logs = logs_of(&*ctx.store, queue, &near).await?;
+    let present = Vec::from_iter(near.iter().zip(logs).filter_map(|(near, log)| log.map(|_| near.uid)));
+    Ok(!present.is_empty() && !present.iter().any(|uid| uid.unchecked_run() == id.uid.unchecked_run() && *uid > id.uid))
+}
+
 /// `ids` fail their check and are not in the queue. If the queue has had imported messages, or messages from a release whose
 /// ids have no check, they may be of those and have completed. Then only an id that is plainly wrong is refused.
 async fn strangers_among(ctx: &Context, queue: Generation, ids: Vec<MessageId>) -> Result<Vec<MessageId>> {
@@ -106,13 +148,22 @@ async fn strangers_among(ctx: &Context, queue: Generation, ids: Vec<MessageId>) 
     {
         return Ok(ids);
     }
-    let others = catalog::all(ctx).await?;
+    let mut others = Vec::from_iter(catalog::all(ctx).await?.into_iter().map(|(_, other)| other));
+    others.retain(|&other| ids.iter().any(|id| id.was_issued_by(other)));
+    let paths = Vec::from_iter(others.iter().map(|&other| queue.import_source(other)));
+    let mut sources = ctx.store.read_all(&paths, Freshness::Monotonic).await?.into_iter();
+    others.retain(|_| sources.next().flatten().is_none());
     let mut runs = BTreeMap::<_, BTreeSet<Uid>>::new();
     ids.iter().for_each(|id| _ = runs.entry(id.uid.unchecked_run()).or_default().insert(id.uid));
+    let mut strangers = Vec::new();
     // In a long run of unchecked ids, some would look wrong by chance.
-    let is_plainly_wrong = |id: &MessageId| {
-        runs[&id.uid.unchecked_run()].len() == 1
-            && (id.is_mistyped_from(queue) || others.iter().any(|&(_, other)| id.was_issued_by(other)))
-    };
-    Ok(ids.iter().copied().filter(is_plainly_wrong).collect())
+    for (index, &id) in ids.iter().filter(|id| runs[&id.uid.unchecked_run()].len() == 1).enumerate() {
+        if id.is_mistyped_from(queue)
+            || others.iter().any(|&other| id.was_issued_by(other))
+            || index < MOST_IDS_SEARCHED && is_typo_of_a_message(ctx, queue, id).await?
+        {
+            strangers.push(id);
+        }
+    }
+    Ok(strangers)
 }

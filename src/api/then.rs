@@ -84,7 +84,7 @@ impl PublishThen {
             if self.parts.patience.is_zero() {
                 ctx.patiently(|| Room::measure(ctx, queue, need, (0, 0))).await?;
             }
-            Reservation::make(ctx, queue).await
+            Reservation::from_now(ctx, queue).await
         };
         let reservation = prepare.await.map_err(|error| error.during(format_args!("cannot publish to {name:?}")))?;
         reservation.during(ctx, self.publish()).await

@@ -6,7 +6,7 @@ use super::parent_check::ParentCheck;
 use crate::context::Context;
 use crate::error::Result;
 use crate::lookup::locate;
-use crate::message::{Draft, Options, Pointer};
+use crate::message::{Draft, Options, Pointer, Record};
 use crate::store::{Freshness, Path};
 use crate::token::{Digest, Generation};
 
@@ -54,8 +54,9 @@ async fn allow_for_keyless_digests(
             continue;
         };
         let key = draft.options.key.as_ref().map(|key| key.as_str());
-        let is_equal =
-            locate(&*ctx.store, queue, id).await?.is_none_or(|found| found.message.record.key.as_deref() == key);
+        let is_alike = |Record { key: its, dependency, .. }: &Record| its.as_deref() == key && dependency.is_none();
+        let found = locate(&*ctx.store, queue, id).await?;
+        let is_equal = draft.options.parents.is_empty() && found.is_none_or(|found| is_alike(&found.message.record));
         let digest = if is_equal { digest } else { draft.scoped_digest() };
         draft.options = Arc::new(Options { digest: Some(digest), ..(*draft.options).clone() });
     }

@@ -87,19 +87,24 @@ impl<T> Queue<T> {
 }
 
 /// Those that are in the queue and have not completed.
-pub(super) async fn unfinished_among(
+async fn unfinished_among(ctx: &Context, queue: Generation, ids: &[MessageId]) -> Result<Vec<(MessageId, State)>> {
+    let mut present = present_among(ctx, queue, ids).await?;
+    present.retain(|&(_, state)| state != State::Completed);
+    Ok(present)
+}
+
+/// Those that are in the queue. One that is running shows as ready.
+pub(super) async fn present_among(
     ctx: &Context,
     queue: Generation,
     ids: &[MessageId],
 ) -> Result<Vec<(MessageId, State)>> {
-    let mut unfinished = Vec::new();
+    let mut present = Vec::new();
     for ids in ids.chunks(PARENTS_AT_ONCE) {
         let logs = ids.iter().zip(ctx.patiently(|| logs_of(&*ctx.store, queue, ids)).await?);
-        unfinished.extend(
-            logs.filter_map(|(&id, log)| Some((id, State::of(log.filter(|&log| log != Log::Completed)?, false)))),
-        );
+        present.extend(logs.filter_map(|(&id, log)| Some((id, State::of(log?, false)))));
     }
-    Ok(unfinished)
+    Ok(present)
 }
 
 async fn read_parents(ctx: &Context, message: &Stored) -> Result<Parents> {

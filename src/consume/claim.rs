@@ -118,7 +118,7 @@ impl Claim {
         Arc::ptr_eq(&self.grant.source, source)
     }
 
-    fn with_lock(&self, act: impl FnOnce(&mut HeldLock)) {
+    pub(super) fn with_lock(&self, act: impl FnOnce(&mut HeldLock)) {
         if let Hold::Held(lock) = &mut *self.task.hold.locked() {
             act(lock);
         }

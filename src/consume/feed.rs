@@ -156,7 +156,9 @@ impl Feed {
             Batching { most: MAX_CLAIM, is_pipelined: !self.in_flight.is_empty(), may_prefetch: !is_limited };
         let can_claim = has_candidates && self.in_flight.len() < if is_limited { 1 } else { CLAIM_LANES };
         let alarm = shut_until.into_iter().fold(self.alarm(), Instant::min);
-        let mut roster = self.roster.clone();
+        let (mut roster, quarantine) = (self.roster.clone(), self.source.engine.ctx.quarantine.clone());
+        // While a message runs alone here, the others are left to consumers that can start them.
+        let room = inbox.reserve(batching).then(async |reservation| quarantine.opened().map(|()| reservation).await);
         tokio::select! {
             biased;
             landing = poll_fn(|cx| self.poll_news(cx)) => {
@@ -166,7 +168,7 @@ impl Feed {
             }
             Some(()) = async { roster.as_mut()?.changed().await.ok() } => self.find_peers(),
             () = sleep_until(alarm) => self.review().await?,
-            reservation = inbox.reserve(batching), if can_claim => self.launch(reservation).await?,
+            reservation = room, if can_claim => self.launch(reservation).await?,
             () = inbox.idle(), if may_end => {}
         }
         Ok(true)

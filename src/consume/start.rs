@@ -11,6 +11,7 @@ use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::claim::Claim;
+use super::lock::HeldLock;
 use super::task::Task;
 use crate::quarantine::{Alone, Running};
 
@@ -43,25 +44,31 @@ impl Claim {
 
     async fn prepare(self, freed: Option<BoxFuture<'static, bool>>) -> Option<Self> {
         let running = tokio::select! {
-            biased;
-            () = self.task.halted() => None,
-            running = self.enter() => running,
-        }?;
+                    biased;
+                    () = self.task.halted() => None,
+                    running = self.enter() => running,
+        };
         let may_start = OptionFuture::from(freed).await.unwrap_or(true) && self.task.tenure.holds();
-        may_start.then(|| self.running(running))
+        match running.filter(|_| may_start) {
+            Some(running) => Some(self.running(running)),
+            None => {
+                self.with_lock(HeldLock::take_back);
+                None
+            }
+        }
     }
 
-    /// `None` if a suspect's lock could not be written.
+    /// `None` if another message is still running alone, or a suspect's lock could not be written.
     async fn enter(&self) -> Option<Running> {
         let (engine, message, max_crashes) = (self.engine(), &self.task.message, self.max_crashes());
         if !message.is_suspect() {
-            return Some(engine.ctx.quarantine.enter().await);
+            return engine.ctx.quarantine.enter().await;
         }
         let past_limit = message.record.crashes_running.saturating_add(1).saturating_sub(max_crashes);
         let patience = PATIENCE.saturating_mul(PATIENCE_GROWTH.saturating_pow(past_limit)).min(MOST_PATIENCE);
         let (running, alone) = match message.should_run_alone(max_crashes) {
-            true => engine.ctx.quarantine.enter_alone(patience).await,
-            false => (engine.ctx.quarantine.enter().await, None),
+            true => engine.ctx.quarantine.enter_alone(patience).await?,
+            false => (engine.ctx.quarantine.enter().await?, None),
         };
         let is_noted = self.task.note_start(alone.is_some())?;
         if let Some(alone) = alone {

@@ -50,16 +50,18 @@ pub(crate) struct Portable {
     /// What has happened to it since, and when it was published, is due and expires.
     pub past: Record,
     pub result: Option<Bytes>,
-    /// The parents that had yet to complete, if the line says which.
-    pub unfinished_parents: Option<Vec<MessageId>>,
+    /// The parents that must come along, each with what is lost if it does not. `None` if the line does not say.
+    pub needed_parents: Option<Vec<(MessageId, Loss)>>,
+    /// Whether the line shows that its parents had completed.
+    pub has_waited: bool,
 }
 
-/// A message's parents, and what has become of them. Any that is neither unfinished nor lost has completed.
+/// A message's parents, and what has become of them. Any that is neither present nor lost has completed with no result.
 #[derive(Clone, Default)]
 pub(crate) struct Lineage {
     pub parents: Vec<MessageId>,
     /// Each with its state.
-    pub unfinished: Vec<(MessageId, &'static str)>,
+    pub present: Vec<(MessageId, &'static str)>,
     pub losses: Losses,
 }
 
@@ -139,6 +141,8 @@ struct DigestLine {
     id: MessageId,
     made_at: Time,
     expires_at: Time,
+    #[serde(default)]
+    scoped: bool,
 }
 
 /// Milliseconds, written as RFC 3339.
@@ -174,8 +178,15 @@ pub(crate) fn end() -> String {
     json!({ "end": true }).to_string()
 }
 
-pub(crate) fn digest(digest: String, id: MessageId, made_at: SystemTime, expires_at: SystemTime) -> String {
-    json!(DigestLine { digest, id, made_at: Time(ms_of(made_at)), expires_at: Time(ms_of(expires_at)) }).to_string()
+pub(crate) fn digest(
+    digest: String,
+    id: MessageId,
+    made_at: SystemTime,
+    expires_at: SystemTime,
+    scoped: bool,
+) -> String {
+    json!(DigestLine { digest, id, made_at: Time(ms_of(made_at)), expires_at: Time(ms_of(expires_at)), scoped })
+        .to_string()
 }
 
 pub(crate) fn cron(schedule: &Schedule) -> String {
@@ -185,7 +196,7 @@ pub(crate) fn cron(schedule: &Schedule) -> String {
 pub(crate) fn message(
     message: Stored,
     state: &str,
-    Lineage { parents: after, unfinished, losses }: Lineage,
+    Lineage { parents: after, present, losses }: Lineage,
     payload: &[u8],
     result: Option<&[u8]>,
 ) -> String {
@@ -204,7 +215,7 @@ pub(crate) fn message(
     let state = record.next_log().map_or(state, |log| log.state());
     let (priority, run) = (record.priority().level(), record.last_run);
     let lost = [(losses.removed, REMOVED), (losses.without_result, RESULT_LOST)];
-    let fates = unfinished.into_iter().chain(lost.into_iter().filter_map(|(id, state)| Some((id?, state))));
+    let fates = present.into_iter().chain(lost.into_iter().filter_map(|(id, state)| Some((id?, state))));
     let line = MessageLine {
         waits_for: (!after.is_empty())
             .then(|| fates.map(|(id, state)| ParentLine { id, state: state.to_owned() }).collect()),
@@ -264,9 +275,9 @@ impl Line {
                 Generation::parse(&source).ok_or_else(|| Error::invalid("its source is not as an export writes it"))?;
             Ok(Self::Header { source, settings: settings.try_into()? })
         } else if object.get("digest").is_some() {
-            let DigestLine { digest, id, made_at, expires_at } = read(object)?;
+            let DigestLine { digest, id, made_at, expires_at, scoped } = read(object)?;
             let mut pointer = Pointer::to(id);
-            (pointer.made_at_ms, pointer.expires_at_ms) = (made_at.0, Some(expires_at.0));
+            (pointer.made_at_ms, pointer.expires_at_ms, pointer.is_scoped) = (made_at.0, Some(expires_at.0), scoped);
             Ok(Self::Digest(Digest::parse(&digest).ok_or_else(|| Error::invalid("its digest is not one"))?, pointer))
         } else if let Some(schedule) = object.get("cron") {
             read::<Schedule>(schedule.clone())?.checked().map(|schedule| Self::Cron(Box::new(schedule)))
@@ -300,17 +311,18 @@ impl MessageLine {
     fn check(self, fields: Option<&str>, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
         let priority = self.priority.map_or(Ok(Priority::default()), Priority::new)?;
         let state = self.state.map(|state| state.to_ascii_lowercase());
-        let (mut losses, mut unfinished) = (Losses::default(), Vec::new());
+        let (mut losses, mut needed) = (Losses::default(), Vec::new());
         for ParentLine { id, state } in self.waits_for.iter().flatten().filter(|_| !self.after.is_empty()) {
             match state.as_str() {
                 REMOVED => losses.note(*id, Loss::Message),
                 RESULT_LOST => losses.note(*id, Loss::Result),
-                _ => unfinished.push(*id),
+                "completed" => needed.push((*id, Loss::Result)),
+                _ => needed.push((*id, Loss::Message)),
             }
         }
         let has_waited =
             self.id.is_some() && matches!(state.as_deref(), Some("ready" | "running" | "retrying" | "scheduled"));
-        let unfinished_parents = (self.waits_for.is_some() || has_waited).then_some(unfinished);
+        let needed_parents = self.waits_for.is_some().then_some(needed);
         let log = match state.as_deref() {
             None | Some("waiting") if self.due_at.is_some() => Log::Scheduled,
             None | Some("ready" | "running" | "waiting") => Log::Ready(priority),
@@ -382,7 +394,7 @@ impl MessageLine {
             (past.bound_for, log) = (Some(log.to_string()), Log::Waiting);
         }
         let draft = Draft { payload, options: options.checked()?.into() };
-        Ok(Portable { id: self.id.unwrap_or(spare_id), log, draft, past, result, unfinished_parents })
+        Ok(Portable { id: self.id.unwrap_or(spare_id), log, draft, past, result, needed_parents, has_waited })
     }
 }
 

@@ -226,7 +226,7 @@ pub(crate) struct Pointer {
     pub made_at_ms: u64,
     #[prost(uint64, optional, tag = "5")]
     pub expires_at_ms: Option<u64>,
-    /// For a digest that is tied to its message, when that expires.
+    /// For a digest, when its message expires.
     #[prost(uint64, optional, tag = "6")]
     pub message_expires_at_ms: Option<u64>,
     /// Whether a digest of a payload is known to cover its message's key.

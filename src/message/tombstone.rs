@@ -48,6 +48,8 @@ pub(crate) struct Group {
 pub(crate) struct Listed {
     pub path: Path,
     pub group: Group,
+    /// How many tombstones it holds.
+    pub count: usize,
     pub written_at_ms: u64,
 }
 
@@ -57,7 +59,7 @@ struct Record {
     uids: Vec<u8>,
 }
 
-/// For each series, the last bucket whose tombstones have been forgotten.
+/// For each series, the last bucket of which any tombstones have been forgotten.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Horizon {
     #[prost(btree_map = "string, uint64", tag = "1")]
@@ -80,10 +82,11 @@ impl Group {
         Place { log: self.series.log, bucket: self.bucket }
     }
 
-    /// Makes a node named `LOSS-own|other-LOG-BUCKET-TIME-RANDOM`.
+    /// Makes a node named `LOSS-own|other-LOG-BUCKET-COUNT-TIME-RANDOM`.
     pub(crate) fn write(self, queue: Generation, uids: &[Uid], env: &dyn Env) -> Op {
         let data = codec::encode(&Record { uids: Uid::pack(uids.iter().copied()) });
-        let name = format!("{}-{}-{}-{}", self.series, self.bucket, env.now_ms(), Token::<10>::random(env));
+        let name =
+            format!("{}-{}-{}-{}-{}", self.series, self.bucket, uids.len(), env.now_ms(), Token::<10>::random(env));
         Op::WriteOwned { path: queue.tombstones().join(&name), data, is_new: true }
     }
 }
@@ -97,7 +100,7 @@ impl fmt::Display for Series {
 
 impl Listed {
     pub(crate) fn parse(queue: Generation, name: &str) -> Option<Self> {
-        let [loss, issuer, log, bucket, time, _] = Vec::from_iter(name.split('-'))[..] else { return None };
+        let [loss, issuer, log, bucket, count, time, _] = Vec::from_iter(name.split('-'))[..] else { return None };
         let loss = match loss {
             "message" => Loss::Message,
             "result" => Loss::Result,
@@ -105,7 +108,12 @@ impl Listed {
         };
         let series = Series { loss, is_own: issuer == "own", log: Log::parse(log)? };
         let group = Group { series, bucket: parse_bucket(bucket)? };
-        Some(Self { path: queue.tombstones().join(name), group, written_at_ms: time.parse().ok()? })
+        Some(Self {
+            path: queue.tombstones().join(name),
+            group,
+            count: count.parse::<u16>().ok()?.into(),
+            written_at_ms: time.parse().ok()?,
+        })
     }
 
     pub(crate) fn decode(&self, node: &Node) -> Result<Vec<Uid>> {

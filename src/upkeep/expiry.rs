@@ -22,7 +22,7 @@ use crate::store::Target;
 /// Between passes, each of which lists the open buckets.
 const BREATHER: Duration = Duration::from_millis(500);
 
-/// Makes the message `id` dead if `digest` is tied to it and it has expired without running. Returns whether the
+/// Makes the message `id` dead if it has expired and is not running. Returns whether the
 /// digest is worth reading again.
 pub(crate) async fn free_if_expired(helper: Helper<'_>, id: MessageId, digest: &Pointer) -> Result<bool> {
     let now_ms = helper.ctx.env.now_ms();
@@ -34,7 +34,7 @@ pub(crate) async fn free_if_expired(helper: Helper<'_>, id: MessageId, digest: &
     bury(helper, expired.as_slice()).await.map(|()| expired.is_some())
 }
 
-/// A message that someone else has claimed or moved first is left alone.
+/// One that is dead already only gives up its key. A message that someone else has claimed or moved first is left alone.
 async fn bury(Helper { ctx, presence, trimmer, queue }: Helper<'_>, messages: &[Stored]) -> Result<()> {
     if messages.is_empty() {
         return Ok(());
@@ -44,10 +44,15 @@ async fn bury(Helper { ctx, presence, trimmer, queue }: Helper<'_>, messages: &[
     let owner = presence.owner().await?;
     let send = async |message: &Stored| {
         let occasion = Occasion { env: &*ctx.env, settings: &rules.settings, host: &ctx.host, run: None, fields: None };
-        let change = transition::settle(message, Grip::None, Verdict::Expire, occasion).under(&rules);
+        let change = match message.log() {
+            Log::Dead => transition::unblock_expired(message, ctx.env.now_ms()),
+            _ => transition::settle(message, Grip::None, Verdict::Expire, occasion),
+        };
+        let change = change.under(&rules);
         let stirs_waiting = change.stirs_waiting();
         ctx.room_to_claim.spend(1, change.stored_bytes());
         match owner.amend(change).outcome().await {
+            Ok(_) if message.has_ended() => {}
             Ok(_) => tracing::warn!(id = %message.id(), reason = transition::EXPIRED, "a message is dead"),
             Err(Rejection::Failed(error)) => return Err(error),
             Err(_) => {}
@@ -98,7 +103,7 @@ impl<'a> Expirer<'a> {
     pub(crate) async fn run_once(&mut self) -> Result<bool> {
         let (Helper { ctx, queue, .. }, mut has_found) = (self.helper, false);
         let (store, now_ms) = (&*ctx.store, ctx.env.now_ms());
-        let has_turns = |log: Log| !log.has_ended() && log != Log::Waiting;
+        let has_turns = |log: Log| !matches!(log, Log::Waiting | Log::Completed);
         let Some(scan) = Scan::start(store, queue, has_turns).await? else { return Ok(false) };
         let (mut scan, known) = (scan.bounded(store).await?, std::mem::take(&mut self.closed));
         scan.retain(|place| match known.get(&place) {
@@ -119,7 +124,7 @@ impl<'a> Expirer<'a> {
             }
             for piece in Slot::pieces(&expired) {
                 let mut messages = read_messages(store, piece).await?;
-                messages.retain(|message| message.has_expired(now_ms));
+                messages.retain(|message| message.record.has_expired(now_ms));
                 has_found |= !messages.is_empty();
                 bury(self.helper, &messages).await?;
             }

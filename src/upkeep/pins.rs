@@ -4,6 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
+use tokio::time::Instant;
+
 use crate::context::Context;
 use crate::error::Result;
 use crate::layout::{Log, Place};
@@ -14,6 +16,7 @@ use crate::token::{Generation, Token};
 
 /// A reservation whose publisher has died lapses after this long.
 const RESERVATION_LIFE: Duration = Duration::from_secs(60);
+const RENEW_EVERY: Duration = Duration::from_secs(15);
 /// Allows for the publisher's clock being set back a little.
 const CLOCK_MARGIN_MS: u64 = 1000;
 
@@ -85,13 +88,23 @@ pub(crate) struct Reservation {
     queue: Generation,
     since_ms: u64,
     node: Option<Path>,
+    renewed: Instant,
 }
 
 impl Reservation {
-    pub(crate) async fn make(ctx: &Context, queue: Generation) -> Result<Self> {
+    pub(crate) async fn from_now(ctx: &Context, queue: Generation) -> Result<Self> {
+        Self::make(ctx, queue, ctx.env.now_ms().saturating_sub(CLOCK_MARGIN_MS)).await
+    }
+
+    /// Imported messages keep the times at which they were first published.
+    pub(crate) async fn for_all(ctx: &Context, queue: Generation) -> Result<Self> {
+        Self::make(ctx, queue, 0).await
+    }
+
+    async fn make(ctx: &Context, queue: Generation, since_ms: u64) -> Result<Self> {
         // The directory of pins is made with the waiting log.
         ctx.patiently(|| Tail::open(&*ctx.store, queue, Log::Waiting)).await?;
-        let mut reservation = Self { queue, since_ms: ctx.env.now_ms().saturating_sub(CLOCK_MARGIN_MS), node: None };
+        let mut reservation = Self { queue, since_ms, node: None, renewed: Instant::now() };
         reservation.renew(ctx).await.map(|()| reservation)
     }
 
@@ -107,15 +120,24 @@ impl Reservation {
         // A conflict means that an earlier try has made the node, or that the queue is gone.
         let create = [Op::exists(self.queue.wake()), Op::create_dir(path.clone())];
         ctx.patiently(|| ctx.store.try_commit(&create)).await?;
+        self.renewed = Instant::now();
         remove(ctx, self.node.replace(path)).await;
         Ok(())
+    }
+
+    pub(crate) async fn renew_if_due(&mut self, ctx: &Context) -> Result<()> {
+        if self.renewed.elapsed() < RENEW_EVERY { Ok(()) } else { self.renew(ctx).await }
+    }
+
+    pub(crate) async fn end(self, ctx: &Context) {
+        remove(ctx, self.node).await;
     }
 
     /// Holds for as long as `work` takes. If the future is dropped, the reservation lapses.
     pub(crate) async fn during<T>(mut self, ctx: &Context, work: impl Future<Output = T>) -> T {
         let keep_renewing = async {
             loop {
-                tokio::time::sleep(RESERVATION_LIFE / 4).await;
+                tokio::time::sleep(RENEW_EVERY).await;
                 if let Err(error) = self.renew(ctx).await {
                     tracing::warn!(%error, "could not go on reserving results for a child; some may be evicted");
                 }
@@ -126,7 +148,7 @@ impl Reservation {
             output = work => output,
             never = keep_renewing => never,
         };
-        remove(ctx, self.node).await;
+        self.end(ctx).await;
         output
     }
 }

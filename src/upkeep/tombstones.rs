@@ -8,8 +8,11 @@ use crate::message::tombstone::{Horizon, Listed};
 use crate::store::{Freshness, Op, Path};
 use crate::token::Generation;
 
-/// Of each series. A bucket's tombstones take about 10 KiB at the most.
+/// Of each series. Imported ids can name one bucket without end, so the tombstones are counted too.
 const KEPT_BUCKETS: usize = 64;
+const KEPT_TOMBSTONES: usize = 64_000;
+/// 20 KiB.
+const TOMBSTONES_IN_A_NODE: usize = 2048;
 /// A child that is on its way to the store has no pins yet. This is far longer than a publish is given.
 const MIN_AGE_MS: u64 = 120_000;
 /// Merging sooner would write a bucket's tombstones again for every message that is removed.
@@ -21,18 +24,24 @@ const NODES_AT_ONCE: usize = 96;
 pub(super) async fn run_once(ctx: &Context, queue: Generation) -> Result<()> {
     let listing = ctx.store.list(&queue.tombstones(), Freshness::Monotonic).await?;
     let mut nodes: Vec<Listed> = listing.iter().filter_map(|child| Listed::parse(queue, &child.name)).collect();
-    nodes.sort_by_key(|node| node.group);
-    let is_old =
-        |nodes: &[Listed]| nodes.iter().all(|node| node.written_at_ms.saturating_add(MIN_AGE_MS) < ctx.env.now_ms());
+    nodes.sort_by_key(|node| std::cmp::Reverse((node.group, node.written_at_ms)));
+    let is_old = |node: &Listed| node.written_at_ms.saturating_add(MIN_AGE_MS) < ctx.env.now_ms();
     let (mut pins, mut doomed) = (Pins::new(queue), Vec::new());
     for series in nodes.chunk_by(|a, b| a.group.series == b.group.series) {
-        for (newer, group) in series.chunk_by(|a, b| a.group == b.group).rev().enumerate() {
-            if newer >= KEPT_BUCKETS && is_old(group) && !pins.has(ctx, group[0].group.place()).await? {
-                doomed.extend_from_slice(group);
-            } else if group.len() >= NODES_TO_MERGE || is_old(group) {
-                for nodes in group.chunks(NODES_AT_ONCE).filter(|nodes| nodes.len() > 1) {
-                    merge(ctx, queue, nodes).await?;
+        let mut newer_tombstones = 0;
+        for (newer_buckets, group) in series.chunk_by(|a, b| a.group == b.group).enumerate() {
+            let mut small = Vec::new();
+            for node in group {
+                let is_surplus = newer_buckets >= KEPT_BUCKETS || newer_tombstones >= KEPT_TOMBSTONES;
+                newer_tombstones += node.count;
+                if is_surplus && is_old(node) && !pins.has(ctx, node.group.place()).await? {
+                    doomed.push(node.clone());
+                } else if node.count <= TOMBSTONES_IN_A_NODE / 2 {
+                    small.push(node.clone());
                 }
+            }
+            if small.len() >= NODES_TO_MERGE || small.iter().all(is_old) {
+                merge_in_pieces(ctx, queue, &small).await?;
             }
         }
     }
@@ -44,6 +53,20 @@ pub(super) async fn run_once(ctx: &Context, queue: Generation) -> Result<()> {
 
 fn delete(node: &Listed) -> Op {
     Op::Delete { path: node.path.clone(), version: None }
+}
+
+async fn merge_in_pieces(ctx: &Context, queue: Generation, mut nodes: &[Listed]) -> Result<()> {
+    while nodes.len() > 1 {
+        let mut count = 0;
+        let fits = |node: &&Listed| {
+            count += node.count;
+            count <= TOMBSTONES_IN_A_NODE
+        };
+        let (piece, rest) = nodes.split_at(nodes.iter().take(NODES_AT_ONCE).take_while(fits).count());
+        merge(ctx, queue, piece).await?;
+        nodes = rest;
+    }
+    Ok(())
 }
 
 async fn merge(ctx: &Context, queue: Generation, listed: &[Listed]) -> Result<()> {

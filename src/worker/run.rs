@@ -124,7 +124,7 @@ impl Run {
                         let _ = starting.await;
                         return Ended::Cancelled;
                     };
-                    let Ok(Some(claim)) = started else { return Ended::Cancelled };
+                    let Ok(Some(claim)) = started else { return Ended::Skipped };
                     let Some((claim, handling)) = handler(claim) else { return Ended::Skipped };
                     supervise(claim, handling, span, pace).await
                 });

@@ -15,7 +15,7 @@ pub(super) enum Ended {
     Settled,
     Failed,
     Cancelled,
-    /// The message was made dead before its handler began.
+    /// The message was made dead or handed back before its handler began.
     Skipped,
 }
 

@@ -108,6 +108,10 @@ async fn settings_are_set_as_people_type_them_and_enforced(shell: Shell) {
         shell.fails(&format!("coordq config q {change}"), 2, cause).await;
     }
     shell.fails("coordq pause q", 1, "no queue").await;
+    assert!(
+        shell.ok("coordq config week keep_completed=true max_completed_age=7d").await.contains("max_completed=none")
+    );
+    assert!(shell.ok("coordq config week max_completed=5 keep_completed=7d").await.contains("max_completed=5\n"));
     let set = shell.ok("coordq config q Max-Messages=2 max_bytes=64MiB keep_completed=90m").await;
     assert!(
         set.contains("max_bytes=67108864\n")

@@ -155,3 +155,19 @@ async fn a_suspect_keeps_others_waiting_only_for_a_while_and_is_then_not_blamed(
     }
     assert_eq!(drain(&queue).await, ["a", "b", "c"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn while_a_suspect_runs_alone_other_consumers_get_the_rest() {
+    let site = Site::new(super::site::Kind::Memory).await;
+    let (queue, crashing, busy) = (limit_crashes(&site, 1).await, site.rig(NO_GRACE).await, site.queue().await);
+    queue.publish("suspect").await.unwrap();
+    let held = crashing.queue().poll().await.unwrap().unwrap();
+    crashing.faults.kill().await;
+    drop(held);
+    let mut deliveries = busy.subscribe().await.unwrap();
+    let _alone = next(&mut deliveries).await;
+
+    queue.publish("quick").await.unwrap();
+    assert!(tokio::time::timeout(Duration::from_secs(1), deliveries.next()).await.is_err());
+    assert_eq!(text(queue.poll().await.unwrap().unwrap().payload()), "quick");
+}

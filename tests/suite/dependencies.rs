@@ -4,6 +4,7 @@ use futures::TryStreamExt;
 
 use super::common::{eventually, soon};
 use super::site::{Site, close, drain, info, next, number, seconds, text};
+use crate::message::tombstone::{Loss, Tombstone};
 use crate::store::Op;
 use crate::{Amended, ErrorKind, Job, MessageId, Queue, Raw, State};
 
@@ -11,6 +12,9 @@ on_every_store!(
     a_child_runs_after_all_its_parents_and_reads_their_results,
     a_child_waits_visibly_for_a_dead_parent,
     many_children_wait_for_one_parent,
+    a_child_is_not_imported_ahead_of_its_results,
+    a_mistyped_bucket_or_imported_id_is_refused_while_the_parent_is_there,
+    a_copy_of_a_queue_takes_the_ids_of_its_source,
     an_export_carries_what_became_of_each_parent,
     an_imported_child_is_dead_if_its_parent_did_not_come_along,
     a_parent_that_was_cleared_and_imported_again_lets_its_child_go,
@@ -325,7 +329,7 @@ async fn a_repair_makes_dead_the_child_of_a_parent_that_was_removed_by_hand(site
     assert_dead_of(&queue, child, parent).await;
 }
 
-async fn import(queue: &Queue<Raw>, lines: impl IntoIterator<Item = &String>) {
+pub async fn import(queue: &Queue<Raw>, lines: impl IntoIterator<Item = &String>) {
     let mut import = queue.import();
     lines.into_iter().for_each(|line| import.add(line.as_bytes()).unwrap());
     import.finish().await.unwrap();
@@ -375,4 +379,70 @@ async fn a_parent_that_was_cleared_and_imported_again_lets_its_child_go(site: Si
     assert_eq!(queue.clear_all().await.unwrap(), 2);
     import(&queue, &lines).await;
     assert_eq!(drain(&queue).await, ["part", "child"]);
+}
+
+async fn a_child_is_not_imported_ahead_of_its_results(site: Site) {
+    let (old, new, cut) = (site.queue().await, site.another().await.queue().await, site.another().await.queue().await);
+    old.configure(|settings| settings.max_completed = 1).await.unwrap();
+    let child = old.publish_all(["1", "2", "3"]).then(old.publish("sum")).await.unwrap().child.id();
+    for result in 1..=3 {
+        old.poll().await.unwrap().unwrap().ack_with(result).await.unwrap();
+    }
+    old.poll().await.unwrap().unwrap().release().await.unwrap();
+    let lines: Vec<String> = old.export().try_collect().await.unwrap();
+
+    // A consumer evicts and polls after every line.
+    let (mut importing, mut deliveries) = (new.import(), Vec::new());
+    for line in &lines {
+        importing.add(line.as_bytes()).unwrap();
+        importing.flush().await.unwrap();
+        crate::upkeep::evict(&new.client.engine.ctx, new.find_or_create().await.unwrap().queue, 0).await.unwrap();
+        if let Some(delivery) = new.poll().await.unwrap() {
+            let results = delivery.parent_results().map_ok(|(_, result)| result.map(|raw| number(&raw)));
+            deliveries.push((results.try_collect::<Vec<_>>().await.unwrap(), delivery));
+        }
+    }
+    assert_eq!(deliveries[0].0, [Some(1), Some(2), Some(3)]);
+
+    import(&cut, lines.iter().filter(|line| !line.contains(r#""result":"2""#))).await;
+    assert_eq!(first_result(&cut, child).await.unwrap_err().kind(), ErrorKind::ResultMissing);
+}
+
+async fn a_mistyped_bucket_or_imported_id_is_refused_while_the_parent_is_there(site: Site) {
+    let queue = site.queue().await;
+    let first = fan_out(&queue, 40).await[0];
+    assert_refused(&queue, first.to_string().replace("r4-0-", "r4-1-").parse().unwrap()).await;
+
+    import(&queue, &[r#"{"id": "r4-0-7k2m9x4qv1c80000", "payload": ""}"#.to_owned()]).await;
+    for typo in ["r4-0-7k2m9x4qv1c80001", "r4-0-7k2m9y4qv1c80000"] {
+        assert_refused(&queue, typo.parse().unwrap()).await;
+    }
+}
+
+async fn a_copy_of_a_queue_takes_the_ids_of_its_source(site: Site) {
+    let queue = site.queue().await;
+    let (copy, parents) = (queue.client.raw_queue("copy").unwrap(), fan_out(&queue, 1).await);
+    import(&copy, &queue.export().try_collect::<Vec<_>>().await.unwrap()).await;
+    assert_eq!(drain(&copy).await, ["0"]);
+    copy.publish("child").after(parents).await.unwrap();
+    assert_eq!(drain(&copy).await, ["child"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn tombstones_are_bounded_though_imported_ids_all_name_one_bucket() {
+    let site = Site::new(super::site::Kind::Memory).await;
+    let queue = site.queue().await.find_or_create().await.unwrap().queue;
+    let client = site.client().await;
+    let id: MessageId = "r4-0-7k2m9x4qv1c80000".parse().unwrap();
+    let group = Tombstone { id, loss: Loss::Message }.group(queue);
+    for _ in 0..200 {
+        site.store.commit(&[group.write(queue, &[id.uid; 500], &*client.engine.ctx.env)]).await.unwrap();
+    }
+    for _ in 0..2 {
+        client.engine.trimmer.note_tombstones(queue);
+        tokio::time::sleep(seconds(200)).await;
+    }
+    let nodes = site.store.read_all(&site.nodes("totals", 4).await, crate::store::Freshness::Latest).await.unwrap();
+    let sizes = Vec::from_iter(nodes.iter().flatten().map(|node| node.data.len()));
+    assert!(sizes.iter().all(|&bytes| bytes < 21 << 10) && sizes.iter().sum::<usize>() < 700_000, "{sizes:?}");
 }

@@ -15,6 +15,7 @@ on_every_store!(
     an_expired_message_gives_up_its_title,
     an_expired_message_gives_up_its_key_wherever_it_is,
     a_poll_frees_the_key_of_an_expired_message,
+    a_dead_message_blocks_its_key_only_until_it_expires,
 );
 
 const BRIEF: Duration = Duration::from_millis(20);
@@ -104,12 +105,18 @@ async fn an_expired_message_gives_up_its_title(site: Site) {
     assert_eq!(queue.cancel(dead, "not yet").await.unwrap(), Amended::Done);
     let old = |title| queue.publish("old").title(title).expires_in(BRIEF);
     let mut expired = Vec::new();
-    for old in [old("ready"), old("held").hold(), old("in a transaction"), old("retried")] {
+    for old in [
+        old("ready"),
+        old("held").hold(),
+        old("in a transaction"),
+        old("retried"),
+        old("period").unique(crate::Unique::For(seconds(3600))),
+    ] {
         expired.push(old.await.unwrap().id());
     }
     sleep(2 * BRIEF).await;
 
-    for title in ["ready", "held"] {
+    for title in ["ready", "held", "period"] {
         assert!(!queue.publish(title).title(title).await.unwrap().is_duplicate());
     }
     let mut transaction = queue.client.transaction();
@@ -120,7 +127,7 @@ async fn an_expired_message_gives_up_its_title(site: Site) {
     for id in expired {
         assert_expired(&queue, id).await;
     }
-    assert_eq!(drain(&queue).await, ["ready", "held", "in a transaction", "retried"]);
+    assert_eq!(drain(&queue).await, ["ready", "held", "period", "in a transaction", "retried"]);
 }
 
 async fn an_expired_message_gives_up_its_key_wherever_it_is(site: Site) {
@@ -155,4 +162,17 @@ async fn a_poll_frees_the_key_of_an_expired_message(site: Site) {
     sleep(seconds(1) + BRIEF).await;
     assert_eq!(text(queue.poll().await.unwrap().unwrap().payload()), "new");
     assert_expired(&queue, old).await;
+}
+
+async fn a_dead_message_blocks_its_key_only_until_it_expires(site: Site) {
+    let queue = site.queue().await;
+    let old = queue.publish("old").key("k").expires_in(LIFETIME).await.unwrap().id();
+    queue.publish("new").key("k").await.unwrap();
+    let mut deliveries = queue.subscribe().await.unwrap();
+    next(&mut deliveries).await.reject("no").await.unwrap();
+    let expiry = info(&queue, old).await.expires_at.unwrap();
+    assert_eq!(text(next(&mut deliveries).await.payload()), "new");
+    assert!(queue.client.engine.ctx.env.now() >= expiry);
+    let dead = info(&queue, old).await;
+    assert_eq!((dead.state, dead.blocks_key, &*dead.errors[0].text), (State::Dead, false, "no"));
 }

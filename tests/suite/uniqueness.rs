@@ -27,6 +27,8 @@ on_every_store!(
     a_dead_owners_run_lock_is_freed_with_its_message,
     a_replacement_wins_over_any_equal_that_is_not_running,
     a_replacement_wins_in_a_full_queue,
+    within_a_period_a_replacement_wins_unless_the_work_is_done,
+    a_digest_covers_its_key_after_an_export_too,
     a_replacement_wins_over_an_equal_that_was_only_prefetched,
     without_a_title_other_keys_and_other_parents_are_not_equal,
     a_hundred_racing_publishers_store_one_message,
@@ -195,6 +197,28 @@ async fn without_a_title_other_keys_and_other_parents_are_not_equal(site: Site) 
     assert!(!child.is_duplicate() && !sync().after([parents[0]]).await.unwrap().is_duplicate());
     assert_eq!(sync().after([parents[1], parents[0]]).await.unwrap().id(), child.id());
     assert_eq!(drain(&queue).await.iter().filter(|payload| *payload == "sync").count(), 5);
+}
+
+async fn within_a_period_a_replacement_wins_unless_the_work_is_done(site: Site) {
+    let queue = site.queue().await;
+    let publish = || queue.publish("x").title("t").unique(Unique::For(seconds(3600)));
+    assert_eq!(queue.delete(publish().await.unwrap().id()).await.unwrap(), Amended::Done);
+    assert!(publish().await.unwrap().is_duplicate() && !publish().replace().await.unwrap().is_duplicate());
+    queue.poll().await.unwrap().unwrap().reject("no").await.unwrap();
+    assert!(publish().await.unwrap().is_duplicate() && !publish().replace().await.unwrap().is_duplicate());
+    assert_eq!(drain(&queue).await, ["x"]);
+    assert!(publish().replace().await.unwrap().is_duplicate());
+}
+
+async fn a_digest_covers_its_key_after_an_export_too(site: Site) {
+    let (old, new) = (site.queue().await, site.another().await.queue().await);
+    let sync = |queue: &Queue<Raw>| queue.publish("sync").unique(Unique::For(seconds(3600)));
+    sync(&old).await.unwrap();
+    drain(&old).await;
+    old.publish("unrelated").await.unwrap();
+    super::dependencies::import(&new, &old.export().try_collect::<Vec<_>>().await.unwrap()).await;
+    assert!(sync(&new).await.unwrap().is_duplicate());
+    assert!(!sync(&new).key("a").await.unwrap().is_duplicate());
 }
 
 async fn a_replacement_wins_in_a_full_queue(site: Site) {

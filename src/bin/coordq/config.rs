@@ -55,6 +55,28 @@ impl Args {
                     .map_err(|cause| Exit::usage(format_args!("cannot set {key:?} to {value:?}: {cause}")))
             })
         };
+        let names = |setting| changes.iter().any(|(key, _)| key == setting);
+        let apply = |settings: &mut Settings| {
+            let applied = apply(settings);
+            // Raising one bound would do little while the other stayed at its default.
+            let usual = Settings::default();
+            match (names("max_completed"), names("max_completed_age")) {
+                (false, true)
+                    if settings.max_completed_age > usual.max_completed_age
+                        && settings.max_completed == usual.max_completed =>
+                {
+                    settings.max_completed = u64::MAX;
+                }
+                (true, false)
+                    if settings.max_completed > usual.max_completed
+                        && settings.max_completed_age == usual.max_completed_age =>
+                {
+                    settings.max_completed_age = Settings::FOR_EVER;
+                }
+                _ => {}
+            }
+            applied
+        };
         apply(&mut Settings::default())?;
         let settings = match self.changes.is_empty() {
             true => existing::queue(client, &self.queue, Code::Failed).await?.settings().await?,

@@ -79,6 +79,13 @@ pub(crate) fn free_key(message: &Stored) -> Option<Change> {
     })
 }
 
+/// The same for a dead message that has since expired. It is appended again, so that its name no longer calls for this.
+pub(crate) fn unblock_expired(message: &Stored, now_ms: u64) -> Change {
+    let mut change = relocate(message, Log::Dead, Record { turn: None, ..message.record.clone() }, now_ms);
+    pass_turn(&mut change, message);
+    change
+}
+
 /// Ends a message's wait: it has `turn` on its key, or else its parents have ended. The caller guards the waiting log.
 pub(crate) fn admit(message: &Stored, turn: Option<u64>, now_ms: u64) -> Change {
     let mut record = Record { turn, ..message.record.clone() };

@@ -7,7 +7,9 @@ mod settling;
 
 use bytes::Bytes;
 
-pub(crate) use self::amending::{admit, bury_waiting, delete, free_key, hold, merge, promote, retry, unhold};
+pub(crate) use self::amending::{
+    admit, bury_waiting, delete, free_key, hold, merge, promote, retry, unblock_expired, unhold,
+};
 pub(crate) use self::claiming::{claim, crash, free_digest, release, rewrite_lock, unlock};
 pub(crate) use self::publishing::{Supersedes, publish, restore, restore_digest};
 pub(super) use self::settling::KEPT_ERRORS;
@@ -72,7 +74,7 @@ fn enter(change: &mut Change, log: Log, label: Label, record: &Record, pointer: 
     let bytes = data.len() + record.body_bytes as usize + record.side_bytes();
     let due_ms = record.due_at_ms.filter(|_| log.is_timed());
     let key = record.key.as_deref().filter(|_| log == Log::Waiting).map(KeyHash::of);
-    let turn_expires_ms = record.expires_at_ms.filter(|_| record.turn.is_some() && !log.has_ended());
+    let turn_expires_ms = record.expires_at_ms.filter(|_| record.turn.is_some());
     let label = Label { kib: (bytes / 1024) as u16, due_ms, key, turn_expires_ms, ..label };
     change.append(log, (label.to_string().into(), data), pointer);
     change.tally.note(log, 1, record);

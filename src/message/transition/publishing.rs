@@ -51,9 +51,9 @@ pub(crate) fn publish(
     let pointer = uniqueness.filter(|&(unique, _)| unique != Unique::WhileRunning).map(|(unique, digest)| {
         let mut pointer = Pointer::to(id);
         (pointer.made_at_ms, pointer.is_scoped) = (now_ms, options.digest.is_none());
-        match unique {
-            Unique::For(period) => pointer.expires_at_ms = Some(ms_after(now_ms, period)),
-            _ => pointer.message_expires_at_ms = record.expires_at_ms,
+        pointer.message_expires_at_ms = record.expires_at_ms;
+        if let Unique::For(period) = unique {
+            pointer.expires_at_ms = Some(ms_after(now_ms, period));
         }
         change.tally.add(Row::LastingDigests, -i64::from(old.is_some_and(|old| old.was_for_a_period)));
         change.tally.add(Row::LastingDigests, pointer.expires_at_ms.is_some().into());
