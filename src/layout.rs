@@ -285,6 +285,10 @@ impl Generation {
         self.totals().join(&format!("source-{source}"))
     }
 
+    pub(crate) fn parse_import_source(name: &str) -> Option<Self> {
+        Self::parse(name.strip_prefix("source-")?)
+    }
+
     pub(crate) fn horizon(self) -> Path {
         self.tombstones().join("horizon")
     }

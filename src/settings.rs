@@ -144,7 +144,7 @@ impl From<&Settings> for SettingsRecord {
 impl Settings {
     /// Keeps every completed message for this long, however many there are. A full queue still evicts the oldest.
     pub fn keep_completed_for(&mut self, age: Duration) {
-        (self.keep_completed, self.max_completed, self.max_completed_age) = (true, u64::MAX, age);
+        (self.keep_completed, self.max_completed, self.max_completed_age) = (true, Self::ANY_NUMBER, age);
     }
 
     /// Keeps the last `count` completed messages, however old they are. A full queue still evicts the oldest.
@@ -152,8 +152,11 @@ impl Settings {
         (self.keep_completed, self.max_completed, self.max_completed_age) = (true, count, Self::FOR_EVER);
     }
 
+    /// The [`max_completed`](Self::max_completed) that sets no limit. It is the largest number that every reader of JSON keeps exact.
+    pub const ANY_NUMBER: u64 = (1 << 53) - 1;
+
     /// The [`max_completed_age`](Self::max_completed_age) that sets no limit.
-    pub const FOR_EVER: Duration = Duration::from_millis(u64::MAX);
+    pub const FOR_EVER: Duration = Duration::from_millis(Self::ANY_NUMBER);
 
     /// Whether each claim must ask the queue's gate.
     pub(crate) fn is_limited(&self) -> bool {

@@ -307,7 +307,10 @@ impl Import {
             let has_equal = !is_there && digest_of(line).is_some_and(|digest| !held.insert(digest));
             if is_there {
                 skipped += 1;
-            } else if let Some((next, ahead)) = restore(ctx, queue, line, has_equal) {
+            } else if let Some((mut next, ahead)) = restore(ctx, queue, line, has_equal) {
+                let source = self.exported_settings.as_ref().and(self.source);
+                next.tally.checked =
+                    message.zip(source).is_some_and(|(message, source)| message.id.was_issued_by(source)).into();
                 let new_dirs =
                     next.ops.iter().filter_map(|op| op.needed_dir()).filter(|dir| dirs.insert(dir.to_string()));
                 load = load + crate::store::Load::DIR * new_dirs.count() + next.load(&queue.dir());

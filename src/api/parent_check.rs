@@ -141,25 +141,27 @@ async fn is_typo_of_a_message(ctx: &Context, queue: Generation, id: MessageId) -
     Ok(!present.is_empty() && !present.iter().any(|uid| uid.unchecked_run() == id.uid.unchecked_run() && *uid > id.uid))
 }
 
-/// `ids` fail their check and are not in the queue. If the queue has had imported messages, or messages from a release whose
-/// ids have no check, they may be of those and have completed. Then only an id that is plainly wrong is refused.
-async fn strangers_among(ctx: &Context, queue: Generation, ids: Vec<MessageId>) -> Result<Vec<MessageId>> {
+/// `ids` fail the queue's check and are not in it. They may be of messages that have completed, if they have the check of a
+/// queue whose export it has imported, or if it has had messages with no check. Then only an id that is plainly wrong is refused.
+async fn strangers_among(ctx: &Context, queue: Generation, mut ids: Vec<MessageId>) -> Result<Vec<MessageId>> {
+    if ids.is_empty() {
+        return Ok(ids);
+    }
+    let listing = ctx.store.list(&queue.totals(), Freshness::Monotonic).await?;
+    let sources = Vec::from_iter(listing.iter().filter_map(|child| Generation::parse_import_source(&child.name)));
+    ids.retain(|id| !sources.iter().any(|&source| id.was_issued_by(source)));
     if ids.is_empty() || Census::take(&*ctx.store, queue).await?.is_none_or(|census| !census.tally.has_unchecked_ids())
     {
         return Ok(ids);
     }
-    let mut others = Vec::from_iter(catalog::all(ctx).await?.into_iter().map(|(_, other)| other));
-    others.retain(|&other| ids.iter().any(|id| id.was_issued_by(other)));
-    let paths = Vec::from_iter(others.iter().map(|&other| queue.import_source(other)));
-    let mut sources = ctx.store.read_all(&paths, Freshness::Monotonic).await?.into_iter();
-    others.retain(|_| sources.next().flatten().is_none());
+    let others = catalog::all(ctx).await?;
     let mut runs = BTreeMap::<_, BTreeSet<Uid>>::new();
     ids.iter().for_each(|id| _ = runs.entry(id.uid.unchecked_run()).or_default().insert(id.uid));
     let mut strangers = Vec::new();
     // In a long run of unchecked ids, some would look wrong by chance.
     for (index, &id) in ids.iter().filter(|id| runs[&id.uid.unchecked_run()].len() == 1).enumerate() {
-        if id.is_mistyped_from(queue)
-            || others.iter().any(|&other| id.was_issued_by(other))
+        if sources.iter().chain([&queue]).any(|&issuer| id.is_mistyped_from(issuer))
+            || others.iter().any(|&(_, other)| id.was_issued_by(other))
             || index < MOST_IDS_SEARCHED && is_typo_of_a_message(ctx, queue, id).await?
         {
             strangers.push(id);

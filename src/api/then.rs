@@ -82,7 +82,11 @@ impl PublishThen {
                 ctx.patiently(|| super::parent_check::ParentCheck::of(ctx, queue, others)).await?.losses_of(others)?;
             }
             if self.parts.patience.is_zero() {
-                ctx.patiently(|| Room::measure(ctx, queue, need, (0, 0))).await?;
+                let (measured, parts) =
+                    (ctx.patiently(|| Room::measure(ctx, queue, need, (0, 0))).await, self.parts.payloads.len());
+                measured.map_err(|error| {
+                    error.during(format_args!("it needs room for {parts} parts and their child at once"))
+                })?;
             }
             Reservation::from_now(ctx, queue).await
         };

@@ -145,7 +145,7 @@ impl Reading {
                 format!("the parent {parent} was removed, and is not known to have completed")
             }
             Losses { without_result: Some(parent), .. } => format!(
-                "the result of the parent {parent} is no longer kept. Publish parts together with their child, or raise max_completed"
+                "the result of the parent {parent} is gone. It was deleted or, if the two were not published together, may have been evicted first"
             ),
             Losses { .. } => return Ok(()),
         };

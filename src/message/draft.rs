@@ -79,7 +79,9 @@ impl Options {
     pub(crate) fn checked(self) -> Result<Self> {
         let is_unique = self.unique.map_or(self.title.is_some(), |unique| unique != Unique::WhileRunning);
         if self.replaces && !is_unique {
-            Err(Error::invalid("only a message that is unique by its title or payload can replace another"))
+            Err(Error::invalid(
+                "to replace another, a message must have a title or be unique, and not only while it is running",
+            ))
         } else if header_bytes(&self.headers) > MAX_HEADER_BYTES || self.headers.len() > MAX_HEADERS {
             Err(Error::new(ErrorKind::TooLarge, "a message takes at most 64 headers, of 8 KiB in all"))
         } else if self.max_attempts == Some(0) {

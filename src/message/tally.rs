@@ -27,7 +27,7 @@ pub(crate) struct Tally {
     /// Messages ever published, and ever completed whether kept or not.
     pub published: i64,
     pub completed: i64,
-    /// Those of the published whose ids have this queue's check. A release that does not know of it drops it.
+    /// Those of the published whose ids have the check of this queue, or of one that it has imported. A release that does not know of it drops it.
     pub checked: i64,
 }
 
@@ -97,7 +97,7 @@ impl Tally {
         self.counts[row.index()]
     }
 
-    /// Whether the queue may ever have had a message whose id does not have its check.
+    /// Whether the queue may ever have had a message whose id cannot be checked.
     pub(crate) fn has_unchecked_ids(&self) -> bool {
         self.checked != self.published
     }

@@ -23,7 +23,7 @@ pub(crate) struct Room {
     pub queue: Generation,
     /// That the limits came from.
     pub rules: Rules,
-    /// Whether messages may have been imported to the queue, or published to it by an earlier release.
+    /// Whether the queue may have had messages of an earlier release.
     pub is_mixed: bool,
     messages: u64,
     bytes: u64,

@@ -121,6 +121,9 @@ async fn parts_are_published_with_their_child(shell: Shell) {
     assert_eq!((parts.finish().await.code, sum.finish().await.code), (0, 0));
 
     shell.fails("seq 20001 | coordq publish q --lines --then child", 1, "nothing is stored").await;
+    shell.fails("false | coordq publish q --lines --then child", 1, "no lines").await;
+    let steps = "coordq publish steps first --priority 0 --then second > ids && coordq work steps --until-empty -- cat";
+    assert_eq!(shell.ok(steps).await, "firstsecond");
     shell.fails("seq 2 | coordq publish q --lines --wait", 2, "needs --then").await;
     let ids = shell.ok("seq 2 | coordq publish q --lines --then child").await;
     let child = shell.json(&format!("coordq get q --json {}", ids.lines().last().unwrap())).await.remove(0);

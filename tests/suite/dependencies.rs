@@ -424,6 +424,9 @@ async fn a_copy_of_a_queue_takes_the_ids_of_its_source(site: Site) {
     let (copy, parents) = (queue.client.raw_queue("copy").unwrap(), fan_out(&queue, 1).await);
     import(&copy, &queue.export().try_collect::<Vec<_>>().await.unwrap()).await;
     assert_eq!(drain(&copy).await, ["0"]);
+    for stranger in typos(parents[0]).into_iter().skip(2).chain(["r4-0-7k2m9x4qv1c80001".parse().unwrap()]) {
+        assert_refused(&copy, stranger).await;
+    }
     copy.publish("child").after(parents).await.unwrap();
     assert_eq!(drain(&copy).await, ["child"]);
 }

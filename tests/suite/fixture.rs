@@ -136,6 +136,13 @@ async fn a_tree_of_format_1_with_waiting_messages_opens_whole() {
 async fn a_tree_of_format_1_with_checked_ids_and_tombstones_opens_whole() {
     let site = Site::new(Kind::Memory).await;
     load(&site, include_str!("../data/format-1-tombstones.txt")).await;
+    // The keyed message has left the waiting log, and the loader does not use up the number that it had there.
+    let dir = site.nodes("waiting", 4).await.remove(0);
+    site.store
+        .commit(&[Op::Append { dir: dir.clone(), label: "spent".into(), data: Default::default() }])
+        .await
+        .unwrap();
+    site.store.commit(&[Op::DeleteOwned { path: site.children(&dir).await.pop().unwrap() }]).await.unwrap();
     let queue = site.queue().await;
     let [completed, removed, evicted] =
         ["r4-0-x772vx33f35hkry2", "r4-0-x772vx33f363kme3", "r4-0-x772vx33f36nkfy4"].map(|id| id.parse().unwrap());

@@ -65,7 +65,7 @@ impl Args {
                     if settings.max_completed_age > usual.max_completed_age
                         && settings.max_completed == usual.max_completed =>
                 {
-                    settings.max_completed = u64::MAX;
+                    settings.max_completed = Settings::ANY_NUMBER;
                 }
                 (true, false)
                     if settings.max_completed > usual.max_completed
@@ -116,7 +116,7 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
         "max_crashes" => settings.max_crashes = number(value)?,
         "min_backoff" => settings.min_backoff = parse::duration(value)?,
         "max_backoff" => settings.max_backoff = parse::duration(value)?,
-        "max_completed" => settings.max_completed = limit.map_or(Ok(u64::MAX), number)?,
+        "max_completed" => settings.max_completed = limit.map_or(Ok(Settings::ANY_NUMBER), number)?,
         "max_completed_age" => settings.max_completed_age = limit.map_or(Ok(Settings::FOR_EVER), parse::duration)?,
         "paused" => settings.paused = flag()?,
         "max_running" => settings.max_running = limit.map(number).transpose()?,
@@ -147,7 +147,7 @@ fn shown(settings: &Settings) -> [(&'static str, Value); 13] {
         ("min_backoff", duration(settings.min_backoff)),
         ("max_backoff", duration(settings.max_backoff)),
         ("keep_completed", settings.keep_completed.into()),
-        ("max_completed", Some(settings.max_completed).filter(|&count| count < u64::MAX).into()),
+        ("max_completed", Some(settings.max_completed).filter(|&count| count < Settings::ANY_NUMBER).into()),
         (
             "max_completed_age",
             Some(settings.max_completed_age).filter(|&age| age < Settings::FOR_EVER).map_or(Value::Null, duration),

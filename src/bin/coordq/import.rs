@@ -54,7 +54,7 @@ impl Args {
             Exit {
                 code,
                 ..exit.and(format_args!(
-                    "stored so far: {so_far}. Mend that, leave the lines before as they are, and run the whole import again"
+                    "stored so far: {so_far}. To go on, run the whole import again, with any bad line mended and those before it as they are"
                 ))
             }
         };

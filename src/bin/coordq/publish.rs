@@ -16,6 +16,7 @@ use crate::maybe::Maybe;
 use crate::options::{Options, with_options};
 use crate::output::Output;
 use crate::publishing::{Input, flush_ids, publish_lines, stdin_lines};
+use crate::signal::shutdown_signal;
 use crate::{existing, parse};
 
 /// Publish a message, or one for each line of stdin, and print its id once it is stored
@@ -33,9 +34,9 @@ pub struct Args {
     /// The same for each id in this file, one a line
     #[arg(long, value_name = "FILE")]
     after_file: Option<PathBuf>,
-    /// With --lines, also publish this payload as a child that runs after all the lines, and keep their results for it;
-    /// its id is printed last
-    #[arg(long, value_name = "PAYLOAD", requires = "lines")]
+    /// Also publish this payload as a child that runs after the message, or after all the lines, and keep their results for
+    /// it; its id is printed last
+    #[arg(long, value_name = "PAYLOAD", conflicts_with = "title")]
     then: Option<OsString>,
     /// The kind of that child
     #[arg(long, value_name = "KIND", requires = "then")]
@@ -84,13 +85,26 @@ impl Args {
     }
 
     async fn publish_family(&self, queue: &Queue<Raw>, child: &OsStr, output: &mut Output) -> Result {
-        let parts = read_parts(queue.settings().await?.max_bytes).await?;
+        let parts = match self.input.payload().await? {
+            Some(payload) => vec![payload],
+            None => read_parts(queue.settings().await?.max_bytes).await?,
+        };
         let mut child = queue.publish(child.as_encoded_bytes()).maybe(self.then_kind.as_deref(), Publish::kind);
         if self.wait {
             child = child.keep();
         }
-        let family =
-            with_options!(self.options, queue.publish_all(parts)).after(self.after.iter().copied()).then(child).await?;
+        let publish =
+            with_options!(self.options, queue.publish_all(parts)).after(self.after.iter().copied()).then(child);
+        let two_signals = async {
+            shutdown_signal().await;
+            say("finishing, so that no part is left without its child, unless you signal again");
+            shutdown_signal().await;
+        };
+        let family = tokio::select! {
+        biased;
+        () = two_signals => return Err(Exit::new(Code::OutcomeUnknown, "interrupted; some parts may be stored with no child")),
+        family = publish => family?,
+        };
         if self.wait {
             return print_outcome(queue, family.child.id(), self.timeout, output).await;
         }
@@ -105,7 +119,10 @@ async fn read_parts(max_bytes: u64) -> Result<Vec<Vec<u8>>> {
     let (mut lines, mut parts, mut bytes) = (stdin_lines(), Vec::new(), 0);
     loop {
         let batch = lines.next_batch().await.map_err(|error| error.and("nothing is stored"))?;
-        if batch.is_empty() {
+        if batch.is_empty() && parts.is_empty() {
+            // Most likely the command that was to write them has failed.
+            return Err(Exit::failed("there are no lines for the child to wait for; nothing is stored"));
+        } else if batch.is_empty() {
             return Ok(parts);
         }
         bytes += batch.iter().map(|line| line.payload.len() as u64).sum::<u64>();
