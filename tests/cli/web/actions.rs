@@ -1,6 +1,5 @@
 //! An action changes what the operator saw, and no more.
 
-use super::http::{get, send};
 use super::serve;
 use crate::common::eventually;
 use crate::shell::Shell;
@@ -10,7 +9,7 @@ on_servers!(what_came_or_moved_since_the_question_is_left_alone);
 async fn what_came_or_moved_since_the_question_is_left_alone(shell: Shell) {
     let (_web, site) = serve(&shell, "coordq web").await;
     let post = async |state: &str, form: &str| {
-        send(&site, &format!("POST /act?queue=q&state={state}"), &[&format!("Origin: http://{site}")], form).await
+        site.send(&format!("POST /act?queue=q&state={state}"), &[&site.origin()], form).await
     };
     let ids = shell.ok("seq 3 | coordq publish q --lines --key k").await;
     let ids = Vec::from_iter(ids.lines());
@@ -25,8 +24,8 @@ async fn what_came_or_moved_since_the_question_is_left_alone(shell: Shell) {
     assert_eq!(shell.counts().await, [2, 0, 0]);
 
     shell.ok(r"coordq publish 'a\b' x --delay 1h && coordq publish 'a\\b' x").await;
-    eventually("it warns", async || get(&site, "/").await.body.contains(r"a\\b has 1 message to run")).await;
-    assert!(get(&site, "/").await.body.contains(r"a\b has 1 scheduled message and no consumer"));
-    let metrics = get(&site, "/metrics").await.body;
+    eventually("it warns", async || site.get("/").await.body.contains(r"a\\b has 1 message to run")).await;
+    assert!(site.get("/").await.body.contains(r"a\b has 1 scheduled message and no consumer"));
+    let metrics = site.get("/metrics").await.body;
     assert!(metrics.contains(r#"full{queue="a\\b"}"#) && metrics.contains(r#"full{queue="a\\\\b"}"#));
 }

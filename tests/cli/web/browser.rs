@@ -9,7 +9,7 @@ use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
 use tokio::sync::{Semaphore, SemaphorePermit};
 
-use super::http;
+use super::{Site, http};
 use crate::common::{eventually, soon};
 
 pub const TAB: &str = "\u{e004}";
@@ -40,7 +40,8 @@ pub struct Browser {
 }
 
 impl Browser {
-    pub async fn on(site: &str) -> Self {
+    /// Starts a browser, and opens the link that the dashboard printed.
+    pub async fn on(site: &Site) -> Self {
         let turn = TURN.acquire().await.unwrap();
         let (profile, mut command) = (TempDir::new().unwrap(), Command::new("chromedriver"));
         command.arg("--port=0").env("TMPDIR", profile.path()).process_group(0);
@@ -52,12 +53,14 @@ impl Browser {
                 break format!("127.0.0.1:{}", port.trim_end_matches('.'));
             }
         };
-        let mut browser = Self { driver, address, session: String::new(), site: site.into(), profile, _turn: turn };
+        let mut browser =
+            Self { driver, address, session: String::new(), site: site.address.clone(), profile, _turn: turn };
         let mut args = Vec::from(FLAGS.map(str::to_owned));
         args.push(format!("--user-data-dir={}", browser.profile.path().join("profile").display()));
         args.extend(geteuid().is_root().then(|| "--no-sandbox".to_owned()));
         let wanted = json!({ "capabilities": { "alwaysMatch": { "goog:chromeOptions": { "args": args } } } });
         browser.session = format!("/{}", browser.call("", wanted).await.unwrap()["sessionId"].as_str().unwrap());
+        browser.visit(&site.link).await;
         browser
     }
 
@@ -69,7 +72,11 @@ impl Browser {
     }
 
     pub async fn open(&self, path: &str) {
-        self.call("/url", json!({ "url": format!("http://{}{path}", self.site) })).await.unwrap();
+        self.visit(&format!("http://{}{path}", self.site)).await;
+    }
+
+    pub async fn visit(&self, url: &str) {
+        self.call("/url", json!({ "url": url })).await.unwrap();
     }
 
     /// The value of an expression in the page, or null while there is no page.

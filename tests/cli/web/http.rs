@@ -13,6 +13,12 @@ pub struct Reply {
     pub body: String,
 }
 
+impl Reply {
+    pub fn header(&self, name: &str) -> Option<&str> {
+        self.head.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(": "))
+    }
+}
+
 pub async fn get(address: &str, path: &str) -> Reply {
     send(address, &format!("GET {path}"), &[], "").await
 }

@@ -23,7 +23,6 @@ async fn an_operator_finds_trouble_and_mends_it(shell: Shell) {
     shell.ok("coordq work q --until-empty -- sh -c 'echo no such user >&2; exit 65'").await;
     let (_web, site) = serve(&shell, "coordq web").await;
     let browser = Browser::on(&site).await;
-    browser.open("/").await;
     shell.ok("seq 60 | coordq publish q --lines && coordq publish q odd --kind rare").await;
     browser.shows("q has 61 messages to run and no consumer.").await;
     assert_eq!(browser.text().await.contains("before publishing stops"), shell.scheme() == "etcd");
@@ -124,7 +123,7 @@ async fn what_users_wrote_stays_text(shell: Shell) {
         check(in_message).await;
     }
     let download = browser.value("document.querySelector('a[href^=download]').getAttribute('href')").await;
-    let download = http::get(&site, &format!("/{}", download.as_str().unwrap())).await;
+    let download = site.get(&format!("/{}", download.as_str().unwrap())).await;
     assert!(download.body == MARKUP && download.head.contains("content-disposition: attachment"));
     browser.open(&format!("/queue?queue={name}&state=dead&kind={name}&key={name}&error={name}")).await;
     assert_eq!(browser.value("document.querySelector('[name=kind]').value").await, MARKUP);
@@ -148,9 +147,9 @@ async fn an_outage_shows_no_old_figures(shell: Shell) {
     proxies.iter().for_each(|proxy| proxy.set(Mode::Silent));
     browser.shows("The store cannot be reached").await;
     assert!(!browser.text().await.contains("precious"));
-    let metrics = http::get(&site, "/metrics").await.body;
+    let metrics = http::get(&site.address, "/metrics").await.body;
     assert!(metrics.contains("coordq_store_up 0") && !metrics.contains("coordq_queue_messages"));
-    assert_eq!(http::get(&site, "/health").await.status, 503);
+    assert_eq!(http::get(&site.address, "/health").await.status, 503);
     proxies.iter().for_each(|proxy| proxy.set(Mode::Open));
     browser.shows("precious").await;
 

@@ -42,7 +42,7 @@ async fn a_worker_and_the_dashboard_report_what_the_alerts_need(shell: Shell) {
         r#"coordq_queue_published_total{queue="q"} 5"#,
         "coordq_store_up 1",
     ];
-    all += &scrape(&shell, &site, &expected).await;
+    all += &scrape(&shell, &site.address, &expected).await;
 
     shell.ok(&format!("promtool check rules '{ALERTS}'")).await;
     let rules = std::fs::read_to_string(ALERTS).unwrap();

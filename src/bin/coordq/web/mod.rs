@@ -8,6 +8,7 @@ mod fleet;
 mod gauges;
 mod guard;
 mod links;
+mod login;
 mod message;
 mod overview;
 mod page;
@@ -23,6 +24,7 @@ use axum::Router;
 use axum::extract::State;
 use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
+use axum::middleware::from_fn_with_state;
 use axum::response::{IntoResponse, Redirect, Response};
 use axum::routing::{get, post};
 use coordq::Client;
@@ -31,6 +33,7 @@ use serde_json::json;
 use self::cache::Cache;
 pub use self::demo::URL as DEMO_URL;
 use self::guard::Guard;
+use self::login::Login;
 use self::sampler::Sampler;
 use crate::exit::{Exit, Result};
 use crate::output::Output;
@@ -40,10 +43,10 @@ use crate::{parse, telemetry};
 #[derive(clap::Args)]
 #[command(after_help = "It speaks plain HTTP. On a network that you do not trust, put it behind a proxy with TLS.")]
 pub struct Args {
-    /// The address, or just a port; any that is not loopback needs a token
+    /// The address, or just a port
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8420", value_parser = parse::address)]
     listen: SocketAddr,
-    /// Let in only those who give this, as the password of any user or as a bearer token
+    /// The token to ask for, as the password of any user or as a bearer token; by default, a new token is made and printed in a link
     #[arg(long, visible_alias = "password", env = "COORDQ_WEB_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// Read the token from this file
@@ -72,8 +75,15 @@ type Shared = State<Arc<Site>>;
 
 impl Args {
     pub async fn run(&self, url: &str, output: &mut Output) -> Result {
-        let guard = Arc::new(Guard::new(self.listen, self.token()?, &self.allow_host)?);
+        let (guard, token) = (Guard::new(self.listen, &self.allow_host)?, self.token()?);
         let (listener, address) = telemetry::listen(self.listen).await?;
+        if token.is_none() && !guard::is_loopback(address) {
+            tracing::warn!(
+                "{address} is not loopback, so the token crosses the network in plain HTTP, and /metrics needs it too; \
+                 for a token that lasts, set COORDQ_WEB_TOKEN or give --token-file"
+            );
+        }
+        let login = Arc::new(Login::new(address, token)?);
         telemetry::record()?;
         let client = Client::connect(url).name("dashboard").await?;
         if self.demo {
@@ -83,9 +93,13 @@ impl Args {
         let sampler = Sampler::start(client.clone()).await;
         let site =
             Arc::new(Site { client: client.clone(), sampler, cache: Cache::default(), is_read_only: self.read_only });
-        let routes = routes().with_state(site).layer(axum::middleware::from_fn_with_state(guard, guard::check));
+        // The last layer runs first, so the guard also covers signing in.
+        let routes = routes()
+            .with_state(site)
+            .layer(from_fn_with_state(login.clone(), login::check))
+            .layer(from_fn_with_state(Arc::new(guard), guard::check));
 
-        let url = format!("http://{address}/");
+        let url = login.link();
         output.result(&url, || json!({ "url": url }));
         output.flush().await?;
         let served = tokio::select! {
@@ -105,10 +119,18 @@ impl Args {
         format!("{scheme}://{hosts}{root}{}", if self.read_only { " · read-only" } else { "" })
     }
 
+    /// The token that the user gave, if any.
     fn token(&self) -> Result<Option<String>> {
-        let Some(path) = &self.token_file else { return Ok(self.token.clone()) };
-        let text = std::fs::read_to_string(path).map_err(|error| Exit::io(&format!("cannot read {path:?}"), error))?;
-        Ok(Some(text.trim_start_matches('\u{feff}').trim().to_owned()))
+        let mut token = self.token.clone();
+        if let Some(path) = &self.token_file {
+            let text =
+                std::fs::read_to_string(path).map_err(|error| Exit::io(&format!("cannot read {path:?}"), error))?;
+            token = Some(text.trim_start_matches('\u{feff}').trim().to_owned());
+        }
+        if token.as_ref().is_some_and(|token| token.trim().is_empty()) {
+            return Err(Exit::usage("the token is empty"));
+        }
+        Ok(token)
     }
 }
 

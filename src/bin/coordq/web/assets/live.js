@@ -30,7 +30,8 @@ async function refresh() {
     // With a login in the page's address, a relative one would be refused.
     const url = new URL(source, location.href);
     [url.username, url.password] = ["", ""];
-    response = await fetch(url, { signal: AbortSignal.timeout(8000) });
+    // Asking for HTML gets the login page after a restart, rather than a password dialog.
+    response = await fetch(url, { headers: { Accept: "text/html" }, signal: AbortSignal.timeout(8000) });
     fresh = new DOMParser().parseFromString(await response.text(), "text/html").getElementById("live");
   } catch {}
   if (isWaiting && (response?.status === 405 || (response?.ok && !fresh))) return location.assign(".");
