@@ -22,6 +22,9 @@ pub(super) struct Credentials {
 pub(super) struct Login {
     pub user: String,
     pub password: Secret,
+    /// Whether the password can change while the client runs.
+    #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
+    pub is_from_file: bool,
     source: &'static str,
 }
 
@@ -92,16 +95,18 @@ fn login(security: &Security) -> Result<Option<Login>> {
         let password = read("the password file", path)?.lines().find(|line| !line.is_empty()).map(str::to_owned);
         password.map(Secret).ok_or_else(|| invalid(format_args!("the password file {path:?} is empty")))
     };
-    let (password, source) = match (&security.password, &security.password_file) {
-        (Some(password), _) => (Some(password.clone()), ""),
-        (None, Some(path)) => (Some(in_file(path)?), " (from password_file)"),
+    let (password, is_from_file, source) = match (&security.password, &security.password_file) {
+        (Some(password), _) => (Some(password.clone()), false, ""),
+        (None, Some(path)) => (Some(in_file(path)?), true, " (from password_file)"),
         (None, None) => match (variable("COORDQ_PASSWORD")?, variable("COORDQ_PASSWORD_FILE")?) {
-            (Some(password), _) => (Some(Secret(password)), " (from COORDQ_PASSWORD)"),
-            (None, path) => (path.map(|path| in_file(path.as_ref())).transpose()?, " (from COORDQ_PASSWORD_FILE)"),
+            (Some(password), _) => (Some(Secret(password)), false, " (from COORDQ_PASSWORD)"),
+            (None, path) => {
+                (path.map(|path| in_file(path.as_ref())).transpose()?, true, " (from COORDQ_PASSWORD_FILE)")
+            }
         },
     };
     match (security.user.clone().or(variable("COORDQ_USER")?), password) {
-        (Some(user), Some(password)) => Ok(Some(Login { user, password, source })),
+        (Some(user), Some(password)) => Ok(Some(Login { user, password, is_from_file, source })),
         (None, None) => Ok(None),
         (None, Some(_)) => Err(invalid("there is a password but no user: put USER@ in the URL, or set COORDQ_USER")),
         (Some(_), None) => Err(invalid(

@@ -13,10 +13,11 @@ use crate::error::{Error, Result};
 const MAX_IN_FLIGHT: usize = 64;
 /// How long closing waits for the server. After that the session is left to expire.
 pub(super) const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
-
 /// A refused login is not tried again at the pace of a failover.
+pub(super) const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
+
 pub(super) fn pause_after(cause: &Error, usual: Duration) -> Duration {
-    if cause.is_transient() { usual } else { Duration::from_secs(1) }
+    if cause.is_transient() { usual } else { REFUSAL_PAUSE }
 }
 
 pub(super) struct Keeper<C> {

@@ -4,7 +4,8 @@ use crate::error::{Error, ErrorKind};
 use crate::store::Space;
 use crate::store::credentials::Credentials;
 
-const BAD_TOKEN: &[&str] = &["invalid auth token", "revision of auth store is old", "user name is empty"];
+const USERS_CHANGED: &str = "revision of auth store is old";
+const BAD_TOKEN: &[&str] = &["invalid auth token", USERS_CHANGED, "user name is empty"];
 const BAD_REQUEST: &[&str] = &["too many operations", "request is too large", "duplicate key"];
 
 pub(super) fn says_any(error: &etcd_client::Error, phrases: &[&str]) -> bool {
@@ -22,7 +23,7 @@ pub(super) fn is_about_access(reason: &str) -> bool {
     BAD_TOKEN.iter().chain(&["permission denied"]).any(|phrase| reason.contains(phrase))
 }
 
-pub(super) fn denied(credentials: &Credentials) -> Error {
+fn denied(credentials: &Credentials) -> Error {
     let who = credentials.who();
     let cause = format!(
         "etcd denies {who} permission; its role needs readwrite on the URL's root as a prefix, such as /coordq/"
@@ -45,6 +46,9 @@ fn explain(error: &etcd_client::Error, credentials: &Credentials) -> Error {
             ErrorKind::LoginFailed,
             format_args!("etcd refused {}: {}", credentials.who(), credentials.wrong_login()),
         )
+    } else if says(&[USERS_CHANGED]) && credentials.login.is_none() {
+        // A client that is known by its certificate has no token to renew, and need only ask again.
+        Error::unavailable("etcd: a user or a role changed during the request")
     } else if says(BAD_TOKEN) && credentials.login.is_none() {
         Error::new(ErrorKind::LoginFailed, "etcd needs a login: put USER:PASSWORD@ in the URL, or set COORDQ_USER")
     } else if says(BAD_TOKEN) {

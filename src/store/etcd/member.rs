@@ -8,6 +8,7 @@ use etcd_client::{Certificate, ConnectOptions, Identity, KvClient, LeaseGrantRes
 use tokio::sync::{Mutex, Notify};
 
 use super::errors::{says_any, translate};
+use super::refusals::Refusals;
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
 use crate::store::{CommitError, Space};
@@ -26,6 +27,7 @@ pub(super) struct Member {
     credentials: Credentials,
     /// How many logins there have been, and the turn to make another.
     logins: (AtomicU64, Mutex<()>),
+    refusals: Arc<Refusals>,
     session_lease: Arc<AtomicI64>,
     /// Asks for the member to be checked now rather than at the next renewal.
     pub suspected: Notify,
@@ -59,7 +61,12 @@ impl Failure for CommitError {
 
 impl Member {
     /// Touches no server yet.
-    pub(super) async fn new(host: &str, credentials: Credentials, session_lease: Arc<AtomicI64>) -> Result<Self> {
+    pub(super) async fn new(
+        host: &str,
+        credentials: Credentials,
+        refusals: Arc<Refusals>,
+        session_lease: Arc<AtomicI64>,
+    ) -> Result<Self> {
         // Renewals notice a dead connection, so there are no HTTP/2 pings, which the server barely tolerates.
         // Without `require_leader`, a member that is cut off keeps its watches open and silent.
         let mut options = ConnectOptions::new().with_keep_alive_while_idle(false).with_require_leader(true);
@@ -76,6 +83,7 @@ impl Member {
             client,
             credentials,
             logins: Default::default(),
+            refusals,
             session_lease,
             suspected: Notify::new(),
         })
@@ -89,9 +97,11 @@ impl Member {
     {
         let mut pause = Duration::ZERO;
         loop {
-            let logins = self.logins();
+            let logins = self.logins.0.load(SeqCst);
+            // With only a certificate, a request is refused if it was under way as authentication was turned on.
+            let may_retry = self.credentials.login.is_some() || (self.credentials.has_identity() && pause.is_zero());
             match request().await {
-                Err(failure) if failure.is_of_token() && self.credentials.login.is_some() => {
+                Err(failure) if failure.is_of_token() && may_retry => {
                     tokio::time::sleep(std::mem::replace(&mut pause, Duration::from_millis(100))).await;
                     self.log_in(logins).await.map_err(E::unsent)?;
                 }
@@ -100,33 +110,32 @@ impl Member {
         }
     }
 
-    pub(super) fn logins(&self) -> u64 {
-        self.logins.0.load(SeqCst)
-    }
-
     /// Does nothing if there have been more than `logins` by now, since a login is slow by design.
     pub(super) async fn log_in(&self, logins: u64) -> Result<()> {
         let _turn = self.logins.1.lock().await;
-        if self.logins() != logins {
+        if self.logins.0.load(SeqCst) != logins {
             return Ok(());
         }
         let mut credentials = self.credentials.clone();
         credentials.reload();
         let Some(login) = credentials.login else { return Ok(()) };
-        match self.client.clone().update_user(Some((login.user, login.password.0))).await {
-            // So that clients can be given their logins before the cluster asks for them.
-            Err(error) if !says_any(&error, &["authentication is not enabled"]) => return Err(self.failed(error)),
-            _ => self.logins.0.fetch_add(1, SeqCst),
+        self.refusals.check(&login)?;
+        let mut client = self.client.clone();
+        let outcome = match client.update_user(Some((login.user.clone(), login.password.0.clone()))).await {
+            // Clients can be given their logins before the cluster asks for them, and keep them after it stops.
+            Err(error) if says_any(&error, &["authentication is not enabled"]) => client.update_user(None).await,
+            outcome => outcome,
         };
+        outcome.map_err(|error| match says_any(&error, &["authentication failed"]) {
+            true => self.refusals.note_refused(&login, self.failed(error)),
+            false => self.failed(error),
+        })?;
+        self.logins.0.fetch_add(1, SeqCst);
         Ok(())
     }
 
     pub(super) fn translate(&self, error: etcd_client::Error) -> Error {
         translate(error, &self.credentials)
-    }
-
-    pub(super) fn denied(&self) -> Error {
-        super::errors::denied(&self.credentials)
     }
 
     pub(super) fn failed(&self, error: etcd_client::Error) -> Error {
@@ -140,6 +149,18 @@ impl Member {
             REFUSED_LEASE => Err(Space::alarm()),
             lease => Ok(lease),
         }
+    }
+
+    /// `false` if the lease is gone.
+    pub(super) async fn renew(&self, lease: i64) -> Result<bool> {
+        let renew = || async {
+            match self.client.lease_client().keep_alive(lease).await {
+                Ok(_) => Ok(true),
+                Err(etcd_client::Error::LeaseKeepAliveError(_)) => Ok(false),
+                Err(error) => Err(self.translate(error)),
+            }
+        };
+        self.authorised(renew).await
     }
 
     pub(super) async fn revoke(&self, lease: i64) -> Result<()> {

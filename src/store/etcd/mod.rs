@@ -5,6 +5,7 @@ mod history;
 mod keys;
 mod member;
 mod read;
+mod refusals;
 mod session;
 mod write;
 
@@ -13,7 +14,7 @@ use std::sync::atomic::{AtomicI64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
-use etcd_client::{WatchFilterType, WatchOptions, WatchResponse};
+use etcd_client::{GetOptions, WatchFilterType, WatchOptions, WatchResponse};
 use futures::FutureExt;
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
@@ -69,9 +70,16 @@ impl Etcd {
         }
     }
 
-    /// `prefix` is the length of the key, if the event is to name what was added under that.
-    async fn arm(&self, member: &Member, key: &str, options: &WatchOptions, prefix: Option<usize>) -> Result<Watch> {
-        let mut stream = member.watch.clone().watch(key, Some(options.clone())).await.map_err(|e| member.failed(e))?;
+    async fn arm(&self, member: &Member, target: &Target) -> Result<Watch> {
+        let (key, options) = match target {
+            Target::Node(path) => (self.keys.of(path), WatchOptions::new()),
+            Target::Children(dir) => (self.keys.children(dir), WatchOptions::new().with_prefix()),
+            Target::Additions(dir) => {
+                (self.keys.children(dir), WatchOptions::new().with_prefix().with_filters([WatchFilterType::NoDelete]))
+            }
+        };
+        let prefix = matches!(target, Target::Additions(_)).then_some(key.len());
+        let mut stream = member.watch.clone().watch(&*key, Some(options)).await.map_err(|e| member.failed(e))?;
         match stream.message().await.map_err(|error| member.failed(error))? {
             Some(reply) if reply.created() && !reply.canceled() => {
                 self.observe(reply.header());
@@ -79,7 +87,14 @@ impl Etcd {
                 Ok(async move { added(stream.message().await.ok().flatten(), prefix) }.boxed())
             }
             reply => match reply.as_ref().map_or("the stream ended", |reply| reply.cancel_reason()) {
-                reason if errors::is_about_access(reason) => Err(member.denied()),
+                // etcd can say "permission denied" to a watch whose token has lapsed. A read of the same keys tells
+                // the two apart, and if the read is allowed then only the token was at fault.
+                reason if errors::is_about_access(reason) => {
+                    let one = GetOptions::new().with_keys_only().with_limit(1);
+                    let same_keys = if !matches!(target, Target::Node(_)) { one.with_prefix() } else { one };
+                    member.kv.clone().get(key, Some(same_keys)).await.map_err(|error| member.failed(error))?;
+                    Err(Error::new(ErrorKind::LoginFailed, format_args!("etcd refused a watch: {reason}")))
+                }
                 reason => Err(Error::unavailable(format_args!("etcd did not start a watch: {reason}"))),
             },
         }
@@ -122,25 +137,7 @@ impl Store for Etcd {
     /// Each watch starts from now. One from an earlier revision would wait for the server's catch-up loop, and could
     /// have been compacted away.
     async fn watch(&self, target: Target) -> Result<Watch> {
-        let (key, options) = match &target {
-            Target::Node(path) => (self.keys.of(path), WatchOptions::new()),
-            Target::Children(dir) => (self.keys.children(dir), WatchOptions::new().with_prefix()),
-            Target::Additions(dir) => {
-                (self.keys.children(dir), WatchOptions::new().with_prefix().with_filters([WatchFilterType::NoDelete]))
-            }
-        };
-        let prefix = matches!(target, Target::Additions(_)).then_some(key.len());
-        let arm = |member: Arc<Member>| async move {
-            let logins = member.logins();
-            match self.arm(&member, &key, &options, prefix).await {
-                // To a watch, etcd says the same of a token that has expired.
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    member.log_in(logins).await?;
-                    self.arm(&member, &key, &options, prefix).await
-                }
-                armed => armed,
-            }
-        };
+        let arm = |member: Arc<Member>| async move { member.authorised(|| self.arm(&member, &target)).await };
         self.keeper.watch(arm).await
     }
 

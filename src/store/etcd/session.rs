@@ -7,6 +7,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::member::{Member, NO_LEASE, REFUSED_LEASE};
+use super::refusals::Refusals;
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
 use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
@@ -20,6 +21,7 @@ struct Renewer {
     probe_key: String,
     ttl: Duration,
     lease: Arc<AtomicI64>,
+    refusals: Arc<Refusals>,
     reporter: Reporter<Arc<Member>>,
 }
 
@@ -30,7 +32,7 @@ pub(super) async fn keep(
     ttl: Duration,
     reporter: Reporter<Arc<Member>>,
 ) {
-    let renewer = Renewer { probe_key, ttl, lease: Arc::default(), reporter };
+    let renewer = Renewer { probe_key, ttl, lease: Arc::default(), refusals: Arc::default(), reporter };
     let members = async {
         for host in hosts.iter().cycle() {
             let Err(cause) = renewer.serve(host, &credentials).await;
@@ -51,7 +53,7 @@ pub(super) async fn keep(
 impl Renewer {
     /// Uses one member until it fails.
     async fn serve(&self, host: &str, credentials: &Credentials) -> Result<std::convert::Infallible> {
-        let member = Arc::new(Member::new(host, credentials.clone(), self.lease.clone()).await?);
+        let member = Arc::new(Member::new(host, credentials.clone(), self.refusals.clone(), self.lease.clone()).await?);
         let probe = || async { member.kv.clone().get(&*self.probe_key, None).await.map_err(|e| member.translate(e)) };
         // First with no token, which shows quickly whether the member answers, and whether it wants one.
         match self.promptly(probe()).await {
@@ -74,6 +76,7 @@ impl Renewer {
                 renewed => renewed?,
             }
             if !std::mem::replace(&mut is_lent, true) {
+                self.refusals.note_admitted();
                 self.reporter.connected(member.clone());
             }
             sleep(RETRY_PAUSE).await;
@@ -84,15 +87,11 @@ impl Renewer {
     /// Renews the lease, or takes a new one if it is gone. Only an answer counts, and from when it was asked for.
     async fn renew(&self, member: &Member) -> Result<()> {
         let sent = Instant::now();
-        if let Ok(lease) = member.session_lease() {
-            match member.client.lease_client().keep_alive(lease).await {
-                Ok(_) => {}
-                Err(etcd_client::Error::LeaseKeepAliveError(_)) => {
-                    tracing::warn!("the etcd lease has expired; taking a new one");
-                    self.lease.store(NO_LEASE, Ordering::SeqCst);
-                }
-                Err(error) => return Err(member.translate(error)),
-            }
+        if let Ok(lease) = member.session_lease()
+            && !member.renew(lease).await?
+        {
+            tracing::warn!("the etcd lease has expired; taking a new one");
+            self.lease.store(NO_LEASE, Ordering::SeqCst);
         }
         if member.session_lease().is_err() {
             let granted = member.grant(self.ttl).await?;

@@ -29,3 +29,4 @@ mod logins;
 mod manual;
 mod room;
 mod tls;
+mod tokens;
