@@ -36,6 +36,8 @@ x-etcd-settings: &etcd-settings
   # Without this, the history of finished messages fills the store.
   ETCD_AUTO_COMPACTION_MODE: periodic
   ETCD_AUTO_COMPACTION_RETENTION: 5m
+  # A member keeps its log in memory until the next snapshot, which by default is gigabytes away.
+  ETCD_SNAPSHOT_COUNT: "5000"
 
 services:
   zk1:

@@ -34,8 +34,12 @@ pub struct MemberInfo {
     pub clock_ahead_s: Option<f64>,
     /// On etcd, how full it is.
     pub space: Option<Space>,
-    /// On etcd, whether its history has ever been compacted, or the URL asks for that.
+    /// On etcd, whether its history has ever been compacted.
     pub is_compacted: Option<bool>,
+    /// On etcd, whether this client has the right to compact.
+    pub may_compact: Option<bool>,
+    /// Whether the URL has `compact=`.
+    pub is_asked_to_compact: bool,
 }
 
 impl Connect {
@@ -55,7 +59,7 @@ impl Connect {
     }
 }
 
-async fn examine(config: &Config, compacts: bool) -> Result<MemberInfo> {
+async fn examine(config: &Config, is_asked_to_compact: bool) -> Result<MemberInfo> {
     let store = store::open(config).await?;
     let ask = async {
         let mut round_trip = Duration::MAX;
@@ -64,7 +68,8 @@ async fn examine(config: &Config, compacts: bool) -> Result<MemberInfo> {
             store.read(&layout::queues(), Freshness::Latest).await?;
             round_trip = round_trip.min(sent.elapsed());
         }
-        let Description { version, is_leader, clock_ahead_s, is_compacted } = store.describe(&layout::alive()).await?;
+        let Description { version, is_leader, clock_ahead_s, is_compacted, may_compact } =
+            store.describe(&layout::alive()).await?;
         let mut space = store.space(Freshness::Monotonic).await?;
         if space.is_some_and(|space| space.used > space.quota / 4) {
             space = store.space(Freshness::Latest).await?;
@@ -77,7 +82,9 @@ async fn examine(config: &Config, compacts: bool) -> Result<MemberInfo> {
             session_timeout: store.session().borrow().timeout,
             clock_ahead_s,
             space,
-            is_compacted: is_compacted.map(|is_compacted| is_compacted || compacts),
+            is_compacted,
+            may_compact,
+            is_asked_to_compact,
         })
     };
     let answer = ask.await;

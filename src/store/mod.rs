@@ -64,7 +64,7 @@ pub(crate) trait Store: Send + Sync {
     /// How long until a stamp has stood for `age`, if it is there. It writes nothing, and so is only near the truth.
     async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>>;
 
-    /// What the first host says of itself. To read its clock, it may touch `spare`, a node that nobody reads or watches.
+    /// What the first host says of itself, or why it would refuse all work. To read its clock, it may touch `spare`, a node that nobody reads or watches.
     async fn describe(&self, _spare: &Path) -> Result<Description> {
         Ok(Description::default())
     }
@@ -155,6 +155,7 @@ pub(crate) struct Description {
     pub is_leader: Option<bool>,
     pub clock_ahead_s: Option<f64>,
     pub is_compacted: Option<bool>,
+    pub may_compact: Option<bool>,
 }
 
 /// How full a store is.

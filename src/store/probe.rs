@@ -12,6 +12,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
+use tokio_util::either::Either;
 
 use super::credentials::{Tls, config_builder};
 use crate::config::{Cluster, Server};
@@ -67,16 +68,18 @@ pub(super) struct Greeter {
 }
 
 impl Greeter {
+    pub(super) async fn dial(&self) -> Option<Either<TcpStream, TlsStream<TcpStream>>> {
+        let stream = TcpStream::connect(&self.host).await.ok()?;
+        match &self.tls {
+            Some(tls) => handshake(&self.host, stream, tls.config.clone()).await?.ok().map(Either::Right),
+            None => Some(Either::Left(stream)),
+        }
+    }
+
     /// What the server says to its own kind's greeting, or nothing.
     pub(super) async fn greet(&self, server: Server) -> String {
-        let reply = async {
-            let (stream, question) = (TcpStream::connect(&self.host).await.ok()?, greeting(server).0);
-            match &self.tls {
-                Some(tls) => ask(handshake(&self.host, stream, tls.config.clone()).await?.ok()?, question).await.ok(),
-                None => ask(stream, question).await.ok(),
-            }
-        };
-        reply.await.unwrap_or_default()
+        let Some(stream) = self.dial().await else { return String::new() };
+        ask(stream, greeting(server).0).await.unwrap_or_default()
     }
 }
 

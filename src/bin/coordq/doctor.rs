@@ -169,14 +169,32 @@ impl Report<'_> {
                 verdict,
             );
         }
-        match members.iter().filter_map(|member| member.is_compacted).max() {
-            Some(true) => self.note("compaction", None, "etcd's history has been compacted before", Verdict::Fine),
-            Some(false) => {
-                let advice = "unless it is new, run it with --auto-compaction-retention, or add compact=5m to the URL";
-                self.note("compaction", None, "etcd's history has never been compacted", Verdict::Warning(advice));
-            }
-            None => {}
+        self.compaction(members);
+    }
+
+    fn compaction(&mut self, members: &[MemberInfo]) {
+        let Some(is_compacted) = members.iter().filter_map(|member| member.is_compacted).max() else { return };
+        let is_asked = members.iter().any(|member| member.is_asked_to_compact);
+        let may_compact = members.iter().all(|member| member.may_compact != Some(false));
+        if is_asked && !may_compact {
+            let finding = "compact= does nothing, because this etcd lets only the root role compact";
+            let advice = "run etcd with --auto-compaction-retention, and take compact= out of the URL";
+            let verdict = if is_compacted { Verdict::Warning(advice) } else { Verdict::Problem(advice) };
+            self.note("compaction", None, finding, verdict);
         }
+        let never = "etcd's history has never been compacted";
+        let (finding, verdict) = match (is_compacted, may_compact, is_asked) {
+            (true, ..) => ("etcd's history has been compacted before", Verdict::Fine),
+            (false, true, true) => ("etcd's history has not been compacted yet; compact= will do that", Verdict::Fine),
+            (false, true, false) => (
+                never,
+                Verdict::Warning(
+                    "unless it is new, run it with --auto-compaction-retention, or add compact=5m to the URL",
+                ),
+            ),
+            (false, false, _) => (never, Verdict::Warning("unless it is new, run it with --auto-compaction-retention")),
+        };
+        self.note("compaction", None, finding, verdict);
     }
 
     async fn workers(&mut self, client: &Client) -> Result {

@@ -119,20 +119,34 @@ pub(super) async fn compact_regularly(keeper: Arc<Keeper<Arc<Member>>>, probe_ke
     }
 }
 
+/// Asks to compact a revision that will never exist, which changes nothing.
+pub(super) async fn may_compact(member: &Member) -> Result<bool> {
+    try_compact(member, i64::MAX, false).await
+}
+
 /// With `waits`, returns once the room is free. A refusal is only reported, since the queue works without.
 async fn compact(member: &Member, revision: i64, waits: bool) -> Result<()> {
+    if try_compact(member, revision, waits).await? {
+        tracing::debug!(revision, "compacted etcd's history");
+    } else {
+        tracing::warn!(
+            "compact= does nothing, because this etcd lets only the root role compact; run etcd with \
+             --auto-compaction-retention instead"
+        );
+    }
+    Ok(())
+}
+
+/// `false` if this client may not.
+async fn try_compact(member: &Member, revision: i64, waits: bool) -> Result<bool> {
     let ask = || async {
         match member.kv.clone().compact(revision, waits.then(|| CompactionOptions::new().with_physical())).await {
-            Err(error) if !says_any(&error, &["has been compacted"]) => Err(member.failed(error)),
+            Err(error) if !says_any(&error, &["has been compacted", "future revision"]) => Err(member.failed(error)),
             _ => Ok(()),
         }
     };
     match member.authorised(ask).await {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            tracing::warn!("compact= is set, but etcd lets only the root role compact");
-        }
-        outcome => outcome?,
+        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(false),
+        outcome => outcome.map(|()| true),
     }
-    tracing::debug!(revision, "compacted etcd's history");
-    Ok(())
 }

@@ -182,6 +182,7 @@ impl Store for Etcd {
                 is_leader: status.and_then(|status| Some(status.header()?.member_id() == status.leader())),
                 clock_ahead_s,
                 is_compacted: Some(history::is_compacted(&member, &self.keys.node(spare.as_str())).await?),
+                may_compact: Some(history::may_compact(&member).await?),
             })
         };
         self.keeper.call(ask).await?

@@ -2,13 +2,18 @@
 
 use std::sync::OnceLock;
 
+use futures::future::join_all;
 use zookeeper_client as zk;
 
+use super::sasl::refuses_digest_md5;
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
+use crate::store::probe::Greeter;
 
 /// The server's log holds the creator's identities in full, and a certificate's name can be long.
 const CREATOR_BYTES: usize = 300;
+/// The client library has no name for this error.
+pub(super) const EPHEMERAL_ON_LOCAL_SESSION: zk::Error = zk::Error::UnexpectedErrorCode(-120);
 
 pub(super) struct Access {
     /// What the URL asks for, and the same with the root's own once that is known.
@@ -94,6 +99,12 @@ impl Access {
                     "gave {who} no identity, as when it has no SASL or asks for no certificates; or it refused an identity in share="
                 ),
             ),
+            _ if error == EPHEMERAL_ON_LOCAL_SESSION => (
+                ErrorKind::Refused,
+                "gives local sessions, which may not make the ephemeral nodes that coordq needs; set \
+                 localSessionsUpgradingEnabled=true on the servers"
+                    .into(),
+            ),
             QuotaExceeded => (ErrorKind::StoreFull, "has a quota on the root path, and it is used up".into()),
             Unimplemented | BadArguments(_) => (ErrorKind::Refused, format!("refused the request: {error}")),
             _ => return Error::unavailable(format_args!("ZooKeeper: {error}")).caused_by(error),
@@ -104,9 +115,11 @@ impl Access {
     pub(super) async fn connect(
         &self,
         connector: zk::Connector,
-        address: &str,
+        hosts: &[String],
+        root: &str,
         credentials: &Credentials,
     ) -> Result<zk::Client> {
+        let address = &(hosts.join(",") + root);
         let connect = async {
             let connector = match credentials.login.clone() {
                 Some(login) if self.is_digest => {
@@ -128,6 +141,22 @@ impl Access {
             self.inherit(&client).await?;
             Ok(client)
         };
-        connect.await.map_err(|error| self.translate(error))
+        match connect.await {
+            Err(zk::Error::AuthFailed) if self.uses_sasl => Err(self.why_sasl_failed(hosts, credentials).await),
+            outcome => outcome.map_err(|error| self.translate(error)),
+        }
+    }
+
+    /// All hosts are asked, since the client library does not say which of them refused.
+    async fn why_sasl_failed(&self, hosts: &[String], credentials: &Credentials) -> Error {
+        let ask = async |host: &String| {
+            refuses_digest_md5(&Greeter { host: host.clone(), tls: credentials.tls.clone() }).await
+        };
+        if !join_all(hosts.iter().map(ask)).await.contains(&true) {
+            return self.translate(zk::Error::AuthFailed);
+        }
+        let cause = "ZooKeeper refuses SASL with DIGEST-MD5 whatever the password, as 3.9 does in its default FIPS mode; \
+                     start the servers with -Dzookeeper.fips-mode=false, or use a client certificate";
+        Error::new(ErrorKind::Refused, cause).caused_by(zk::Error::AuthFailed)
     }
 }

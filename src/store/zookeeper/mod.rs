@@ -3,6 +3,7 @@
 mod access;
 mod multi;
 mod reach;
+mod sasl;
 mod session;
 
 use std::sync::Arc;
@@ -14,7 +15,7 @@ use futures::future::join_all;
 use tokio::sync::watch;
 use zookeeper_client as zk;
 
-use self::access::Access;
+use self::access::{Access, EPHEMERAL_ON_LOCAL_SESSION};
 use self::reach::{Reach, unconfined};
 use super::credentials::Credentials;
 use super::keeper::Keeper;
@@ -46,11 +47,22 @@ pub(super) struct ZooKeeper {
 impl ZooKeeper {
     pub(super) fn start(cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
-        let address = cluster.hosts.join(",") + &cluster.root;
+        let (hosts, root) = (cluster.hosts.clone(), cluster.root.clone());
         let access = Arc::new(Access::new(&credentials));
         let greeter = Greeter { host: cluster.hosts[0].clone(), tls: credentials.tls.clone() };
-        tokio::spawn(session::keep(address, access.clone(), credentials, config.session_timeout, reporter));
+        tokio::spawn(session::keep(hosts, root, access.clone(), credentials, config.session_timeout, reporter));
         Self { keeper, access, greeter, root: cluster.root.clone() }
+    }
+
+    /// Fails if the session may not make ephemeral nodes. The server looks at that before it finds that this node has no
+    /// parent, so nothing is made.
+    async fn check_ephemerals(&self, spare: &Path) -> Result<()> {
+        let (orphan, ephemeral) = (spare.join("missing").join("node"), self.access.create(zk::CreateMode::Ephemeral));
+        let create = |client: zk::Client| async move { client.create(orphan.as_str(), &[], &ephemeral).await };
+        match self.keeper.call(create).await? {
+            Err(error) if error == EPHEMERAL_ON_LOCAL_SESSION => Err(self.access.translate(error)),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -119,6 +131,7 @@ impl Store for ZooKeeper {
     }
 
     async fn describe(&self, spare: &Path) -> Result<Description> {
+        self.check_ephemerals(spare).await?;
         let (reply, asked) = (self.greeter.greet(Server::ZooKeeper).await, SystemTime::now());
         let touched =
             self.keeper.call(|client| async move { client.set_data(spare.as_str(), &[], None).await }).await?;
@@ -128,7 +141,7 @@ impl Store for ZooKeeper {
                 .map(str::to_owned),
             is_leader: field(&reply, "Mode:").map(|mode| matches!(mode, "leader" | "standalone")),
             clock_ahead_s: touched.ok().map(|stat| seconds_ahead(time_from_ms(stat.mtime.max(0) as u64), asked)),
-            is_compacted: None,
+            ..Description::default()
         })
     }
 

@@ -14,7 +14,8 @@ use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) async fn keep(
-    address: String,
+    hosts: Vec<String>,
+    root: String,
     access: Arc<Access>,
     mut credentials: Credentials,
     session_timeout: Duration,
@@ -23,7 +24,7 @@ pub(super) async fn keep(
     let sessions = async {
         loop {
             let connector = zk::Client::connector().with_session_timeout(session_timeout).with_fail_eagerly();
-            let cause = match access.connect(connector, &address, &credentials).await {
+            let cause = match access.connect(connector, &hosts, &root, &credentials).await {
                 Ok(client) => serve(&client, &access, &reporter).await,
                 Err(error) => error,
             };

@@ -116,7 +116,7 @@ async fn sasl_zookeeper(options: &[&str]) -> Cluster {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts ZooKeeper: run scripts/test"]
 async fn zookeeper_nodes_belong_to_their_creator_unless_shared() {
-    let cluster = sasl_zookeeper(&[]).await;
+    let cluster = sasl_zookeeper(&["fips-mode=false"]).await;
     let queue = queue_of(&cluster, "app", "").await;
     does_everything(&queue).await;
     queue.publish([0; 2000]).title("title").await.unwrap();
@@ -149,10 +149,26 @@ async fn zookeeper_nodes_belong_to_their_creator_unless_shared() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts ZooKeeper: run scripts/test"]
 async fn a_zookeeper_that_demands_sasl_tells_each_refusal_apart() {
-    let cluster = sasl_zookeeper(&["sessionRequireClientSASLAuth=true"]).await;
+    let cluster = sasl_zookeeper(&["fips-mode=false", "sessionRequireClientSASLAuth=true"]).await;
     let client = Client::connect(url(&cluster, "app:secret@", "auth=sasl")).await.unwrap();
     does_everything(&client.raw_queue("q").unwrap()).await;
     is_refused(&url(&cluster, "app:hunter2@", "auth=sasl"), ErrorKind::LoginFailed, "wrong user or password").await;
     is_refused(&url(&cluster, "other:hunter2@", "auth=sasl"), ErrorKind::PermissionDenied, "not shared").await;
     is_refused(&url(&cluster, "", ""), ErrorKind::LoginFailed, "auth=sasl").await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "starts ZooKeeper: run scripts/test"]
+async fn a_zookeeper_in_fips_mode_admits_a_sasl_login_or_is_named_as_the_cause() {
+    let cluster = sasl_zookeeper(&["fips-mode=true"]).await;
+    let url = url(&cluster, "app:secret@", "auth=sasl");
+    let version = cluster.figure(0, ["Zookeeper version:", ""]).await.unwrap();
+    // Older releases have no FIPS mode, or allow DIGEST-MD5 in it.
+    match Client::connect(&url).await {
+        Ok(client) => publish_numbers(&client.raw_queue("q").unwrap(), 0..1).await,
+        Err(error) => {
+            assert_eq!(error.kind(), ErrorKind::Refused, "{version}: {error:?}");
+            assert!(error.to_string().contains("-Dzookeeper.fips-mode=false"), "{version}: {error:?}");
+        }
+    }
 }
