@@ -10,7 +10,7 @@ use crate::config::{Cluster, Config, Location};
 use crate::error::Result;
 use crate::layout;
 use crate::store::Space;
-use crate::store::{self, Description, Freshness};
+use crate::store::{self, Description, Freshness, Host};
 
 /// A member that is well answers far sooner, and several may be down.
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -43,24 +43,33 @@ pub struct MemberInfo {
 }
 
 impl Connect {
-    /// In place of connecting, asks each of the URL's hosts how it is. This works however many are down, and gives each
-    /// host with its answer or the reason for none. It stores nothing, and dropping the future has no effect.
+    /// In place of connecting, asks each of the URL's hosts how it is, and each address of a name that has several. This
+    /// works however many are down, and gives each with its answer or the reason for none. It stores nothing, and
+    /// dropping the future has no effect.
     pub async fn members(self) -> Result<Vec<(String, Result<MemberInfo>)>> {
         let config = self.config?;
         let Location::Cluster(cluster) = &config.location else { return Ok(Vec::new()) };
-        let ask = async |host: &String| {
-            let location = Location::Cluster(Cluster { hosts: vec![host.clone()], ..cluster.clone() });
-            let (connect_timeout, request_timeout) =
-                (config.connect_timeout.min(PATIENCE), config.request_timeout.min(PATIENCE));
-            let alone = Config { location, connect_timeout, request_timeout, compact: None, ..config.clone() };
-            (host.clone(), examine(&alone, config.compact.is_some()).await)
-        };
-        Ok(join_all(cluster.hosts.iter().map(ask)).await)
+        let (connect_timeout, request_timeout) =
+            (config.connect_timeout.min(PATIENCE), config.request_timeout.min(PATIENCE));
+        let brief = Config { connect_timeout, request_timeout, compact: None, ..config.clone() };
+        let hosts = Host::members_of(&Host::all_named(&cluster.hosts)).await;
+        let answers = join_all(hosts.iter().map(|host| examine(host, cluster, &brief, config.compact.is_some()))).await;
+        let well: Vec<&Host> =
+            hosts.iter().zip(&answers).filter(|(_, answer)| answer.is_ok()).map(|(host, _)| host).collect();
+        let in_use = hosts.iter().zip(answers).filter(|(host, _)| !is_in_unused_family(host, &well));
+        Ok(in_use.map(|(host, answer)| (host.to_string(), answer)).collect())
     }
 }
 
-async fn examine(config: &Config, is_asked_to_compact: bool) -> Result<MemberInfo> {
-    let store = store::open(config).await?;
+/// A name can have IPv6 addresses that this machine has no route to, or IPv4 ones. Those are not members that are down.
+fn is_in_unused_family(host: &Host, well: &[&Host]) -> bool {
+    let is_ipv4 = |host: &Host| host.address.map(|address| address.is_ipv4());
+    let mut of_same_name = well.iter().filter(|other| other.name == host.name).peekable();
+    of_same_name.peek().is_some() && of_same_name.all(|other| is_ipv4(other) != is_ipv4(host))
+}
+
+async fn examine(host: &Host, cluster: &Cluster, config: &Config, is_asked_to_compact: bool) -> Result<MemberInfo> {
+    let store = store::open_on(std::slice::from_ref(host), cluster, config).await?;
     let ask = async {
         let mut round_trip = Duration::MAX;
         for _ in 0..3 {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::credentials::Credentials;
-use super::{Session, Store, probe};
+use super::{Host, Session, Store, probe};
 use crate::config::{Cluster, Config};
 use crate::error::{Error, Result};
 
@@ -14,18 +14,19 @@ use crate::error::{Error, Result};
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) async fn connect<S: Store + 'static>(
+    hosts: &[Host],
     cluster: &Cluster,
     config: &Config,
-    start: fn(&Cluster, &Config, Credentials) -> S,
+    start: fn(&[Host], &Cluster, &Config, Credentials) -> S,
 ) -> Result<Arc<dyn Store>> {
     let credentials = Credentials::load(&config.security)?;
-    let (tls, store) = (credentials.tls.clone(), start(cluster, config, credentials));
+    let (tls, store) = (credentials.tls.clone(), start(hosts, cluster, config, credentials));
     let is_decided = |session: &Session| session.link > 0 && !session.trouble.as_ref().is_some_and(Error::is_transient);
     let mut session = store.session();
     let decided = async { session.wait_for(is_decided).await.map(|session| session.trouble.clone()) };
     let hopeless = async {
         sleep(PROBE_AFTER.min(config.connect_timeout / 2)).await;
-        match probe::why_hopeless(cluster, tls.as_ref()).await {
+        match probe::why_hopeless(hosts, cluster.server, tls.as_ref()).await {
             Some(cause) => cause,
             None => std::future::pending().await,
         }
@@ -44,5 +45,6 @@ pub(super) async fn connect<S: Store + 'static>(
         },
         cause = hopeless => cause,
     };
-    Err(cause.during(format_args!("cannot connect to {} at {}", cluster.server.name(), cluster.hosts.join(","))))
+    let hosts: Vec<String> = hosts.iter().map(Host::to_string).collect();
+    Err(cause.during(format_args!("cannot connect to {} at {}", cluster.server.name(), hosts.join(","))))
 }

@@ -6,6 +6,7 @@ mod connect;
 mod credentials;
 #[cfg(feature = "etcd")]
 mod etcd;
+mod host;
 #[cfg(any(feature = "zookeeper", feature = "etcd"))]
 mod keeper;
 mod load;
@@ -26,8 +27,9 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
+pub(crate) use self::host::Host;
 pub(crate) use self::load::Load;
-pub(crate) use self::open::open;
+pub(crate) use self::open::{open, open_on};
 pub(crate) use self::path::Path;
 pub(crate) use self::session::Session;
 pub(crate) use self::txn::{CommitError, Committed, Op};

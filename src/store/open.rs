@@ -2,23 +2,28 @@
 
 use std::sync::Arc;
 
-use super::Store;
 use super::memory::{Memory, MemoryServer};
-use crate::config::{Config, Location, Server};
-use crate::error::{Error, ErrorKind, Result};
+use super::{Host, Store};
+use crate::config::{Cluster, Config, Location, Server};
+use crate::error::Result;
 
 pub(crate) async fn open(config: &Config) -> Result<Arc<dyn Store>> {
     match &config.location {
         Location::Memory { name } => Ok(Arc::new(Memory::connect(MemoryServer::named(name.as_deref()), config))),
+        Location::Cluster(cluster) => open_on(&Host::all_named(&cluster.hosts), cluster, config).await,
+    }
+}
+
+/// Connects to `hosts` in place of the cluster's own.
+#[cfg_attr(not(any(feature = "zookeeper", feature = "etcd")), expect(unused_variables))]
+pub(crate) async fn open_on(hosts: &[Host], cluster: &Cluster, config: &Config) -> Result<Arc<dyn Store>> {
+    match cluster.server {
         #[cfg(feature = "zookeeper")]
-        Location::Cluster(cluster) if cluster.server == Server::ZooKeeper => {
-            super::connect::connect(cluster, config, super::zookeeper::ZooKeeper::start).await
-        }
+        Server::ZooKeeper => super::connect::connect(hosts, cluster, config, super::zookeeper::ZooKeeper::start).await,
         #[cfg(feature = "etcd")]
-        Location::Cluster(cluster) if cluster.server == Server::Etcd => {
-            super::connect::connect(cluster, config, super::etcd::Etcd::start).await
-        }
-        Location::Cluster(cluster) => {
+        Server::Etcd => super::connect::connect(hosts, cluster, config, super::etcd::Etcd::start).await,
+        #[cfg(not(all(feature = "zookeeper", feature = "etcd")))]
+        _ => {
             let cure = match cluster.server {
                 Server::ZooKeeper => "`--features zookeeper`",
                 Server::Etcd => {
@@ -26,7 +31,7 @@ pub(crate) async fn open(config: &Config) -> Result<Arc<dyn Store>> {
                 }
             };
             let cause = format!("this build of coordq has no {} support: build it with {cure}", cluster.server.name());
-            Err(Error::new(ErrorKind::Unsupported, cause))
+            Err(crate::Error::new(crate::ErrorKind::Unsupported, cause))
         }
     }
 }

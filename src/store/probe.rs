@@ -14,25 +14,27 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 use tokio_util::either::Either;
 
+use super::Host;
 use super::credentials::{Tls, config_builder};
-use crate::config::{Cluster, Server};
+use crate::config::Server;
 use crate::error::{Error, ErrorKind};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const REPLY_BYTES: u64 = 1024;
 
 /// The cause, if every host refuses connections, fails TLS, or is the other kind of server.
-pub(super) async fn why_hopeless(cluster: &Cluster, tls: Option<&Tls>) -> Option<Error> {
-    let causes = join_all(cluster.hosts.iter().map(|host| probe(host, cluster.server, tls))).await;
+pub(super) async fn why_hopeless(hosts: &[Host], server: Server, tls: Option<&Tls>) -> Option<Error> {
+    let members = Host::members_of(hosts).await;
+    let causes = join_all(members.iter().map(|host| probe(host, server, tls))).await;
     let causes: Vec<Error> = causes.into_iter().collect::<Option<_>>()?;
     let lasting = causes.iter().find(|cause| !cause.is_transient()).cloned();
     lasting.or_else(|| causes.into_iter().rev().reduce(|later, cause| later.beside(cause)))
 }
 
-async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error> {
+async fn probe(host: &Host, expected: Server, tls: Option<&Tls>) -> Option<Error> {
     let other = if expected == Server::Etcd { Server::ZooKeeper } else { Server::Etcd };
     let (question, mark) = greeting(other);
-    let stream = match TcpStream::connect(host).await {
+    let stream = match TcpStream::connect(host.target()).await {
         Ok(stream) => stream,
         Err(cause) => return Some(Error::unavailable(format_args!("{host}: {cause}")).caused_by(cause)),
     };
@@ -48,7 +50,7 @@ async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error>
             // A server that is busy or starting hangs up too.
             Err(error) => {
                 let (question, mark) = greeting(expected);
-                let reply = ask(TcpStream::connect(host).await.ok()?, question).await.ok()?;
+                let reply = ask(TcpStream::connect(host.target()).await.ok()?, question).await.ok()?;
                 return reply.contains(mark).then(|| explain(host, &error, tls));
             }
         },
@@ -63,13 +65,14 @@ async fn probe(host: &str, expected: Server, tls: Option<&Tls>) -> Option<Error>
 
 /// One host, and how to reach it.
 pub(super) struct Greeter {
-    pub host: String,
+    pub host: Host,
     pub tls: Option<Tls>,
 }
 
 impl Greeter {
     pub(super) async fn dial(&self) -> Option<Either<TcpStream, TlsStream<TcpStream>>> {
-        let stream = TcpStream::connect(&self.host).await.ok()?;
+        let stream = TcpStream::connect(self.host.target()).await.ok()?;
+        let _ = stream.set_nodelay(true);
         match &self.tls {
             Some(tls) => handshake(&self.host, stream, tls.config.clone()).await?.ok().map(Either::Right),
             None => Some(Either::Left(stream)),
@@ -114,17 +117,17 @@ async fn ask(mut stream: impl AsyncRead + AsyncWrite + Unpin, question: &str) ->
 
 /// `None` if the server is silent.
 async fn handshake(
-    host: &str,
+    host: &Host,
     stream: TcpStream,
     config: Arc<ClientConfig>,
 ) -> Option<io::Result<TlsStream<TcpStream>>> {
-    let name = ServerName::try_from(host.rsplit_once(':')?.0.trim_matches(['[', ']']).to_owned()).ok()?;
+    let name = ServerName::try_from(host.name_without_port().to_owned()).ok()?;
     timeout(2 * REPLY_TIMEOUT, TlsConnector::from(config).connect(name, stream)).await.ok()
 }
 
-async fn speaks_tls(host: &str) -> Option<bool> {
+async fn speaks_tls(host: &Host) -> Option<bool> {
     let trusts_none = config_builder().with_root_certificates(RootCertStore::empty()).with_no_client_auth();
-    let error = handshake(host, TcpStream::connect(host).await.ok()?, Arc::new(trusts_none)).await?.err()?;
+    let error = handshake(host, TcpStream::connect(host.target()).await.ok()?, Arc::new(trusts_none)).await?.err()?;
     Some(matches!(tls_error(&error)?, rustls::Error::InvalidCertificate(_)))
 }
 
@@ -132,7 +135,7 @@ fn tls_error(error: &io::Error) -> Option<&rustls::Error> {
     error.get_ref()?.downcast_ref()
 }
 
-fn explain(host: &str, error: &io::Error, tls: &Tls) -> Error {
+fn explain(host: &Host, error: &io::Error, tls: &Tls) -> Error {
     use rustls::CertificateError::{BadSignature, UnknownIssuer};
     use rustls::Error::{AlertReceived, InvalidCertificate};
     let cause = match tls_error(error) {

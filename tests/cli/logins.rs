@@ -35,3 +35,27 @@ async fn moving_in_with_a_login_leaves_the_lock_root_to_the_old_consumers() {
     old_clients.ok(&format!(r#"echo '{{"check": {{"{chroot}/_zklocking": null}}}}' | coordq transact"#)).await;
     old_clients.ok(&set("_zklocking/lock/ex0000000000")).await;
 }
+
+#[tokio::test]
+#[ignore = "starts etcd: run scripts/test"]
+async fn the_doctor_says_truly_whether_compact_can_work() {
+    let script = format!(
+        r#"set -e
+        cluster='{}/scripts/dev-cluster'
+        export COORDQ_CLUSTER_DIR=$PWD COORDQ_SERVER_OPTIONS=--bcrypt-cost=4
+        trap '"$cluster" stop etcd' EXIT
+        url=$("$cluster" start etcd 1)
+        export ETCDCTL_ENDPOINTS=${{url#etcd://}}
+        etcdctl put any thing; etcdctl user add root:root; etcdctl user add app:secret; etcdctl role add app
+        etcdctl role grant-permission app --prefix readwrite /coordq/; etcdctl user grant-role app app
+        etcdctl auth enable
+        coordq --url "etcd://app:secret@$ETCDCTL_ENDPOINTS?compact=1h" doctor || true
+        etcdctl --user app:secret compact 2 || echo "the user was refused""#,
+        env!("CARGO_MANIFEST_DIR")
+    );
+    let said = Shell::with_url("memory://").ok(&script).await;
+    // Older servers let any user compact.
+    let is_refused = said.contains("the user was refused");
+    assert_eq!(said.contains("problem  compaction compact= does nothing"), is_refused, "{said}");
+    assert!(said.contains(if is_refused { "never been compacted" } else { "not been compacted yet" }), "{said}");
+}

@@ -4,14 +4,17 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::SeqCst};
 use std::time::Duration;
 
-use etcd_client::{Certificate, ConnectOptions, Identity, KvClient, LeaseGrantResponse, TlsOptions, WatchClient};
+use etcd_client::{
+    Certificate, Channel, ConnectOptions, Identity, KvClient, LeaseGrantResponse, TlsOptions, WatchClient,
+};
 use tokio::sync::{Mutex, Notify};
+use tonic::transport::{Endpoint, Uri};
 
 use super::errors::{says_any, translate};
 use super::refusals::Refusals;
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
-use crate::store::{CommitError, Space};
+use crate::store::{CommitError, Host, Space};
 
 /// Callers keep their replies far smaller; the library's own 4 MiB is not enough for a batch of large payloads.
 const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -62,20 +65,15 @@ impl Failure for CommitError {
 impl Member {
     /// Touches no server yet.
     pub(super) async fn new(
-        host: &str,
+        host: &Host,
         credentials: Credentials,
         refusals: Arc<Refusals>,
         session_lease: Arc<AtomicI64>,
     ) -> Result<Self> {
-        // Renewals notice a dead connection, so there are no HTTP/2 pings, which the server barely tolerates.
         // Without `require_leader`, a member that is cut off keeps its watches open and silent.
-        let mut options = ConnectOptions::new().with_keep_alive_while_idle(false).with_require_leader(true);
-        if let Some(tls) = &credentials.tls {
-            let trusting = TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.ca));
-            let identity = tls.identity.iter().map(|(cert, key)| Identity::from_pem(cert, &key.0));
-            options = options.with_tls(identity.fold(trusting, TlsOptions::identity));
-        }
-        let client = etcd_client::Client::connect([host], Some(options)).await;
+        let options = ConnectOptions::new().with_require_leader(true);
+        let client =
+            async { etcd_client::Client::from_channel(channel(host, &credentials)?, Some(options)).await }.await;
         let client = client.map_err(|error| translate(error, &credentials))?;
         Ok(Self {
             kv: client.kv_client().max_decoding_message_size(MAX_REPLY_BYTES),
@@ -175,4 +173,19 @@ impl Member {
         })
         .await
     }
+}
+
+/// Connects to the host's address, and goes by its name in TLS and in requests, which a proxy may route by.
+fn channel(host: &Host, credentials: &Credentials) -> Result<Channel, etcd_client::Error> {
+    let scheme = if credentials.tls.is_some() { "https" } else { "http" };
+    let uri = |authority: &str| format!("{scheme}://{authority}").parse::<Uri>();
+    // Renewals notice a dead connection, so there are no HTTP/2 pings, which the server barely tolerates.
+    let mut endpoint = Endpoint::from(uri(&host.target())?).origin(uri(&host.name)?);
+    if let Some(tls) = &credentials.tls {
+        let trusting =
+            TlsOptions::new().ca_certificate(Certificate::from_pem(&tls.ca)).domain_name(host.name_without_port());
+        let identity = tls.identity.iter().map(|(cert, key)| Identity::from_pem(cert, &key.0));
+        endpoint = endpoint.tls_config(identity.fold(trusting, TlsOptions::identity))?;
+    }
+    Ok(Channel::Tonic(endpoint.connect_lazy()))
 }

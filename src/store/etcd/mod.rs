@@ -26,8 +26,8 @@ use super::credentials::Credentials;
 use super::keeper::Keeper;
 use super::probe::{Greeter, field, seconds_ahead};
 use super::{
-    Child, CommitError, Committed, Description, Freshness, Load, Op, Path, Session, Snapshot, Space, Store, Target,
-    Version, Watch, in_order,
+    Child, CommitError, Committed, Description, Freshness, Host, Load, Op, Path, Session, Snapshot, Space, Store,
+    Target, Version, Watch, in_order,
 };
 use crate::config::{Cluster, Config, Server};
 use crate::error::{Error, ErrorKind, Result};
@@ -47,17 +47,11 @@ pub(super) struct Etcd {
 }
 
 impl Etcd {
-    pub(super) fn start(cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
+    pub(super) fn start(hosts: &[Host], cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
         let (keeper, keys) = (Arc::new(keeper), Keys::new(&cluster.root));
-        let greeter = Greeter { host: cluster.hosts[0].clone(), tls: credentials.tls.clone() };
-        tokio::spawn(session::keep(
-            cluster.hosts.clone(),
-            credentials,
-            keys.node(""),
-            config.session_timeout,
-            reporter,
-        ));
+        let greeter = Greeter { host: hosts[0].clone(), tls: credentials.tls.clone() };
+        tokio::spawn(session::keep(hosts.to_vec(), credentials, keys.node(""), config.session_timeout, reporter));
         let compactor = config.compact.map(|age| history::compact_regularly(keeper.clone(), keys.node(""), age));
         Self {
             keeper,

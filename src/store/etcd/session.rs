@@ -9,6 +9,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::member::{Member, NO_LEASE, REFUSED_LEASE};
 use super::refusals::Refusals;
 use crate::error::{Error, ErrorKind, Result};
+use crate::store::Host;
 use crate::store::credentials::Credentials;
 use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
@@ -26,7 +27,7 @@ struct Renewer {
 }
 
 pub(super) async fn keep(
-    hosts: Vec<String>,
+    hosts: Vec<Host>,
     mut credentials: Credentials,
     probe_key: String,
     ttl: Duration,
@@ -35,11 +36,13 @@ pub(super) async fn keep(
     let renewer = Renewer { probe_key, ttl, lease: Arc::default(), refusals: Arc::default(), reporter };
     let members = async {
         for host in hosts.iter().cycle() {
-            let Err(cause) = renewer.serve(host, &credentials).await;
-            let pause = pause_after(&cause, RETRY_PAUSE);
-            renewer.reporter.disconnected(if cause.is_transient() { cause.during(host) } else { cause });
-            sleep(pause).await;
-            credentials.reload();
+            for host in &host.members().await {
+                let Err(cause) = renewer.serve(host, &credentials).await;
+                let pause = pause_after(&cause, RETRY_PAUSE);
+                renewer.reporter.disconnected(if cause.is_transient() { cause.during(host) } else { cause });
+                sleep(pause).await;
+                credentials.reload();
+            }
         }
     };
     renewer.reporter.stop.run_until_cancelled(members).await;
@@ -52,7 +55,7 @@ pub(super) async fn keep(
 
 impl Renewer {
     /// Uses one member until it fails.
-    async fn serve(&self, host: &str, credentials: &Credentials) -> Result<std::convert::Infallible> {
+    async fn serve(&self, host: &Host, credentials: &Credentials) -> Result<std::convert::Infallible> {
         let member = Arc::new(Member::new(host, credentials.clone(), self.refusals.clone(), self.lease.clone()).await?);
         let probe = || async { member.kv.clone().get(&*self.probe_key, None).await.map_err(|e| member.translate(e)) };
         // First with no token, which shows quickly whether the member answers, and whether it wants one.

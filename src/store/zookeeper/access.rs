@@ -5,8 +5,10 @@ use std::sync::OnceLock;
 use futures::future::join_all;
 use zookeeper_client as zk;
 
+use super::route::Route;
 use super::sasl::refuses_digest_md5;
 use crate::error::{Error, ErrorKind, Result};
+use crate::store::Host;
 use crate::store::credentials::Credentials;
 use crate::store::probe::Greeter;
 
@@ -115,11 +117,9 @@ impl Access {
     pub(super) async fn connect(
         &self,
         connector: zk::Connector,
-        hosts: &[String],
-        root: &str,
+        route: &Route,
         credentials: &Credentials,
     ) -> Result<zk::Client> {
-        let address = &(hosts.join(",") + root);
         let connect = async {
             let connector = match credentials.login.clone() {
                 Some(login) if self.is_digest => {
@@ -128,30 +128,22 @@ impl Access {
                 Some(login) => connector.with_sasl(zk::SaslOptions::digest_md5(login.user, login.password.0)),
                 None => connector,
             };
-            let client = match &credentials.tls {
-                None => connector.connect(address).await?,
-                Some(tls) => {
-                    let mut options = zk::TlsOptions::new().with_pem_ca(&tls.ca)?;
-                    if let Some((cert, key)) = &tls.identity {
-                        options = options.with_pem_identity(cert, &key.0)?;
-                    }
-                    connector.with_tls(options).secure_connect(address).await?
-                }
-            };
+            let client = route.connect(connector).await?;
             self.inherit(&client).await?;
             Ok(client)
         };
         match connect.await {
-            Err(zk::Error::AuthFailed) if self.uses_sasl => Err(self.why_sasl_failed(hosts, credentials).await),
+            Err(zk::Error::AuthFailed) if self.uses_sasl => {
+                Err(self.why_sasl_failed(&route.members, credentials).await)
+            }
             outcome => outcome.map_err(|error| self.translate(error)),
         }
     }
 
     /// All hosts are asked, since the client library does not say which of them refused.
-    async fn why_sasl_failed(&self, hosts: &[String], credentials: &Credentials) -> Error {
-        let ask = async |host: &String| {
-            refuses_digest_md5(&Greeter { host: host.clone(), tls: credentials.tls.clone() }).await
-        };
+    async fn why_sasl_failed(&self, hosts: &[Host], credentials: &Credentials) -> Error {
+        let ask =
+            async |host: &Host| refuses_digest_md5(&Greeter { host: host.clone(), tls: credentials.tls.clone() }).await;
         if !join_all(hosts.iter().map(ask)).await.contains(&true) {
             return self.translate(zk::Error::AuthFailed);
         }

@@ -3,8 +3,10 @@
 mod access;
 mod multi;
 mod reach;
+mod route;
 mod sasl;
 mod session;
+mod tunnel;
 
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
@@ -21,7 +23,8 @@ use super::credentials::Credentials;
 use super::keeper::Keeper;
 use super::probe::{Greeter, field, seconds_ahead};
 use super::{
-    CommitError, Committed, Description, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch,
+    CommitError, Committed, Description, Freshness, Host, Load, Op, Path, Session, Snapshot, Store, Target, Version,
+    Watch,
 };
 use crate::config::{Cluster, Config, MAX_ROOT_BYTES, Server};
 use crate::env::time_from_ms;
@@ -45,11 +48,11 @@ pub(super) struct ZooKeeper {
 }
 
 impl ZooKeeper {
-    pub(super) fn start(cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
+    pub(super) fn start(hosts: &[Host], cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
-        let (hosts, root) = (cluster.hosts.clone(), cluster.root.clone());
         let access = Arc::new(Access::new(&credentials));
-        let greeter = Greeter { host: cluster.hosts[0].clone(), tls: credentials.tls.clone() };
+        let greeter = Greeter { host: hosts[0].clone(), tls: credentials.tls.clone() };
+        let (hosts, root) = (hosts.to_vec(), cluster.root.clone());
         tokio::spawn(session::keep(hosts, root, access.clone(), credentials, config.session_timeout, reporter));
         Self { keeper, access, greeter, root: cluster.root.clone() }
     }

@@ -7,24 +7,32 @@ use tokio::time::{Instant, sleep, timeout};
 use zookeeper_client as zk;
 
 use super::access::Access;
+use super::route::Route;
 use crate::error::Error;
+use crate::store::Host;
 use crate::store::credentials::Credentials;
 use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 
 pub(super) async fn keep(
-    hosts: Vec<String>,
+    hosts: Vec<Host>,
     root: String,
     access: Arc<Access>,
     mut credentials: Credentials,
     session_timeout: Duration,
     reporter: Reporter<zk::Client>,
 ) {
+    // Kept out here for the goodbye.
+    let mut route = None;
     let sessions = async {
         loop {
             let connector = zk::Client::connector().with_session_timeout(session_timeout).with_fail_eagerly();
-            let cause = match access.connect(connector, &hosts, &root, &credentials).await {
+            let connected = match Route::find(&hosts, &root, credentials.tls.as_ref()).await {
+                Ok(found) => access.connect(connector, route.insert(found), &credentials).await,
+                Err(error) => Err(error),
+            };
+            let cause = match connected {
                 Ok(client) => serve(&client, &access, &reporter).await,
                 Err(error) => error,
             };

@@ -15,6 +15,18 @@ use crate::config::Server;
 use crate::suite::common::eventually;
 
 const PORTS: u16 = 60;
+/// A test that runs in a child process is given its ports, or it could pick the same ones as its parent or a sibling.
+pub const HANDED_DOWN: &str = "COORDQ_TEST_FIRST_PORT";
+
+/// The first of [`PORTS`] that no other test of this process has.
+pub fn free_ports() -> u16 {
+    static NEXT: AtomicU16 = AtomicU16::new(0);
+    let is_free =
+        |&first: &u16| (first..first + PORTS).all(|port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok());
+    // Below the ports that the system hands out, and from a place that another run is unlikely to be at.
+    let next = || 10_000 + (NEXT.fetch_add(1, Relaxed) + (std::process::id() % 10) as u16 * 18) % 180 * PORTS;
+    std::iter::repeat_with(next).take(180).find(is_free).expect("no ports are free")
+}
 
 pub struct Cluster {
     pub server: Server,
@@ -28,12 +40,7 @@ pub struct Cluster {
 impl Cluster {
     /// Not yet started.
     pub fn new(server: Server, members: usize) -> Self {
-        static NEXT: AtomicU16 = AtomicU16::new(0);
-        let is_free =
-            |&first: &u16| (first..first + PORTS).all(|port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok());
-        // Below the ports that the system hands out, and from a place that another run is unlikely to be at.
-        let next = || 10_000 + (NEXT.fetch_add(1, Relaxed) + (std::process::id() % 10) as u16 * 18) % 180 * PORTS;
-        let port = std::iter::repeat_with(next).take(180).find(is_free).expect("no ports are free");
+        let port = std::env::var(HANDED_DOWN).map_or_else(|_| free_ports(), |port| port.parse().unwrap());
         Self { server, members, port, dir: TempDir::new().unwrap(), env: Vec::new() }
     }
 

@@ -27,6 +27,7 @@ mod chaos;
 mod endurance;
 mod logins;
 mod manual;
+mod names;
 mod refusals;
 mod room;
 mod tls;

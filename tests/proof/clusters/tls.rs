@@ -5,12 +5,13 @@ use std::process::Command;
 
 use super::cluster::Cluster;
 use super::logins::{does_everything, is_refused};
+use super::names::NAME;
 use crate::config::Server;
 use crate::{Client, ErrorKind};
 
 on_own_clusters!(a_server_is_trusted_only_by_its_ca_and_name, a_server_can_demand_a_client_certificate);
 
-const TLS_PORT: usize = 5;
+pub const TLS_PORT: usize = 5;
 
 /// Makes `NAME.pem` and `NAME.key` in `dir`: a CA, or a certificate for loopback that `issuer` signs.
 fn certify(dir: &Path, name: &str, issuer: Option<&str>) {
@@ -19,7 +20,7 @@ fn certify(dir: &Path, name: &str, issuer: Option<&str>) {
     );
     if let Some(issuer) = issuer {
         line += &format!(
-            " -CA {issuer}.pem -CAkey {issuer}.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1"
+            " -CA {issuer}.pem -CAkey {issuer}.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:{NAME}"
         );
     }
     let output = Command::new("openssl").args(line.split(' ')).current_dir(dir).output().unwrap();
@@ -27,7 +28,7 @@ fn certify(dir: &Path, name: &str, issuer: Option<&str>) {
 }
 
 /// The cluster, and the URL of its TLS port with some options, in which `~` is where the certificates are.
-async fn start(server: Server, is_mutual: bool) -> (Cluster, impl Fn(&str) -> String) {
+pub async fn start(server: Server, is_mutual: bool) -> (Cluster, impl Fn(&str) -> String) {
     let cluster = Cluster::new(server, 1);
     let (dir, plain, secure) = (cluster.dir.path().to_owned(), cluster.address(1), cluster.address(TLS_PORT));
     let issuers =

@@ -1,0 +1,53 @@
+//! Where the client library connects to for one session.
+
+use zookeeper_client as zk;
+
+use super::tunnel::Tunnels;
+use crate::error::{Error, Result};
+use crate::store::Host;
+use crate::store::credentials::Tls;
+
+/// It must outlive the session.
+pub(super) struct Route {
+    pub members: Vec<Host>,
+    root: String,
+    tls: Option<Tls>,
+    tunnels: Option<Tunnels>,
+}
+
+impl Route {
+    pub(super) async fn find(hosts: &[Host], root: &str, tls: Option<&Tls>) -> Result<Self> {
+        let mut members = Host::members_of(hosts).await;
+        // The library keeps its list for the whole session. It looks a name up for each connection, so with the names
+        // still on the list it can follow members that all move to new addresses.
+        let is_expanded = |host: &&Host| host.address.is_none() && !members.contains(host);
+        members.extend(hosts.iter().filter(is_expanded).cloned().collect::<Vec<_>>());
+        let tunnels = match tls.filter(|_| members.iter().any(|member| member.address.is_some())) {
+            Some(tls) => Some(Tunnels::open(&members, tls).await.map_err(|cause| {
+                Error::unavailable(format_args!("cannot set up TLS to each of a name's addresses: {cause}"))
+            })?),
+            None => None,
+        };
+        Ok(Self { members, root: root.to_owned(), tls: tls.cloned(), tunnels })
+    }
+
+    pub(super) async fn connect(&self, connector: zk::Connector) -> Result<zk::Client, zk::Error> {
+        let list = |targets: Vec<String>| targets.join(",") + &self.root;
+        if let Some(tunnels) = &self.tunnels {
+            let options = tls_options(&tunnels.cert, Some((&tunnels.cert, &tunnels.key.0)))?;
+            return connector.with_tls(options).secure_connect(&list(tunnels.entrances.clone())).await;
+        }
+        let members = list(self.members.iter().map(Host::target).collect());
+        let Some(tls) = &self.tls else { return connector.connect(&members).await };
+        let identity = tls.identity.as_ref().map(|(cert, key)| (&**cert, &*key.0));
+        connector.with_tls(tls_options(&tls.ca, identity)?).secure_connect(&members).await
+    }
+}
+
+fn tls_options(ca: &str, identity: Option<(&str, &str)>) -> Result<zk::TlsOptions, zk::Error> {
+    let options = zk::TlsOptions::new().with_pem_ca(ca)?;
+    match identity {
+        Some((cert, key)) => options.with_pem_identity(cert, key),
+        None => Ok(options),
+    }
+}
