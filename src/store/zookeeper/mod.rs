@@ -57,12 +57,11 @@ impl ZooKeeper {
         Self { keeper, access, greeter, root: cluster.root.clone() }
     }
 
-    /// Fails if the session may not make ephemeral nodes. The server looks at that before it finds that this node has no
-    /// parent, so nothing is made.
-    async fn check_ephemerals(&self, spare: &Path) -> Result<()> {
-        let (orphan, ephemeral) = (spare.join("missing").join("node"), self.access.create(zk::CreateMode::Ephemeral));
-        let create = |client: zk::Client| async move { client.create(orphan.as_str(), &[], &ephemeral).await };
-        match self.keeper.call(create).await? {
+    /// Fails if the session may not make ephemeral nodes. The server looks at that before it finds that a node below
+    /// `near` has no parent, so nothing is made.
+    async fn check_ephemerals(&self, client: &zk::Client, near: &Path) -> Result<()> {
+        let orphan = near.join("missing").join("node");
+        match client.create(orphan.as_str(), &[], &self.access.create(zk::CreateMode::Ephemeral)).await {
             Err(error) if error == EPHEMERAL_ON_LOCAL_SESSION => Err(self.access.translate(error)),
             _ => Ok(()),
         }
@@ -77,6 +76,12 @@ impl Store for ZooKeeper {
             // A session's requests are served in order, so the read can go before the write is answered.
             let (write, read) = (multi::write(&reach, &self.access, ops), multi::read(&reach, then_read, &[]));
             let (committed, read, ()) = tokio::join!(biased; write, read, dilute(&reach.client, &self.root, ops));
+            // In a multi, a follower reports an ephemeral node on a local session as a session that has expired.
+            if matches!(&committed, Err(CommitError::NotApplied(cause)) if cause.is_transient())
+                && let Some(ephemeral) = ops.iter().find(|op| matches!(op, Op::Ephemeral { .. }))
+            {
+                self.check_ephemerals(&reach.client, ephemeral.path()).await.map_err(CommitError::NotApplied)?;
+            }
             Ok(Committed { read: read.ok().map(|snapshot| snapshot.nodes), ..committed? })
         };
         self.keeper.call(transact).await?
@@ -134,7 +139,7 @@ impl Store for ZooKeeper {
     }
 
     async fn describe(&self, spare: &Path) -> Result<Description> {
-        self.check_ephemerals(spare).await?;
+        self.keeper.call(|client| async move { self.check_ephemerals(&client, spare).await }).await??;
         let (reply, asked) = (self.greeter.greet(Server::ZooKeeper).await, SystemTime::now());
         let touched =
             self.keeper.call(|client| async move { client.set_data(spare.as_str(), &[], None).await }).await?;

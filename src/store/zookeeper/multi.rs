@@ -2,7 +2,7 @@
 
 use zookeeper_client as zk;
 
-use super::access::{Access, EPHEMERAL_ON_LOCAL_SESSION};
+use super::access::Access;
 use super::reach::Reach;
 use crate::store::{Child, CommitError, Committed, Node, Op, Path, Snapshot, Version, appended_number, in_order};
 
@@ -83,9 +83,7 @@ fn classify(access: &Access, error: zk::MultiWriteError) -> CommitError {
     match error {
         OperationFailed { source: NoNode | NodeExists | BadVersion | NotEmpty, .. } => CommitError::Conflict,
         OperationFailed { source, .. } => CommitError::NotApplied(access.translate(source)),
-        RequestFailed { source } if source == zk::Error::NoAuth || source == EPHEMERAL_ON_LOCAL_SESSION => {
-            CommitError::NotApplied(access.translate(source))
-        }
+        RequestFailed { source: zk::Error::NoAuth } => CommitError::NotApplied(access.translate(zk::Error::NoAuth)),
         RequestFailed { source } => CommitError::Unknown(access.translate(source)),
     }
 }

@@ -1,35 +1,38 @@
 //! Servers whose settings refuse something that coordq needs.
 
+use std::future::{pending, ready};
+
 use super::cluster::Cluster;
 use super::logins::{does_everything, is_refused};
 use super::tokens::etcd_with_users;
 use crate::config::Server;
-use crate::{Client, ErrorKind, MemberInfo, Result};
+use crate::suite::common::soon;
+use crate::{Client, ErrorKind, Job, MemberInfo, Raw, Result};
 
 async fn only_member(url: &str) -> Result<MemberInfo> {
     Client::connect(url).members().await.unwrap().remove(0).1
 }
 
-/// Only a member of an ensemble has local sessions, so this is an ensemble of one.
+/// A leader and a follower, which refuse in different ways.
 async fn with_local_sessions(may_upgrade: bool) -> Cluster {
-    let cluster = Cluster::new(Server::ZooKeeper, 1);
-    let options = [
-        "standaloneEnabled=false".into(),
-        format!("server.1={}:{}", cluster.address(11), cluster.port + 21),
-        "localSessionsEnabled=true".into(),
-        format!("localSessionsUpgradingEnabled={may_upgrade}"),
-    ];
-    cluster.start(&options).await
+    let options = ["localSessionsEnabled=true".into(), format!("localSessionsUpgradingEnabled={may_upgrade}")];
+    Cluster::new(Server::ZooKeeper, 2).start(&options).await
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts ZooKeeper: run scripts/test"]
 async fn local_sessions_that_may_not_be_upgraded_are_named() {
     let cluster = with_local_sessions(false).await;
-    let (url, cure) = (cluster.url("request_timeout=1h"), "localSessionsUpgradingEnabled=true");
-    let finding = only_member(&url).await.unwrap_err();
-    assert!(finding.kind() == ErrorKind::Refused && finding.to_string().contains(cure), "{finding:?}");
-    is_refused(&url, ErrorKind::Refused, cure).await;
+    let cure = "localSessionsUpgradingEnabled=true";
+    for host in cluster.hosts() {
+        let url = format!("zk://{host}?request_timeout=1h");
+        is_refused(&url, ErrorKind::Refused, cure).await;
+        let client = Client::connect(&url).await.unwrap();
+        let worker = client.worker().handle(&client.raw_queue("q").unwrap(), |_: Job<Raw>| ready(Ok(())));
+        for error in [only_member(&url).await.unwrap_err(), soon(worker.run_until(pending())).await.unwrap_err()] {
+            assert!(error.kind() == ErrorKind::Refused && error.to_string().contains(cure), "{host}: {error:?}");
+        }
+    }
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
