@@ -11,9 +11,6 @@ use crate::layout::{Bucket, Log, Place};
 use crate::store::{Node, Path, Version};
 use crate::token::{Digest, Generation};
 
-/// From this many crashes on, a message runs alone. After one ordinary crash, messages still run side by side.
-pub(super) const CRASHES_TO_RUN_ALONE: u32 = 2;
-
 /// Where a message is, as a listing shows it.
 #[derive(Clone, Debug)]
 pub(crate) struct Slot {
@@ -95,7 +92,7 @@ impl Stored {
 
     /// For a suspect. The crash that makes a message dead must be one that no other can have caused.
     pub(crate) fn should_run_alone(&self, max_crashes: u32) -> bool {
-        self.record.crashes >= CRASHES_TO_RUN_ALONE || self.record.crashes_running.saturating_add(1) >= max_crashes
+        self.record.crashes_running.saturating_add(1) >= max_crashes
     }
 
     pub(crate) fn has_crashed_too_often(&self, max_crashes: u32) -> bool {

@@ -30,7 +30,7 @@ const QUEUES_AT_ONCE: usize = 16;
 /// [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its claim
 /// is in doubt or someone [cancels](Queue::cancel) its message.
 ///
-/// A message that has been held through two crashes, or that one more would make dead, runs with no other beside it. So a
+/// A message that has been through a crash, and that one more would make dead, runs with no other beside it. So a
 /// message that kills its process becomes dead, and its neighbours do not.
 ///
 /// ```

@@ -480,10 +480,15 @@ impl Actor {
             }
             sleep((not_before - Instant::now()).max(1000 * MS)).await;
         }
-        // Kept completions are evicted a moment after the last.
+        // Kept completions are evicted a moment after the last. If any goes between being counted and being listed, both are done again.
         sleep(2000 * MS).await;
         for (index, queue) in queues.iter().enumerate() {
-            let (stats, found) = (queue.stats().await?, queue.list().await?);
+            let (mut stats, mut found) = (queue.stats().await?, queue.list().await?);
+            while let later = queue.stats().await?
+                && later.kept < stats.kept
+            {
+                (stats, found) = (later, queue.list().await?);
+            }
             for info in &found {
                 let is_completed = info.state == State::Completed;
                 let is_finished = is_completed || info.state == State::Dead;

@@ -19,6 +19,8 @@ pub struct Terms {
     pub is_orderly: bool,
     /// Whether the second queue has limits, under which a recovered message may have to wait.
     pub is_limited: bool,
+    /// That of the second queue.
+    pub max_crashes: u32,
 }
 
 pub struct Checker<'a> {
@@ -149,14 +151,22 @@ impl<'a> Checker<'a> {
             .values()
             .filter(|message| message.is_plain() && !(self.terms.is_limited && message.queue == 1))
             .flat_map(|m| m.runs.windows(2));
-        // From its second crash on, a message waits for its turn.
-        runs.filter(|pair| pair[0].ending.is_none() && pair[1].crashes < 2).map(|pair| (&pair[0], pair[1].time.start))
+        runs.filter(|pair| pair[0].ending.is_none()).map(|pair| (&pair[0], pair[1].time.start))
     }
 
     fn the_dead_are_recovered_in_time(&self) -> Breaches {
         let limit = self.terms.session_timeout + self.terms.grace + Duration::from_secs(3);
+        // A process starts nothing else while it runs a message that one more crash would make dead.
+        let brittle =
+            self.story.messages.values().filter(|message| message.queue == 1).flat_map(|message| &message.runs);
+        let lone_runs =
+            Vec::from_iter(brittle.filter(|run| run.crashes > 0 && run.crashes + 1 >= self.terms.max_crashes));
         let is_late = |&(run, again): &(&Run, Duration)| {
-            self.story.calms.iter().any(|calm| calm.start.max(run.time.end) + limit < calm.end.min(again))
+            let was_paused = lone_runs
+                .iter()
+                .any(|lone| lone.time.start <= again && run.time.end <= lone.time.end && lone.process != run.process);
+            !was_paused
+                && self.story.calms.iter().any(|calm| calm.start.max(run.time.end) + limit < calm.end.min(again))
         };
         self.recoveries()
             .filter(is_late)

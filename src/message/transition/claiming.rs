@@ -1,10 +1,12 @@
 //! Taking and giving up locks. The message stays where it is.
 
 use crate::codec;
-use crate::message::stored::CRASHES_TO_RUN_ALONE;
 use crate::message::{Change, Lock, Record, Row, RunLock, Slot, Stored};
 use crate::store::Op;
 use crate::token::Generation;
+
+/// From this many crashes on, every release says in the lock when the message starts.
+const CRASHES_TO_NOTE_START: u32 = 2;
 
 /// Locks all of `slots` or none. The listing may be stale, and etcd takes few conditions at once.
 /// So this checks the first, the likeliest to be gone, and the caller proves the rest by reading them after.
@@ -40,7 +42,7 @@ pub(crate) fn release(slot: &Slot) -> Change {
 /// Releases a message whose owner died. It keeps its place.
 pub(crate) fn crash(message: &Stored, lock: &Lock) -> Change {
     let mut change = release(&message.slot);
-    if !(message.record.crashes >= CRASHES_TO_RUN_ALONE && lock.is_waiting_if_suspect) {
+    if !(message.record.crashes >= CRASHES_TO_NOTE_START && lock.is_waiting_if_suspect) {
         let mut record = Record { crashes: message.record.crashes.saturating_add(1), ..message.record.clone() };
         if lock.shows_start_of(message) {
             (record.crashes_running, record.has_crashed_alone) =

@@ -112,8 +112,14 @@ impl Chaos {
         let partition = Partition::prepare(&mut cluster).await;
         let cluster = cluster.start(&[]).await;
         let Config { session_timeout, orphan_grace: grace, .. } = Config::parse(&cluster.url(options)).unwrap();
-        let terms =
-            Terms { session_timeout, grace, tolerated: session_timeout / 2, is_orderly: false, is_limited: false };
+        let terms = Terms {
+            session_timeout,
+            grace,
+            tolerated: session_timeout / 2,
+            is_orderly: false,
+            is_limited: false,
+            max_crashes: 3,
+        };
         let script = Script {
             queues: 2,
             gap: Duration::from_millis(300),
@@ -125,7 +131,7 @@ impl Chaos {
             pauses: false,
             waits: false,
             expiries: false,
-            max_crashes: 3,
+            max_crashes: terms.max_crashes,
             extras: false,
             max_running: None,
             per_second: None,

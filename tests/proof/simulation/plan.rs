@@ -82,7 +82,7 @@ impl Plan {
         let max_running = (dice.u8(..4) == 0).then(|| dice.u32(1..=3));
         // A clock that steps forward may start one more message.
         let per_second = (dice.u8(..4) == 0 && !faults.contains(&ClockStep)).then_some(20);
-        let is_limited = max_running.or(per_second).is_some();
+        let (is_limited, max_crashes) = (max_running.or(per_second).is_some(), dice.u32(1..=3));
         Self {
             cast,
             script: Script {
@@ -96,7 +96,7 @@ impl Plan {
                 pauses: dice.bool(),
                 waits: dice.bool(),
                 expiries: dice.bool(),
-                max_crashes: dice.u32(1..=3),
+                max_crashes,
                 extras: dice.u8(..3) == 0,
                 max_running,
                 per_second,
@@ -108,6 +108,7 @@ impl Plan {
                 tolerated: (session_timeout + grace) - ms(1300),
                 is_orderly,
                 is_limited,
+                max_crashes,
             },
             habits: Habits { is_like_etcd: dice.bool(), max_conditions: [24, 112][dice.usize(..2)] },
             request_timeout: ms([2000, 30_000][dice.usize(..2)]),
