@@ -37,7 +37,7 @@ impl Meters {
         describe_counter!("coordq_published_total", "Messages that this process has published");
         describe_counter!("coordq_completed_total", "Messages that this process has completed");
         describe_counter!("coordq_failed_total", "Attempts that have failed in this process");
-        describe_counter!("coordq_dead_total", "Messages that this process has made dead");
+        describe_counter!("coordq_dead_total", "Messages that this process has settled as dead");
         describe_counter!("coordq_recovered_total", "Messages that this process has taken back from dead workers");
         describe_counter!("coordq_lost_races_total", "Claims that another consumer got in ahead of");
         describe_counter!("coordq_sessions_lost_total", "Sessions that have expired");
