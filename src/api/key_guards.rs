@@ -46,13 +46,16 @@ pub(super) fn conflict(key: &Path) -> Error {
 /// The steps on the guards, for a transaction that made `reads` and has the steps `key_ops`. Fails with `Conflict` if a
 /// key that was read has changed already, whoever changed it.
 pub(super) async fn ops(ctx: &Context, reads: &BTreeMap<Path, Option<Node>>, key_ops: &[Op]) -> Result<Vec<Op>> {
+    if !ctx.store.reuses_versions() {
+        return Ok(Vec::new());
+    }
     // A key that was missing has no version to mistake.
     let found = Vec::from_iter(reads.iter().filter_map(|(key, node)| Some((key, node.as_ref()?))));
     let deleted = key_ops.iter().filter(|op| matches!(op, Op::Delete { .. })).map(Op::path);
     let to_check = BTreeSet::from_iter(found.iter().map(|(key, _)| layout::key_guard(key)));
     let to_change = BTreeSet::from_iter(deleted.map(layout::key_guard));
     let guards = Vec::from_iter(to_check.union(&to_change));
-    if guards.is_empty() || !ctx.store.reuses_versions() {
+    if guards.is_empty() {
         return Ok(Vec::new());
     }
 
