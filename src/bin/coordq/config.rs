@@ -49,32 +49,13 @@ impl Args {
         let mut changes = Vec::from_iter(self.changes.iter().map(|(key, value)| (plain(key), value.trim())));
         // It sets both bounds, and must not undo one that is named beside it.
         changes.sort_by_key(|(key, _)| key != "keep_completed");
-        let apply = |settings: &mut Settings| {
-            changes.iter().try_for_each(|(key, value)| {
-                set(settings, key, value)
-                    .map_err(|cause| Exit::usage(format_args!("cannot set {key:?} to {value:?}: {cause}")))
-            })
-        };
         let names = |setting| changes.iter().any(|(key, _)| key == setting);
         let apply = |settings: &mut Settings| {
-            let applied = apply(settings);
-            // Raising one bound would do little while the other stayed at its default.
-            let usual = Settings::default();
-            match (names("max_completed"), names("max_completed_age")) {
-                (false, true)
-                    if settings.max_completed_age > usual.max_completed_age
-                        && settings.max_completed == usual.max_completed =>
-                {
-                    settings.max_completed = Settings::ANY_NUMBER;
-                }
-                (true, false)
-                    if settings.max_completed > usual.max_completed
-                        && settings.max_completed_age == usual.max_completed_age =>
-                {
-                    settings.max_completed_age = Settings::FOR_EVER;
-                }
-                _ => {}
-            }
+            let applied = changes.iter().try_for_each(|(key, value)| {
+                set(settings, key, value)
+                    .map_err(|cause| Exit::usage(format_args!("cannot set {key:?} to {value:?}: {cause}")))
+            });
+            lift_other_bound(settings, names("max_completed"), names("max_completed_age"));
             applied
         };
         apply(&mut Settings::default())?;
@@ -98,6 +79,21 @@ impl Switch {
     pub async fn set_paused(self, client: &Client, is_paused: bool) -> Result {
         let queue = existing::queue(client, &self.queue, Code::Failed).await?;
         Ok(if is_paused { queue.pause().await } else { queue.resume().await }?)
+    }
+}
+
+/// Raising one bound on completed messages would do little while the other stayed at its default.
+fn lift_other_bound(settings: &mut Settings, is_count_named: bool, is_age_named: bool) {
+    let usual = Settings::default();
+    let (count, age) = (settings.max_completed, settings.max_completed_age);
+    match (is_count_named, is_age_named) {
+        (false, true) if age > usual.max_completed_age && count == usual.max_completed => {
+            settings.max_completed = Settings::ANY_NUMBER;
+        }
+        (true, false) if count > usual.max_completed && age == usual.max_completed_age => {
+            settings.max_completed_age = Settings::FOR_EVER;
+        }
+        _ => {}
     }
 }
 
