@@ -77,7 +77,7 @@ impl Flags {
         };
         let outcome = tokio::select! {
             outcome = move_all => outcome,
-            () = crate::signal::shutdown_signal() => if self.follow { Ok(()) } else { Err(Exit::failed("interrupted")) },
+            () = crate::signal::shutdown_signal() => if self.follow { Ok(()) } else { Err(Exit::interrupted()) },
         };
         drop(progress);
         outcome.map_err(|exit: Exit| exit.and(format_args!("moved so far: {moved}. It is safe to run again")))?;

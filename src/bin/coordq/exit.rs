@@ -34,6 +34,10 @@ impl Exit {
         Self::new(code, "")
     }
 
+    pub fn interrupted() -> Self {
+        Self::failed("interrupted")
+    }
+
     pub fn usage(message: impl Display) -> Self {
         Self::new(Code::Usage, message)
     }

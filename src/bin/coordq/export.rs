@@ -52,7 +52,7 @@ impl Args {
         };
         let whole = tokio::select! {
             written = write => written,
-            () = crate::signal::shutdown_signal() => Err(Exit::failed("interrupted")),
+            () = crate::signal::shutdown_signal() => Err(Exit::interrupted()),
         }?;
         output.commit().await.map_err(crate::output::quiet_if_closed)?;
         if let Some((draft, path)) = draft.zip(path.as_ref()) {

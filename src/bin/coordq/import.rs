@@ -46,7 +46,7 @@ impl Args {
         let mut import = client.raw_queue(&self.queue)?.import();
         let read = tokio::select! {
             read = read_all(Lines::new(input, MAX_LINE_BYTES, "the limit of 8 MiB"), &mut import) => read,
-            () = crate::signal::shutdown_signal() => Err(Exit::failed("interrupted")),
+            () = crate::signal::shutdown_signal() => Err(Exit::interrupted()),
         };
         let so_far = import.imported().stored;
         let stopped = |exit: Exit| {

@@ -198,7 +198,7 @@ async fn run(cli: Cli, shutdown: &Shutdown) -> Result {
     let connect = connect.propagate(trace::FromEnvironment::read()).into_future();
     let client = &match shutdown.begun.run_until_cancelled(connect).await {
         Some(connected) => connected?,
-        None if matches!(cli.command, Command::Poll(_)) => return Err(poll::interrupted()),
+        None if matches!(cli.command, Command::Poll(_)) => return Err(Exit::interrupted()),
         None => return Ok(()),
     };
     let outcome = match cli.command {

@@ -40,7 +40,7 @@ impl Args {
             async { if let Some(wait) = self.wait { queue.poll_timeout(wait).await } else { queue.poll().await } };
         let delivery = tokio::select! {
             biased;
-            () = shutdown.begun.cancelled() => return Err(interrupted()),
+            () = shutdown.begun.cancelled() => return Err(Exit::interrupted()),
             delivery = take => delivery?,
         };
         let Some(delivery) = delivery else {
@@ -70,7 +70,7 @@ impl Args {
             Err(failed @ (Failed::Blameless(_) | Failed::Stopped)) => {
                 // Closing the client waits for it, and says so if it fails.
                 drop(delivery.release());
-                Err(if let Failed::Blameless(exit) = failed { exit } else { interrupted() })
+                Err(if let Failed::Blameless(exit) = failed { exit } else { Exit::interrupted() })
             }
             Err(Failed::Attempt(error)) => {
                 Err(delivery.fail(&error).await.map_or_else(Exit::from, |()| Exit::failed(error)))
@@ -80,10 +80,6 @@ impl Args {
             }
         }
     }
-}
-
-pub fn interrupted() -> Exit {
-    Exit::failed("interrupted")
 }
 
 async fn write_out(delivery: &Delivery<Raw>, shutdown: &Shutdown, output: &mut Output) -> Result<Raw, Failed> {

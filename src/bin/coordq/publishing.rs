@@ -65,7 +65,7 @@ pub async fn publish_lines<R, F: Future<Output = Outcomes<R>>>(
         let has_room = in_flight.len() < most_batches && lines_in_flight < LINES_IN_FLIGHT;
         tokio::select! {
             biased;
-            () = &mut interrupt, if is_reading => report.stop(Exit::failed("interrupted")),
+            () = &mut interrupt, if is_reading => report.stop(Exit::interrupted()),
             Some((numbers, outcomes)) = in_flight.next() => {
                 progress.iter().for_each(|progress| progress.add(Vec::len(&numbers)));
                 for (number, outcome) in std::iter::zip::<Vec<u64>, Outcomes<R>>(numbers, outcomes) {
@@ -76,7 +76,7 @@ pub async fn publish_lines<R, F: Future<Output = Outcomes<R>>>(
                 let stalled = async {
                     if report.cause.is_none() {
                         interrupt.as_mut().await;
-                        report.stop(Exit::failed("interrupted"));
+                        report.stop(Exit::interrupted());
                     }
                     tokio::time::sleep(STALLED_READER).await;
                 };

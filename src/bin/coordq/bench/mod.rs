@@ -63,7 +63,7 @@ impl Args {
         let load = Load { args: self, clients, queues, payload: vec![b'x'; self.bytes as usize] };
         let measured = tokio::select! {
             biased;
-            () = crate::signal::shutdown_signal() => Err(Exit::failed("interrupted")),
+            () = crate::signal::shutdown_signal() => Err(Exit::interrupted()),
             measured = self.measure(&load, url) => measured,
         };
         let mut tidied = Ok(());
