@@ -1,11 +1,13 @@
 //! What every part of one client works with.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use tokio::time::timeout;
 
 use crate::config::Config;
+use crate::crowd::Crowd;
 use crate::env::{Env, System};
 use crate::error::{Error, Result};
 use crate::meters::Meters;
@@ -26,6 +28,10 @@ pub(crate) struct Context {
     pub config: Config,
     pub room_to_publish: Gauge,
     pub room_to_claim: Gauge,
+    pub room_to_settle: Gauge,
+    pub crowd: Crowd,
+    /// Whether the root was last found over its budget, so that failures keep less of their errors.
+    pub is_over_budget: AtomicBool,
     pub meters: Meters,
     pub propagator: Option<Arc<dyn Propagator>>,
     pub host: String,
@@ -48,6 +54,9 @@ impl Context {
             config,
             room_to_publish: Gauge::for_publishing(),
             room_to_claim: Gauge::for_claiming(),
+            room_to_settle: Gauge::for_large_settles(),
+            crowd: Crowd::default(),
+            is_over_budget: AtomicBool::new(false),
             meters: Meters::new(),
             propagator: None,
             host,
@@ -55,6 +64,10 @@ impl Context {
             quarantine,
             bucket_size: 1000,
         }
+    }
+
+    pub(crate) fn is_over_budget(&self) -> bool {
+        self.is_over_budget.load(Relaxed)
     }
 
     /// Repeats `attempt` for as long as the store is unavailable, up to the request timeout.

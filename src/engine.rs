@@ -3,8 +3,9 @@
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::sync::watch;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
@@ -15,7 +16,7 @@ use crate::owner::Owner;
 use crate::owner::Presence;
 use crate::sync::Lock;
 use crate::token::Generation;
-use crate::upkeep::{Helper, Locks, Observer, Trimmer, dissolve};
+use crate::upkeep::{Helper, Locks, Observer, Trimmer, dissolve, sweep};
 
 /// Closing rides out a failover, but not an outage: what it leaves behind is recovered like a crash.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
@@ -79,8 +80,9 @@ impl Engine {
 
     pub(crate) fn observer(&self) -> Arc<Observer> {
         let mut shared = self.observer.locked();
-        let observer =
-            shared.upgrade().unwrap_or_else(|| Arc::new(Observer::start(self.ctx.clone(), self.closing.clone())));
+        let observer = shared.upgrade().unwrap_or_else(|| {
+            Arc::new(Observer::start(self.ctx.clone(), self.presence.clone(), self.closing.clone()))
+        });
         *shared = Arc::downgrade(&observer);
         observer
     }
@@ -123,7 +125,22 @@ impl Supervisor {
             let _ = timeout(LAST_ROUND, self.trimmer.usher_once(&self.presence)).await;
             self.presence.leave();
         };
-        tokio::join!(biased; finish_tasks, self.presence.run(abort), self.trimmer.run(&self.presence, &self.closing));
+        let work = async {
+            tokio::join!(biased; finish_tasks, self.presence.run(abort), self.trimmer.run(&self.presence, &self.closing));
+            self.clean_up().await
+        };
+        let overdue = self.closing.cancelled().then(|()| sleep(LAST_ROUND / 4));
+        let sweep = async {
+            tokio::select! {
+                biased;
+                () = sweep(&self.ctx, &self.presence, &self.closing) => {}
+                () = overdue => {}
+            }
+        };
+        tokio::join!(biased; work, sweep).0
+    }
+
+    async fn clean_up(&self) -> Result<()> {
         let owner = self.presence.drain().await;
         let remove = async {
             let Some((owner, may_hold_locks)) = owner else { return Ok(()) };

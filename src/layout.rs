@@ -7,6 +7,8 @@
 //!     settings                      the same; what `configure` sets, and the running messages that are cancelled
 //!     totals                        the counts of lanes that are gone
 //!     totals/GROUP-TIME-RANDOM      tombstones: messages removed before they completed, or whose results are gone
+//!     totals/allowance              the queue's part of the root's budget
+//!     totals/seats/CLIENT_N_KINDS-… ephemeral: a subscription or worker, and the kinds that it takes
 //!     totals/horizon                up to which buckets the tombstones have been forgotten
 //!     totals/source-GENERATION      an export of that queue has been imported
 //!     reaper                        where the last pass over the digests stopped
@@ -31,6 +33,10 @@
 //!     pins/reserved-SINCE-UNTIL-…   results are kept for a child whose parents are still being published
 //!     cron/NAME                     a schedule, and its last tick
 //! q/00000000/SHARD                  changed by each transaction that deletes a user's key of that shard
+//!     budget                        the most that the root may take, and the sum of the queues' allowances
+//!     indexed/OWNER                 that owner lists its lanes in `open`
+//!     open/OWNER-N                  that lane has counts which are not in the totals
+//!     lookouts/CLIENT-…             ephemeral: in a crowd, a consumer that looks for dead owners on behalf of all
 //! topics/NAME                       the queues that are bound to it
 //! trash/GENERATION                  a destroyed queue whose nodes are still being removed
 //! owners/OWNER                      who it is, its grace, and the queues that it claims from
@@ -93,15 +99,40 @@ pub(crate) fn generations() -> Path {
     top("q")
 }
 
-/// The guard of a user's key. The guards are in the directory of the generation that stands for no queue, because the
-/// audits of releases without guards report any other new name as foreign.
+/// What belongs to the whole root is in the directory of the generation that stands for no queue, because the audits of
+/// earlier releases report any other new name as foreign.
+pub(crate) fn common_dirs() -> [Path; 4] {
+    [Generation::NONE.dir(), indexed_owners(), open_lanes(), lookouts()]
+}
+
+pub(crate) fn indexed_owners() -> Path {
+    Generation::NONE.dir().join("indexed")
+}
+
+pub(crate) fn open_lanes() -> Path {
+    Generation::NONE.dir().join("open")
+}
+
+/// Where the lane of that path is listed while it has counts.
+pub(crate) fn open_mark(lane: &Path) -> Path {
+    open_lanes().join(lane.split().1)
+}
+
+pub(crate) fn lookouts() -> Path {
+    Generation::NONE.dir().join("lookouts")
+}
+
+pub(crate) fn budget() -> Path {
+    Generation::NONE.dir().join("budget")
+}
+
+/// The guard of a user's key.
 pub(crate) fn key_guard(key: &Path) -> Path {
     nth_key_guard(Digest::digest(key.outside_key().unwrap_or_default().as_bytes()).bits() % FEW_SHARDS)
 }
 
-/// The directory of the guards, and then every guard.
 pub(crate) fn key_guard_nodes() -> impl Iterator<Item = Path> {
-    std::iter::once(Generation::NONE.dir()).chain((0..FEW_SHARDS).map(nth_key_guard))
+    (0..FEW_SHARDS).map(nth_key_guard)
 }
 
 fn nth_key_guard(shard: u128) -> Path {
@@ -127,6 +158,10 @@ pub(crate) fn alive() -> Path {
 impl OwnerId {
     pub(crate) fn record(self) -> Path {
         owners().join(&self.to_string())
+    }
+
+    pub(crate) fn index_mark(self) -> Path {
+        indexed_owners().join(&self.to_string())
     }
 
     pub(crate) fn stamp(self, revision: u64) -> Path {
@@ -293,9 +328,29 @@ impl Generation {
         self.tombstones().join("horizon")
     }
 
+    pub(crate) fn allowance(self) -> Path {
+        self.totals().join("allowance")
+    }
+
+    pub(crate) fn seats(self) -> Path {
+        self.totals().join("seats")
+    }
+
     /// The directories that a queue is made with.
-    pub(crate) fn fixed_dirs(self) -> [Path; 5] {
-        [self.locks(), self.run_locks(), self.digests(), self.bodies(), self.indexes()]
+    pub(crate) fn fixed_dirs(self) -> [Path; 6] {
+        [self.locks(), self.run_locks(), self.digests(), self.bodies(), self.indexes(), self.seats()]
+    }
+
+    /// The directories whose children are shards.
+    pub(crate) fn sharded_dirs(self) -> [Path; 5] {
+        SHARDED.map(|name| self.dir().join(name))
+    }
+
+    /// Under etcd's alarm only deletions commit, so messages that are cleared then leave no counts and no tombstones.
+    /// Deleting this node says so, until a repair makes it again. It is one that every queue has, and that etcd can lack
+    /// without harm to what is under it.
+    pub(crate) fn seal(self) -> Path {
+        self.digests()
     }
 
     /// The directories that its waiting log is made with.

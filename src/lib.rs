@@ -70,6 +70,7 @@ mod settings;
 
 mod codec;
 mod context;
+mod crowd;
 mod layout;
 mod meters;
 mod quarantine;
@@ -110,7 +111,7 @@ pub use parsers::parse_as_everything;
 pub use futures::StreamExt;
 
 pub use crate::api::{
-    AddCron, Adopt, AdoptPreview, Adopted, Amended, Bookmark, Client, Connect, CronInfo, Delivery, DigestInfo,
+    AddCron, Adopt, AdoptPreview, Adopted, Amended, Bookmark, Budget, Client, Connect, CronInfo, Delivery, DigestInfo,
     ErrorInfo, Family, FromPayload, Health, Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo,
     MessageInfo, Outcome, Outcomes, Page, Publish, PublishAll, PublishThen, Queue, Raw, Receipt, Recipe, State, Stats,
     Subscribe, Subscription, Topic, TopicPublish, TopicPublishAll, Transaction, WorkerInfo,

@@ -1,7 +1,8 @@
 //! Keeps a client from filling the store: publishing stops well short of the quota, and claiming a little short.
 //!
 //! The store's figure lags its writes. So a client takes a share of what is free, spends that by a generous estimate,
-//! and asks again no sooner than the figure can have caught up.
+//! and asks again no sooner than the figure can have caught up. The more the store grows by others' writes, the smaller
+//! the share, so that many clients together take no more than one would.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -17,7 +18,11 @@ use crate::sync::Lock;
 const FIGURE_LAGS: Duration = Duration::from_millis(200);
 /// Others write too, so a share that is not used up lapses. So does a refusal.
 const SHARE_LASTS: Duration = Duration::from_secs(1);
+/// A client that writes alone takes this fraction of what is free.
 const SHARES: u64 = 8;
+/// How many clients one allows for before it has seen any write, and at most.
+const WRITERS_AT_FIRST: u64 = 8;
+const MOST_WRITERS: u64 = 32;
 /// Beside its data, with what settling it will write.
 const BYTES_PER_MESSAGE: u64 = 512;
 
@@ -26,26 +31,46 @@ pub(crate) struct Gauge {
     share: Mutex<Share>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Share {
     bytes: u64,
+    spent: u64,
     taken: Option<Instant>,
+    /// What the store had in use then.
+    used: u64,
+    /// Among how many writers like this one it was divided.
+    writers: u64,
     refusal: Option<Error>,
 }
 
 impl Gauge {
+    fn up_to(limit_percent: u64) -> Self {
+        let share = Share { bytes: 0, spent: 0, taken: None, used: 0, writers: WRITERS_AT_FIRST, refusal: None };
+        Self { limit_percent, share: Mutex::new(share) }
+    }
+
     pub(crate) fn for_publishing() -> Self {
-        Self { limit_percent: 70, share: Mutex::default() }
+        Self::up_to(70)
+    }
+
+    /// Kept results take new room, and those that are running must still fit when publishing has stopped.
+    pub(crate) fn for_large_settles() -> Self {
+        Self::up_to(85)
     }
 
     /// What is above its limit is left for settling what runs, and for the store's other users.
     pub(crate) fn for_claiming() -> Self {
-        Self { limit_percent: 90, share: Mutex::default() }
+        Self::up_to(90)
     }
 
     pub(crate) fn is_open(&self, now: Instant) -> bool {
-        let Share { bytes, taken, .. } = *self.share.locked();
-        bytes > 0 && taken.is_some_and(|taken| now < taken + SHARE_LASTS)
+        let Share { bytes, spent, taken, .. } = *self.share.locked();
+        spent < bytes && taken.is_some_and(|taken| now < taken + SHARE_LASTS)
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        let Share { bytes, spent, .. } = *self.share.locked();
+        spent >= bytes
     }
 
     /// Returns once there is something to spend, or fails with `StoreFull`. Safe to cancel.
@@ -53,45 +78,57 @@ impl Gauge {
         if self.is_open(Instant::now()) {
             return Ok(());
         }
-        let Share { taken, refusal, .. } = self.share.locked().clone();
-        match (taken, refusal) {
-            (Some(taken), Some(refusal)) if taken.elapsed() < SHARE_LASTS => return Err(refusal),
+        let last = self.share.locked().clone();
+        match (last.taken, &last.refusal) {
+            (Some(taken), Some(refusal)) if taken.elapsed() < SHARE_LASTS => return Err(refusal.clone()),
             (Some(taken), _) if taken.elapsed() < FIGURE_LAGS => sleep_until(taken + FIGURE_LAGS).await,
             _ => {}
         }
-        let mut share = self.share_of(store.space(Freshness::Monotonic).await?);
-        if share.is_err() {
-            share = self.share_of(store.space(Freshness::Latest).await?);
+        let mut next = last.next(store.space(Freshness::Monotonic).await?, self.limit_percent);
+        if next.refusal.is_some() {
+            next = last.next(store.space(Freshness::Latest).await?, self.limit_percent);
         }
-        let bytes = *share.as_ref().unwrap_or(&0);
-        *self.share.locked() = Share { bytes, taken: Some(Instant::now()), refusal: share.clone().err() };
-        share.map(drop)
+        let refusal = next.refusal.clone();
+        *self.share.locked() = next;
+        refusal.map_or(Ok(()), Err)
     }
 
     /// For messages that are published, claimed or moved, with `bytes` to be written in all.
     pub(crate) fn spend(&self, messages: usize, bytes: usize) {
-        let share = &mut self.share.locked().bytes;
         // Pages are never full, and a large value wastes part of its last.
-        *share = share.saturating_sub(messages as u64 * BYTES_PER_MESSAGE + 2 * bytes as u64);
+        self.share.locked().spent += messages as u64 * BYTES_PER_MESSAGE + 2 * bytes as u64;
     }
+}
 
-    fn share_of(&self, space: Option<Space>) -> Result<u64> {
-        let Some(Space { used, quota, is_alarmed }) = space else { return Ok(u64::MAX) };
-        match (quota / 100 * self.limit_percent).checked_sub(used) {
-            _ if is_alarmed => Err(Space::alarm()),
-            // Not less, or the limit would only ever be approached.
-            Some(free) => Ok((free / SHARES).max(quota / 64)),
-            None => Err(Error::new(
-                ErrorKind::StoreFull,
-                format_args!(
-                    "the store has {} in use, over {}% of its quota of {}. Compact it: run etcd with \
-                     --auto-compaction-retention, or add compact=5m to the URL. If it is the backlog that fills it, \
-                     consume or clear some first. If its quota is larger, say so with quota=",
-                    ByteSize(used),
-                    self.limit_percent,
-                    ByteSize(quota),
-                ),
-            )),
+impl Share {
+    fn next(&self, space: Option<Space>, limit_percent: u64) -> Self {
+        let mut next = Self { bytes: u64::MAX, spent: 0, taken: Some(Instant::now()), refusal: None, ..*self };
+        let Some(space @ Space { used, quota, .. }) = space else { return next };
+        if self.taken.is_some() {
+            let growth = used.saturating_sub(self.used);
+            // Falling by half at most, because a compaction hides what the others have written.
+            next.writers = growth.div_ceil(self.spent.max(1)).max(self.writers / 2).clamp(1, MOST_WRITERS);
         }
+        next.used = used;
+        match (quota / 100 * limit_percent).checked_sub(used) {
+            _ if space.is_alarmed => (next.bytes, next.refusal) = (0, Some(Space::alarm())),
+            // Not less, or the limit would only ever be approached.
+            Some(free) => next.bytes = ((free / SHARES).max(quota / 64) / next.writers).max(1),
+            None => (next.bytes, next.refusal) = (0, Some(nearly_full(space, limit_percent))),
+        }
+        next
     }
+}
+
+fn nearly_full(space: Space, limit_percent: u64) -> Error {
+    let (used, quota) = (ByteSize(space.used), ByteSize(space.quota));
+    let doubt = space.doubt().map(|doubt| format!(". {doubt}")).unwrap_or_default();
+    Error::new(
+        ErrorKind::StoreFull,
+        format_args!(
+            "the store has {used} in use, over {limit_percent}% of its quota of {quota}. Compact it: run etcd with \
+             --auto-compaction-retention, or add compact=5m to the URL. If it is the backlog that fills it, consume or \
+             clear some first{doubt}"
+        ),
+    )
 }

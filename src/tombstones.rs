@@ -20,7 +20,7 @@ pub(crate) struct Tombstones {
     found: BTreeMap<Uid, Loss>,
     /// A node that cannot be read may name any message of its group.
     unreadable: BTreeSet<Group>,
-    /// `None` if it cannot be read.
+    /// `None` if it cannot be read, or if messages have been removed without tombstones since it was written.
     horizon: Option<Horizon>,
 }
 
@@ -34,9 +34,11 @@ impl Tombstones {
         let groups = |&id| [Loss::Message, Loss::Result].map(|loss| Tombstone { id, loss }.group(queue));
         let wanted: BTreeSet<Group> = ids.iter().flat_map(groups).collect();
         loop {
-            let ([horizon], [listing]) = store.view([queue.horizon()], [queue.tombstones()], freshness).await?;
+            let ([horizon, seal], [listing]) =
+                store.view([queue.horizon(), queue.seal()], [queue.tombstones()], freshness).await?;
             let horizon = horizon
-                .map_or(Some(Horizon::default()), |node| codec::or_report(codec::decode(&queue.horizon(), &node)));
+                .map_or(Some(Horizon::default()), |node| codec::or_report(codec::decode(&queue.horizon(), &node)))
+                .filter(|_| seal.is_some());
             let mut this =
                 Self { queue, nodes: Vec::new(), found: BTreeMap::new(), unreadable: BTreeSet::new(), horizon };
             let listed = listing.iter().filter_map(|child| Listed::parse(queue, &child.name));

@@ -79,6 +79,22 @@ pub(super) async fn set(ctx: &Context, topic: &Name, queue: &Name, is_bound: boo
     }
 }
 
+/// For a queue that is destroyed while the store takes nothing but deletions.
+pub(super) async fn warn_if_bound(ctx: &Context, queue: &Name) -> Result<()> {
+    for topic in topics(ctx).await? {
+        if codec::unless_unreadable(Bindings::read(ctx, &topic).await)?
+            .is_some_and(|bound| bound.queues.contains(queue))
+        {
+            tracing::warn!(
+                ?queue,
+                ?topic,
+                "the queue stays bound to this topic; unbind it once etcd's alarm is disarmed"
+            );
+        }
+    }
+    Ok(())
+}
+
 /// For a queue that is being destroyed, so that no publish to a topic makes it again.
 pub(super) async fn unbind_from_all(ctx: &Context, queue: &Name) -> Result<()> {
     for topic in topics(ctx).await? {

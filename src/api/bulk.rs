@@ -7,6 +7,7 @@ use futures::future::{join_all, ready};
 use futures::stream::{self, BoxStream};
 use futures::{StreamExt, TryStreamExt};
 
+use super::clear_under_alarm::{self, is_alarmed};
 use super::commit::{Effects, answer, make_room, settled};
 use super::list::Filters;
 use super::walk::Walk;
@@ -20,6 +21,8 @@ use crate::owner::Rejection;
 use crate::rules::Rules;
 use crate::settings::Settings;
 use crate::upkeep::free_if_expired;
+
+const DELETED: &str = "deleted";
 
 type Plan = Arc<dyn Fn(&Stored, &Context, &Settings) -> Option<Change> + Send + Sync>;
 
@@ -73,7 +76,7 @@ impl List {
             State::Dead,
             State::Completed,
         ];
-        self.change_all("deleted", &states, |message, _, _| Some(transition::delete(message)))
+        self.change_all(DELETED, &states, |message, _, _| Some(transition::delete(message)))
     }
 
     /// [Retries](Queue::retry) those that are dead, retrying or scheduled.
@@ -137,11 +140,13 @@ impl List {
         let states: Vec<State> =
             possible.iter().copied().filter(|state| self.states.is_empty() || self.states.contains(state)).collect();
         let (filters, plan): (_, Plan) = (self.filters.clone(), Arc::new(plan));
+        let deletes = verb == DELETED;
         let sweeps = self.queues().map_ok(move |queue| {
             let sweeps = states.iter().map(|&state| Sweep {
                 walk: Walk::new(queue.clone(), vec![state]),
                 filters: filters.clone(),
                 plan: plan.clone(),
+                deletes,
             });
             stream::iter(Vec::from_iter(sweeps)).flat_map(|sweep| stream::try_unfold(sweep, Sweep::step))
         });
@@ -154,6 +159,7 @@ struct Sweep {
     walk: Walk,
     filters: Filters,
     plan: Plan,
+    deletes: bool,
 }
 
 impl Sweep {
@@ -182,6 +188,11 @@ impl Sweep {
                 rules.cancel_of(message.slot.name()).is_none() || change.log().is_none_or(|log| log.has_ended())
             });
             let (sent, changes): (Vec<&Stored>, Vec<Change>) = planned.unzip();
+            if self.deletes && is_alarmed(ctx).await? {
+                let deleted = clear_under_alarm::delete(engine, &sent, changes).await?;
+                changed.extend(deleted.into_iter().map(Ok));
+                break;
+            }
             make_room(ctx, &changes).await?;
             let owner = engine.owner().await?;
             let effects = Vec::from_iter(changes.iter().map(Effects::of));

@@ -6,6 +6,7 @@ use std::sync::Mutex;
 use futures::future::{OptionFuture, try_join_all};
 use tokio::time::Instant;
 
+use super::clear_under_alarm::reseal;
 use super::equals::{Contest, contest};
 use super::vetting::{needs_vetting, vet};
 use super::{Receipt, catalog};
@@ -167,8 +168,12 @@ impl Bundler {
             return Ok(rules);
         }
         // For a queue that is gone any rules will do, since the lane turns the bundle back.
-        let Measured::Room(mut room) = ctx.patiently(|| Room::measure(ctx, queue, need, (0, 0))).await? else {
-            return Ok(Rules::default());
+        let mut room = loop {
+            match ctx.patiently(|| Room::measure(ctx, queue, need, Need::default())).await? {
+                Measured::Room(room) => break room,
+                Measured::Unsealed(_) => reseal(ctx, name, queue).await?,
+                Measured::QueueGone | Measured::Undecided => return Ok(Rules::default()),
+            }
         };
         let (rules, mut rooms) = (take(&mut room).unwrap_or_default(), self.rooms.locked());
         if rooms.len() >= MAX_ROOMS {

@@ -12,6 +12,7 @@ use crate::owner::create_top_dirs;
 use crate::rules::Rules;
 use crate::store::{Freshness, Op, Version};
 use crate::token::Generation;
+use crate::upkeep::budget::check_room_for_a_queue;
 
 /// What a queue's named node holds.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -31,7 +32,17 @@ async fn read(ctx: &Context, name: &Name) -> Result<Option<(Generation, Version)
     Ok(Some((Generation(codec::decode::<QueueRecord>(&path, &node)?.generation), node.version)))
 }
 
+/// Fails with `StoreFull` if the queue is new, and the root's budget has no room for it.
 pub(super) async fn find_or_create(ctx: &Context, name: &Name) -> Result<Generation> {
+    if let Some(queue) = find(ctx, name).await? {
+        return Ok(queue);
+    }
+    check_room_for_a_queue(ctx).await?;
+    find_or_create_for_consumer(ctx, name).await
+}
+
+/// Whatever the budget, or a worker of several queues could not start, and so could not drain those that are full.
+pub(super) async fn find_or_create_for_consumer(ctx: &Context, name: &Name) -> Result<Generation> {
     loop {
         if let Some(queue) = find(ctx, name).await? {
             return Ok(queue);
@@ -53,16 +64,17 @@ pub(super) async fn find_or_create(ctx: &Context, name: &Name) -> Result<Generat
     }
 }
 
-/// Frees the name and closes the generation to all writes, in one step. Its nodes are left in the trash.
-pub(super) async fn discard(ctx: &Context, name: &Name, queue: Generation) -> Result<()> {
+/// Frees the name and closes the generation to all writes, in one step. Its nodes are left, and are
+/// named in the trash unless the store `takes_only_deletes`.
+pub(super) async fn discard(ctx: &Context, name: &Name, queue: Generation, takes_only_deletes: bool) -> Result<()> {
     while let Some((_, version)) = read(ctx, name).await?.filter(|&(current, _)| current == queue) {
         // The generation's own node is what shows that the name has not been given to another since.
-        let ops = [
+        let mut ops = vec![
             Op::Delete { path: layout::queue(name), version: Some(version) },
             Op::Delete { path: queue.wake(), version: None },
             Op::Delete { path: queue.settings(), version: None },
-            Op::create_dir(queue.trash()),
         ];
+        ops.extend((!takes_only_deletes).then(|| Op::create_dir(queue.trash())));
         if !ctx.store.try_commit(&ops).await? && find(ctx, name).await? == Some(queue) {
             return Err(codec::unreadable(&queue.wake(), "it is missing"));
         }

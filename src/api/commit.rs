@@ -11,7 +11,8 @@ use crate::owner::{Outcome, Ticket};
 use crate::settings::Settings;
 
 pub(super) fn settled(message: &Stored, ctx: &Context, settings: &Settings, verdict: Verdict) -> Change {
-    let occasion = Occasion { env: &*ctx.env, settings, host: &ctx.host, run: None, fields: None };
+    let occasion =
+        Occasion { env: &*ctx.env, settings, host: &ctx.host, run: None, fields: None, is_over_budget: false };
     transition::settle(message, Grip::None, verdict, occasion)
 }
 

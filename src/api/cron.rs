@@ -143,7 +143,7 @@ async fn is_stored(handle: &Queue<()>, schedule: &Schedule) -> Result<bool> {
 pub(super) async fn store(handle: &Queue<()>, new: &Schedule) -> Result<Schedule> {
     let ctx = handle.client.context()?;
     loop {
-        let queue = handle.find_or_create().await?.queue;
+        let queue = handle.find_or_create().await?;
         if let Some(stored) = ctx.patiently(|| try_store(ctx, queue, new)).await.map_err(Error::in_doubt)? {
             return Ok(stored);
         }

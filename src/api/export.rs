@@ -81,7 +81,7 @@ impl<T> Queue<T> {
         let ctx = self.client.context()?;
         let destroyed =
             || Error::new(ErrorKind::QueueDestroyed, format_args!("the queue {:?} was destroyed", self.name));
-        ctx.patiently(|| Census::take(&*ctx.store, queue)).await?.ok_or_else(destroyed)
+        ctx.patiently(|| Census::take(ctx, queue)).await?.ok_or_else(destroyed)
     }
 }
 

@@ -20,7 +20,7 @@ use crate::settings::Settings;
 use crate::store::{Freshness, Node, Op, Path};
 use crate::token::{Digest, Generation, Uid};
 use crate::tombstones::Tombstones;
-use crate::upkeep::room::check_limits;
+use crate::upkeep::room::{check_budget, check_limits};
 use crate::upkeep::{ReapLimits, Reservation, reap};
 
 /// With more, a payload and a result do not fit one transaction.
@@ -184,7 +184,7 @@ impl Import {
 
     async fn store_lines(&mut self, has_all_lines: bool) -> Result<()> {
         if let Some(first) = self.first_without_id.filter(|_| self.run.is_none()) {
-            let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?.queue);
+            let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?);
             let (holder, lines) = (*self.holder.get_or_insert_with(|| ctx.env.random()), &self.fingerprints);
             let choose = || Run::choose(ctx, queue, holder, first, lines, has_all_lines);
             let Some(run) = ctx.patiently(choose).await? else { return Ok(()) };
@@ -225,7 +225,7 @@ impl Import {
     }
 
     async fn note_source(&self, source: Generation) -> Result<()> {
-        let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?.queue);
+        let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?);
         // A conflict means that it has been noted before.
         let ops = [Op::exists(queue.wake()), Op::create_dir(queue.import_source(source))];
         ctx.patiently(|| ctx.store.try_commit(&ops)).await.map(drop)
@@ -250,9 +250,12 @@ impl Import {
         let ctx = self.handle.client.context()?;
         let memory = match &mut self.memory {
             Some(memory) => memory,
-            none => none.insert(Notes::new(self.handle.find_or_create().await?.queue)),
+            none => none.insert(Notes::new(self.handle.find_or_create().await?)),
         };
         let (queue, census) = (memory.queue, self.handle.census(memory.queue).await?);
+        if census.is_unsealed {
+            return super::clear_under_alarm::reseal(ctx, &self.handle.name, queue).await;
+        }
         let log_of = |line: &Line| match line {
             Line::Message(message) => Some(Some(message.log)),
             Line::Digest(..) => Some(None),
@@ -323,6 +326,10 @@ impl Import {
                     within => within?,
                 }
                 if let Some(ahead) = ahead {
+                    // No count would include this part, if the rest of its message were then refused.
+                    let mut added = change.tally;
+                    added += next.tally;
+                    ctx.patiently(|| check_budget(ctx, queue, &census, &added)).await?;
                     commit(ctx, &engine.presence, ahead).await?;
                 }
                 change.absorb(next);
@@ -333,6 +340,7 @@ impl Import {
         }
 
         if !change.ops.is_empty() {
+            ctx.patiently(|| check_budget(ctx, queue, &census, &change.tally)).await?;
             let note = memory.note(ctx, guard, &uids, &mut change);
             let lines_stored = batch[0].index + taken;
             change.ops.extend(self.run.as_ref().map(|run| run.advance(&progress, lines_stored, &self.fingerprints)));

@@ -3,10 +3,12 @@
 mod adopt;
 mod amend;
 mod bindings;
+mod budget;
 mod bulk;
 mod bundle;
 mod catalog;
 mod checkup;
+mod clear_under_alarm;
 mod client;
 mod commit;
 mod configure;
@@ -49,6 +51,7 @@ mod workers;
 
 pub use self::adopt::{Adopt, AdoptPreview, Adopted, Recipe};
 pub use self::amend::Amended;
+pub use self::budget::Budget;
 pub use self::checkup::MemberInfo;
 pub use self::client::{Client, Connect, Health};
 pub use self::cron::{AddCron, CronInfo};

@@ -150,8 +150,7 @@ async fn strangers_among(ctx: &Context, queue: Generation, mut ids: Vec<MessageI
     let listing = ctx.store.list(&queue.totals(), Freshness::Monotonic).await?;
     let sources = Vec::from_iter(listing.iter().filter_map(|child| Generation::parse_import_source(&child.name)));
     ids.retain(|id| !sources.iter().any(|&source| id.was_issued_by(source)));
-    if ids.is_empty() || Census::take(&*ctx.store, queue).await?.is_none_or(|census| !census.tally.has_unchecked_ids())
-    {
+    if ids.is_empty() || Census::take(ctx, queue).await?.is_none_or(|census| !census.tally.has_unchecked_ids()) {
         return Ok(ids);
     }
     let others = catalog::all(ctx).await?;

@@ -56,8 +56,12 @@ impl<T> Queue<T> {
         let ctx = self.client.context()?;
         let found = self.find().await?;
         if let Some(queue) = found {
-            ctx.patiently(|| bindings::unbind_from_all(ctx, &self.name)).await?;
-            ctx.patiently(|| catalog::discard(ctx, &self.name, queue)).await.map_err(Error::in_doubt)?;
+            let is_alarmed = super::clear_under_alarm::is_alarmed(ctx).await?;
+            match is_alarmed {
+                true => ctx.patiently(|| bindings::warn_if_bound(ctx, &self.name)).await?,
+                false => ctx.patiently(|| bindings::unbind_from_all(ctx, &self.name)).await?,
+            }
+            ctx.patiently(|| catalog::discard(ctx, &self.name, queue, is_alarmed)).await.map_err(Error::in_doubt)?;
             tracing::info!(queue = ?self.name, "destroyed the queue");
         }
         // Not under one time limit, since the work grows with the queue.
@@ -76,9 +80,15 @@ impl<T> Queue<T> {
         ctx.patiently(|| catalog::find(ctx, &self.name)).await
     }
 
-    pub(crate) async fn find_or_create(&self) -> Result<Selection> {
+    pub(crate) async fn find_or_create(&self) -> Result<Generation> {
         let ctx = self.client.context()?;
-        Ok(self.selection(ctx.patiently(|| catalog::find_or_create(ctx, &self.name)).await?))
+        ctx.patiently(|| catalog::find_or_create(ctx, &self.name)).await
+    }
+
+    /// What a consumer of this handle takes. The queue is made if need be.
+    pub(crate) async fn select(&self) -> Result<Selection> {
+        let ctx = self.client.context()?;
+        Ok(self.selection(ctx.patiently(|| catalog::find_or_create_for_consumer(ctx, &self.name)).await?))
     }
 
     pub(super) fn selection(&self, queue: Generation) -> Selection {

@@ -5,6 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt, stream};
 
 use super::{Client, Queue, State};
+use crate::audit::Auditor;
 use crate::codec::unless_unreadable;
 use crate::context::Context;
 use crate::error::Result;
@@ -114,11 +115,14 @@ impl<T> Queue<T> {
     pub async fn stats(&self) -> Result<Stats> {
         let ctx = self.client.context()?;
         let Some(queue) = self.find().await? else { return Ok(Stats::default()) };
-        let gather =
-            || async { tokio::try_join!(biased; Census::take(&*ctx.store, queue), oldest_ready_ms(ctx, queue)) };
-        let (Some(Census { tally, rules, consumers, .. }), oldest_ms) = ctx.patiently(gather).await? else {
+        let gather = || async { tokio::try_join!(biased; Census::take(ctx, queue), oldest_ready_ms(ctx, queue)) };
+        let (Some(Census { mut tally, rules, consumers, is_unsealed, .. }), oldest_ms) = ctx.patiently(gather).await?
+        else {
             return Ok(Stats::default());
         };
+        if is_unsealed {
+            tally = Auditor::new(ctx, false).true_tally(queue).await?.unwrap_or_default();
+        }
         let queued = tally.of(Log::any_ready()).0;
         // A lock on a message that is gone lasts until its claimant has read that.
         let running = queued.min(tally.count(Row::Locks).max(0) as u64);

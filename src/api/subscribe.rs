@@ -71,7 +71,7 @@ impl<T: FromPayload> Queue<T> {
             biased;
             // An outage must not pass for an empty queue.
             () = waited => self.client.engine.ctx.store.session().borrow().trouble.clone().map_or(Ok(None), |cause| Err(cause.during("the store is out of reach"))),
-            outcome = async { self.take_one(self.find_or_create().await?, Stay::Visit).await } => outcome,
+            outcome = async { self.take_one(self.select().await?, Stay::Visit).await } => outcome,
         }
     }
 
@@ -126,9 +126,7 @@ impl<T: 'static> IntoFuture for Subscribe<T> {
 
     fn into_future(self) -> Self::IntoFuture {
         let Self { queue, ending } = self;
-        Box::pin(
-            async move { Ok(Subscription::start(&queue.client, queue.find_or_create().await?, Stay::Seated, ending)) },
-        )
+        Box::pin(async move { Ok(Subscription::start(&queue.client, queue.select().await?, Stay::Seated, ending)) })
     }
 }
 

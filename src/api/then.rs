@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
+use super::clear_under_alarm::reseal;
 use super::options::Request;
 use super::{Publish, PublishAll, Receipt, catalog, publish};
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::parents;
 use crate::upkeep::Reservation;
-use crate::upkeep::room::{Need, Room};
+use crate::upkeep::room::{Measured, Need, Room};
 
 /// Some parts and their child, about to be published: await it.
 ///
@@ -81,12 +82,15 @@ impl PublishThen {
             if !others.is_empty() {
                 ctx.patiently(|| super::parent_check::ParentCheck::of(ctx, queue, others)).await?.losses_of(others)?;
             }
-            if self.parts.patience.is_zero() {
-                let (measured, parts) =
-                    (ctx.patiently(|| Room::measure(ctx, queue, need, (0, 0))).await, self.parts.payloads.len());
+            let measure = async || {
+                let measured = ctx.patiently(|| Room::measure(ctx, queue, need, Need::default())).await;
+                let parts = self.parts.payloads.len();
                 measured.map_err(|error| {
                     error.during(format_args!("it needs room for {parts} parts and their child at once"))
-                })?;
+                })
+            };
+            while self.parts.patience.is_zero() && matches!(measure().await?, Measured::Unsealed(_)) {
+                reseal(ctx, &name, queue).await?;
             }
             Reservation::from_now(ctx, queue).await
         };

@@ -28,7 +28,7 @@ pub(super) struct Recount {
 
 impl Auditor<'_> {
     async fn census(&self, queue: Generation) -> Result<Option<Census>> {
-        self.ctx.patiently(|| Census::take(&*self.ctx.store, queue)).await
+        self.ctx.patiently(|| Census::take(self.ctx, queue)).await
     }
 
     pub(super) async fn recount(
@@ -77,6 +77,15 @@ impl Auditor<'_> {
         }
         self.check_bodies(&bodiless).await?;
         Ok(Some(Recount { before, found, uids, awaited, is_whole, has_unreadable: !self.unreadable.is_empty() }))
+    }
+
+    /// The counts as a repair would leave them.
+    pub(crate) async fn true_tally(&mut self, queue: Generation) -> Result<Option<Tally>> {
+        let parts = self.list_parts(queue).await?;
+        let Some(recount) = self.recount(queue, &parts, &BTreeSet::new()).await? else { return Ok(None) };
+        let Some(mut after) = self.census(queue).await? else { return Ok(None) };
+        after.tally += recount.compare(&after).0;
+        Ok(Some(after.tally))
     }
 
     /// Returns the lines in which they have the turn.
@@ -143,6 +152,10 @@ impl Auditor<'_> {
             let Some(after) = self.census(queue).await? else { break };
             let (correction, faults) = recount.compare(&after);
             if faults.is_empty() {
+                // Only the overhead can be off, and the next repair tries again after a conflict.
+                if !correction.is_empty() {
+                    self.repair(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
+                }
                 break;
             }
             // On condition of the totals as they were, so two repairs at once do not both add it.
@@ -185,6 +198,10 @@ impl Recount {
                 _ => faults.push(format!("{name}: {} counted, {} found", after.tally.count(row), found.count(row))),
             }
             correction += off;
+        }
+        // Not a fault, since an earlier release leaves it wrong whenever it works on the queue.
+        if before.is_exact && after.is_exact && before.tally == after.tally && !has_unreadable {
+            correction += after.tally.overhead_correction(found);
         }
         (correction, faults)
     }

@@ -15,7 +15,8 @@ use crate::name::Name;
 use crate::owner::OwnerRecord;
 use crate::store::{Freshness, Node, Op, Path};
 use crate::token::{Generation, OwnerId};
-use crate::upkeep::empty_trash;
+use crate::upkeep::budget::RootBudget;
+use crate::upkeep::{destroyed_queues, empty_trash, forget_all};
 
 const READS_AT_ONCE: usize = 256;
 const SHOWN_PATHS: usize = 3;
@@ -74,7 +75,15 @@ impl<'a> Auditor<'a> {
                 _ => {}
             }
         }
-        let trash = self.names(&layout::trash(), Generation::parse).await?.len();
+        self.names(&layout::trash(), Generation::parse).await?;
+        self.names(&layout::indexed_owners(), OwnerId::parse).await?;
+        self.names(&layout::open_lanes(), OwnerId::parse_alive).await?;
+        self.names(&layout::lookouts(), OwnerId::parse_alive).await?;
+        if self.ctx.patiently(|| RootBudget::read(self.ctx)).await?.is_unreadable {
+            let advice = "the store's default applies, and publishing is slower, until `coordq config max_bytes=SIZE` sets it again";
+            self.note("nodes", "the root's budget is damaged or in a newer format".into(), advice, false);
+        }
+        let trash = self.ctx.patiently(|| destroyed_queues(&*self.ctx.store)).await?.len();
         if trash > 0 {
             let is_repaired = self.repairs && empty_trash(&*self.ctx.store).await.is_ok();
             self.note(
@@ -116,6 +125,12 @@ impl<'a> Auditor<'a> {
 
     /// `false` if it was destroyed meanwhile.
     async fn check_generation(&mut self, queue: Generation) -> Result<bool> {
+        let is_unsealed = self.read(&[queue.seal()]).await?[0].is_none();
+        while is_unsealed && self.repairs && !self.ctx.patiently(|| forget_all(self.ctx, queue)).await? {
+            if self.read(&[queue.wake()]).await?[0].is_none() {
+                return Ok(false);
+            }
+        }
         self.check_locks(queue).await?;
         // Before the messages, so that each is older than the pass that may miss its message.
         let parts = self.list_parts(queue).await?;
@@ -129,6 +144,12 @@ impl<'a> Auditor<'a> {
         }
         if is_all_known {
             self.check_lines(queue, lines.difference(&recount.awaited).copied().collect()).await?;
+        }
+        if is_unsealed {
+            let ops = [Op::create_dir(queue.seal()), Op::exists(queue.wake())];
+            let is_repaired = self.repair(&ops).await? || self.read(&[queue.seal()]).await?[0].is_some();
+            let advice = "once the alarm is disarmed, a repair or the next publish mends this";
+            self.note("counts", "messages were cleared under etcd's alarm".into(), advice, is_repaired);
         }
         if !self.names(&queue.imports(), |_| Some(())).await?.is_empty() {
             self.note("imports", "an import is not finished".into(), "unless it is under way, run it again", false)

@@ -55,6 +55,8 @@ pub(super) async fn claim(
     if slots.iter().map(|slot| slot.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES {
         change.then_read.clone_from(&paths);
     }
+    // From before the claim is sent, so that any weaker proof of life is older than its commit.
+    let _insistence = ctx.store.insist_on_quorum();
     let Applied { commit: token, read, .. } = match standing.owner.claim(change).outcome().await {
         Ok(applied) => applied,
         Err(Rejection::QueueGone) => return Err(source.destroyed()),
@@ -78,7 +80,7 @@ pub(super) async fn claim(
         destroyed: source.gone.clone(),
         rulebook: Some(source.rulebook.clone()),
     });
-    let grant = Arc::new(Grant { source: source.clone(), standing, tenure, rules, token, lock });
+    let grant = Arc::new(Grant { source: source.clone(), standing, tenure, rules, token, lock, _insistence });
     let locks: Vec<HeldLock> = slots.iter().map(|slot| HeldLock::new(&grant, slot.clone())).collect();
     let mut nodes = match read.filter(|nodes| nodes.len() == paths.len()) {
         Some(nodes) => nodes.into_iter(),

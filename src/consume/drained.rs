@@ -34,13 +34,16 @@ pub(crate) enum Until {
 }
 
 pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc<Inbox>, observer: Arc<Observer>) {
-    // The first look recovers owners whose grace ran out before this consumer began.
-    let _ = observer.roster.clone().wait_for(Option::is_some).await;
+    observer.begun().await;
     let Some(first) = sources.first() else { return };
     let (mut ignored, mut setbacks) =
         (BTreeSet::new(), Setbacks::new(&first.engine.ctx, "tell whether work is left", None));
+    let mut link = 0;
     loop {
         inbox.idle().await;
+        if first.is_on_new_link(&mut link) {
+            ignored.clear();
+        }
         let claims = inbox.races().claims;
         match setbacks.note(find_work(until, &sources, &mut ignored).await).await {
             // A message claimed during the look, and so missed by it, may have been released since.
@@ -116,7 +119,10 @@ async fn waiting_census(source: &Source) -> Result<Option<Tally>> {
     if store.read(&queue.ends(), Freshness::Monotonic).await?.is_none() {
         return Ok(None);
     }
-    Ok(Census::take(store, queue).await?.map(|census| census.tally).filter(|tally| tally.of(Log::Waiting).0 > 0))
+    Ok(Census::take(&source.engine.ctx, queue)
+        .await?
+        .map(|census| census.tally)
+        .filter(|tally| tally.of(Log::Waiting).0 > 0))
 }
 
 /// Whether a message that the consumer could take is waiting, while the queue moves or has work of other kinds.

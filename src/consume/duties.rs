@@ -11,7 +11,7 @@ use crate::engine::Engine;
 use crate::error::Result;
 use crate::layout::Log;
 use crate::rules::{Notices, Rules};
-use crate::store::{Child, Freshness};
+use crate::store::{Child, Freshness, Session};
 use crate::sync::Lock;
 use crate::token::{Generation, Uid};
 use crate::upkeep::{Expirer, Helper, ReapLimits, Reaper, Setbacks, Ticker, Timetable, Usher};
@@ -44,7 +44,19 @@ impl Features {
     }
 }
 
+/// They start over on each new connection, since what they remember may be from after a backup that has been restored.
 pub(super) async fn run(source: Arc<Source>) {
+    let mut session = source.store().session();
+    while let Ok(link) = session.wait_for(|session| session.trouble.is_none()).await.map(|session| session.link) {
+        tokio::select! {
+            biased;
+            () = Session::link_changed(session.clone(), link) => {}
+            () = run_all(&source) => {}
+        }
+    }
+}
+
+async fn run_all(source: &Source) {
     let (Engine { ctx, trimmer, .. }, queue) = (&*source.engine, source.queue());
     let (helper, rank) = (source.engine.helper(queue), || source.rank());
     let once = async |has: fn(&Features) -> bool| source.features.subscribe().wait_for(has).await.is_ok();

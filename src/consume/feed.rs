@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use futures::stream::FuturesOrdered;
 use futures::{FutureExt, StreamExt};
-use tokio::sync::watch;
 use tokio::task::{JoinError, JoinHandle};
 use tokio::time::{Instant, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -19,17 +18,18 @@ use super::cursor::Cursor;
 use super::duties::Features;
 use super::gate::Gate;
 use super::inbox::{Batching, Reservation};
+use super::roster::Roster;
 use super::share::Peers;
 use super::source::Source;
 use crate::context::LOOK_ANYWAY;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Place;
 use crate::log::logs_in;
-use crate::owner::{CLAIM_LANES, SeatGuard};
+use crate::owner::CLAIM_LANES;
 use crate::rules::Rules;
 use crate::store::{Freshness, Load, Store, Target, Watch};
 use crate::sync::Lock;
-use crate::upkeep::{Observer, Roster, Setbacks};
+use crate::upkeep::{Observer, Setbacks};
 
 /// A whole bucket.
 const MAX_CLAIM: usize = 1000;
@@ -47,9 +47,11 @@ const TRY_AGAIN: Duration = Duration::from_millis(500);
 pub(super) struct Feed {
     source: Arc<Source>,
     stay: Stay,
-    seat: Option<SeatGuard>,
-    roster: Option<watch::Receiver<Option<Roster>>>,
-    _observer: Option<Arc<Observer>>,
+    /// For a consumer that is seated.
+    roster: Option<Roster>,
+    observer: Option<Arc<Observer>>,
+    /// The connection on which the cursors were made.
+    link: u64,
     peers: Peers,
     /// As of the last restart. Each claim checks that they still hold.
     rules: Arc<Rules>,
@@ -84,12 +86,11 @@ struct Landing {
 
 impl Feed {
     pub(super) fn new(source: Arc<Source>, stay: Stay, observer: Option<Arc<Observer>>, has_siblings: bool) -> Self {
-        let kinds = source.selection.kinds.hashes().map(|kind| kind.bits() as u32).collect();
         Self {
             stay,
-            seat: (stay == Stay::Seated).then(|| source.engine.presence.seat(source.queue(), kinds)),
-            roster: observer.as_ref().map(|observer| observer.roster.clone()),
-            _observer: observer,
+            roster: (stay == Stay::Seated).then(|| Roster::join(&source)),
+            observer,
+            link: 0,
             peers: Peers::default(),
             rules: Arc::default(),
             gate: Gate::default(),
@@ -156,7 +157,8 @@ impl Feed {
             Batching { most: MAX_CLAIM, is_pipelined: !self.in_flight.is_empty(), may_prefetch: !is_limited };
         let can_claim = has_candidates && self.in_flight.len() < if is_limited { 1 } else { CLAIM_LANES };
         let alarm = shut_until.into_iter().fold(self.alarm(), Instant::min);
-        let (mut roster, quarantine) = (self.roster.clone(), self.source.engine.ctx.quarantine.clone());
+        let (mut roster, quarantine) =
+            (self.roster.as_ref().map(|roster| roster.peers.clone()), self.source.engine.ctx.quarantine.clone());
         // While a message runs alone here, the others are left to consumers that can start them.
         let room = inbox.reserve(batching).then(async |reservation| quarantine.opened().map(|()| reservation).await);
         tokio::select! {
@@ -268,12 +270,16 @@ impl Feed {
 
     /// Reads which logs the queue has, and starts each from its beginning.
     async fn restart(&mut self) -> Result<()> {
-        if let Some(roster) = &mut self.roster {
-            let _ = roster.wait_for(Option::is_some).await;
+        if let Some(observer) = &self.observer {
+            observer.begun().await;
         }
-        if self.seat.is_some() {
+        if let Some(roster) = &mut self.roster {
             self.source.standing().await?;
+            let _ = roster.peers.wait_for(Option::is_some).await;
             self.find_peers();
+        }
+        if self.source.is_on_new_link(&mut self.link) {
+            self.cursors.clear();
         }
         let (store, queue) = (self.source.store(), self.source.queue());
         if self.wake.is_none() && self.stay != Stay::Glance {
@@ -285,7 +291,7 @@ impl Feed {
         };
         let (was_paused, was_limited) = (self.rules.settings.paused, self.rules.settings.is_limited());
         self.rules = Arc::new(Rules::decode(queue, &settings)?);
-        self.source.rulebook.learn(&self.rules);
+        self.source.rulebook.learn_afresh(&self.rules);
         let features = Features::of(queue, &logs, &self.rules.notices);
         self.source.features.send_if_modified(|known| std::mem::replace(known, features) != features);
         self.gate.restart(woken);
@@ -308,19 +314,9 @@ impl Feed {
     }
 
     fn find_peers(&mut self) {
-        let roster = self.roster.as_mut().and_then(|roster| roster.borrow_and_update().clone()).unwrap_or_default();
-        let Some((guard, owner)) = self.seat.as_ref().zip(self.source.engine.presence.current()) else { return };
-        let mut peers = Peers { own: guard.seat.kinds.clone(), ..Peers::default() };
-        let is_there = |peer, number| peer != owner.id || self.source.engine.presence.has_seat(number);
-        for (peer, seat) in
-            roster.iter().filter(|(peer, seat)| seat.queue == guard.seat.queue && is_there(*peer, seat.number))
-        {
-            match (*peer, seat.number).cmp(&(owner.id, guard.seat.number)) {
-                std::cmp::Ordering::Less => peers.before.push(seat.kinds.clone()),
-                std::cmp::Ordering::Greater => peers.after.push(seat.kinds.clone()),
-                std::cmp::Ordering::Equal => {}
-            }
-        }
+        let Some(peers) = self.roster.as_mut().and_then(|roster| roster.peers.borrow_and_update().clone()) else {
+            return;
+        };
         self.source.set_rank(peers.before.len());
         let earlier = std::mem::replace(&mut self.peers, peers);
         if self.peers != earlier {

@@ -108,7 +108,7 @@ impl Gate {
             }
         }
         if let Some(limit) = settings.max_running {
-            let census = Census::take(store, queue).await?.ok_or_else(|| source.destroyed())?;
+            let census = Census::take(&source.engine.ctx, queue).await?.ok_or_else(|| source.destroyed())?;
             pass.most = pass.most.min(i64::from(limit).saturating_sub(census.tally.count(Row::Locks)).max(0) as usize);
             if pass.most == 0 {
                 tracing::trace!("every permit is taken");

@@ -25,6 +25,7 @@ pub(super) struct Leaving {
     wakes: bool,
     goes_to: Option<Log>,
     stirs_waiting: bool,
+    growth: u64,
     pub is_cancelled: bool,
 }
 
@@ -40,6 +41,7 @@ impl Leaving {
             wakes: false,
             goes_to: None,
             stirs_waiting: false,
+            growth: 0,
             is_cancelled: false,
         }
     }
@@ -55,13 +57,21 @@ impl Leaving {
             Some((verdict, task)) => {
                 let (ctx, fields) = (&self.grant.source.engine.ctx, task.fields.locked().clone());
                 let run = self.started.map(|since| (ctx.name.as_str(), since));
-                let occasion = Occasion { env: &*ctx.env, settings: &rules.settings, host: &ctx.host, run, fields };
+                let occasion = Occasion {
+                    env: &*ctx.env,
+                    settings: &rules.settings,
+                    host: &ctx.host,
+                    run,
+                    fields,
+                    is_over_budget: ctx.is_over_budget(),
+                };
                 transition::settle(&task.message, Grip::Lock, verdict, occasion)
             }
             None if matches!(self.parting.intent, Intent::GiveBack) => transition::unlock(&self.slot),
             None => transition::release(&self.slot),
         };
         let mut change = change.under(rules);
+        self.growth = change.tally.growth();
         (self.wakes, self.goes_to) = (change.wakes, change.log());
         (self.stirs_waiting, self.is_cancelled) = (change.stirs_waiting(), cancel.is_some());
         let is_awaited = self.wakes || self.goes_to.is_some() || self.stirs_waiting || change.touches.is_some();
@@ -109,6 +119,7 @@ impl Errand for Leaving {
         if self.is_cancelled {
             trimmer.note_cancels(queue);
         }
+        trimmer.note_growth(queue, self.growth);
         trimmer.note(&self.slot.bucket);
         let outcome = outcome
             .and_then(|applied| if self.is_cancelled { Err(Rejection::Failed(cancelled())) } else { Ok(applied) });

@@ -12,6 +12,7 @@ use crate::message::transition::Verdict;
 use crate::message::{self, Change, Slot};
 use crate::owner::{Outcome, Standing};
 use crate::rules::Rules;
+use crate::store::Insistence;
 use crate::sync::Lock as _;
 
 /// What the locks of one transaction have in common.
@@ -22,6 +23,7 @@ pub(super) struct Grant {
     pub rules: Arc<Rules>,
     pub token: u64,
     pub lock: message::Lock,
+    pub _insistence: Insistence,
 }
 
 pub(super) struct HeldLock {

@@ -15,6 +15,7 @@ mod leaving;
 mod loan;
 mod lock;
 mod prefetch;
+mod roster;
 mod rulebook;
 mod share;
 mod source;

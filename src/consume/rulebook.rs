@@ -1,5 +1,6 @@
 //! The latest that a consumer knows of its queue's rules, by which it settles and learns of cancels.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
@@ -22,17 +23,35 @@ pub(crate) struct Rulebook {
     pub ctx: Arc<Context>,
     queue: Generation,
     rules: watch::Sender<Arc<Rules>>,
+    /// The connection on which they were learnt. After a restore from a backup, commit numbers are lower than before.
+    link: AtomicU64,
     /// Runs for as long as anyone waits to hear of a cancel.
     watcher: Mutex<Weak<AbortOnDropHandle<()>>>,
 }
 
 impl Rulebook {
     pub(super) fn new(ctx: Arc<Context>, queue: Generation) -> Arc<Self> {
-        Arc::new(Self { ctx, queue, rules: watch::Sender::default(), watcher: Mutex::default() })
+        Arc::new(Self {
+            ctx,
+            queue,
+            rules: watch::Sender::default(),
+            link: AtomicU64::new(0),
+            watcher: Mutex::default(),
+        })
     }
 
     pub(crate) fn current(&self) -> watch::Ref<'_, Arc<Rules>> {
         self.rules.borrow()
+    }
+
+    /// For rules that have just been read, which are the present ones whatever their commit.
+    pub(super) fn learn_afresh(&self, rules: &Rules) {
+        let link = self.ctx.store.session().borrow().link;
+        if self.link.swap(link, Relaxed) == link {
+            self.learn(rules)
+        } else {
+            drop(self.rules.send_replace(Arc::new(rules.clone())))
+        }
     }
 
     pub(super) fn learn(&self, rules: &Rules) {

@@ -87,6 +87,12 @@ impl Source {
         &*self.engine.ctx.store
     }
 
+    /// Whether the connection has broken since it was `link`, which is brought up to date. The store may then have been
+    /// restored from a backup, and nothing that was learnt of its buckets can be trusted.
+    pub(super) fn is_on_new_link(&self, link: &mut u64) -> bool {
+        std::mem::replace(link, self.store().session().borrow().link) != *link
+    }
+
     /// The label of a node, if that is a message that this consumer may want.
     pub(super) fn wanted(&self, name: &str) -> Option<Label> {
         let label = Label::parse(name).or_else(|| codec::recognised(&self.queue().dir(), name, None))?;

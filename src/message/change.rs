@@ -148,8 +148,11 @@ impl Change {
 
     /// The bytes of data that it stores, which for a deletion is none.
     pub(crate) fn stored_bytes(&self) -> usize {
-        let updated = self.ops.iter().map(|op| if let Op::Update { data, .. } = op { data.len() } else { 0 });
-        self.appends.iter().flat_map(|appends| &appends.nodes).map(|(_, data)| data.len()).chain(updated).sum()
+        let written = self.ops.iter().map(|op| match op {
+            Op::Update { data, .. } | Op::WriteOwned { data, .. } => data.len(),
+            _ => 0,
+        });
+        self.appends.iter().flat_map(|appends| &appends.nodes).map(|(_, data)| data.len()).chain(written).sum()
     }
 
     pub(crate) fn log(&self) -> Option<Log> {

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 
 use super::MessageId;
+use super::NODE_BYTES;
 use super::parents::{self, Losses};
 use crate::env::{ms_after, ms_of};
 use crate::error::{Error, ErrorKind, Result};
@@ -124,6 +125,20 @@ impl Draft {
     pub(crate) fn bytes(&self) -> usize {
         let parents = parents::describe(&self.options).map_or(0, |(_, list)| list.len());
         self.payload.len() + header_bytes(&self.options.headers) + parents
+    }
+
+    /// About what it will take of the root's budget.
+    pub(crate) fn footprint(&self) -> u64 {
+        let Options { title, kind, key, unique, parents, .. } = &*self.options;
+        let names: usize = [title, kind, key].into_iter().flatten().map(|name| name.as_str().len()).sum();
+        let has_node = [self.has_body(), title.is_some() || unique.is_some(), key.is_some(), !parents.is_empty()];
+        (self.bytes() + names) as u64 + NODE_BYTES * (1 + has_node.into_iter().filter(|&has| has).count() as u64)
+    }
+
+    /// etcd loads every value of a range that it lists, so larger payloads are kept out of the buckets.
+    pub(crate) fn has_body(&self) -> bool {
+        const MAX_INLINE_BYTES: usize = 1024;
+        self.payload.len() > MAX_INLINE_BYTES
     }
 
     /// The digest that an equal would keep it from being stored with.

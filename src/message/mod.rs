@@ -26,7 +26,7 @@ pub use self::id::MessageId;
 pub(crate) use self::kinds::Kinds;
 pub(crate) use self::label::{KindHash, Label};
 pub use self::parents::MAX_PARENTS;
-pub(crate) use self::record::{ErrorRecord, Lock, Pointer, Record, RunLock, RunRecord, Uniqueness};
+pub(crate) use self::record::{ErrorRecord, Lock, NODE_BYTES, Pointer, Record, RunLock, RunRecord, Uniqueness};
 pub(crate) use self::schedule::Schedule;
 pub(crate) use self::stored::{Slot, Stored};
 pub(crate) use self::tally::{Row, Tally, TallyRecord};

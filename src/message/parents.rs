@@ -125,6 +125,11 @@ pub(crate) fn decode(path: &Path, node: Option<&Node>) -> Result<Parents> {
 }
 
 impl Dependency {
+    /// Its list, its pins, and its place in a parent's line.
+    pub(super) fn nodes(&self) -> usize {
+        self.places.len() + 2
+    }
+
     pub(super) fn pins(&self, queue: Generation, dependent: Uid) -> impl Iterator<Item = Path> {
         self.places.iter().filter_map(move |place| Some(queue.pin(Place::parse(place)?, dependent)))
     }

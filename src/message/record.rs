@@ -14,6 +14,11 @@ use crate::name::Priority;
 use crate::store::{Node, Path};
 use crate::token::Uid;
 
+/// What a node takes of ZooKeeper's heap, beside its data.
+pub(crate) const NODE_BYTES: u64 = 450;
+/// From here on, a JVM with a small heap rounds a value up to a whole MiB.
+const HUMONGOUS_BYTES: usize = 500 * 1024;
+
 /// What a message's own node holds. A plain message has only the first two fields.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Record {
@@ -137,6 +142,26 @@ impl Record {
     pub(super) fn add_error(&mut self, at_ms: u64, host: &str, text: &str) {
         self.errors.drain(..self.errors.len().saturating_sub(KEPT_ERRORS - 1));
         self.errors.push(ErrorRecord { at_ms, host: host.to_owned(), text: shorten(text) });
+    }
+
+    /// What it takes of the root's budget.
+    pub(crate) fn footprint(&self) -> u64 {
+        NODE_BYTES + (self.bytes() + self.overhead()) as u64
+    }
+
+    /// What it takes of the store beside its own node and its [`bytes`](Self::bytes): its names, and its other nodes.
+    pub(crate) fn overhead(&self) -> usize {
+        let names: usize = [&self.title, &self.kind, &self.key].into_iter().flatten().map(String::len).sum();
+        let history = self.errors.iter().map(|error| error.host.len() + 16).sum::<usize>()
+            + self.last_run.as_ref().map_or(0, |run| run.host.len() + run.worker.len() + 24);
+        let values = [self.body_bytes, self.result_bytes.unwrap_or(0)].map(|bytes| bytes as usize);
+        let rounding: usize = values.into_iter().filter(|&bytes| bytes > HUMONGOUS_BYTES).sum();
+        let has_digest = self.unique.is_some() && self.ended_at_ms.is_none();
+        let has_node =
+            [self.body_bytes > 0, self.result_bytes.is_some(), self.origin.is_some(), self.key.is_some(), has_digest];
+        let nodes =
+            has_node.into_iter().filter(|&has| has).count() + self.dependency.as_ref().map_or(0, |on| on.nodes());
+        names + history + rounding + nodes * NODE_BYTES as usize
     }
 
     pub(crate) fn payload_bytes(&self) -> usize {

@@ -1,6 +1,6 @@
 //! Counts of a queue's messages, or a change in them. Sums wrap, because stored data may hold any number.
 
-use super::Record;
+use super::{NODE_BYTES, Record};
 use crate::layout::Log;
 
 const LOGS: usize = 7;
@@ -29,6 +29,8 @@ pub(crate) struct Tally {
     pub completed: i64,
     /// Those of the published whose ids have the check of this queue, or of one that it has imported. A release that does not know of it drops it.
     pub checked: i64,
+    /// The sum of the messages' [overheads](Record::overhead). A release that does not know of it leaves it wrong.
+    overhead: i64,
 }
 
 /// A tally as it is stored.
@@ -52,6 +54,8 @@ pub(crate) struct TallyRecord {
     blocked_keys: i64,
     #[prost(sint64, tag = "9")]
     checked: i64,
+    #[prost(sint64, tag = "10")]
+    overhead: i64,
 }
 
 impl Row {
@@ -91,6 +95,35 @@ impl Tally {
         }
         self.add(Row::Log(log), count);
         self.bytes[Row::Log(log).index()] += count * record.bytes() as i64;
+        self.overhead += count * record.overhead() as i64;
+    }
+
+    /// For a message that stays where it is, with the same bytes.
+    pub(crate) fn note_rewrite(&mut self, before: &Record, after: &Record) {
+        self.overhead += after.overhead() as i64 - before.overhead() as i64;
+    }
+
+    /// By how much a change makes the [footprint](Self::footprint) of the messages that it keeps grow.
+    pub(crate) fn growth(&self) -> u64 {
+        self.bytes.into_iter().fold(self.overhead, i64::wrapping_add).max(0) as u64
+    }
+
+    /// About what the store needs to hold all this, which is what counts against the root's budget.
+    pub(crate) fn footprint(&self) -> u64 {
+        let (messages, bytes) = self.total();
+        let nodes = messages.saturating_add(self.count(Row::LastingDigests).max(0) as u64);
+        let overhead = if messages > 0 { self.overhead.max(0) as u64 } else { 0 };
+        nodes.saturating_mul(NODE_BYTES).saturating_add(bytes).saturating_add(overhead)
+    }
+
+    /// What must be added to an empty queue whose overhead is not 0, because an earlier release has worked on it.
+    pub(crate) fn stray_overhead(&self) -> Option<Self> {
+        (self.total().0 == 0 && self.overhead != 0).then(|| self.overhead_correction(&Self::default()))
+    }
+
+    /// What must be added for the overhead to be that of `recount`.
+    pub(crate) fn overhead_correction(&self, recount: &Self) -> Self {
+        Self { overhead: recount.overhead.wrapping_sub(self.overhead), ..Self::default() }
     }
 
     pub(crate) fn count(&self, row: Row) -> i64 {
@@ -130,9 +163,9 @@ impl Tally {
         correction
     }
 
-    /// Whether every row is at 0.
+    /// Whether every row is at 0, and the overhead too.
     pub(crate) fn is_empty(&self) -> bool {
-        self.counts == [0; ROWS] && self.bytes == [0; LOGS]
+        self.counts == [0; ROWS] && self.bytes == [0; LOGS] && self.overhead == 0
     }
 }
 
@@ -144,11 +177,12 @@ impl std::ops::AddAssign for Tally {
         self.published = self.published.wrapping_add(other.published);
         self.completed = self.completed.wrapping_add(other.completed);
         self.checked = self.checked.wrapping_add(other.checked);
+        self.overhead = self.overhead.wrapping_add(other.overhead);
     }
 }
 
 impl From<Tally> for TallyRecord {
-    fn from(Tally { counts, bytes, arrivals, published, completed, checked }: Tally) -> Self {
+    fn from(Tally { counts, bytes, arrivals, published, completed, checked, overhead }: Tally) -> Self {
         let [messages @ .., locks, lasting_digests, blocked_keys] = counts;
         Self {
             messages: messages.into(),
@@ -160,19 +194,31 @@ impl From<Tally> for TallyRecord {
             published,
             blocked_keys,
             checked,
+            overhead,
         }
     }
 }
 
 impl From<TallyRecord> for Tally {
     fn from(
-        TallyRecord { messages, bytes, locks, completed, lasting_digests, arrivals, published, blocked_keys, checked }: TallyRecord,
+        TallyRecord {
+            messages,
+            bytes,
+            locks,
+            completed,
+            lasting_digests,
+            arrivals,
+            published,
+            blocked_keys,
+            checked,
+            overhead,
+        }: TallyRecord,
     ) -> Self {
         fn rows<T: Copy + Default, const N: usize>(stored: &[T]) -> [T; N] {
             std::array::from_fn(|row| stored.get(row).copied().unwrap_or_default())
         }
         let mut counts = rows(&messages);
         counts[LOGS..].copy_from_slice(&[locks, lasting_digests, blocked_keys]);
-        Self { counts, bytes: rows(&bytes), arrivals: rows(&arrivals), published, completed, checked }
+        Self { counts, bytes: rows(&bytes), arrivals: rows(&arrivals), published, completed, checked, overhead }
     }
 }

@@ -78,6 +78,15 @@ impl Tombstone {
 }
 
 impl Group {
+    /// The last group of each series of a log whose last bucket is `place`. Imported ids can name any bucket.
+    pub(crate) fn all_up_to(Place { log, bucket }: Place) -> impl Iterator<Item = Self> {
+        let of_loss = move |loss| {
+            [(true, bucket), (false, u64::MAX)]
+                .map(|(is_own, bucket)| Self { series: Series { loss, is_own, log }, bucket })
+        };
+        [Loss::Message, Loss::Result].into_iter().flat_map(of_loss)
+    }
+
     pub(crate) fn place(self) -> Place {
         Place { log: self.series.log, bucket: self.bucket }
     }

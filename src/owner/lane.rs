@@ -8,14 +8,14 @@ use std::time::Duration;
 
 use foldhash::HashSet;
 use futures::StreamExt;
-use futures::future::BoxFuture;
+use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesOrdered;
 use tokio::sync::mpsc;
+use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
 use super::batch::{Batch, LogKey, Plan, logs_of};
 use super::conflict::STRIKES_TO_GO_ALONE;
-use super::ledger::Ledger;
 use super::ticket::{Applied, Buckets, Member, Rejection};
 use super::writer::{Conclusion, Reply, Writer};
 use crate::context::Context;
@@ -30,6 +30,10 @@ const MAX_CACHED: usize = 4096;
 /// A trickle of acks would cost the store a transaction for every one or two, so those wait this long after the last.
 const LINGER: Duration = Duration::from_millis(8);
 const TRICKLE: usize = 16;
+
+/// How long a lane waits for more work before it counts as quiet, and the longest between tries at folding it then.
+const QUIET_AFTER: Duration = Duration::from_millis(100);
+const LONGEST_FOLD_PAUSE: Duration = Duration::from_secs(4);
 
 /// This much waiting is worth a second transaction in flight, however few messages it is.
 const FOLLOW_BYTES: usize = 256 * 1024;
@@ -118,6 +122,7 @@ impl Lane {
 
     /// Waits until there is something to commit. `false` means that there never will be.
     async fn gather(&mut self, draining: &CancellationToken) -> bool {
+        let mut fold_pause = self.writers.iter().any(|writer| !writer.ledger.is_empty()).then_some(QUIET_AFTER);
         loop {
             if draining.is_cancelled() {
                 self.incoming.close();
@@ -135,6 +140,13 @@ impl Lane {
                 },
                 () = self.fenced.cancelled() => {}
                 () = draining.cancelled(), if !self.incoming.is_closed() => {}
+                Some(()) = OptionFuture::from(fold_pause.map(sleep)) => {
+                    let must_repeat = self.fold_if_crowded().await.unwrap_or(true);
+                    // Lanes that fold at once conflict over the totals, so they spread out.
+                    let growth = 1.0 + (self.ctx.env.random() % 100) as f64 / 50.0;
+                    let longer = fold_pause.map(|pause| pause.min(LONGEST_FOLD_PAUSE / 3).mul_f64(growth));
+                    fold_pause = longer.filter(|_| must_repeat);
+                }
             }
         }
     }
@@ -148,6 +160,9 @@ impl Lane {
         let Some(first) = self.waiting.front() else { return Ok(()) };
         if let Some(full) = self.writers.iter().position(|writer| !writer.ledger.has_room_for(&first.change)) {
             return self.fold(full).await;
+        }
+        if first.large_settle_bytes().is_some() {
+            self.ctx.room_to_settle.open(&*self.ctx.store).await?;
         }
         let unopened = logs_of(&first.change).find(|key| !self.tails.contains_key(key));
         if let Some(key) = unopened {
@@ -211,6 +226,12 @@ impl Lane {
             let tail = |key| follows.as_ref().and_then(|(_, tails)| tails.get(&key)).or(self.tails.get(&key));
             if logs_of(&next.change).any(|key| tail(key).is_none()) || (goes_alone && !batch.is_empty()) {
                 break;
+            }
+            if let Some(bytes) = next.large_settle_bytes() {
+                if !self.ctx.room_to_settle.is_open(Instant::now()) {
+                    break;
+                }
+                self.ctx.room_to_settle.spend(1, bytes);
             }
             let is_first = batch.is_empty() && ledger.has_room_for(&next.change);
             match self.waiting.pop_front().and_then(|member| batch.add(member, tail)) {
@@ -343,11 +364,25 @@ impl Lane {
         refused.into_iter().for_each(|member: Member| member.finish(Err(rejection.clone())));
     }
 
+    /// Counting reads every lane that has counts. So where those are many, one that has gone quiet hands in its own.
+    /// Returns whether that has to be tried again.
+    async fn fold_if_crowded(&mut self) -> Result<bool> {
+        let is_open = |writer: &Writer| !writer.ledger.is_empty();
+        if !self.writers.iter().any(is_open) || !self.ctx.crowd.has_many_open_lanes(&*self.ctx.store).await? {
+            return Ok(false);
+        }
+        tracing::trace!("a quiet lane hands in its counts");
+        for writer in 0..self.writers.len() {
+            if is_open(&self.writers[writer]) {
+                self.fold(writer).await?;
+            }
+        }
+        Ok(self.writers.iter().any(is_open))
+    }
+
     /// Empties the ledger into the queues' totals.
     async fn fold(&mut self, writer: usize) -> Result<()> {
-        let ops = self.writers[writer].ledger.fold(&*self.ctx.store).await?;
-        let reply = self.writers[writer].send(ops, Vec::new(), &Ledger::default()).await;
-        match self.writers[writer].conclude(reply, Ledger::default()).await {
+        match self.writers[writer].fold().await? {
             Conclusion::Committed { .. } => {}
             Conclusion::Conflict => self.diagnose(writer, 0, Vec::new()).await?,
             Conclusion::NotApplied(error) => return Err(error),

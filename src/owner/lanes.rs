@@ -9,6 +9,7 @@ use tokio_util::task::TaskTracker;
 
 use super::lane::Lane;
 use super::ticket::{Convoy, Errand, Member, Rejection, Ticket};
+use super::witness::Witness;
 use super::writer::Writer;
 use crate::context::Context;
 use crate::message::Change;
@@ -32,6 +33,7 @@ pub(crate) struct Owner {
     locks: Arc<AtomicI64>,
     /// Cancelled when the lanes are known to be gone.
     pub(super) fenced: CancellationToken,
+    pub(super) witness: Arc<Witness>,
     draining: CancellationToken,
     tasks: TaskTracker,
 }
@@ -40,9 +42,10 @@ impl Owner {
     /// `abort` drops the lanes wherever they are.
     pub(super) fn start(ctx: &Arc<Context>, id: OwnerId, versions: &[Version], abort: &CancellationToken) -> Self {
         let (fenced, draining, tasks) = (CancellationToken::new(), CancellationToken::new(), TaskTracker::new());
-        let locks = Arc::new(AtomicI64::new(0));
-        let mut writers =
-            (0..).zip(versions).map(|(number, &version)| Writer::new(ctx.clone(), id.lane(number), version));
+        let (locks, witness) = (Arc::new(AtomicI64::new(0)), Arc::<Witness>::default());
+        let mut writers = (0..)
+            .zip(versions)
+            .map(|(number, &version)| Writer::new(ctx.clone(), id.lane(number), version, witness.clone()));
         let start = |lane| {
             let writers = writers.by_ref().take(if lane == PUBLISH_LANE { 2 } else { 1 }).collect();
             let (sender, lane) = Lane::new(ctx.clone(), writers, locks.clone(), fenced.clone());
@@ -51,7 +54,7 @@ impl Owner {
         };
         let lanes = (0..FIRST_CLAIM_LANE + CLAIM_LANES).map(start).collect();
         tasks.close();
-        Self { id, lanes, claims: AtomicUsize::new(0), locks, fenced, draining, tasks }
+        Self { id, lanes, claims: AtomicUsize::new(0), locks, fenced, witness, draining, tasks }
     }
 
     /// Changes given to this commit in the order of the calls.

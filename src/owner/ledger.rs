@@ -58,6 +58,10 @@ impl Ledger {
         self.0.get(&queue).copied().unwrap_or_default()
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.0.len()
     }

@@ -19,11 +19,15 @@ use crate::token::{Generation, OwnerId};
 
 /// Handlers are stopped this long before anyone else may start them.
 const STOP_MARGIN: Duration = Duration::from_millis(250);
+/// Between looks at the owner's own nodes, when the connection has broken.
+const LONGEST_PAUSE: Duration = Duration::from_millis(750);
 /// How many queues the record may list without a stake, so that polling them in turn does not rewrite it each time.
 const MAX_IDLE_QUEUES: usize = 256;
 
 pub(crate) struct Presence {
-    ctx: Arc<Context>,
+    pub(super) ctx: Arc<Context>,
+    /// Stands for this client through all its owners.
+    pub client: OwnerId,
     state: watch::Sender<State>,
 }
 
@@ -66,7 +70,7 @@ pub(crate) struct SeatGuard {
 
 impl Presence {
     pub(crate) fn new(ctx: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { ctx, state: watch::Sender::default() })
+        Arc::new(Self { client: OwnerId::random(&*ctx.env), ctx, state: watch::Sender::default() })
     }
 
     /// The owner, if one is registered just now.
@@ -94,7 +98,12 @@ impl Presence {
         SeatGuard { presence: self.clone(), seat }
     }
 
-    /// The record, and so the roster, lags behind this.
+    /// Completes once an owner is registered, without asking for that. `false` if the client leaves first.
+    pub(crate) async fn is_registered(&self) -> bool {
+        self.wait_for(|state| state.owner.is_some()).await
+    }
+
+    /// The roster lags behind this.
     pub(crate) fn has_seat(&self, number: u64) -> bool {
         self.state.borrow().seats.contains_key(&number)
     }
@@ -135,6 +144,7 @@ impl Presence {
             biased;
             () = owners => {}
             () = self.keep_term() => {}
+            () = self.heed_rollbacks() => {}
         }
     }
 
@@ -187,7 +197,7 @@ impl Presence {
         });
     }
 
-    fn epoch(&self) -> u64 {
+    pub(super) fn epoch(&self) -> u64 {
         self.ctx.store.session().borrow().epoch
     }
 
@@ -222,12 +232,18 @@ impl Presence {
                 is_staying = self.wait_for(is_outdated) => if !is_staying { return },
                 () = owner.fenced.cancelled() => break,
                 _ = session.wait_for(|session| Some(session.epoch) != held_in) => {}
-                () = self.vanished(owner.id, record.revision) => {}
+                () = self.disturbed(owner, record.revision) => {}
             }
             let mut backoff = self.ctx.env.backoff();
             while !owner.is_fenced() {
                 let (epoch, next) = (self.epoch(), self.next_record());
-                match reassert(&*self.ctx.store, owner.id, &next).await {
+                let reasserted = async {
+                    match owner.witness.finds_rollback(&*self.ctx.store, owner.id, record.revision).await? {
+                        true => Ok(None),
+                        false => reassert(&*self.ctx.store, owner.id, &next).await,
+                    }
+                };
+                match reasserted.await {
                     Ok(Some(revision)) => {
                         if Some(epoch) != held_in {
                             tracing::info!(owner = %owner.id, "back within the orphan grace; the claims stand");
@@ -241,25 +257,65 @@ impl Presence {
                 }
             }
         }
-        tracing::warn!(owner = %owner.id, "this client was given up for dead and has lost its claims; starting afresh");
+        if owner.witness.has_found_rollback() {
+            warn_of_rollback();
+        } else {
+            tracing::warn!(
+                owner = %owner.id,
+                "this client was given up for dead, or the store was restored from a backup; it has lost its claims, and starts afresh"
+            );
+        }
+        self.start_afresh().await;
+    }
+
+    /// After a rollback the store may have ephemeral nodes of this session that the client has long removed. So the session
+    /// goes too, and whatever it kept alive is then recovered as after a crash.
+    async fn start_afresh(&self) {
         self.state.send_modify(|state| {
             state.end_term();
             state.recorded.clear();
             (state.owner, state.epoch, state.is_wanted) = (None, None, !state.seats.is_empty());
         });
+        sleep(STOP_MARGIN).await;
+        let (epoch, mut session) = (self.epoch(), self.ctx.store.session());
+        self.ctx.store.replace_session();
+        tokio::select! {
+            biased;
+            _ = session.wait_for(|session| session.epoch != epoch) => {}
+            _ = self.wait_for(|_| false) => {}
+        }
     }
 
-    /// Completes when the ephemeral node is gone. etcd can revoke a lease and go on renewing it.
-    async fn vanished(&self, id: OwnerId, revision: u64) {
-        let (store, path) = (&self.ctx.store, id.alive(revision));
+    /// For a rollback that the store itself has noticed.
+    async fn heed_rollbacks(&self) {
+        let (mut session, mut heeded) = (self.ctx.store.session(), 0);
+        while let Ok(rollbacks) = session.wait_for(|session| session.rollbacks > heeded).await.map(|s| s.rollbacks) {
+            heeded = rollbacks;
+            match self.current() {
+                Some(owner) => {
+                    owner.witness.note_rollback();
+                    owner.fenced.cancel();
+                }
+                None => warn_of_rollback(),
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Completes when the ephemeral node is gone, or the store has been rolled back. etcd can revoke a lease and go on
+    /// renewing it, and a backup holds sessions too.
+    async fn disturbed(&self, owner: &Owner, revision: u64) {
+        let (store, path) = (&*self.ctx.store, owner.id.alive(revision));
         // A client that lives for one command is gone before this costs it anything.
-        let pause = self.ctx.config.session_timeout / 8;
+        let pause = (self.ctx.config.session_timeout / 8).min(LONGEST_PAUSE);
         loop {
             sleep(pause).await;
             let Ok(watch) = store.watch(Target::Node(path.clone())).await else { continue };
-            match store.read(&path, Freshness::Monotonic).await {
-                Ok(None) => return,
-                Ok(Some(_)) => drop(tokio::time::timeout(LOOK_ANYWAY, watch).await),
+            let (alive, rollback) =
+                (store.read(&path, Freshness::Monotonic), owner.witness.finds_rollback(store, owner.id, revision));
+            match tokio::try_join!(biased; alive, rollback) {
+                Ok((None, _) | (_, true)) => return,
+                Ok(_) => drop(tokio::time::timeout(LOOK_ANYWAY, watch).await),
                 Err(_) => {}
             }
         }
@@ -285,6 +341,12 @@ impl Presence {
             }
         }
     }
+}
+
+fn warn_of_rollback() {
+    tracing::warn!(
+        "the store has been rolled back, as by a restore from a backup; this client stops its handlers and starts afresh"
+    );
 }
 
 impl State {

@@ -11,7 +11,7 @@ use crate::token::OwnerId;
 /// Creates the root and the directories in it, unless they exist.
 pub(crate) async fn create_top_dirs(store: &(dyn Store + 'static)) -> Result<()> {
     store.create_root().await?;
-    let dirs = layout::top_dirs();
+    let dirs = [&layout::top_dirs()[..], &layout::common_dirs()].concat();
     let nodes = store.read_all(&dirs, Freshness::Monotonic).await?;
     let creates: Vec<Op> =
         dirs.into_iter().zip(nodes).filter(|(_, node)| node.is_none()).map(|(dir, _)| Op::create_dir(dir)).collect();
@@ -29,7 +29,7 @@ pub(crate) async fn create_top_dirs(store: &(dyn Store + 'static)) -> Result<()>
 pub(super) async fn register(store: &(dyn Store + 'static), id: OwnerId, record: &OwnerRecord) -> Result<Vec<Version>> {
     let lanes: Vec<Path> = record.lanes(id).collect();
     let mut ops = vec![Op::Create { path: id.record(), data: codec::encode(record) }];
-    ops.push(Op::Ephemeral { path: id.alive(record.revision) });
+    ops.extend([Op::Ephemeral { path: id.alive(record.revision) }, Op::create_dir(id.index_mark())]);
     ops.extend(lanes.iter().map(|path| Op::Create { path: path.clone(), data: Ledger::default().encode(0) }));
     match store.commit(&ops).await {
         Ok(committed) => Ok(vec![committed.created; lanes.len()]),

@@ -171,6 +171,13 @@ impl Drop for Callback {
 }
 
 impl Member {
+    /// What a settle stores, if that is more than its claim has set room aside for, as a large result is.
+    pub(super) fn large_settle_bytes(&self) -> Option<usize> {
+        const LARGE: usize = 2048;
+        let bytes = self.is_insistent().then(|| self.change.parts().map(Change::stored_bytes).sum());
+        bytes.filter(|&bytes| bytes > LARGE)
+    }
+
     pub(super) fn with_ticket(change: Change, convoy: Option<Convoy>) -> (Self, Ticket) {
         let (sender, outcome) = oneshot::channel();
         let progress = Arc::new(AtomicU8::new(WAITING));

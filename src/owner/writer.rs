@@ -2,12 +2,15 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
 use super::ledger::Ledger;
+use super::witness::Witness;
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
+use crate::layout;
 use crate::store::{CommitError, Committed, Freshness, Node, Op, Path, Version};
 
 pub(super) struct Writer {
@@ -15,6 +18,9 @@ pub(super) struct Writer {
     pub path: Path,
     version: Version,
     turn: u64,
+    /// The number of the last commit.
+    commit: u64,
+    witness: Arc<Witness>,
     /// As of the last commit.
     pub ledger: Ledger,
 }
@@ -35,8 +41,8 @@ pub(super) enum Conclusion {
 }
 
 impl Writer {
-    pub(super) fn new(ctx: Arc<Context>, path: Path, version: Version) -> Self {
-        Self { ctx, path, version, turn: 0, ledger: Ledger::default() }
+    pub(super) fn new(ctx: Arc<Context>, path: Path, version: Version, witness: Arc<Witness>) -> Self {
+        Self { ctx, path, version, turn: 0, commit: 0, witness, ledger: Ledger::default() }
     }
 
     /// Prepares a commit of `ops`, after a first step that moves the lane and stores `ledger` in it. Its reply must be
@@ -49,6 +55,10 @@ impl Writer {
     ) -> BoxFuture<'static, Reply> {
         self.turn += 1;
         ops.insert(0, self.step(ledger));
+        if self.ledger.is_empty() && !ledger.is_empty() {
+            let mark = Op::WriteOwned { path: layout::open_mark(&self.path), data: Bytes::new(), is_new: true };
+            ops.extend([Op::Vouch { path: layout::open_lanes() }, mark]);
+        }
         let (ctx, lane, sent) = (self.ctx.clone(), self.path.clone(), Instant::now());
         Box::pin(async move {
             let reply = ctx.store.transact(&ops, &then_read).await;
@@ -77,8 +87,9 @@ impl Writer {
                 conclusion
             }
         };
-        if matches!(conclusion, Conclusion::Committed { .. }) {
-            self.ledger = ledger;
+        if let Conclusion::Committed { number, .. } = conclusion {
+            (self.ledger, self.commit) = (ledger, number);
+            self.witness.note(&self.path, number);
         }
         conclusion
     }
@@ -112,6 +123,7 @@ impl Writer {
                 }
                 Err(CommitError::Conflict) => match self.read().await {
                     Ok(None) => return Conclusion::FencedInDoubt,
+                    Ok(Some(node)) if self.finds_rollback(&node) => return Conclusion::FencedInDoubt,
                     Ok(Some(node)) => {
                         self.version = node.version;
                         return match Ledger::decode(&self.path, &node) {
@@ -140,6 +152,24 @@ impl Writer {
 
     /// Whether the lane, as read after a conflict, is still this writer's.
     pub(super) fn owns(&self, node: Option<&Node>) -> bool {
-        node.is_some_and(|node| node.version == self.version)
+        node.is_some_and(|node| !self.finds_rollback(node) && node.version == self.version)
+    }
+
+    fn finds_rollback(&self, node: &Node) -> bool {
+        let is_behind = node.commit < self.commit;
+        if is_behind {
+            self.witness.note_rollback();
+        }
+        is_behind
+    }
+
+    /// Sends the transaction that empties the ledger into the queues' totals.
+    pub(super) async fn fold(&mut self) -> Result<Conclusion> {
+        let (store, mark) = (&self.ctx.store, layout::open_mark(&self.path));
+        let (mut ops, marked) =
+            tokio::try_join!(biased; self.ledger.fold(&**store), store.read(&mark, Freshness::Monotonic))?;
+        ops.extend(marked.map(|_| Op::DeleteOwned { path: mark }));
+        let reply = self.send(ops, Vec::new(), &Ledger::default()).await;
+        Ok(self.conclude(reply, Ledger::default()).await)
     }
 }

@@ -1,8 +1,9 @@
 //! Lends a backend's connection to calls while a background task keeps it alive.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, watch};
+use tokio::sync::{Notify, Semaphore, watch};
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
@@ -24,6 +25,7 @@ pub(super) struct Keeper<C> {
     connection: watch::Receiver<Option<C>>,
     session: watch::Receiver<Session>,
     stop: CancellationToken,
+    replace: Arc<Notify>,
     in_flight: Semaphore,
     request_timeout: Duration,
 }
@@ -33,6 +35,8 @@ pub(super) struct Reporter<C> {
     connection: watch::Sender<Option<C>>,
     pub session: watch::Sender<Session>,
     pub stop: CancellationToken,
+    /// Asks for the session to be replaced.
+    pub replace: Arc<Notify>,
 }
 
 /// How far a call got before it failed.
@@ -47,11 +51,13 @@ impl<C: Clone> Keeper<C> {
             connection: watch::Sender::new(None),
             session: watch::Sender::default(),
             stop: CancellationToken::new(),
+            replace: Arc::default(),
         };
         let keeper = Self {
             connection: reporter.connection.subscribe(),
             session: reporter.session.subscribe(),
             stop: reporter.stop.clone(),
+            replace: reporter.replace.clone(),
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
             request_timeout,
         };
@@ -60,6 +66,10 @@ impl<C: Clone> Keeper<C> {
 
     pub(super) fn session(&self) -> watch::Receiver<Session> {
         self.session.clone()
+    }
+
+    pub(super) fn replace_session(&self) {
+        self.replace.notify_one();
     }
 
     /// Runs `request` on the current connection, and gives up on it if that breaks.

@@ -24,6 +24,12 @@ impl Load {
     /// Keeping count of the appends to one directory.
     pub(crate) const COUNT: Self = Self { steps: 0, conditions: 0, bytes: 16 * Self::FRAMING, appended_dirs: 1 };
 
+    /// The size of some steps on a store that sends `framing` bytes with each path.
+    #[cfg(any(feature = "zookeeper", feature = "etcd"))]
+    pub(super) fn bytes_with_framing(self, framing: usize) -> usize {
+        self.bytes - (self.steps + self.conditions) * Self::FRAMING.saturating_sub(framing)
+    }
+
     pub(crate) fn of_append(dir: &Path, bytes: usize) -> Self {
         Self { steps: 1, bytes: bytes + Self::FRAMING + dir.as_str().len(), ..Self::default() }
     }

@@ -31,7 +31,7 @@ pub(crate) use self::host::Host;
 pub(crate) use self::load::Load;
 pub(crate) use self::open::{open, open_on};
 pub(crate) use self::path::Path;
-pub(crate) use self::session::Session;
+pub(crate) use self::session::{Insistence, Session};
 pub(crate) use self::txn::{CommitError, Committed, Op};
 use crate::error::{Error, ErrorKind, Result};
 
@@ -56,6 +56,9 @@ pub(crate) trait Store: Send + Sync {
     /// Reads `nodes` and lists `dirs`, all as of one instant. The caller keeps the reply small.
     async fn snapshot(&self, nodes: &[Path], dirs: &[Path], freshness: Freshness) -> Result<Snapshot>;
 
+    /// How many children each of `dirs` has, as of one instant. The reply is small however many there are.
+    async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>>;
+
     /// Returns once the watch is armed, so a read made afterwards misses nothing.
     async fn watch(&self, target: Target) -> Result<Watch>;
 
@@ -76,6 +79,11 @@ pub(crate) trait Store: Send + Sync {
         Ok(None)
     }
 
+    /// The most that a root may take unless an operator says otherwise, on a store that nothing else keeps from filling.
+    async fn default_budget(&self) -> Result<Option<u64>> {
+        Ok(None)
+    }
+
     /// Whether a node outside the root needs its parent.
     fn has_directories(&self) -> bool {
         false
@@ -91,6 +99,14 @@ pub(crate) trait Store: Send + Sync {
 
     /// The current session. The store reconnects, and replaces an expired session, by itself.
     fn session(&self) -> watch::Receiver<Session>;
+
+    /// Ends the session and begins another.
+    fn replace_session(&self);
+
+    /// While the result is held, only what a quorum has seen counts as proof that the session lives.
+    fn insist_on_quorum(&self) -> Insistence {
+        Insistence::default()
+    }
 
     /// Ends the session, which removes its ephemeral nodes.
     async fn close(&self);
@@ -110,11 +126,20 @@ impl dyn Store {
         Ok(self.snapshot(std::slice::from_ref(path), &[], freshness).await?.nodes.pop().flatten())
     }
 
-    pub(crate) async fn read_all(&self, paths: &[Path], freshness: Freshness) -> Result<Vec<Option<Node>>> {
-        if paths.is_empty() {
-            return Ok(Vec::new());
+    /// All as of one instant, unless there are more than [fit one request](fitting_one_request), as 2,000 of a queue's nodes do.
+    pub(crate) async fn read_all(&self, mut paths: &[Path], freshness: Freshness) -> Result<Vec<Option<Node>>> {
+        let mut nodes = Vec::new();
+        while !paths.is_empty() {
+            let (piece, rest) = paths.split_at(fitting_one_request(paths));
+            nodes.extend(self.snapshot(piece, &[], freshness).await?.nodes);
+            paths = rest;
         }
-        Ok(self.snapshot(paths, &[], freshness).await?.nodes)
+        Ok(nodes)
+    }
+
+    pub(crate) async fn counts<const D: usize>(&self, dirs: [Path; D]) -> Result<[usize; D]> {
+        let counts = self.count(&dirs).await?;
+        Ok(std::array::from_fn(|index| counts.get(index).copied().unwrap_or_default()))
     }
 
     pub(crate) async fn list(&self, dir: &Path, freshness: Freshness) -> Result<Vec<Child>> {
@@ -141,6 +166,17 @@ impl dyn Store {
             Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => Err(error),
         }
     }
+}
+
+/// How many of the first `paths` one read can name, under the longest root. ZooKeeper hangs up on a request of 1 MiB.
+pub(crate) fn fitting_one_request(paths: &[Path]) -> usize {
+    const MAX_BYTES: usize = 900 * 1024;
+    let mut bytes = 0;
+    let fits = |path: &&Path| {
+        bytes += Load::of_reads(std::slice::from_ref(path)).bytes;
+        bytes <= MAX_BYTES
+    };
+    paths.iter().take_while(fits).count().max(1).min(paths.len())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -170,12 +206,38 @@ pub struct Space {
     pub quota: u64,
     /// Whether the store has reached its quota, and takes no writes until an operator says so.
     pub is_alarmed: bool,
+    /// Whether neither the store nor the URL gives the quota, so that `quota` is the smallest that coordq is safe on.
+    pub is_quota_assumed: bool,
+    /// Whether the store does not tell how full it is, so that `used` is only what this client has written.
+    pub is_use_estimated: bool,
 }
 
 impl Space {
+    /// What the store keeps from this client, if anything, and how to put that right.
+    pub fn doubt(&self) -> Option<&'static str> {
+        if self.is_use_estimated {
+            Some(
+                "etcd does not tell this client how full it is, so the client can count only its own writes against the \
+                 quota. Let it reach /metrics on etcd's client port",
+            )
+        } else if self.is_quota_assumed {
+            Some(
+                "etcd does not tell this client its quota, so 64MiB is assumed. Put the servers' --quota-backend-bytes in \
+                 the URL, as in quota=2GiB, or let the client reach /metrics on etcd's client port",
+            )
+        } else {
+            None
+        }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn known(used: u64, quota: u64) -> Self {
+        Self { used, quota, is_alarmed: false, is_quota_assumed: false, is_use_estimated: false }
+    }
+
     pub(crate) fn alarm() -> Error {
-        let cause = "etcd has raised its NOSPACE alarm, and takes no writes from anyone. Compact and defragment it, then run \
-                     `etcdctl alarm disarm`. If its quota is under 2GiB, say so with quota= in the URL";
+        let cause = "etcd has raised its NOSPACE alarm, and takes no writes from anyone. If a backlog fills it, clear or \
+                     destroy that queue first. Then compact and defragment etcd, and run `etcdctl alarm disarm`";
         Error::new(ErrorKind::StoreFull, cause)
     }
 }

@@ -79,6 +79,14 @@ impl Greeter {
         }
     }
 
+    /// The first `max_bytes` of the reply to an HTTP request, or nothing.
+    #[cfg(feature = "etcd")]
+    pub(super) async fn get(&self, path: &str, max_bytes: u64) -> String {
+        let Ok(Some(stream)) = timeout(2 * REPLY_TIMEOUT, self.dial()).await else { return String::new() };
+        let request = format!("GET {path} HTTP/1.0\r\nHost: {}\r\n\r\n", self.host.name);
+        ask_for(stream, &request, max_bytes).await.unwrap_or_default()
+    }
+
     /// What the server says to its own kind's greeting, or nothing.
     pub(super) async fn greet(&self, server: Server) -> String {
         let Some(stream) = self.dial().await else { return String::new() };
@@ -105,11 +113,19 @@ fn greeting(server: Server) -> (&'static str, &'static str) {
     }
 }
 
-async fn ask(mut stream: impl AsyncRead + AsyncWrite + Unpin, question: &str) -> io::Result<String> {
+async fn ask(stream: impl AsyncRead + AsyncWrite + Unpin, question: &str) -> io::Result<String> {
+    ask_for(stream, question, REPLY_BYTES).await
+}
+
+async fn ask_for(
+    mut stream: impl AsyncRead + AsyncWrite + Unpin,
+    question: &str,
+    max_bytes: u64,
+) -> io::Result<String> {
     let mut reply = Vec::new();
     // If this fails, the read says why.
     let _ = (stream.write_all(question.as_bytes()).await, stream.flush().await);
-    match timeout(REPLY_TIMEOUT, stream.take(REPLY_BYTES).read_to_end(&mut reply)).await {
+    match timeout(REPLY_TIMEOUT, stream.take(max_bytes).read_to_end(&mut reply)).await {
         Ok(Err(error)) if reply.is_empty() => Err(error),
         _ => Ok(String::from_utf8_lossy(&reply).into_owned()),
     }

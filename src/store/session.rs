@@ -1,5 +1,6 @@
 //! What a store knows of its session.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -14,6 +15,8 @@ pub(crate) struct Session {
     pub epoch: u64,
     /// Rises each time the connection breaks or is made.
     pub link: u64,
+    /// How often the store has been found with less than this client had seen in it, as after a restore from a backup.
+    pub rollbacks: u64,
     /// The timeout that the server granted.
     pub timeout: Duration,
     /// The server will not expire this session before then. `None` until it has been proved alive.
@@ -22,9 +25,20 @@ pub(crate) struct Session {
     pub trouble: Option<Error>,
 }
 
+/// Counts its own clones, each of which asks for [proofs that a quorum has seen](super::Store::insist_on_quorum).
+#[derive(Clone, Default)]
+pub(crate) struct Insistence(#[cfg_attr(not(feature = "zookeeper"), expect(dead_code))] Arc<()>);
+
+impl Insistence {
+    #[cfg(feature = "zookeeper")]
+    pub(super) fn holders(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+}
+
 impl Session {
     /// Completes when the connection is no longer the one numbered `link`.
-    pub(super) async fn link_changed(mut session: watch::Receiver<Self>, link: u64) {
+    pub(crate) async fn link_changed(mut session: watch::Receiver<Self>, link: u64) {
         let _ = session.wait_for(|session| session.link != link).await;
     }
 
@@ -43,6 +57,12 @@ impl Session {
         self.epoch += 1;
         self.timeout = timeout;
         self.alive_until = None;
+    }
+
+    /// Breaks the link too, so that every watch fires.
+    #[cfg_attr(not(feature = "etcd"), allow(dead_code))]
+    pub(super) fn rolled_back(&mut self) {
+        (self.rollbacks, self.link) = (self.rollbacks + 1, self.link + 1);
     }
 
     pub(super) fn connected(&mut self) {

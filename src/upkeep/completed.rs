@@ -32,7 +32,7 @@ pub(crate) async fn evict(ctx: &Context, queue: Generation, for_room: u64) -> Re
         let mut rest = &slots[..];
         while !rest.is_empty() {
             if known.is_none() {
-                known = Census::take(store, queue).await?;
+                known = Census::take(ctx, queue).await?;
             }
             let Some(Census { tally, rules: Rules { settings, .. }, totals, .. }) = &known else { return Ok(evicted) };
             let over = tally.of(Log::Completed).0.saturating_sub(settings.max_completed.saturating_add(spared));

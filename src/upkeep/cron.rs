@@ -165,8 +165,13 @@ impl<'a> Ticker<'a> {
         }
         ctx.room_to_publish.open(&*ctx.store).await?;
         ctx.room_to_publish.spend(1, draft.bytes());
-        let Measured::Room(room) = Room::measure(ctx, queue, Need::of(&draft), (0, 0)).await? else { return Ok(None) };
+        let rules = match Room::measure(ctx, queue, Need::of(&draft), Need::default()).await? {
+            Measured::Room(room) => room.rules,
+            // A tick does not wait for the repair that would tell whether the queue is full.
+            Measured::Unsealed(rules) => *rules,
+            Measured::QueueGone | Measured::Undecided => return Ok(None),
+        };
         let (change, _) = transition::publish(queue, &draft, self.serials.next(&*ctx.env), ctx.env.now_ms(), None);
-        Ok(Some(change.under(&room.rules)))
+        Ok(Some(change.under(&rules)))
     }
 }

@@ -43,7 +43,14 @@ async fn bury(Helper { ctx, presence, trimmer, queue }: Helper<'_>, messages: &[
     ctx.room_to_claim.open(&*ctx.store).await?;
     let owner = presence.owner().await?;
     let send = async |message: &Stored| {
-        let occasion = Occasion { env: &*ctx.env, settings: &rules.settings, host: &ctx.host, run: None, fields: None };
+        let occasion = Occasion {
+            env: &*ctx.env,
+            settings: &rules.settings,
+            host: &ctx.host,
+            run: None,
+            fields: None,
+            is_over_budget: false,
+        };
         let change = match message.log() {
             Log::Dead => transition::unblock_expired(message, ctx.env.now_ms()),
             _ => transition::settle(message, Grip::None, Verdict::Expire, occasion),

@@ -1,22 +1,39 @@
 //! Removes the nodes of destroyed queues. Nothing new can land in one, so this needs no care about order or races.
 
+use std::collections::BTreeSet;
+
 use futures::FutureExt;
 use futures::future::BoxFuture;
 
 use crate::codec;
 use crate::error::Result;
 use crate::layout;
-use crate::store::{Freshness, Op, Path, Store};
+use crate::store::{Child, Freshness, Op, Path, Store};
 use crate::token::Generation;
 
 const DELETES_AT_ONCE: usize = 500;
 /// Someone else may be purging too, and then each conflict is their progress.
 const MAX_FRUITLESS_PASSES: usize = 8;
 
+/// Those whose nodes are not all gone. One that was destroyed under etcd's alarm is not named in the trash, and is known
+/// by its lack of both nodes that only a destroy removes.
+pub(crate) async fn destroyed_queues(store: &(dyn Store + 'static)) -> Result<BTreeSet<Generation>> {
+    let ([], [trash, all]) = store.view([], [layout::trash(), layout::generations()], Freshness::Latest).await?;
+    let generations = |listing: Vec<Child>| listing.into_iter().filter_map(|child| Generation::parse(&child.name));
+    let all = Vec::from_iter(generations(all).filter(|&queue| queue != Generation::NONE));
+    let wakes = store.read_all(&Vec::from_iter(all.iter().map(|queue| queue.wake())), Freshness::Monotonic).await?;
+    let mut destroyed = BTreeSet::from_iter(generations(trash));
+    for (&queue, _) in all.iter().zip(wakes).filter(|(_, wake)| wake.is_none()) {
+        if store.read(&queue.settings(), Freshness::Monotonic).await?.is_none() {
+            destroyed.insert(queue);
+        }
+    }
+    Ok(destroyed)
+}
+
 /// Purges every destroyed queue, which finishes the work of a `destroy` that was cut off.
 pub(crate) async fn empty_trash(store: &(dyn Store + 'static)) -> Result<()> {
-    for child in store.list(&layout::trash(), Freshness::Latest).await? {
-        let Some(queue) = Generation::parse(&child.name) else { continue };
+    for queue in destroyed_queues(store).await? {
         if codec::unless_unreadable(remove_tree(store, queue.dir(), 2).await)?.is_some() {
             store.try_commit(&[Op::Delete { path: queue.trash(), version: None }]).await?;
         }

@@ -5,6 +5,7 @@
 
 use crate::codec;
 use crate::error::{Error, Result};
+use crate::layout;
 use crate::lookup::held_locks;
 use crate::message::{Lock, Slot, Stored, transition};
 use crate::owner::OwnerRecord;
@@ -79,7 +80,7 @@ impl Recovery<'_> {
     async fn run(&mut self) -> Result<(), Stop> {
         let mut queues = self.record.queues.clone();
         loop {
-            let Remains { mut ops, is_all, has_stamps, has_foreign } = self.remains().await?;
+            let Remains { mut ops, index_mark, is_all, has_stamps, has_foreign } = self.remains().await?;
             // An owner that holds no locks usually goes in this one transaction.
             let is_last = is_all && !has_stamps && queues.is_empty();
             if is_last && has_foreign {
@@ -89,6 +90,7 @@ impl Recovery<'_> {
                 }
                 self.record.lane_count = lane_count;
             } else if is_last {
+                ops.extend(index_mark.map(|path| Op::DeleteOwned { path }));
                 ops.push(Op::DeleteDir { path: self.owner.record(), version: Some(self.version) });
                 if self.attempt(&ops).await?.is_some() {
                     return Ok(());
@@ -104,29 +106,32 @@ impl Recovery<'_> {
     /// The steps that delete the owner's lanes, or as many as fit, with its stamps and its ephemeral node.
     async fn remains(&self) -> Result<Remains> {
         let record = self.owner.record();
-        let mut paths: Vec<Path> = self.record.lanes(self.owner).collect();
-        paths.push(self.owner.alive(self.record.revision));
+        let lanes = self.record.lanes(self.owner).flat_map(|lane| [layout::open_mark(&lane), lane]);
+        let paths =
+            Vec::from_iter([self.owner.alive(self.record.revision), self.owner.index_mark()].into_iter().chain(lanes));
         let mut snapshot = self.store.snapshot(&paths, std::slice::from_ref(&record), Freshness::Monotonic).await?;
-        let mut found = paths.into_iter().zip(snapshot.nodes);
-        let alive = found.next_back().and_then(|(path, node)| node.map(|_| path));
+        let mut found = paths.into_iter().zip(snapshot.nodes).map(|(path, node)| Some((path, node?)));
+        let [alive, index_mark] = [(); 2].map(|()| found.next().flatten().map(|(path, _)| path));
         let children = snapshot.dirs.pop().unwrap_or_default();
         let stamps = codec::parse_names(&record, &children, |name| OwnerId::is_stamp(name).then(|| record.join(name)));
         let has_foreign = stamps.len() < children.len();
 
         let (mut ledger, mut is_all, has_stamps) = (Ledger::default(), true, !stamps.is_empty());
         let mut ops: Vec<Op> = stamps.into_iter().chain(alive).map(|path| Op::DeleteOwned { path }).collect();
-        for (path, node) in found.filter_map(|(path, node)| Some((path, node?))) {
+        while let Some((mark, lane)) = found.next().zip(found.next()) {
+            let Some((path, node)) = lane else { continue };
             let mut merged = codec::or_report(Ledger::decode(&path, &node)).map(|(_, lane)| lane).unwrap_or_default();
             merged.merge(&ledger);
-            if ledger.len() > 0 && merged.len() > MAX_QUEUES {
+            if !ledger.is_empty() && merged.len() > MAX_QUEUES {
                 is_all = false;
                 break;
             }
             ledger = merged;
             ops.push(Op::Delete { path, version: Some(node.version) });
+            ops.extend(mark.map(|(path, _)| Op::DeleteOwned { path }));
         }
         ops.extend(ledger.fold(self.store).await?);
-        Ok(Remains { ops, is_all, has_stamps, has_foreign })
+        Ok(Remains { ops, index_mark, is_all, has_stamps, has_foreign })
     }
 
     async fn release_queue(&mut self, queue: Generation) -> Result<(), Stop> {
@@ -203,6 +208,8 @@ impl Recovery<'_> {
 
 struct Remains {
     ops: Vec<Op>,
+    /// It goes with the record.
+    index_mark: Option<Path>,
     /// Whether no lane is left after `ops`.
     is_all: bool,
     has_stamps: bool,

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{ReapLimits, evict, reap};
+use super::budget::{Account, Share, evict_some};
+use super::{ReapLimits, reap};
 use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
@@ -28,6 +29,8 @@ pub(crate) struct Room {
     messages: u64,
     bytes: u64,
     lasting_digests: u64,
+    /// Of the root's budget.
+    footprint: u64,
     counted: Instant,
 }
 
@@ -38,20 +41,28 @@ pub(crate) struct Need {
     bytes: u64,
     /// Those that are unique for a period. Their digests have the same limit as messages, and a count of their own.
     lasting_digests: u64,
+    /// Of the root's budget.
+    footprint: u64,
 }
 
 impl Need {
+    pub(crate) fn is_nothing(&self) -> bool {
+        self.messages == 0
+    }
+
     pub(crate) fn of(draft: &Draft) -> Self {
         Self {
             messages: 1,
             bytes: draft.bytes() as u64,
             lasting_digests: matches!(draft.options.unique, Some(Unique::For(_))).into(),
+            footprint: draft.footprint(),
         }
     }
 
     /// For the list of so many parents.
     pub(crate) fn for_parents(count: usize) -> Self {
-        Self { bytes: (count * Uid::BYTES) as u64, ..Self::default() }
+        let bytes = (count * Uid::BYTES) as u64;
+        Self { bytes, footprint: bytes, ..Self::default() }
     }
 
     /// What is still needed once the room of `old` has been given up.
@@ -61,6 +72,9 @@ impl Need {
             messages: self.messages.saturating_sub(replaced.is_some().into()),
             bytes: self.bytes.saturating_sub(replaced.unwrap_or(0)),
             lasting_digests: self.lasting_digests.saturating_sub(old.was_for_a_period.into()),
+            footprint: self
+                .footprint
+                .saturating_sub(old.replaced.as_ref().map_or(0, |message| message.record.footprint())),
         }
     }
 }
@@ -69,6 +83,7 @@ impl std::ops::AddAssign for Need {
     fn add_assign(&mut self, other: Self) {
         (self.messages, self.bytes) = (self.messages + other.messages, self.bytes + other.bytes);
         self.lasting_digests += other.lasting_digests;
+        self.footprint += other.footprint;
     }
 }
 
@@ -77,6 +92,8 @@ pub(crate) enum Measured {
     /// It depends on what becomes of the messages that are on their way.
     Undecided,
     QueueGone,
+    /// Its counts are wrong until a repair, because messages were cleared under etcd's alarm.
+    Unsealed(Box<Rules>),
 }
 
 impl Room {
@@ -84,32 +101,45 @@ impl Room {
         if now > self.counted + FRESH {
             (self.messages, self.bytes) = (self.messages.min(BATCH_MESSAGES), self.bytes.min(BATCH_BYTES));
         }
-        self.messages >= need.messages && self.bytes >= need.bytes && self.lasting_digests >= need.lasting_digests
+        self.messages >= need.messages
+            && self.bytes >= need.bytes
+            && self.lasting_digests >= need.lasting_digests
+            && self.footprint >= need.footprint
     }
 
     pub(crate) fn take(&mut self, need: Need) {
         (self.messages, self.bytes) = (self.messages - need.messages, self.bytes - need.bytes);
         self.lasting_digests -= need.lasting_digests;
+        self.footprint -= need.footprint;
     }
 
-    /// Finds room for messages, evicting kept completions and expired digests if need be. `pending` are this publisher's
-    /// messages and bytes that the count may not include.
-    pub(crate) async fn measure(
-        ctx: &Context,
-        queue: Generation,
-        Need { messages, bytes, lasting_digests }: Need,
-        pending: (u64, u64),
-    ) -> Result<Measured> {
+    /// Finds room for messages, evicting kept completions and expired digests if need be. `pending` is what this publisher
+    /// has sent that the count may not include.
+    pub(crate) async fn measure(ctx: &Context, queue: Generation, need: Need, pending: Need) -> Result<Measured> {
+        let Need { messages, bytes, lasting_digests, footprint } = need;
         loop {
-            let Some(census) = Census::take(&*ctx.store, queue).await? else { return Ok(Measured::QueueGone) };
+            let (census, account) = tokio::try_join!(biased; Census::take(ctx, queue), Account::read(ctx, queue))?;
+            let Some(census) = census else { return Ok(Measured::QueueGone) };
+            if census.is_unsealed {
+                return Ok(Measured::Unsealed(Box::new(census.rules)));
+            }
             let (limits, used) = (&census.rules.settings, census.tally.total());
-            let free_messages = limits.max_messages.saturating_sub(used.0.saturating_add(pending.0));
-            let free_bytes = limits.max_bytes.saturating_sub(used.1.saturating_add(pending.1));
+            let free_messages = limits.max_messages.saturating_sub(used.0.saturating_add(pending.messages));
+            let free_bytes = limits.max_bytes.saturating_sub(used.1.saturating_add(pending.bytes));
             let lasting = census.tally.count(Row::LastingDigests).max(0) as u64;
-            let free_digests = limits.max_messages.saturating_sub(lasting.saturating_add(pending.0));
+            let free_digests = limits.max_messages.saturating_sub(lasting.saturating_add(pending.messages));
             if free_messages >= messages && free_bytes >= bytes && free_digests >= lasting_digests {
-                // Every other owner may be doing the same.
-                let shares = 2 * census.owners.max(1) as u64;
+                let footprint = match account.draw(ctx, &census, footprint, pending.footprint).await? {
+                    Share::Granted(bytes) => bytes,
+                    Share::Outdated => continue,
+                    // What takes no more room, such as a replacement, goes ahead in a root that is over its budget.
+                    Share::Refused(_) if footprint == 0 => 0,
+                    Share::Refused(_) if !pending.is_nothing() => return Ok(Measured::Undecided),
+                    Share::Refused(_) if evict_some(ctx, queue, &census).await? => continue,
+                    Share::Refused(error) => return Err(error),
+                };
+                // Every other writer may be doing the same.
+                let shares = 2 * census.writers as u64;
                 let (messages, bytes) = ((free_messages / shares).max(messages), (free_bytes / shares).max(bytes));
                 let lasting_digests = (free_digests / shares).max(lasting_digests);
                 let room = Self {
@@ -119,11 +149,12 @@ impl Room {
                     messages,
                     bytes,
                     lasting_digests,
+                    footprint,
                     counted: Instant::now(),
                 };
                 return Ok(Measured::Room(Box::new(room)));
             }
-            if pending.0 > 0 {
+            if !pending.is_nothing() {
                 return Ok(Measured::Undecided);
             }
             if free_digests < lasting_digests {
@@ -134,16 +165,23 @@ impl Room {
                 }
                 return Err(remembers_too_many(&census));
             }
-            // A few at once, so that a queue at its limit is not counted for every message.
             let (kept, kept_bytes) = census.tally.of(Log::Completed);
-            let would_help = kept > 0
-                && used.0.saturating_sub(kept) + messages <= limits.max_messages
+            let would_help = used.0.saturating_sub(kept) + messages <= limits.max_messages
                 && used.1.saturating_sub(kept_bytes) + bytes <= limits.max_bytes;
-            let evicted = if would_help { evict(ctx, queue, (kept / 16).clamp(1, BATCH_MESSAGES)).await? } else { 0 };
-            if evicted == 0 {
+            if !would_help || !evict_some(ctx, queue, &census).await? {
                 return Err(full(&census, free_messages < messages));
             }
-            tracing::info!(evicted, "removed kept completions to make room in a full queue");
+        }
+    }
+}
+
+/// Whether the root's budget has room for `added`, in a queue that was just counted.
+pub(crate) async fn check_budget(ctx: &Context, queue: Generation, census: &Census, added: &Tally) -> Result<()> {
+    loop {
+        match Account::read(ctx, queue).await?.draw(ctx, census, added.footprint(), 0).await? {
+            Share::Granted(_) => return Ok(()),
+            Share::Refused(error) => return Err(error),
+            Share::Outdated => {}
         }
     }
 }

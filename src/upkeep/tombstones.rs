@@ -4,7 +4,8 @@ use super::pins::Pins;
 use crate::codec;
 use crate::context::Context;
 use crate::error::Result;
-use crate::message::tombstone::{Horizon, Listed};
+use crate::log::{Tail, logs_in};
+use crate::message::tombstone::{Group, Horizon, Listed};
 use crate::store::{Freshness, Op, Path};
 use crate::token::Generation;
 
@@ -86,15 +87,32 @@ async fn merge(ctx: &Context, queue: Generation, listed: &[Listed]) -> Result<()
 }
 
 async fn forget(ctx: &Context, queue: Generation, nodes: &[Listed]) -> Result<()> {
+    let groups = Vec::from_iter(nodes.iter().map(|node| node.group));
+    extend_horizon(ctx, queue, &groups, nodes.iter().map(delete).collect()).await.map(drop)
+}
+
+/// For a queue from which messages were removed without tombstones: no absent message of any bucket so far is then taken
+/// to have completed. The open buckets are closed, so that later messages are not in doubt. `false` is a conflict.
+pub(crate) async fn forget_all(ctx: &Context, queue: Generation) -> Result<bool> {
+    let (mut groups, mut rolls) = (Vec::new(), Vec::new());
+    for log in logs_in(queue, &ctx.store.list(&queue.dir(), Freshness::Monotonic).await?) {
+        let Some(tail) = Tail::open(&*ctx.store, queue, log).await? else { continue };
+        groups.extend(Group::all_up_to(tail.bucket.place));
+        rolls.extend(tail.roll().0);
+    }
+    extend_horizon(ctx, queue, &groups, rolls).await
+}
+
+async fn extend_horizon(ctx: &Context, queue: Generation, groups: &[Group], mut ops: Vec<Op>) -> Result<bool> {
     let path = queue.horizon();
     let stored = ctx.store.read(&path, Freshness::Monotonic).await?;
     let mut horizon: Horizon = stored.as_ref().map(|node| codec::decode(&path, node)).transpose()?.unwrap_or_default();
-    nodes.iter().for_each(|node| horizon.extend_to(node.group));
+    groups.iter().for_each(|&group| horizon.extend_to(group));
     let data = codec::encode(&horizon);
     let write = match stored {
         Some(node) => Op::Update { path, data, version: Some(node.version) },
         None => Op::Create { path, data },
     };
-    let ops = Vec::from_iter(nodes.iter().map(delete).chain([Op::exists(queue.wake()), write]));
-    ctx.store.try_commit(&ops).await.map(drop)
+    ops.extend([Op::exists(queue.wake()), write]);
+    ctx.store.try_commit(&ops).await
 }

@@ -9,13 +9,13 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use super::pins::Pins;
-use super::{Helper, Usher};
+use super::{Helper, Usher, budget};
 use crate::codec::warn_once;
 use crate::context::Context;
 use crate::error::{ErrorKind, Result};
 use crate::layout::{Bucket, Log, Place};
 use crate::log;
-use crate::message::Change;
+use crate::message::{Change, NODE_BYTES};
 use crate::owner::{Census, Presence};
 use crate::sync::Lock;
 use crate::token::Generation;
@@ -30,6 +30,7 @@ pub(crate) struct Trimmer {
     with_tombstones: Mutex<BTreeSet<Generation>>,
     with_cancels: Mutex<BTreeSet<Generation>>,
     with_waiting: Mutex<BTreeSet<Generation>>,
+    with_growth: Mutex<BTreeSet<Generation>>,
     has_work: Notify,
 }
 
@@ -42,6 +43,7 @@ impl Trimmer {
             with_tombstones: Mutex::default(),
             with_cancels: Mutex::default(),
             with_waiting: Mutex::default(),
+            with_growth: Mutex::default(),
             has_work: Notify::new(),
         }
     }
@@ -95,9 +97,21 @@ impl Trimmer {
         self.note_in(&self.with_waiting, queue);
     }
 
+    /// A settle has made a message larger by `bytes`. Over the budget, one that shrinks a message counts too, so that
+    /// this client learns when the root has room again.
+    pub(crate) fn note_growth(&self, queue: Generation, bytes: u64) {
+        let least = if self.ctx.is_over_budget() { NODE_BYTES } else { 0 };
+        if budget::is_time_to_account(&self.ctx, bytes.max(least)) {
+            self.note_in(&self.with_growth, queue);
+        }
+    }
+
     /// What a change that is about to be sent may leave to do, but for its buckets.
     pub(crate) fn note_change(&self, change: &Change) {
         for part in change.parts() {
+            if part.tally.published == 0 && part.queue != Generation::NONE {
+                self.note_growth(part.queue, part.tally.growth());
+            }
             if part.log() == Some(Log::Completed) {
                 self.note_completions(part.queue);
             }
@@ -137,7 +151,7 @@ impl Trimmer {
             let mut unfinished = Unfinished(Some((self, queue)));
             let mut usher = Usher::new(Helper { ctx: &self.ctx, presence, trimmer: self, queue });
             let is_unattended =
-                async || matches!(Census::take(&*self.ctx.store, queue).await, Ok(Some(Census { consumers: 0, .. })));
+                async || matches!(Census::take(&self.ctx, queue).await, Ok(Some(Census { consumers: 0, .. })));
             while is_unattended().await && has_ushered(usher.run_once().await) {}
             unfinished.0 = None;
         }
@@ -153,6 +167,12 @@ impl Trimmer {
     }
 
     pub(crate) async fn run_once(&self) {
+        let queues = std::mem::take(&mut *self.with_growth.locked());
+        for queue in queues {
+            if must_repeat("keep to the root's budget", budget::account_for_growth(&self.ctx, queue).await) {
+                self.note_in(&self.with_growth, queue);
+            }
+        }
         let queues = std::mem::take(&mut *self.with_completions.locked());
         for queue in queues {
             let evicted = super::evict(&self.ctx, queue, 0).await;

@@ -266,7 +266,7 @@ impl Worker {
 /// One selection for each queue, with the kinds of all its routes.
 async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
     let (mut selections, mut unreadable): (Vec<Selection>, _) = (Vec::new(), None);
-    let finds = Vec::from_iter(routes.iter().map(|route| route.queue.find_or_create()));
+    let finds = Vec::from_iter(routes.iter().map(|route| route.queue.select()));
     let found: Vec<_> = stream::iter(finds).buffered(QUEUES_AT_ONCE).collect().await;
     for (Route { queue, .. }, found) in routes.iter().zip(found) {
         match selections.iter_mut().find(|selection| selection.name == queue.name) {

@@ -13,6 +13,8 @@ pub enum Mode {
     Open,
     /// Connections are closed, as by a server that has stopped.
     Cut,
+    /// The same for the side that connected, while the server's side stays up and silent.
+    CutForCaller,
     /// Connections stay up and carry nothing, as across a partition.
     Silent,
     /// Requests arrive, and replies are dropped.
@@ -69,9 +71,11 @@ async fn carry(mut client: TcpStream, server: String, mut mode: watch::Receiver<
     };
     tokio::select! {
         biased;
-        _ = mode.wait_for(|mode| matches!(mode, Mode::Cut | Mode::Silent)) => {}
+        _ = mode.wait_for(|mode| matches!(mode, Mode::Cut | Mode::CutForCaller | Mode::Silent)) => {}
         () = answer => return,
         _ = copy(&mut requests, &mut to_server) => return,
     }
     let _ = mode.wait_for(|&mode| mode != Mode::Silent).await;
+    drop(client);
+    let _ = mode.wait_for(|&mode| mode != Mode::CutForCaller).await;
 }

@@ -38,7 +38,20 @@ impl<'a> Checker<'a> {
 
     /// Each begins with the name of the promise.
     pub fn breaches(&self) -> Breaches {
-        let promises = [
+        let mut promises = match self.restore() {
+            Some(restore) => self.breaches_around(&restore, &Checker::new(&self.events_after(&restore), self.terms)),
+            None => self.breaches_of_an_unbroken_store(),
+        };
+        promises.extend([
+            ("P9", self.listings_are_bounded()),
+            ("P10", self.nothing_is_left_or_written_needlessly()),
+            ("errors", self.reported(|what| matches!(what, What::Surprised { .. }))),
+        ]);
+        promises.into_iter().flat_map(|(name, all)| all.into_iter().map(move |one| format!("{name}: {one}"))).collect()
+    }
+
+    fn breaches_of_an_unbroken_store(&self) -> Vec<(&'static str, Breaches)> {
+        vec![
             ("P1", self.nothing_is_lost()),
             ("P2", self.nothing_is_stored_twice()),
             ("P3", self.one_claim_is_valid()),
@@ -47,8 +60,6 @@ impl<'a> Checker<'a> {
             ("P6", self.runs_do_not_overlap()),
             ("P7", self.order_is_kept()),
             ("P8", self.each_message_has_one_state()),
-            ("P9", self.listings_are_bounded()),
-            ("P10", self.nothing_is_left_or_written_needlessly()),
             ("uniqueness", self.equals_exclude_each_other()),
             ("keys", self.keys_run_in_order_and_alone()),
             ("parents", self.children_run_after_their_parents()),
@@ -57,9 +68,7 @@ impl<'a> Checker<'a> {
             ("cancels", self.the_cancelled_stay_dead()),
             ("limits", self.limits_are_kept()),
             ("tags", self.each_tag_commits_once()),
-            ("errors", self.reported(|what| matches!(what, What::Surprised { .. }))),
-        ];
-        promises.into_iter().flat_map(|(name, all)| all.into_iter().map(move |one| format!("{name}: {one}"))).collect()
+        ]
     }
 
     pub fn reported(&self, is_breach: impl Fn(&What) -> bool) -> Breaches {
@@ -110,7 +119,7 @@ impl<'a> Checker<'a> {
         })
     }
 
-    fn one_claim_is_valid(&self) -> Breaches {
+    pub fn one_claim_is_valid(&self) -> Breaches {
         self.each(|message| {
             pairs(&message.runs).find_map(|(earlier, later)| {
                 let is_late = earlier.time.start > later.time.start;
@@ -180,7 +189,7 @@ impl<'a> Checker<'a> {
         overlapping.map(|(a, b)| (a, b, self.story.was_frozen(a.process, b.time.start..a.time.end)))
     }
 
-    fn runs_do_not_overlap(&self) -> Breaches {
+    pub fn runs_do_not_overlap(&self) -> Breaches {
         self.each(|message| {
             let (earlier, later, _) = self.overlaps(&message.runs).find(|&(.., was_frozen)| !was_frozen)?;
             Some(format!("ran twice at once: {earlier:?}, {later:?}"))

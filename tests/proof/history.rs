@@ -118,6 +118,10 @@ pub enum What {
     Disturbed {
         until: Duration,
     },
+    /// The store has gone down, and will come back with nothing after that commit.
+    Restored {
+        last_commit: u64,
+    },
     /// From now until `Storm`, the store is stable and a consumer has free slots.
     Calm,
     Storm,
@@ -169,6 +173,13 @@ pub enum What {
     LeftBehind {
         path: String,
     },
+}
+
+impl What {
+    /// The message that it is about.
+    pub fn message(&self) -> Option<Number> {
+        serde_json::to_value(self).unwrap().as_object()?.values().next()?.get("message")?.as_u64()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]

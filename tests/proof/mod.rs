@@ -9,5 +9,6 @@ mod clusters;
 mod extras;
 mod features;
 mod history;
+mod restores;
 mod simulation;
 mod story;

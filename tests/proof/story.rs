@@ -21,6 +21,7 @@ pub struct Story {
 pub struct Message {
     pub queue: usize,
     pub style: Style,
+    pub published: Duration,
     pub answer: Answer,
     pub answered: Duration,
     /// Every id that it was seen under.
@@ -71,7 +72,7 @@ impl Story {
         // First, since in real time a message's run can be recorded by a clock that is a moment behind.
         for event in events {
             if let What::Publishing { message, queue, style } = event.what {
-                story.messages.insert(message, Message::new(queue, style));
+                story.messages.insert(message, Message::new(queue, style, event.at));
             }
         }
         events.iter().for_each(|event| story.add(event));
@@ -178,10 +179,11 @@ impl Story {
 }
 
 impl Message {
-    fn new(queue: usize, style: Style) -> Self {
+    fn new(queue: usize, style: Style, published: Duration) -> Self {
         Self {
             queue,
             style,
+            published,
             answer: Answer::Unknown,
             answered: NEVER,
             ids: Vec::new(),

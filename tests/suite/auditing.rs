@@ -37,7 +37,7 @@ async fn what_was_removed_by_hand_is_found_and_mended(site: Site) {
     let (unmoved, stuck) = (queue.publish([0; 2000]).await.unwrap().id(), queue.publish("stuck").await.unwrap().id());
     assert_eq!(checks(&queue.client, false).await, []);
 
-    let generation = queue.find_or_create().await.unwrap().queue;
+    let generation = queue.find_or_create().await.unwrap();
     let locks = generation.bucket(stuck.origin).locks;
     let meddling = [
         Op::Delete { path: node_of(&site, moved).await, version: None },

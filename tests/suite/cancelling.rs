@@ -38,7 +38,7 @@ async fn a_running_handler_reports_and_is_stopped(site: Site) {
     );
 
     close(&queue).await;
-    let generation = operator.find_or_create().await.unwrap().queue;
+    let generation = operator.find_or_create().await.unwrap();
     assert!(Rules::read(&*operator.client.engine.ctx.store, generation).await.unwrap().is_some());
     eventually("it is forgotten", async || {
         Rules::read(&*site.store, generation).await.unwrap().unwrap().notices.cancels.is_empty()

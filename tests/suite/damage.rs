@@ -6,6 +6,7 @@ use bytes::Bytes;
 
 use super::common::{eventually, soon};
 use super::site::{Site, drain, next, publish_numbers};
+use crate::layout;
 use crate::store::{Freshness, Op, Path};
 use crate::{ErrorKind, Job, Queue, Raw, State};
 
@@ -55,8 +56,8 @@ async fn foreign_nodes_in_every_directory_stop_nothing(site: Site) {
     let queue = rig.queue();
     populate(&queue).await;
     let _running = queue.poll().await.unwrap().unwrap();
-    let is_leaf =
-        |path: &Path| is_message(path) || ["/alive/", "/lanes/"].iter().any(|dir| path.as_str().starts_with(dir));
+    let of_leaves = [layout::alive(), layout::lanes(), layout::indexed_owners(), layout::open_lanes()];
+    let is_leaf = |path: &Path| is_message(path) || of_leaves.iter().any(|dir| path.split().0 == dir.as_str());
     let dirs = site.tree().await.into_iter().filter(|path| !is_leaf(path) && path.as_str().matches('/').count() < 5);
     let foreign: Vec<Path> = dirs.chain([Path::root()]).map(|dir| dir.join("notes.20270102")).collect();
     for path in &foreign {
@@ -126,16 +127,16 @@ async fn a_worker_goes_on_with_its_other_queues_when_one_is_damaged(site: Site) 
     let client = site.client().await;
     let [bad, worse, worst, good] = ["bad", "worse", "worst", "good"].map(|name| client.raw_queue(name).unwrap());
     good.resume().await.unwrap();
-    site.store.commit(&[Op::Create { path: crate::layout::queue(&worst.name), data: "\x02".into() }]).await.unwrap();
+    site.store.commit(&[Op::Create { path: layout::queue(&worst.name), data: "\x02".into() }]).await.unwrap();
     let handler = |job: Job<Raw>| async move { if &job.payload()[..] == b"fails" { Err("no".into()) } else { Ok(()) } };
     let worker =
         [&bad, &worse, &worst, &good].into_iter().fold(client.worker(), |worker, queue| worker.handle(queue, handler));
     let worker = tokio::spawn(worker.limit(3).run_until(std::future::pending()));
     eventually("it is at work", async || good.stats().await.unwrap().consumers == 1).await;
 
-    let (first, second) = (bad.find_or_create().await.unwrap().queue, worse.find_or_create().await.unwrap().queue);
+    let (first, second) = (bad.find_or_create().await.unwrap(), worse.find_or_create().await.unwrap());
     let damage = [
-        Op::Create { path: first.log(crate::layout::Log::Retrying), data: "\x02".into() },
+        Op::Create { path: first.log(layout::Log::Retrying), data: "\x02".into() },
         Op::Update { path: second.settings(), data: "\x02".into(), version: None },
         Op::touch(second.wake()),
     ];
@@ -156,5 +157,5 @@ async fn a_foreign_node_under_a_message_does_not_stop_destroy(site: Site) {
     site.store.commit(&[Op::create_dir(message.join("foreign"))]).await.unwrap();
     assert!(queue.destroy().await.unwrap());
     queue.client.close().await.unwrap();
-    assert_eq!(site.tree().await.len(), crate::layout::top_dirs().len());
+    site.assert_has_no_queue().await;
 }

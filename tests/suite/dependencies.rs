@@ -256,7 +256,7 @@ async fn parts_published_with_their_child_keep_their_results_from_the_start(site
         soon(rig.faults.sprung.cancelled()).await;
         let double = async |job: Job<Raw>| Ok(2 * number(job.payload()));
         soon(queue.client.worker().handle(&queue, double).run_until_empty()).await.unwrap();
-        let generation = queue.find_or_create().await.unwrap().queue;
+        let generation = queue.find_or_create().await.unwrap();
         assert_eq!(crate::upkeep::evict(&queue.client.engine.ctx, generation, 0).await.unwrap(), 0);
         gate.cancel();
     };
@@ -301,9 +301,10 @@ async fn tombstones_are_bounded_and_what_is_forgotten_does_not_pass_for_complete
 
     // To a client whose clock is an hour ahead, the tombstones are old enough to forget.
     let later = site.client_ahead_by(seconds(3600)).await;
-    later.engine.trimmer.note_tombstones(queue.find_or_create().await.unwrap().queue);
+    later.engine.trimmer.note_tombstones(queue.find_or_create().await.unwrap());
     later.close().await.unwrap();
-    let kept = site.nodes("totals", 4).await.len();
+    let is_of_tombstones = |path: &&crate::store::Path| !["seats", "allowance"].contains(&path.split().1);
+    let kept = site.nodes("totals", 4).await.iter().filter(is_of_tombstones).count();
     assert_eq!(kept, 64 + 2, "the newest buckets, the bucket that a child has pinned, and the horizon");
 
     let late = queue.publish("late").after([parents[10]]).await.unwrap().id();
@@ -396,7 +397,7 @@ async fn a_child_is_not_imported_ahead_of_its_results(site: Site) {
     for line in &lines {
         importing.add(line.as_bytes()).unwrap();
         importing.flush().await.unwrap();
-        crate::upkeep::evict(&new.client.engine.ctx, new.find_or_create().await.unwrap().queue, 0).await.unwrap();
+        crate::upkeep::evict(&new.client.engine.ctx, new.find_or_create().await.unwrap(), 0).await.unwrap();
         if let Some(delivery) = new.poll().await.unwrap() {
             let results = delivery.parent_results().map_ok(|(_, result)| result.map(|raw| number(&raw)));
             deliveries.push((results.try_collect::<Vec<_>>().await.unwrap(), delivery));
@@ -434,7 +435,7 @@ async fn a_copy_of_a_queue_takes_the_ids_of_its_source(site: Site) {
 #[tokio::test(start_paused = true)]
 async fn tombstones_are_bounded_though_imported_ids_all_name_one_bucket() {
     let site = Site::new(super::site::Kind::Memory).await;
-    let queue = site.queue().await.find_or_create().await.unwrap().queue;
+    let queue = site.queue().await.find_or_create().await.unwrap();
     let client = site.client().await;
     let id: MessageId = "r4-0-7k2m9x4qv1c80000".parse().unwrap();
     let group = Tombstone { id, loss: Loss::Message }.group(queue);

@@ -10,7 +10,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::error::{Error, Result};
 use crate::store::{
-    CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version, Watch,
+    CommitError, Committed, Freshness, Insistence, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version,
+    Watch,
 };
 use crate::sync::Lock;
 
@@ -44,6 +45,8 @@ pub struct Faulty {
     pub space: Mutex<Option<Space>>,
     pub writes: AtomicUsize,
     pub reads: AtomicUsize,
+    /// How many nodes all reads have asked for or listed.
+    pub nodes_read: AtomicUsize,
     /// The most that any one reply held, in bytes of names and data.
     pub largest_reply: AtomicUsize,
 }
@@ -60,6 +63,7 @@ impl Faulty {
             space: Mutex::default(),
             writes: AtomicUsize::new(0),
             reads: AtomicUsize::new(0),
+            nodes_read: AtomicUsize::new(0),
             largest_reply: AtomicUsize::new(0),
         }
     }
@@ -83,8 +87,13 @@ impl Faulty {
 
     /// As `kill -9` does, but without the wait for the session to time out.
     pub async fn kill(&self) {
-        self.is_dead.store(true, SeqCst);
+        self.go_dead();
         self.inner.close().await;
+    }
+
+    /// Fails every further request.
+    pub fn go_dead(&self) {
+        self.is_dead.store(true, SeqCst);
     }
 
     fn alive(&self) -> Result<&dyn Store> {
@@ -139,8 +148,15 @@ impl Store for Faulty {
         let data = snapshot.nodes.iter().flatten().map(|node| node.data.len());
         let names = snapshot.dirs.iter().flatten().map(|child| child.name.len());
         self.reads.fetch_add(1, SeqCst);
-        self.largest_reply.fetch_max(data.chain(names).sum(), SeqCst);
+        let bytes = data.chain(names).sum();
+        self.largest_reply.fetch_max(bytes, SeqCst);
+        self.nodes_read.fetch_add(nodes.len() + snapshot.dirs.iter().map(Vec::len).sum::<usize>(), SeqCst);
         Ok(snapshot)
+    }
+
+    async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>> {
+        self.reads.fetch_add(1, SeqCst);
+        self.alive()?.count(dirs).await
     }
 
     async fn watch(&self, target: Target) -> Result<Watch> {
@@ -161,6 +177,10 @@ impl Store for Faulty {
         if space.is_some() { Ok(space) } else { self.alive()?.space(freshness).await }
     }
 
+    async fn default_budget(&self) -> Result<Option<u64>> {
+        self.alive()?.default_budget().await
+    }
+
     fn reuses_versions(&self) -> bool {
         self.inner.reuses_versions()
     }
@@ -179,6 +199,14 @@ impl Store for Faulty {
 
     fn session(&self) -> watch::Receiver<Session> {
         self.inner.session()
+    }
+
+    fn replace_session(&self) {
+        self.inner.replace_session();
+    }
+
+    fn insist_on_quorum(&self) -> Insistence {
+        self.inner.insist_on_quorum()
     }
 
     fn as_memory(&self) -> Option<&crate::store::memory::Memory> {

@@ -4,7 +4,7 @@ use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, counts, drain, next, number, publish_numbers, text};
 use crate::store::Op;
-use crate::{Amended, ErrorKind, MessageId, State, Stats, StreamExt, layout};
+use crate::{Amended, ErrorKind, MessageId, State, Stats, StreamExt};
 
 on_every_store!(
     looking_at_a_missing_queue_makes_nothing,
@@ -112,7 +112,7 @@ async fn destroying_ends_subscribers_and_leaves_nothing(site: Site) {
     soon(held.lost()).await;
     assert_eq!(held.ack().await.unwrap_err().kind(), ErrorKind::QueueDestroyed);
     close(&queue).await;
-    assert_eq!(site.tree().await.len(), layout::top_dirs().len());
+    site.assert_has_no_queue().await;
 }
 
 async fn nothing_from_before_a_destroy_reaches_the_new_queue(site: Site) {
@@ -134,5 +134,5 @@ async fn an_interrupted_destroy_is_finished_by_the_next(site: Site) {
     rig.faults.trap(|ops| matches!(ops[0], Op::DeleteOwned { .. }), Fault::DieAfter);
     assert!(rig.queue().destroy().await.unwrap_err().to_string().contains("destroy it again"));
     assert!(!site.queue().await.destroy().await.unwrap());
-    assert_eq!(site.tree().await.len(), layout::top_dirs().len());
+    site.assert_has_no_queue().await;
 }

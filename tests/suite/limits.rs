@@ -120,7 +120,7 @@ async fn a_store_that_is_nearly_full_refuses_publishes_and_then_claims(site: Sit
     let rig = site.rig("").await;
     let queue = rig.queue();
     let fill = async |percent: u64| {
-        *rig.faults.space.locked() = Some(Space { used: percent << 20, quota: 100 << 20, is_alarmed: false });
+        *rig.faults.space.locked() = Some(Space::known(percent << 20, 100 << 20));
         tokio::time::sleep(seconds(1)).await;
     };
     fill(71).await;

@@ -36,16 +36,18 @@ macro_rules! on_servers {
 
 #[path = "../common/mod.rs"]
 pub mod common;
-mod faulty;
+pub mod faulty;
 pub mod site;
 
 mod adopting;
 mod agents;
 mod auditing;
+mod budget;
 mod cancelling;
 mod consuming;
 mod crashes;
 mod cron;
+mod crowds;
 mod damage;
 mod dependencies;
 mod expiry;
@@ -61,7 +63,7 @@ mod moving;
 mod network;
 mod observing;
 mod publishing;
-mod reporting;
+pub mod reporting;
 mod retries;
 mod round_trips;
 mod scheduling;

@@ -106,7 +106,14 @@ fn move_every_way(message: &Stored, node: &Node) {
     let _ = (transition::crash(message, &Lock::default()), transition::merge(message, "{}".into()));
     let fail = Verdict::Fail { error: "error".into(), backoff: None };
     for verdict in [Verdict::Complete { result: None }, fail] {
-        let occasion = Occasion { env: &System, settings: &Default::default(), host: "", run: None, fields: None };
+        let occasion = Occasion {
+            env: &System,
+            settings: &Default::default(),
+            host: "",
+            run: None,
+            fields: None,
+            is_over_budget: true,
+        };
         transition::settle(message, Grip::Lock, verdict, occasion);
     }
 }

@@ -231,7 +231,7 @@ async fn counts_survive_more_queues_than_a_lane_holds(site: Site) {
 
 async fn order_holds_across_bucket_number_two_to_the_31(site: Site) {
     let queue = site.queue().await;
-    let generation = queue.find_or_create().await.unwrap().queue;
+    let generation = queue.find_or_create().await.unwrap();
     let log = layout::Log::Ready(Default::default());
     let mut tail = crate::log::Tail::open(&*site.store, generation, log).await.unwrap().unwrap();
     tail.bucket.place.bucket = (1 << 31) - 3;

@@ -13,7 +13,7 @@ use crate::sync::Lock;
 use crate::{Client, ErrorKind, Space};
 
 #[derive(Clone, Default)]
-struct Warnings(Arc<Mutex<Vec<String>>>);
+pub struct Warnings(Arc<Mutex<Vec<String>>>);
 
 impl<S: Subscriber> Layer<S> for Warnings {
     fn on_event(&self, event: &Event<'_>, _: Context<'_, S>) {
@@ -24,20 +24,25 @@ impl<S: Subscriber> Layer<S> for Warnings {
 }
 
 impl Warnings {
-    fn count(&self, words: &str) -> usize {
+    /// Hears those of this thread, for as long as the second value is held.
+    pub fn listen() -> (Self, impl Sized) {
+        let warnings = Self::default();
+        let listening = tracing::subscriber::set_default(tracing_subscriber::registry().with(warnings.clone()));
+        // With a single subscriber, tracing would go by that of whichever thread first reaches each event.
+        (warnings, (listening, tracing::Dispatch::new(tracing_subscriber::registry())))
+    }
+
+    pub fn count(&self, words: &str) -> usize {
         self.0.locked().iter().filter(|line| line.contains(words)).count()
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_duty_that_keeps_failing_is_a_warning_once() {
-    let warnings = Warnings::default();
-    let _listening = tracing::subscriber::set_default(tracing_subscriber::registry().with(warnings.clone()));
-    // With a single subscriber, tracing would go by that of whichever thread first reaches each event.
-    let _second = tracing::Dispatch::new(tracing_subscriber::registry());
+    let (warnings, _listening) = Warnings::listen();
     let site = Site::new(Kind::Memory).await;
     let (queue, rig) = (site.queue().await, site.rig("").await);
-    *rig.faults.space.locked() = Some(Space { used: 95, quota: 100, is_alarmed: false });
+    *rig.faults.space.locked() = Some(Space::known(95, 100));
     let mut deliveries = rig.queue().subscribe().await.unwrap();
     queue.publish("due").delay(Duration::from_millis(10)).await.unwrap();
     queue.publish("keyed").key("k").await.unwrap();

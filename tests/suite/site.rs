@@ -11,6 +11,7 @@ use super::faulty::Faulty;
 use crate::config::Config;
 use crate::context::Context;
 use crate::env::Env;
+use crate::layout;
 use crate::store::memory::{Memory, MemoryServer};
 use crate::store::{self, Freshness, Path, Store};
 use crate::sync::Lock;
@@ -83,8 +84,17 @@ impl Site {
     }
 
     pub async fn client(&self) -> Client {
-        let config = Config::parse(&self.kind.url(None, &self.root, "")).unwrap();
-        self.start(store::open(&config).await.unwrap(), config)
+        self.client_on(self.session().await, "")
+    }
+
+    /// A new connection to the root.
+    pub async fn session(&self) -> Arc<dyn Store> {
+        store::open(&Config::parse(&self.kind.url(None, &self.root, "")).unwrap()).await.unwrap()
+    }
+
+    /// `options` are those of a URL.
+    pub fn client_on(&self, session: Arc<dyn Store>, options: &str) -> Client {
+        self.start(session, Config::parse(&self.kind.url(None, &self.root, options)).unwrap())
     }
 
     /// A client whose wall clock is wrong.
@@ -161,7 +171,14 @@ impl Site {
     }
 
     pub async fn alive(&self) -> usize {
-        self.children(&crate::layout::alive()).await.len()
+        self.children(&layout::alive()).await.len()
+    }
+
+    /// For when every queue is destroyed and every client closed.
+    pub async fn assert_has_no_queue(&self) {
+        let of_root = [&layout::top_dirs()[..], &layout::common_dirs(), &[layout::budget()]].concat();
+        let tree = self.tree().await;
+        assert!(tree.iter().all(|path| of_root.contains(path)), "{tree:#?}");
     }
 
     /// For when every message is gone and every client closed.
@@ -192,9 +209,9 @@ pub fn leftovers(tree: &[Path]) -> Vec<&Path> {
         [_] | ["queues", _] | ["q", _] | ["q", _, _] => true,
         ["q", _, "bodies" | "digests" | "moved" | "lines" | "pins", shard] => shard.len() == 2,
         ["q", queue, "locks", bucket] => logs.insert(format!("{queue} locks {}", bucket.split('-').next().unwrap())),
-        // Tombstones, which have a bound of their own.
+        // Tombstones, which have a bound of their own, the allowance and the directory of the seats.
         ["q", _, "totals", _] => true,
-        ["q", _, "running" | "ends" | "cron", _] => false,
+        ["q", _, "running" | "ends" | "cron" | "indexed" | "open" | "lookouts", _] => false,
         ["q", queue, log, _] => logs.insert(format!("{queue} {log}")),
         _ => false,
     };

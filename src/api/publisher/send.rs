@@ -3,10 +3,11 @@
 use tokio::time::Instant;
 
 use super::{Entry, Flight, Open, Task};
+use crate::api::clear_under_alarm::reseal;
 use crate::api::equals::{Contest, contest};
 use crate::api::vetting::{needs_vetting, vet};
 use crate::api::{Receipt, catalog};
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::message::Draft;
 use crate::message::transition::{self, Supersedes};
 use crate::name::Name;
@@ -62,6 +63,10 @@ impl Task {
         }
         // Before registering, so that a publish which is refused writes nothing.
         if !self.ctx.room_to_publish.is_open(now) {
+            // The store's figure cannot show what is still on its way.
+            if self.ctx.room_to_publish.is_spent() && self.in_flight().next().is_some() {
+                return Ok(false);
+            }
             match self.ctx.patiently(|| self.ctx.room_to_publish.open(&*self.ctx.store)).await {
                 Err(error) if error.is_for_want_of_room() => return self.settle_if_duplicate(name, error).await,
                 opened => opened?,
@@ -146,7 +151,7 @@ impl Task {
             (Ok(false), _) => Ok(Prepared::MustWait),
             // A duplicate needs no room, and a replacement needs little.
             (Err(error), Entry::Open(open))
-                if error.kind() == ErrorKind::QueueFull && !is_contested && open.draft.digest().is_some() =>
+                if error.is_for_want_of_room() && !is_contested && open.draft.digest().is_some() =>
             {
                 open.is_contested = true;
                 Ok(Prepared::TryAgain)
@@ -207,13 +212,16 @@ impl Task {
     /// Counts the queue, making it if need be. `false` if the answer depends on those in flight.
     async fn find_room(&mut self, name: &Name, need: Need) -> Result<bool> {
         let pending = self.in_flight().filter(|open| open.call.queue == *name);
-        let pending = pending.fold((0, 0), |(count, bytes), open| (count + 1, bytes + open.draft.bytes() as u64));
+        let pending = pending.fold(Need::default(), |mut sum, open| {
+            sum += Need::of(&open.draft);
+            sum
+        });
         let (ctx, mut known) = (&self.ctx, self.rooms.get(name).map(|room| room.queue));
         loop {
             let queue = match known.take() {
                 Some(queue) => queue,
                 // They may be on their way to a queue that was destroyed, and must not be overtaken.
-                None if pending.0 > 0 => return Ok(false),
+                None if !pending.is_nothing() => return Ok(false),
                 None => ctx.patiently(|| catalog::find_or_create(ctx, name)).await?,
             };
             match ctx.patiently(|| Room::measure(ctx, queue, need, pending)).await? {
@@ -226,6 +234,7 @@ impl Task {
                 }
                 Measured::Undecided => return Ok(false),
                 Measured::QueueGone => {}
+                Measured::Unsealed(_) => reseal(ctx, name, queue).await?,
             }
         }
     }

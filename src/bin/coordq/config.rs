@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use coordq::{Client, Settings};
-use serde_json::{Map, Value};
+use coordq::{Budget, Client, Settings};
+use serde_json::{Map, Value, json};
 
 use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
@@ -24,14 +24,17 @@ Settings:
   paused             true or false
   max_running        the most messages that run at once in all consumers together, or none
   rate               how often one may start in all of them together, such as 10/s or 3/5m, or none
-  dead_blocks_key    true or false: whether a dead message keeps the later ones of its key waiting";
+  dead_blocks_key    true or false: whether a dead message keeps the later ones of its key waiting
 
-/// Show a queue's settings, or set some, making the queue if need be
+With no queue, it shows the budget of the whole root, and how much of it is in use. This sets the budget:
+  max_bytes          refuse publishes when all queues together take this much of the store; also none, or default";
+
+/// Show or change a queue's settings, making the queue if need be; with no queue, the budget of the whole root
 #[derive(clap::Args)]
 #[command(after_help = SETTINGS)]
 pub struct Args {
     /// The queue
-    queue: String,
+    queue: Option<String>,
     /// The settings to change
     #[arg(value_name = "KEY=VALUE", value_parser = parse::pair)]
     changes: Vec<(String, String)>,
@@ -45,7 +48,21 @@ pub struct Switch {
 
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
-        let plain = |key: &str| key.trim().to_ascii_lowercase().replace('-', "_");
+        let Some(queue) = &self.queue else { return show_budget(client, output).await };
+        let is_setting = |key: &str| shown(&Settings::default()).iter().any(|(setting, _)| *setting == plain(key));
+        match queue.split_once('=').filter(|(key, _)| is_setting(key)) {
+            Some((key, value)) if plain(key) == "max_bytes" && self.changes.is_empty() => {
+                client.set_budget(parse_budget(value.trim())?).await?;
+                show_budget(client, output).await
+            }
+            Some(_) if !client.raw_queue(queue)?.exists().await? => Err(Exit::usage(
+                "name the queue first, as in `coordq config QUEUE KEY=VALUE`; the whole root has only max_bytes",
+            )),
+            _ => self.run_on(queue, client, output).await,
+        }
+    }
+
+    async fn run_on(&self, queue: &str, client: &Client, output: &mut Output) -> Result {
         let mut changes = Vec::from_iter(self.changes.iter().map(|(key, value)| (plain(key), value.trim())));
         // It sets both bounds, and must not undo one that is named beside it.
         changes.sort_by_key(|(key, _)| key != "keep_completed");
@@ -60,8 +77,8 @@ impl Args {
         };
         apply(&mut Settings::default())?;
         let settings = match self.changes.is_empty() {
-            true => existing::queue(client, &self.queue, Code::Failed).await?.settings().await?,
-            false => existing::or_new(client, &self.queue).await?.configure(|settings| drop(apply(settings))).await?,
+            true => existing::queue(client, queue, Code::Failed).await?.settings().await?,
+            false => existing::or_new(client, queue).await?.configure(|settings| drop(apply(settings))).await?,
         };
         if output.is_json {
             output.json(&Map::from_iter(shown(&settings).map(|(key, value)| (key.to_owned(), value))).into());
@@ -80,6 +97,37 @@ impl Switch {
         let queue = existing::queue(client, &self.queue, Code::Failed).await?;
         Ok(if is_paused { queue.pause().await } else { queue.resume().await }?)
     }
+}
+
+fn plain(key: &str) -> String {
+    key.trim().to_ascii_lowercase().replace('-', "_")
+}
+
+fn means_no_limit(value: &str) -> bool {
+    ["", "none", "null", "off"].contains(&&*value.to_ascii_lowercase())
+}
+
+/// `None` is the store's default.
+fn parse_budget(value: &str) -> Result<Option<u64>> {
+    match value.parse::<ByteSize>() {
+        Ok(size) => Ok(Some(size.as_u64())),
+        _ if value.eq_ignore_ascii_case("default") => Ok(None),
+        // An empty value is likely an unset variable, which must not take the guard away.
+        _ if means_no_limit(value) && !value.is_empty() => Ok(Some(Budget::UNLIMITED)),
+        _ => Err(Exit::usage(format_args!(
+            "cannot set the root's \"max_bytes\" to {value:?}: expected a size such as 512MiB, none, or default"
+        ))),
+    }
+}
+
+async fn show_budget(client: &Client, output: &mut Output) -> Result {
+    let Budget { max_bytes, used, is_default, .. } = client.budget().await?;
+    let limit = max_bytes.map_or("none".into(), |bytes| bytes.to_string());
+    output.result(
+        format_args!("max_bytes={limit}\nused_bytes={used}"),
+        || json!({ "max_bytes": max_bytes, "used_bytes": used, "is_default": is_default }),
+    );
+    output.flush().await
 }
 
 /// Raising one bound on completed messages would do little while the other stayed at its default.
@@ -102,7 +150,7 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
         value.replace('_', "").parse().map_err(|_| "expected a whole number that is not too large".into())
     }
     let flag = || value.to_ascii_lowercase().parse::<bool>().map_err(|_| "expected true or false".to_owned());
-    let limit = Some(value).filter(|value| !["", "none", "null", "off"].contains(&&*value.to_ascii_lowercase()));
+    let limit = Some(value).filter(|value| !means_no_limit(value));
     match key {
         "max_messages" => settings.max_messages = number(value)?,
         "max_bytes" => {

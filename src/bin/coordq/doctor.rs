@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coordq::{Client, Finding, Liveness, MemberInfo};
+use coordq::{Budget, Client, Finding, Liveness, MemberInfo};
 use serde_json::json;
 
 use crate::exit::{Code, Exit, Result};
@@ -75,6 +75,7 @@ impl Args {
             };
             report.note(check, queue.as_deref(), &problem, verdict);
         }
+        report.budget(client).await?;
         report.workers(client).await?;
         report.queues(client).await
     }
@@ -148,18 +149,26 @@ impl Report<'_> {
             self.note("clock", None, &finding, if skew.abs() > SKEW_S { skewed } else { Verdict::Fine });
         }
         if members.iter().filter_map(|member| member.space).any(|space| space.is_alarmed) {
-            let advice = "compact and defragment etcd, then run `etcdctl alarm disarm`";
+            let advice = "clear or destroy any backlog that fills it; then compact and defragment etcd, and run `etcdctl alarm disarm`";
             self.note("room", None, "etcd's NOSPACE alarm is raised, and it takes no writes", Verdict::Problem(advice));
-        } else if let Some(coordq::Space { used, quota, .. }) =
+        } else if let Some(space) =
+            members.iter().filter_map(|member| member.space).find(|space| space.is_use_estimated)
+        {
+            let finding = "how full etcd is cannot be told";
+            self.note("room", None, finding, Verdict::Problem(space.doubt().unwrap_or_default()));
+        } else if let Some(space @ coordq::Space { used, quota, .. }) =
             members.iter().filter_map(|member| member.space).max_by_key(|space| space.used)
         {
             let (percent, advice) = (
                 used / (quota / 100).max(1),
-                "publishing stops at 70%; compact etcd, clear some backlog, or raise the quota and quota=",
+                space
+                    .doubt()
+                    .unwrap_or("publishing stops at 70%; compact etcd, clear some backlog, or raise its quota"),
             );
             let verdict = match percent {
                 70.. => Verdict::Problem(advice),
                 50.. => Verdict::Warning(advice),
+                _ if space.is_quota_assumed => Verdict::Warning(advice),
                 _ => Verdict::Fine,
             };
             self.note(
@@ -197,6 +206,23 @@ impl Report<'_> {
         self.note("compaction", None, finding, verdict);
     }
 
+    async fn budget(&mut self, client: &Client) -> Result {
+        let Budget { max_bytes: Some(limit), used, .. } = client.budget().await? else { return Ok(()) };
+        let percent = (used as f64 / limit as f64 * 100.0).round();
+        let advice = "publishing stops at the budget; add workers or clear some backlog, or if the servers have the room, \
+                      raise it with `coordq config max_bytes=SIZE`";
+        // A publish is refused before the budget is passed, and may be as large as this.
+        let is_reached = limit.saturating_sub(used) < (coordq::MAX_PAYLOAD_BYTES as u64).min(limit / 100);
+        let verdict = match percent {
+            _ if is_reached => Verdict::Problem(advice),
+            80.0.. => Verdict::Warning(advice),
+            _ => Verdict::Fine,
+        };
+        let finding = format!("all queues take {}, {percent}% of the root's budget of {}", size(used), size(limit));
+        self.note("budget", None, &finding, verdict);
+        Ok(())
+    }
+
     async fn workers(&mut self, client: &Client) -> Result {
         let workers = client.workers().await?;
         let (alive, absent): (Vec<_>, Vec<_>) = workers.iter().partition(|worker| worker.liveness == Liveness::Alive);
@@ -209,7 +235,7 @@ impl Report<'_> {
                 "workers",
                 None,
                 &finding,
-                Verdict::Warning("any running consumer recovers them after their grace; see `coordq workers`"),
+                Verdict::Warning("a running consumer recovers them after their grace, and any client that writes removes dead publishers; see `coordq workers`"),
             );
         }
         Ok(())

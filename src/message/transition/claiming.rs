@@ -65,8 +65,9 @@ pub(crate) fn rewrite_lock(message: &Stored, lock: &Lock) -> Change {
 pub(crate) fn free_digest(message: &mut Stored) -> Option<Change> {
     let digest =
         message.digest().filter(|_| message.record.unique.as_ref().is_some_and(|unique| unique.ends_at_start))?;
+    let (mut change, before) = (Change::new(message.queue()), message.record.clone());
     message.record.unique = None;
-    let mut change = Change::new(message.queue());
+    change.tally.note_rewrite(&before, &message.record);
     let (path, data) = (message.slot.path.clone(), codec::encode(&message.record));
     change.ops.extend([Op::DeleteOwned { path: digest }, Op::WriteOwned { path, data, is_new: false }]);
     Some(change)

@@ -13,9 +13,6 @@ use crate::name::Priority;
 use crate::store::{Op, Version};
 use crate::token::{Digest, Generation, Serial, Uid};
 
-/// etcd loads every value of a range that it lists, so larger payloads are kept out of the buckets.
-const MAX_INLINE_BYTES: usize = 1024;
-
 /// A digest that a new message takes over, because it has expired or because its message is replaced.
 pub(crate) struct Supersedes {
     pub digest: Version,
@@ -113,7 +110,7 @@ pub(crate) fn restore_digest(queue: Generation, digest: Digest, pointer: &Pointe
 
 /// What a draft does not say comes from `past`.
 fn record_of(draft: &Draft, uniqueness: Option<(Unique, Digest)>, past: Record) -> Record {
-    let (options, has_body) = (&*draft.options, draft.payload.len() > MAX_INLINE_BYTES);
+    let (options, has_body) = (&*draft.options, draft.has_body());
     let tied = uniqueness.filter(|(unique, _)| matches!(unique, Unique::UntilStarted | Unique::UntilEnded));
     Record {
         payload: if has_body { Bytes::new() } else { draft.payload.clone() },
@@ -134,7 +131,7 @@ fn record_of(draft: &Draft, uniqueness: Option<(Unique, Digest)>, past: Record) 
 }
 
 fn label_of(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>) -> Label {
-    let (kind, has_body) = (draft.options.kind.as_ref().map(hash_of), draft.payload.len() > MAX_INLINE_BYTES);
+    let (kind, has_body) = (draft.options.kind.as_ref().map(hash_of), draft.has_body());
     let exclusive = uniqueness.filter(|&(unique, _)| unique == Unique::WhileRunning).map(|(_, digest)| digest);
     Label { kind, has_body, exclusive, ..Label::new(uid) }
 }

@@ -15,6 +15,7 @@ use crate::store::Op;
 pub(crate) const KEPT_ERRORS: usize = 5;
 pub(crate) const EXPIRED: &str = "it expired before it could be started";
 const MAX_ERROR_BYTES: usize = 1024;
+const MAX_ERROR_BYTES_OVER_BUDGET: usize = 128;
 
 #[derive(Clone, Debug)]
 pub(crate) enum Verdict {
@@ -53,11 +54,13 @@ pub(crate) struct Occasion<'a> {
     pub run: Option<(&'a str, Instant)>,
     /// The message's fields, if its handler has changed them.
     pub fields: Option<String>,
+    /// Whether the root is over its budget, so that the message keeps as little of its errors as is of use.
+    pub is_over_budget: bool,
 }
 
 pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: Occasion<'_>) -> Change {
     let mut change = take(message, grip);
-    let Occasion { env, settings, host, run, fields } = occasion;
+    let Occasion { env, settings, host, run, fields, is_over_budget } = occasion;
     if let Verdict::Complete { result } = &verdict {
         change.tally.completed = 1;
         let has_news = result.is_some() || fields.is_some() || !message.record.fields.is_empty();
@@ -122,17 +125,25 @@ pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: O
         pass_turn(&mut change, message);
         record.turn = None;
     }
+    if is_over_budget && let Some(mut last) = record.errors.pop() {
+        last.text = shorten_to(&last.text, MAX_ERROR_BYTES_OVER_BUDGET);
+        record.errors = vec![last];
+    }
     record.ended_at_ms = log.has_ended().then_some(now_ms);
     put(&mut change, message, log, record, now_ms);
     change
 }
 
-/// Keeps both ends: what failed is usually at the start, and why at the end.
 pub(crate) fn shorten(text: &str) -> String {
-    if text.len() <= MAX_ERROR_BYTES {
+    shorten_to(text, MAX_ERROR_BYTES)
+}
+
+/// Keeps both ends: what failed is usually at the start, and why at the end.
+fn shorten_to(text: &str, max_bytes: usize) -> String {
+    if text.len() <= max_bytes {
         return text.to_owned();
     }
-    let half = (MAX_ERROR_BYTES - '…'.len_utf8()) / 2;
+    let half = (max_bytes - '…'.len_utf8()) / 2;
     let head = (0..=half).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
     let tail = (text.len() - half..).find(|&start| text.is_char_boundary(start)).unwrap_or(text.len());
     format!("{}…{}", &text[..head], &text[tail..])

@@ -1,28 +1,35 @@
-//! How much room etcd's history takes, and compacting it if the URL asks for that.
+//! Compacting etcd's history, if the URL asks for that.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use etcd_client::{CompactionOptions, GetOptions, StatusResponse};
+use etcd_client::{CompactionOptions, GetOptions};
 use tokio::time::{sleep, timeout};
 
 use super::errors::says_any;
 use super::member::Member;
 use crate::config::Config;
 use crate::error::{ErrorKind, Result};
+use crate::store::Space;
 use crate::store::keeper::Keeper;
-use crate::store::{Freshness, Space};
 use crate::sync::Lock;
 
-/// Before 3.6 a client cannot ask.
-const DEFAULT_QUOTA: u64 = 2 << 30;
 /// How long to wait for a compaction, which on a large store goes on for much longer, or after one has failed.
 const PATIENCE: Duration = Duration::from_secs(2);
-/// A little over the time between etcd's commits to its file.
-const FILE_COMMIT: Duration = Duration::from_millis(120);
+
+/// So much history of small messages takes about as much again in memory, for the index of its keys.
+const WORTH_COMPACTING: u64 = 100 << 20;
+
+#[derive(Clone, Copy)]
+pub(super) struct Pressure {
+    pub space: Space,
+    pub revision: i64,
+    pub is_heap_large: bool,
+    /// Whether a write is about to be refused.
+    pub is_last_resort: bool,
+}
 
 pub(super) struct History {
-    quota: Option<u64>,
     compacts: bool,
     /// The revision at which this client last compacted for want of room, and the least that was in use since.
     pressed: Mutex<(i64, u64)>,
@@ -30,65 +37,35 @@ pub(super) struct History {
 
 impl History {
     pub(super) fn new(config: &Config) -> Self {
-        Self { quota: config.quota, compacts: config.compact.is_some(), pressed: Mutex::new((0, u64::MAX)) }
+        Self { compacts: config.compact.is_some(), pressed: Mutex::new((0, u64::MAX)) }
     }
 
-    /// `None` if this client may not ask, which on some versions takes the root role.
-    pub(super) async fn space(&self, member: &Member, freshness: Freshness) -> Result<Option<Space>> {
-        let Some((space, revision)) = self.status(member).await? else { return Ok(None) };
-        let is_last_resort = freshness == Freshness::Latest;
-        if self.is_pressed(space, revision, is_last_resort) {
-            timeout(PATIENCE, compact(member, revision, is_last_resort)).await.unwrap_or(Ok(()))?;
+    /// Drops all history if room or memory is short. As a last resort, it waits until that room is free.
+    pub(super) async fn compact_if_pressed(&self, member: &Member, pressure: Pressure) -> Result<()> {
+        if !self.is_pressed(pressure) {
+            return Ok(());
         }
-        if freshness == Freshness::Monotonic || space.is_alarmed {
-            return Ok(Some(space));
-        }
-        // What a compaction frees is counted only after further writes, which a full store would never get. Granting
-        // and revoking a lease are writes that leave no history.
-        let lease = member.grant(PATIENCE).await?.id();
-        sleep(FILE_COMMIT).await;
-        member.revoke(lease).await?;
-        sleep(FILE_COMMIT).await;
-        Ok(self.status(member).await?.map(|(space, _)| space))
+        timeout(PATIENCE, compact(member, pressure.revision, pressure.is_last_resort)).await.unwrap_or(Ok(()))
     }
 
     /// A compaction walks all that is stored, so it is not repeated for a store that is simply full of live data.
-    fn is_pressed(&self, space: Space, revision: i64, is_last_resort: bool) -> bool {
+    fn is_pressed(&self, Pressure { space, revision, is_heap_large, is_last_resort }: Pressure) -> bool {
         let (compacted, least) = &mut *self.pressed.locked();
         *least = space.used.min(*least);
-        let has_grown = if is_last_resort { revision > *compacted } else { space.used - *least > space.quota / 20 };
-        let is_pressed = self.compacts && space.used > space.quota / 2 && has_grown;
+        let worth_it = (space.quota / 20).min(WORTH_COMPACTING);
+        let has_grown = if is_last_resort { revision > *compacted } else { space.used - *least > worth_it };
+        let is_pressed = self.compacts && (space.used > space.quota / 2 || is_heap_large) && has_grown;
         if is_pressed {
             (*compacted, *least) = (revision, space.used);
         }
         is_pressed
     }
-
-    async fn status(&self, member: &Member) -> Result<Option<(Space, i64)>> {
-        let Some(status) = status(member).await? else { return Ok(None) };
-        let told = u64::try_from(status.db_size_quota()).ok().filter(|&quota| quota > 0);
-        let space = Space {
-            used: status.raft_used_db_size().max(0) as u64,
-            quota: self.quota.or(told).unwrap_or(DEFAULT_QUOTA),
-            is_alarmed: status.errors().iter().any(|alarm| alarm.contains("NOSPACE")),
-        };
-        Ok(Some((space, status.header().map_or(0, |header| header.revision()))))
-    }
 }
 
-/// `None` if this client may not ask.
-pub(super) async fn status(member: &Member) -> Result<Option<StatusResponse>> {
-    let ask = || async { member.client.maintenance_client().status().await.map_err(|error| member.failed(error)) };
-    match member.authorised(ask).await {
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => Ok(None),
-        status => status.map(Some),
-    }
-}
-
-/// Whether the first revision is gone.
-pub(super) async fn is_compacted(member: &Member, any_key: &str) -> Result<bool> {
+/// Whether `revision` is gone.
+pub(super) async fn is_compacted(member: &Member, any_key: &str, revision: i64) -> Result<bool> {
     let ask = || async {
-        match member.kv.clone().get(any_key, Some(GetOptions::new().with_revision(1))).await {
+        match member.kv.clone().get(any_key, Some(GetOptions::new().with_revision(revision))).await {
             Err(error) if says_any(&error, &["has been compacted"]) => Ok(true),
             read => read.map(|_| false).map_err(|error| member.failed(error)),
         }

@@ -14,6 +14,10 @@ impl Keys {
         Self { root: root.to_owned() }
     }
 
+    pub(super) fn root(&self) -> &str {
+        &self.root
+    }
+
     pub(super) fn node(&self, path: &str) -> String {
         let (parent, name) = path.rsplit_once('/').unwrap_or_default();
         [&self.root, parent, "/:", name].concat()

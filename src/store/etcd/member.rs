@@ -11,9 +11,11 @@ use tokio::sync::{Mutex, Notify};
 use tonic::transport::{Endpoint, Uri};
 
 use super::errors::{says_any, translate};
+use super::metrics::MetricsPage;
 use super::refusals::Refusals;
 use crate::error::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
+use crate::store::probe::Greeter;
 use crate::store::{CommitError, Host, Space};
 
 /// Callers keep their replies far smaller; the library's own 4 MiB is not enough for a batch of large payloads.
@@ -27,6 +29,7 @@ pub(super) struct Member {
     pub client: etcd_client::Client,
     pub kv: KvClient,
     pub watch: WatchClient,
+    pub metrics: MetricsPage,
     credentials: Credentials,
     /// How many logins there have been, and the turn to make another.
     logins: (AtomicU64, Mutex<()>),
@@ -78,6 +81,7 @@ impl Member {
         Ok(Self {
             kv: client.kv_client().max_decoding_message_size(MAX_REPLY_BYTES),
             watch: client.watch_client().max_decoding_message_size(MAX_REPLY_BYTES),
+            metrics: MetricsPage::new(Greeter { host: host.clone(), tls: credentials.tls.clone() }),
             client,
             credentials,
             logins: Default::default(),
@@ -147,6 +151,11 @@ impl Member {
             REFUSED_LEASE => Err(Space::alarm()),
             lease => Ok(lease),
         }
+    }
+
+    /// A store under the alarm grants no lease.
+    pub(super) fn was_refused_a_lease(&self) -> bool {
+        self.session_lease.load(SeqCst) == REFUSED_LEASE
     }
 
     /// `false` if the lease is gone.

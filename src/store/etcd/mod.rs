@@ -4,8 +4,11 @@ mod errors;
 mod history;
 mod keys;
 mod member;
+mod metrics;
+mod padding;
 mod read;
 mod refusals;
+mod room;
 mod session;
 mod write;
 
@@ -22,6 +25,8 @@ use tokio_util::task::AbortOnDropHandle;
 use self::history::History;
 use self::keys::Keys;
 use self::member::Member;
+use self::padding::Padding;
+use self::room::Room;
 use super::credentials::Credentials;
 use super::keeper::Keeper;
 use super::probe::{Greeter, field, seconds_ahead};
@@ -38,12 +43,14 @@ const MAX_REQUEST_BYTES: usize = 1400 * 1024;
 pub(super) struct Etcd {
     keeper: Arc<Keeper<Arc<Member>>>,
     history: History,
+    room: Room,
+    padding: Padding,
     greeter: Greeter,
     _compactor: Option<AbortOnDropHandle<()>>,
     keys: Keys,
     max_txn_ops: usize,
     /// The highest revision in any reply. A member that is behind it may not answer a read by itself.
-    seen: AtomicI64,
+    seen: Arc<AtomicI64>,
 }
 
 impl Etcd {
@@ -51,16 +58,20 @@ impl Etcd {
         let (keeper, reporter) = Keeper::new(config.request_timeout);
         let (keeper, keys) = (Arc::new(keeper), Keys::new(&cluster.root));
         let greeter = Greeter { host: hosts[0].clone(), tls: credentials.tls.clone() };
-        tokio::spawn(session::keep(hosts.to_vec(), credentials, keys.node(""), config.session_timeout, reporter));
+        let seen = Arc::<AtomicI64>::default();
+        let renewer = session::Renewer::new(keys.node(""), config.session_timeout, seen.clone(), reporter);
+        tokio::spawn(renewer.keep(hosts.to_vec(), credentials));
         let compactor = config.compact.map(|age| history::compact_regularly(keeper.clone(), keys.node(""), age));
         Self {
             keeper,
             history: History::new(config),
+            room: Room::new(config.quota),
+            padding: Padding::new(keys.node("/padding")),
             greeter,
             _compactor: compactor.map(|task| AbortOnDropHandle::new(tokio::spawn(task))),
             keys,
             max_txn_ops: config.max_txn_ops,
-            seen: AtomicI64::new(0),
+            seen,
         }
     }
 
@@ -105,9 +116,13 @@ impl Etcd {
 #[async_trait]
 impl Store for Etcd {
     async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
-        self.keeper
-            .call(|member| async move { member.authorised(|| self.write(&member, ops, then_read)).await })
-            .await?
+        let size = write::Size::of(&self.keys, ops, then_read);
+        self.room.note_written(size.bytes);
+        let transact = |member: Arc<Member>| async move {
+            let write = member.authorised(|| self.write(&member, ops, then_read));
+            tokio::join!(biased; write, self.padding.follow(&member, size)).0
+        };
+        self.keeper.call(transact).await?
     }
 
     fn fits(&self, load: Load) -> bool {
@@ -126,6 +141,10 @@ impl Store for Etcd {
         let read =
             |member: Arc<Member>| async move { member.authorised(|| self.read(&member, nodes, dirs, freshness)).await };
         self.keeper.call(read).await?
+    }
+
+    async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>> {
+        self.keeper.call(|member| async move { member.authorised(|| self.count_on(&member, dirs)).await }).await?
     }
 
     /// Each watch starts from now. One from an earlier revision would wait for the server's catch-up loop, and could
@@ -170,12 +189,12 @@ impl Store for Etcd {
         let date = field(&reply, "Date:").and_then(|date| httpdate::parse_http_date(date).ok());
         let clock_ahead_s = date.map(|date| seconds_ahead(date, asked) + 0.5);
         let ask = |member: Arc<Member>| async move {
-            let status = history::status(&member).await?;
+            let status = room::status(&member).await?;
             Ok(Description {
                 version: status.as_ref().map(|status| status.version().to_owned()),
                 is_leader: status.and_then(|status| Some(status.header()?.member_id() == status.leader())),
                 clock_ahead_s,
-                is_compacted: Some(history::is_compacted(&member, &self.keys.node(spare.as_str())).await?),
+                is_compacted: Some(history::is_compacted(&member, &self.keys.node(spare.as_str()), 1).await?),
                 may_compact: Some(history::may_compact(&member).await?),
             })
         };
@@ -183,7 +202,15 @@ impl Store for Etcd {
     }
 
     async fn space(&self, freshness: Freshness) -> Result<Option<Space>> {
-        self.keeper.call(|member| async move { self.history.space(&member, freshness).await }).await?
+        self.keeper.call(|member| async move { self.space_on(&member, freshness).await }).await?
+    }
+
+    /// Its quota bounds it. Where its use cannot be seen, only the budget keeps a backlog within that.
+    async fn default_budget(&self) -> Result<Option<u64>> {
+        if self.room.is_use_told() {
+            return Ok(None);
+        }
+        Ok(self.space(Freshness::Monotonic).await?.filter(|space| space.is_use_estimated).map(|space| space.quota / 4))
     }
 
     /// The root is only a prefix of the keys.
@@ -193,6 +220,10 @@ impl Store for Etcd {
 
     fn session(&self) -> watch::Receiver<Session> {
         self.keeper.session()
+    }
+
+    fn replace_session(&self) {
+        self.keeper.replace_session();
     }
 
     async fn close(&self) {

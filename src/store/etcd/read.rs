@@ -26,7 +26,31 @@ impl Etcd {
                 TxnOp::get(prefix, Some(options.with_prefix().with_keys_only()))
             }
         };
-        let total = nodes.len() + dirs.len();
+        let mut found = self.get_all(member, nodes.len() + dirs.len(), get, freshness).await?.into_iter().map(keys_of);
+        let nodes = found.by_ref().take(nodes.len()).map(|mut keys| keys.pop().map(node)).collect();
+        let listing = |(keys, dir): (Vec<KeyValue>, &Path)| {
+            let prefix = self.keys.children(dir).len();
+            in_order(keys.iter().map(|key| child(key, prefix)))
+        };
+        Ok(Snapshot { nodes, dirs: found.zip(dirs).map(listing).collect() })
+    }
+
+    pub(super) async fn count_on(&self, member: &Member, dirs: &[Path]) -> Result<Vec<usize>> {
+        let get = |index: usize, options: GetOptions| {
+            TxnOp::get(self.keys.children(&dirs[index]), Some(options.with_prefix().with_count_only()))
+        };
+        let count = |reply| if let TxnOpResponse::Get(found) = reply { found.count() as usize } else { 0 };
+        Ok(self.get_all(member, dirs.len(), get, Freshness::Monotonic).await?.into_iter().map(count).collect())
+    }
+
+    /// The replies to `total` reads, all as of one revision.
+    async fn get_all(
+        &self,
+        member: &Member,
+        total: usize,
+        get: impl Fn(usize, GetOptions) -> TxnOp,
+        freshness: Freshness,
+    ) -> Result<Vec<TxnOpResponse>> {
         let piece = |start: usize, options: GetOptions| {
             let gets = (start..total.min(start + self.max_txn_ops)).map(|index| get(index, options.clone()));
             self.send(member, gets.collect())
@@ -38,19 +62,16 @@ impl Etcd {
             piece(0, if freshness == Freshness::Latest { GetOptions::new() } else { local.clone() }).await?;
         if self.observe(first.header()) < seen {
             first = piece(0, GetOptions::new()).await?;
+            if self.observe(first.header()) < seen {
+                // The whole cluster is behind, so it may have been restored from a backup.
+                member.suspected.notify_one();
+            }
         }
         // Nesting would hold more, but goes through raft. So the other pieces are read at the first one's revision.
         let pinned = local.with_revision(self.observe(first.header()));
         let rest = (0..total).step_by(self.max_txn_ops).skip(1).map(|start| piece(start, pinned.clone()));
         let rest = try_join_all(rest).await?;
-
-        let mut found = std::iter::once(&first).chain(&rest).flat_map(TxnResponse::op_responses).map(keys_of);
-        let nodes = found.by_ref().take(nodes.len()).map(|mut keys| keys.pop().map(node)).collect();
-        let listing = |(keys, dir): (Vec<KeyValue>, &Path)| {
-            let prefix = self.keys.children(dir).len();
-            in_order(keys.iter().map(|key| child(key, prefix)))
-        };
-        Ok(Snapshot { nodes, dirs: found.zip(dirs).map(listing).collect() })
+        Ok(std::iter::once(&first).chain(&rest).flat_map(TxnResponse::op_responses).collect())
     }
 
     async fn send(&self, member: &Member, gets: Vec<TxnOp>) -> Result<TxnResponse> {

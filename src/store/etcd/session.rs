@@ -9,55 +9,69 @@ use tokio::time::{Instant, sleep, timeout};
 use super::member::{Member, NO_LEASE, REFUSED_LEASE};
 use super::refusals::Refusals;
 use crate::error::{Error, ErrorKind, Result};
-use crate::store::Host;
 use crate::store::credentials::Credentials;
 use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
+use crate::store::{Host, Session};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// Checking a password is slow by design, and slower when a whole fleet reconnects.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(8);
 
-struct Renewer {
+pub(super) struct Renewer {
     /// Any key under the root: reading it shows that a member has a leader.
     probe_key: String,
     ttl: Duration,
     lease: Arc<AtomicI64>,
+    /// The highest revision in any reply.
+    seen: Arc<AtomicI64>,
     refusals: Arc<Refusals>,
     reporter: Reporter<Arc<Member>>,
 }
 
-pub(super) async fn keep(
-    hosts: Vec<Host>,
-    mut credentials: Credentials,
-    probe_key: String,
-    ttl: Duration,
-    reporter: Reporter<Arc<Member>>,
-) {
-    let renewer = Renewer { probe_key, ttl, lease: Arc::default(), refusals: Arc::default(), reporter };
-    let members = async {
-        for host in hosts.iter().cycle() {
-            for host in &host.members().await {
-                let Err(cause) = renewer.serve(host, &credentials).await;
-                let pause = pause_after(&cause, RETRY_PAUSE);
-                renewer.reporter.disconnected(if cause.is_transient() { cause.during(host) } else { cause });
-                sleep(pause).await;
-                credentials.reload();
-            }
-        }
-    };
-    renewer.reporter.stop.run_until_cancelled(members).await;
-    if let Some(member) = renewer.reporter.withdraw()
-        && let Ok(lease) = member.session_lease()
-    {
-        let _ = timeout(GOODBYE_TIMEOUT, member.revoke(lease)).await;
-    }
-}
-
 impl Renewer {
+    pub(super) fn new(probe_key: String, ttl: Duration, seen: Arc<AtomicI64>, reporter: Reporter<Arc<Member>>) -> Self {
+        Self { probe_key, ttl, lease: Arc::default(), seen, refusals: Arc::default(), reporter }
+    }
+
+    pub(super) async fn keep(self, hosts: Vec<Host>, mut credentials: Credentials) {
+        let members = async {
+            for host in hosts.iter().cycle() {
+                for host in &host.members().await {
+                    let Err(cause) = self.serve(host, &credentials).await;
+                    let pause = pause_after(&cause, RETRY_PAUSE);
+                    self.reporter.disconnected(if cause.is_transient() { cause.during(host) } else { cause });
+                    sleep(pause).await;
+                    credentials.reload();
+                }
+            }
+        };
+        self.reporter.stop.run_until_cancelled(members).await;
+        self.give_up_lease().await;
+    }
+
+    /// If the member does not answer, the lease is left to expire.
+    async fn give_up_lease(&self) {
+        let (member, lease) = (self.reporter.withdraw(), self.lease.swap(NO_LEASE, Ordering::SeqCst));
+        if let Some(member) = member.filter(|_| ![NO_LEASE, REFUSED_LEASE].contains(&lease)) {
+            let _ = timeout(GOODBYE_TIMEOUT, member.revoke(lease)).await;
+        }
+    }
+
+    /// Reads through the leader, whose revision is below one that this client has seen only after a rollback.
+    async fn probe(&self, member: &Member) -> Result<()> {
+        let seen = self.seen.load(Ordering::SeqCst);
+        let reply = member.kv.clone().get(&*self.probe_key, None).await.map_err(|error| member.translate(error))?;
+        if let Some(revision) = reply.header().map(|header| header.revision()).filter(|&revision| revision < seen) {
+            self.seen.store(revision, Ordering::SeqCst);
+            self.reporter.session.send_modify(Session::rolled_back);
+        }
+        Ok(())
+    }
+
     /// Uses one member until it fails.
     async fn serve(&self, host: &Host, credentials: &Credentials) -> Result<std::convert::Infallible> {
         let member = Arc::new(Member::new(host, credentials.clone(), self.refusals.clone(), self.lease.clone()).await?);
-        let probe = || async { member.kv.clone().get(&*self.probe_key, None).await.map_err(|e| member.translate(e)) };
+        let probe = || self.probe(&member);
         // First with no token, which shows quickly whether the member answers, and whether it wants one.
         match self.promptly(probe()).await {
             Err(cause) if !cause.is_transient() && credentials.login.is_some() => {
@@ -69,7 +83,7 @@ impl Renewer {
                     .await
                     .map_err(|_| Error::unavailable("etcd did not answer a login"))??;
             }
-            outcome => drop(outcome?),
+            outcome => outcome?,
         }
         let mut is_lent = false;
         loop {
@@ -83,7 +97,16 @@ impl Renewer {
                 self.reporter.connected(member.clone());
             }
             sleep(RETRY_PAUSE).await;
-            let _ = timeout(self.granted() / 8, member.suspected.notified()).await;
+            tokio::select! {
+                biased;
+                () = self.reporter.replace.notified() => {
+                    self.give_up_lease().await;
+                    is_lent = false;
+                }
+                // The renewal that follows decides whether the member is of use.
+                () = member.suspected.notified() => drop(timeout(self.granted() / 16, member.authorised(probe)).await),
+                () = sleep(self.granted() / 8) => {}
+            }
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse};
 
+use super::keys::Keys;
 use super::member::Member;
 use super::read::{keys_of, node};
 use super::{Etcd, errors};
@@ -20,6 +21,21 @@ pub(super) fn fits(load: Load, limit: usize) -> bool {
     load.conditions <= limit
         && load.steps < 1 << POSITION_BITS
         && writes <= limit.max((width - 1) * limit.saturating_sub(width))
+}
+
+/// About how large a request is, and so its entry in the raft log.
+#[derive(Clone, Copy)]
+pub(super) struct Size {
+    pub bytes: usize,
+    pub steps: usize,
+}
+
+impl Size {
+    pub(super) fn of(keys: &Keys, ops: &[Op], then_read: &[Path]) -> Self {
+        const FRAMING: usize = 12;
+        let load = ops.iter().map(Op::load).fold(Load::of_reads(then_read), |sum, load| sum + load);
+        Self { bytes: load.bytes_with_framing(keys.root().len() + FRAMING), steps: load.steps }
+    }
 }
 
 /// A nested transaction may hold the limit less the size of its parent, so half of the limit holds the most.

@@ -119,6 +119,10 @@ impl Store for Memory {
         self.serve(|server, _| server.snapshot(nodes, dirs)).await
     }
 
+    async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>> {
+        self.serve(|server, _| dirs.iter().map(|dir| server.tree.count(dir)).collect()).await
+    }
+
     async fn watch(&self, target: Target) -> Result<Watch> {
         let link = self.session.borrow().link;
         let event = self.serve(|server, _| server.watch(target)).await?;
@@ -144,6 +148,13 @@ impl Store for Memory {
 
     fn session(&self) -> watch::Receiver<Session> {
         self.session.subscribe()
+    }
+
+    fn replace_session(&self) {
+        self.expire();
+        if self.session.borrow().trouble.is_none() {
+            self.reconnect();
+        }
     }
 
     async fn close(&self) {

@@ -53,6 +53,10 @@ impl Tree {
         in_order(names.map(|name| Child { order: appended_number(name), name: name.to_string() }))
     }
 
+    pub(crate) fn count(&self, dir: &Path) -> usize {
+        self.dirs.get(dir).map_or(0, BTreeMap::len)
+    }
+
     pub(crate) fn ephemerals(&self, session: u64) -> Vec<Path> {
         let owned = |(dir, children): (&Path, &BTreeMap<Box<str>, Entry>)| {
             let names = children.iter().filter(|(_, entry)| entry.session == Some(session));

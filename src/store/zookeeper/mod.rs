@@ -23,10 +23,10 @@ use super::credentials::Credentials;
 use super::keeper::Keeper;
 use super::probe::{Greeter, field, seconds_ahead};
 use super::{
-    CommitError, Committed, Description, Freshness, Host, Load, Op, Path, Session, Snapshot, Store, Target, Version,
-    Watch,
+    CommitError, Committed, Description, Freshness, Host, Insistence, Load, Op, Path, Session, Snapshot, Store, Target,
+    Version, Watch,
 };
-use crate::config::{Cluster, Config, MAX_ROOT_BYTES, Server};
+use crate::config::{Cluster, Config, Server};
 use crate::env::time_from_ms;
 use crate::error::Result;
 
@@ -35,7 +35,11 @@ use crate::error::Result;
 const MAX_REQUEST_BYTES: usize = 960 * 1024;
 /// Each member keeps its last 500 transactions in its heap, in three forms. At the limit above that would be 1.4 GiB,
 /// so they are kept to this on average.
-const AVERAGE_BYTES: usize = 160 * 1024;
+const AVERAGE_BYTES: usize = 48 * 1024;
+/// What a root may take of a heap of 512 MB, beside those transactions and the growth of messages that fail.
+const DEFAULT_BUDGET: u64 = 160 << 20;
+/// A step's header and ACL.
+const FRAMING_BYTES: usize = 64;
 /// From about here on, the JVM rounds an array up to a whole MiB.
 const HUMONGOUS_BYTES: usize = 500 * 1024;
 
@@ -45,6 +49,7 @@ pub(super) struct ZooKeeper {
     access: Arc<Access>,
     root: String,
     greeter: Greeter,
+    insistence: Insistence,
 }
 
 impl ZooKeeper {
@@ -53,8 +58,10 @@ impl ZooKeeper {
         let access = Arc::new(Access::new(&credentials));
         let greeter = Greeter { host: hosts[0].clone(), tls: credentials.tls.clone() };
         let (hosts, root) = (hosts.to_vec(), cluster.root.clone());
-        tokio::spawn(session::keep(hosts, root, access.clone(), credentials, config.session_timeout, reporter));
-        Self { keeper, access, greeter, root: cluster.root.clone() }
+        let insistence = Insistence::default();
+        let prover = session::Prover { access: access.clone(), insistence: insistence.clone(), reporter };
+        tokio::spawn(prover.keep(hosts, root, credentials, config.session_timeout));
+        Self { keeper, access, greeter, insistence, root: cluster.root.clone() }
     }
 
     /// Fails if the session may not make ephemeral nodes. The server looks at that before it finds that a node below
@@ -105,6 +112,11 @@ impl Store for ZooKeeper {
         self.keeper.call(read).await?.map_err(|error| self.access.translate(error))
     }
 
+    async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>> {
+        let count = |client: zk::Client| async move { multi::count(&client, dirs).await };
+        self.keeper.call(count).await?.map_err(|error| self.access.translate(error))
+    }
+
     async fn watch(&self, target: Target) -> Result<Watch> {
         let arm = |client: zk::Client| async move {
             let watcher = arm(client, &self.root, &target).await.map_err(|error| self.access.translate(error))?;
@@ -153,6 +165,10 @@ impl Store for ZooKeeper {
         })
     }
 
+    async fn default_budget(&self) -> Result<Option<u64>> {
+        Ok(Some(DEFAULT_BUDGET))
+    }
+
     fn has_directories(&self) -> bool {
         true
     }
@@ -185,6 +201,14 @@ impl Store for ZooKeeper {
         self.keeper.session()
     }
 
+    fn replace_session(&self) {
+        self.keeper.replace_session();
+    }
+
+    fn insist_on_quorum(&self) -> Insistence {
+        self.insistence.clone()
+    }
+
     async fn close(&self) {
         self.keeper.close().await;
     }
@@ -193,16 +217,9 @@ impl Store for ZooKeeper {
 /// Follows a large transaction with some that do nothing, which share its write to the disk and keep the average down.
 async fn dilute(client: &zk::Client, root: &str, ops: &[Op]) {
     let load = ops.iter().map(Op::load).fold(Load::default(), |sum, load| sum + load);
-    // A load allows for the longest root.
-    let bytes = load.bytes - (load.steps + load.conditions) * MAX_ROOT_BYTES.saturating_sub(root.len());
+    let bytes = load.bytes_with_framing(root.len() + FRAMING_BYTES);
     let in_heap = if bytes < HUMONGOUS_BYTES { bytes } else { 1 << 20 };
-    let nothing = async |_| {
-        let mut multi = client.new_multi_writer();
-        if multi.add_check_version("/", -1).is_ok() {
-            let _ = multi.commit().await;
-        }
-    };
-    join_all((0..in_heap / AVERAGE_BYTES).map(nothing)).await;
+    join_all((0..in_heap / AVERAGE_BYTES).map(|_| multi::write_nothing(client))).await;
 }
 
 /// Watches are one-shot, because the client does not restore persistent ones after a reconnect.

@@ -114,6 +114,31 @@ pub(super) async fn read(reach: &Reach<'_>, nodes: &[Path], dirs: &[Path]) -> Re
     Ok(snapshot)
 }
 
+pub(super) async fn count(client: &zk::Client, dirs: &[Path]) -> Result<Vec<usize>, zk::Error> {
+    let mut multi = client.new_multi_reader();
+    dirs.iter().try_for_each(|dir| multi.add_get_data(dir.as_str()))?;
+    let count = |result| match result {
+        zk::MultiReadResult::Data { stat, .. } => Ok(stat.num_children as usize),
+        zk::MultiReadResult::Error { err } if err != zk::Error::NoNode => Err(err),
+        _ => Ok(0),
+    };
+    multi.commit().await?.into_iter().map(count).collect()
+}
+
+/// A transaction that changes nothing, and that a quorum logs all the same.
+pub(super) async fn write_nothing(client: &zk::Client) -> Result<(), zk::Error> {
+    let mut multi = client.new_multi_writer();
+    multi.add_check_version("/", -1)?;
+    match multi.commit().await {
+        Ok(_) | Err(zk::MultiWriteError::OperationFailed { source: zk::Error::NoNode | zk::Error::NoAuth, .. }) => {
+            Ok(())
+        }
+        Err(zk::MultiWriteError::OperationFailed { source, .. } | zk::MultiWriteError::RequestFailed { source }) => {
+            Err(source)
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -13,13 +13,28 @@ use crate::config::{Config, Server};
 use crate::proof::actors::{Role, Script};
 use crate::proof::checker::{Checker, Terms};
 use crate::proof::history::{EVERYONE, What};
+use crate::store::Op;
 use crate::suite::common::proxy::{Mode, Proxy};
 use crate::suite::site::{leftovers, seconds, tree};
 
-on_own_clusters!(each_fault_once, long_half_an_hour_of_faults);
+on_own_clusters!(each_fault_once, a_restore_from_a_backup, long_half_an_hour_of_faults);
 
 async fn each_fault_once(server: Server) {
     run(server, "session_timeout=4s&orphan_grace=2s", Duration::ZERO).await;
+}
+
+/// On its own, because few promises hold for the messages from before it.
+async fn a_restore_from_a_backup(server: Server) {
+    if plays_a_part().await {
+        return;
+    }
+    let options = "session_timeout=4s&orphan_grace=2s";
+    let mut chaos = Chaos::start(server, options).await;
+    chaos.carry_on(seconds(3)).await;
+    chaos.restore_after(seconds(4)).await;
+    chaos.carry_on(seconds(10)).await;
+    chaos.finish(options).await;
+    chaos.check(&format!("{}: a restore", server.name()));
 }
 
 async fn long_half_an_hour_of_faults(server: Server) {
@@ -94,19 +109,41 @@ async fn run(server: Server, options: &str, length: Duration) {
     }
     chaos.finish(options).await;
 
-    let history = chaos.stage.history();
-    let checker = Checker::new(&history, chaos.terms);
-    println!("{}: {} faults {struck:?}\n{}", server.name(), struck.values().sum::<u32>(), checker.summary());
-    let breaches = checker.breaches();
-    if !breaches.is_empty() {
-        let kept = std::env::temp_dir().join(format!("coordq-chaos-{}-{}.jsonl", server.scheme(), std::process::id()));
-        std::fs::copy(&chaos.stage.journal, &kept).unwrap();
-        panic!("{:#?}\nThe history is in {kept:?}", &breaches[..breaches.len().min(20)]);
-    }
-    assert!(history.iter().filter(|event| matches!(event.what, What::Stopped { .. })).count() > 200, "little was done");
+    chaos.check(&format!("{}: {} faults {struck:?}", server.name(), struck.values().sum::<u32>()));
 }
 
 impl Chaos {
+    fn check(&self, title: &str) {
+        let history = self.stage.history();
+        let checker = Checker::new(&history, self.terms);
+        println!("{title}\n{}", checker.summary());
+        let breaches = checker.breaches();
+        if !breaches.is_empty() {
+            let kept = format!("coordq-chaos-{}-{}.jsonl", self.cluster.server.scheme(), std::process::id());
+            let kept = std::env::temp_dir().join(kept);
+            std::fs::copy(&self.stage.journal, &kept).unwrap();
+            panic!("{:#?}\nThe history is in {kept:?}", &breaches[..breaches.len().min(20)]);
+        }
+        let runs = history.iter().filter(|event| matches!(event.what, What::Stopped { .. })).count();
+        assert!(runs > 200, "little was done");
+    }
+
+    /// Takes a backup, and restores it after `delay`.
+    async fn restore_after(&mut self, delay: Duration) {
+        self.cluster.back_up().await;
+        let store = crate::store::open(&Config::parse(&self.cluster.url("")).unwrap()).await.unwrap();
+        // No earlier than the backup's last commit, so every claim after this one is undone.
+        let last_commit = store.commit(&[Op::touch(crate::layout::queues())]).await.unwrap().number;
+        store.close().await;
+        self.carry_on(delay).await;
+        let since = self.stage.now();
+        self.cluster.restore().await;
+        self.stage.record(self.stage.now(), EVERYONE, What::Restored { last_commit });
+        self.cluster.leader().await;
+        // ZooKeeper turns away a client that has seen more than it has, until that client gives its session up.
+        let until = self.stage.now() + 2 * self.terms.session_timeout;
+        self.stage.record(since, EVERYONE, What::Disturbed { until });
+    }
     async fn start(server: Server, options: &str) -> Self {
         let mut cluster = Cluster::new(server, 3);
         let partition = Partition::prepare(&mut cluster).await;

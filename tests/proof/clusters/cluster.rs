@@ -90,9 +90,43 @@ impl Cluster {
         self.dir.path().join(format!("{}/{}/pid", self.server.scheme(), member + 1))
     }
 
+    pub fn pid(&self, member: usize) -> i32 {
+        std::fs::read_to_string(self.pid_file(member)).unwrap().trim().parse().unwrap()
+    }
+
     pub fn signal(&self, member: usize, signal: Signal) {
-        let pid = std::fs::read_to_string(self.pid_file(member)).unwrap().trim().parse().unwrap();
-        kill_process(Pid::from_raw(pid).unwrap(), signal).unwrap();
+        kill_process(Pid::from_raw(self.pid(member)).unwrap(), signal).unwrap();
+    }
+
+    /// Runs a script in the cluster's directory, with `etcdctl` set to reach the first member.
+    pub async fn shell(&self, script: &str) {
+        let mut shell = tokio::process::Command::new("sh");
+        shell.args(["-ec", script]).current_dir(&self.dir).env("ETCDCTL_ENDPOINTS", self.address(1));
+        let output = shell.output().await.unwrap();
+        assert!(output.status.success(), "{output:?}");
+    }
+
+    /// Returns once the members have ended.
+    pub async fn kill_all(&self) {
+        (0..self.members).for_each(|member| self.signal(member, Signal::KILL));
+        // A process that has ended, and that nobody has waited for yet, has no command line.
+        let has_ended =
+            |member| std::fs::read(format!("/proc/{}/cmdline", self.pid(member))).unwrap_or_default().is_empty();
+        eventually("the members have ended", async || (0..self.members).all(has_ended)).await;
+    }
+
+    /// Copies the members' files as of one instant, as a snapshot of their disks would.
+    pub async fn back_up(&self) {
+        (0..self.members).for_each(|member| self.signal(member, Signal::STOP));
+        self.shell(&format!("cp -a {} backup", self.server.scheme())).await;
+        (0..self.members).for_each(|member| self.signal(member, Signal::CONT));
+    }
+
+    /// Kills the members, and starts them again on the files of the backup.
+    pub async fn restore(&self) {
+        self.kill_all().await;
+        self.shell(&format!("rm -r {0}; mv backup {0}", self.server.scheme())).await;
+        self.run("revive").await;
     }
 
     /// One of the figures that a member reports, by ZooKeeper's name for it or by etcd's.

@@ -1,13 +1,10 @@
-//! What grows over a long time, and what a full queue takes.
-
-use futures::{StreamExt, stream};
+//! What grows over a long time.
 
 use super::cluster::Cluster;
-use crate::MAX_PAYLOAD_BYTES;
 use crate::config::Server;
-use crate::suite::common::{PATIENCE, eventually};
-use crate::suite::site::{counts, seconds};
-use crate::{Client, ErrorKind, Job, Raw, Settings, Unique};
+use crate::suite::common::PATIENCE;
+use crate::suite::site::counts;
+use crate::{Client, Job, Raw};
 
 on_own_clusters!(long_five_million_messages_leave_everything_flat);
 
@@ -68,58 +65,4 @@ async fn long_five_million_messages_leave_everything_flat(server: Server) {
     }
     let (early, last) = (samples[1], samples[samples.len() - 1]);
     assert!(early.iter().zip(last).all(|(early, last)| last <= early + early / 4 + 8), "{samples:?}");
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "starts ZooKeeper: run scripts/test"]
-async fn long_a_full_queue_fits_a_heap_of_1_gib() {
-    let cluster = Cluster::new(Server::ZooKeeper, 1).start(&[]).await;
-    let queue = Client::connect(cluster.url("session_timeout=30s")).await.unwrap().raw_queue("q").unwrap();
-    let Settings { max_messages, max_bytes, .. } = Settings::default();
-    let remember =
-        |number: u64| queue.publish("").title(&number.to_string()).unique(Unique::For(seconds(3600))).into_future();
-    stream::iter(0..max_messages).map(remember).buffered(4000).for_each(async |outcome| _ = outcome.unwrap()).await;
-    queue.clear_all().await.unwrap();
-    // At its worst: every limit reached, the longest names, and a digest and an index node for each message.
-    let (payload, kind) = (vec![0; (max_bytes / max_messages) as usize], "k".repeat(200));
-    let publish = |number: u64| {
-        queue
-            .publish(&payload)
-            .title(&format!("{number:0200}"))
-            .kind(&kind)
-            .delay(std::time::Duration::from_millis(1))
-            .into_future()
-    };
-    stream::iter(0..max_messages).map(publish).buffered(4000).for_each(async |outcome| _ = outcome.unwrap()).await;
-    assert_eq!(publish(max_messages).await.unwrap_err().kind(), ErrorKind::QueueFull);
-    let promoter = queue.only_kinds(["another"]).unwrap().subscribe().await.unwrap();
-    for fifths in 1..=5 {
-        eventually("more are ready", async || counts(&queue).await.0 >= max_messages * fifths / 5).await;
-    }
-    drop(promoter);
-
-    let pid = std::fs::read_to_string(cluster.pid_file(0)).unwrap();
-    if let Ok(histogram) = std::process::Command::new("jcmd").args([pid.trim(), "GC.class_histogram"]).output() {
-        println!(
-            "objects and bytes alive: {}",
-            String::from_utf8_lossy(&histogram.stdout).lines().last().unwrap_or_default()
-        );
-    }
-    let log =
-        queue.client.worker().handle(&queue, |_| async { Ok(()) }).concurrency(64).run_until_empty().await.unwrap();
-    assert_eq!(log.processed, max_messages);
-}
-
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "long: run scripts/test long_"]
-async fn long_the_largest_payloads_fit_a_heap_of_1_gib() {
-    let cluster = Cluster::new(Server::ZooKeeper, 1).start(&[]).await;
-    let queue = Client::connect(cluster.url("session_timeout=30s")).await.unwrap().raw_queue("q").unwrap();
-    let (payload, count) = (vec![0; MAX_PAYLOAD_BYTES], Settings::default().max_bytes / MAX_PAYLOAD_BYTES as u64);
-    for _ in 0..3 {
-        for outcome in queue.publish_all(std::iter::repeat_n(&payload, count as usize)).await {
-            outcome.unwrap();
-        }
-        assert_eq!(queue.clear_all().await.unwrap(), count);
-    }
 }

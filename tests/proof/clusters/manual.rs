@@ -11,6 +11,10 @@ fn first_block<'a>(page: &'a str, language: &str) -> &'a str {
     page.split(&format!("```{language}\n")).nth(1).unwrap().split("```").next().unwrap()
 }
 
+pub fn way_out_of_the_alarm() -> &'static str {
+    first_block(OPERATIONS, "sh")
+}
+
 #[test]
 fn the_urls_are_valid() {
     for line in [CONFIGURATION, SECURITY].into_iter().flat_map(|page| first_block(page, "text").lines()) {
@@ -22,13 +26,10 @@ fn the_urls_are_valid() {
 #[ignore = "starts etcd: run scripts/test"]
 async fn the_commands_for_etcd_work() {
     let cluster = Cluster::new(Server::Etcd, 1).start(&[]).await;
-    let (mend, admit) = (first_block(OPERATIONS, "sh"), first_block(SECURITY, "sh"));
+    let (mend, admit) = (way_out_of_the_alarm(), first_block(SECURITY, "sh"));
     let script = format!(
         "echo secret > password; etcdctl put any thing\n{mend}{admit}\
          etcdctl user add root:root; etcdctl auth enable; etcdctl --user app:secret put /coordq/key value"
     );
-    let mut shell = tokio::process::Command::new("sh");
-    shell.args(["-ec", &script]).current_dir(&cluster.dir).env("ETCDCTL_ENDPOINTS", cluster.address(1));
-    let output = shell.output().await.unwrap();
-    assert!(output.status.success(), "{output:?}");
+    cluster.shell(&script).await;
 }

@@ -21,14 +21,20 @@ macro_rules! on_own_clusters {
 
 mod cluster;
 mod partition;
+mod reticent;
 mod troupe;
 
+mod alarm;
 mod chaos;
+mod crowds;
 mod endurance;
+mod heap;
 mod logins;
 mod manual;
 mod names;
+mod quorum;
 mod refusals;
+mod restores;
 mod room;
 mod tls;
 mod tokens;

@@ -35,15 +35,15 @@ fn work(queue: &Queue<Raw>) -> (Handled, AbortOnDropHandle<Result<crate::WorkLog
     (handled, AbortOnDropHandle::new(tokio::spawn(worker.run_until(std::future::pending()))))
 }
 
-async fn is_alarmed(cluster: &Cluster) -> bool {
+pub async fn is_alarmed(cluster: &Cluster) -> bool {
     !cluster.etcd(0).await.status().await.unwrap().errors().is_empty()
 }
 
-/// As another user of the cluster, until that much of the quota is in use or the store refuses.
-async fn fill(cluster: &Cluster, percent: usize) {
+/// As another user of the cluster, until so many bytes are in use or the store refuses.
+pub async fn fill(cluster: &Cluster, bytes: usize) {
     let mut etcd = cluster.etcd(0).await;
     loop {
-        let missing = (QUOTA * percent / 100).saturating_sub(etcd.status().await.unwrap().raft_used_db_size() as usize);
+        let missing = bytes.saturating_sub(etcd.status().await.unwrap().raft_used_db_size() as usize);
         for _ in 0..missing.div_ceil(2 * 60_000) {
             if etcd.put("other", vec![0; 60_000], None).await.is_err() {
                 return;
@@ -57,7 +57,7 @@ async fn fill(cluster: &Cluster, percent: usize) {
     }
 }
 
-fn says(outcome: Result<impl std::fmt::Debug>, kind: ErrorKind, cause: &str) {
+pub fn says(outcome: Result<impl std::fmt::Debug>, kind: ErrorKind, cause: &str) {
     let error = outcome.unwrap_err();
     assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");
 }
@@ -65,7 +65,7 @@ fn says(outcome: Result<impl std::fmt::Debug>, kind: ErrorKind, cause: &str) {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts etcd: run scripts/test"]
 async fn publishing_stops_short_of_the_alarm_and_resumes_after_a_compaction() {
-    let (cluster, queue) = small_etcd("quota=16MiB").await;
+    let (cluster, queue) = small_etcd("").await;
     let ((handled, _worker), mut stored) = (work(&queue), HashSet::new());
     for bytes in [256, 100_000] {
         let refusal = loop {
@@ -102,7 +102,7 @@ async fn near_the_quota_nothing_is_claimed_and_what_runs_is_settled() {
     assert!(queue.publish_all(["running", "ready"]).await.iter().all(Result::is_ok));
     let running = queue.poll().await.unwrap().unwrap();
     // Well over, since etcd's figure includes pages that it is about to free.
-    fill(&cluster, 60).await;
+    fill(&cluster, QUOTA * 6 / 10).await;
     tokio::time::sleep(seconds(1)).await;
     says(queue.poll().await, ErrorKind::StoreFull, "over 90%");
     let (handled, _worker) = work(&queue);
@@ -117,7 +117,7 @@ async fn near_the_quota_nothing_is_claimed_and_what_runs_is_settled() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts etcd: run scripts/test"]
 async fn with_compact_it_runs_through_many_times_the_quota() {
-    let (cluster, queue) = small_etcd("quota=16MiB&compact=1h").await;
+    let (cluster, queue) = small_etcd("compact=1h").await;
     let (handled, _worker) = work(&queue);
     for round in 1..=60 {
         queue.publish_all(vec![[0; 2000]; 400]).await.into_iter().for_each(|outcome| _ = outcome.unwrap());
@@ -129,7 +129,7 @@ async fn with_compact_it_runs_through_many_times_the_quota() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts etcd: run scripts/test"]
 async fn history_is_compacted_by_age_only_when_asked_for() {
-    let (cluster, queue) = small_etcd("quota=16MiB").await;
+    let (cluster, queue) = small_etcd("").await;
     queue.publish("a").await.unwrap();
     let mut etcd = cluster.etcd(0).await;
     let mut is_kept = async || etcd.get("any", Some(etcd_client::GetOptions::new().with_revision(1))).await.is_ok();
@@ -144,7 +144,7 @@ async fn an_alarm_that_another_raised_is_named_and_outlasted() {
     let (cluster, queue) = small_etcd("request_timeout=3s").await;
     assert!(queue.publish_all(["running", "ready"]).await.iter().all(Result::is_ok));
     let running = queue.poll().await.unwrap().unwrap();
-    fill(&cluster, 200).await;
+    fill(&cluster, 2 * QUOTA).await;
     eventually("the alarm is raised", async || is_alarmed(&cluster).await).await;
 
     says(running.ack().await, ErrorKind::OutcomeUnknown, "NOSPACE");
@@ -153,8 +153,6 @@ async fn an_alarm_that_another_raised_is_named_and_outlasted() {
         says(queue.publish("refused").await, ErrorKind::StoreFull, "alarm disarm");
         says(queue.poll().await, ErrorKind::StoreFull, "NOSPACE");
         assert_eq!(counts(queue).await, (1, 1, 0));
-        // This is never held back, so the write itself is refused.
-        says(queue.clear(crate::State::Ready).await, ErrorKind::StoreFull, "NOSPACE");
     }
     let (handled, _worker) = work(&newcomer);
 

@@ -1,5 +1,6 @@
 //! A simulated client's end of its connection: a [`Store`] that leaves each request for the world to deal with.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,6 +18,7 @@ use crate::sync::Lock;
 pub struct Link {
     pub outbox: Mutex<Vec<Request>>,
     pub session: watch::Sender<Session>,
+    pub wants_new_session: AtomicBool,
     pub habits: Habits,
     pub request_timeout: Duration,
     pub space: Arc<Mutex<Option<Space>>>,
@@ -25,6 +27,7 @@ pub struct Link {
 pub enum Request {
     Transact { ops: Vec<Op>, then_read: Vec<Path>, reply: oneshot::Sender<Result<Committed, CommitError>> },
     Read { nodes: Vec<Path>, dirs: Vec<Path>, freshness: Freshness, reply: oneshot::Sender<Snapshot> },
+    Count { dirs: Vec<Path>, reply: oneshot::Sender<Vec<usize>> },
     Watch { target: Target, reply: oneshot::Sender<oneshot::Receiver<Vec<Child>>> },
     Stamp { path: Path, age: Duration, reply: oneshot::Sender<bool> },
     Close { reply: oneshot::Sender<()> },
@@ -70,6 +73,10 @@ impl Store for Link {
         self.call(|reply| Request::Read { nodes: nodes.to_vec(), dirs: dirs.to_vec(), freshness, reply }).await?
     }
 
+    async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>> {
+        self.call(|reply| Request::Count { dirs: dirs.to_vec(), reply }).await?
+    }
+
     async fn watch(&self, target: Target) -> Result<Watch> {
         let broken = self.broken();
         let event = self.call(|reply| Request::Watch { target, reply }).await??;
@@ -95,12 +102,20 @@ impl Store for Link {
         Ok(*self.space.locked())
     }
 
+    async fn default_budget(&self) -> Result<Option<u64>> {
+        Ok(self.habits.budget)
+    }
+
     async fn create_root(&self) -> Result<()> {
         Ok(())
     }
 
     fn session(&self) -> watch::Receiver<Session> {
         self.session.subscribe()
+    }
+
+    fn replace_session(&self) {
+        self.wants_new_session.store(true, Relaxed);
     }
 
     async fn close(&self) {

@@ -15,6 +15,10 @@ pub struct Plan {
     pub habits: Habits,
     pub request_timeout: Duration,
     pub bucket_size: u64,
+    /// How many owners are a crowd.
+    pub crowd: usize,
+    /// When in the storm a backup is taken, and when it is restored.
+    pub restore_ms: Option<(u64, u64)>,
     /// The longest that a request or a reply ordinarily takes.
     pub latency_ms: u64,
     pub storm_ms: u64,
@@ -32,6 +36,7 @@ pub struct Habits {
     /// Steps that another guards go unchecked, watches name what was added, and no version is known beforehand.
     pub is_like_etcd: bool,
     pub max_conditions: usize,
+    pub budget: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -83,6 +88,9 @@ impl Plan {
         // A clock that steps forward may start one more message.
         let per_second = (dice.u8(..4) == 0 && !faults.contains(&ClockStep)).then_some(20);
         let (is_limited, max_crashes) = (max_running.or(per_second).is_some(), dice.u32(1..=3));
+        let storm_ms = dice.u64(2000..12_000);
+        let restore_ms = dice.u64(1..storm_ms);
+        let budget = [None, Some(160 << 20), Some(80 << 10)][dice.usize(..3)];
         Self {
             cast,
             script: Script {
@@ -110,11 +118,13 @@ impl Plan {
                 is_limited,
                 max_crashes,
             },
-            habits: Habits { is_like_etcd: dice.bool(), max_conditions: [24, 112][dice.usize(..2)] },
+            habits: Habits { is_like_etcd: dice.bool(), max_conditions: [24, 112][dice.usize(..2)], budget },
             request_timeout: ms([2000, 30_000][dice.usize(..2)]),
             bucket_size: dice.u64(2..=6),
             latency_ms: [1, 4, 12][dice.usize(..3)],
-            storm_ms: dice.u64(2000..12_000),
+            crowd: [1, 3, 64, 64][dice.usize(..4)],
+            restore_ms: (!is_orderly && dice.u8(..6) == 0).then(|| (dice.u64(..restore_ms), restore_ms)),
+            storm_ms,
             mishaps: mishaps.into_iter().filter(|_| dice.bool()).collect(),
             mishap_odds: [5, 15, 60][dice.usize(..3)],
             faults,

@@ -15,6 +15,7 @@ use super::plan::Plan;
 use crate::Client;
 use crate::config::Config;
 use crate::context::Context;
+use crate::crowd::Crowd;
 use crate::env::Env;
 use crate::proof::actors::{Actor, Role};
 use crate::proof::history::{self, Event};
@@ -96,6 +97,7 @@ impl Process {
         let ctx = Context {
             env: clock.clone(),
             bucket_size: plan.bucket_size,
+            crowd: Crowd::new(plan.crowd, 1),
             quarantine: Arc::default(),
             ..Context::new(link, config, String::new())
         };

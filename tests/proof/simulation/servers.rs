@@ -20,6 +20,7 @@ pub struct Leader {
     pub server: MemoryServer,
     /// Each commit with its time, for the followers.
     log: Vec<(u64, Vec<Op>, u64)>,
+    pub last_commit: u64,
     /// How many nodes each message has.
     places: BTreeMap<Uid, i32>,
     /// When the claims under a rate were made.
@@ -49,6 +50,7 @@ impl Leader {
         Self {
             server: MemoryServer::new(),
             log: Vec::new(),
+            last_commit: 0,
             places: BTreeMap::new(),
             starts: Vec::new(),
             news: Vec::new(),
@@ -59,11 +61,22 @@ impl Leader {
         self.log.len()
     }
 
+    /// The leader as it was after so many commits.
+    pub fn as_of(&self, position: usize) -> Self {
+        let mut earlier = Self::new();
+        for (at_ms, ops, session) in &self.log[..position] {
+            earlier.commit(ops.clone(), *session, *at_ms);
+        }
+        earlier.news.clone_from(&self.news);
+        earlier
+    }
+
     pub fn commit(&mut self, ops: Vec<Op>, session: u64, now_ms: u64) -> Option<Committed> {
         let committed = self.server.commit(&ops, session)?;
         self.audit(&ops);
         self.audit_claim(&ops, now_ms);
         self.log.push((now_ms, ops, session));
+        self.last_commit = committed.number;
         Some(committed)
     }
 

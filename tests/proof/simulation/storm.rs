@@ -51,8 +51,21 @@ impl World {
         self.is_stormy = true;
         self.plan.cast.clone().into_iter().for_each(|role| _ = self.start(role));
         self.strike_now_and_then();
+        if let Some((backup_ms, restore_ms)) = self.plan.restore_ms {
+            self.after(backup_ms, move |world| world.back_up_and_restore_after(restore_ms - backup_ms));
+        }
         self.run(self.plan.storm_ms, |_| false);
         self.is_stormy = false;
+    }
+
+    fn back_up_and_restore_after(&mut self, delay_ms: u64) {
+        let (position, sessions) = (self.leader.position(), self.sessions.clone());
+        self.after(delay_ms, move |world| {
+            let length_ms = [50, 1000, 5000][world.dice.usize(..3)];
+            world.down_until_ms = world.down_until_ms.max(world.now_ms + length_ms);
+            world.disturb(EVERYONE, length_ms);
+            world.restore(position, sessions);
+        });
     }
 
     fn calm(&mut self) {
@@ -163,7 +176,7 @@ impl World {
             Fault::SpuriousWatches => self.seats[seat].follower.fire_all(),
             Fault::FullStore => {
                 let used = [75, 95][self.dice.usize(..2)] << 20;
-                *self.space.locked() = Some(Space { used, quota: 100 << 20, is_alarmed: false });
+                *self.space.locked() = Some(Space::known(used, 100 << 20));
                 self.after(length_ms, |world| *world.space.locked() = None);
             }
         }

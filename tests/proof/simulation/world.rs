@@ -3,6 +3,7 @@
 //! All processes run for the same short stretch, one after another, and then the world deals with what they sent.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -40,6 +41,8 @@ pub struct World {
     /// The first path of the latest write, and its time.
     pub last_write: (String, u64),
     agenda: BTreeMap<(u64, u64), Action>,
+    /// How often the store has been restored. No request or reply outlives that.
+    era: u32,
     /// Numbers processes, sessions and actions.
     serial: u64,
 }
@@ -55,6 +58,8 @@ pub struct Connection {
     pub cut_until_ms: u64,
     /// How much of the log the replies so far have reflected.
     seen: usize,
+    /// The era in which it was last connected.
+    era: u32,
 }
 
 /// Who sent a request, as things were then.
@@ -64,6 +69,7 @@ struct Sender {
     process: history::Process,
     session: u64,
     seen: usize,
+    era: u32,
     mishap: Option<Mishap>,
 }
 
@@ -84,6 +90,7 @@ impl World {
             longest_listing: 0,
             last_write: Default::default(),
             agenda: BTreeMap::new(),
+            era: 0,
             serial: 0,
         }
     }
@@ -107,13 +114,15 @@ impl World {
         let link = Arc::new(Link {
             outbox: Mutex::default(),
             session: watch::Sender::new(Session { timeout: self.plan.terms.session_timeout, ..Session::default() }),
+            wants_new_session: false.into(),
             habits: self.plan.habits,
             request_timeout: self.plan.request_timeout,
             space: self.space.clone(),
         });
         let (id, dice, journal) = (self.next_serial() as u32, self.dice.fork(), self.journal.clone());
         let birth = Birth { id, role, now_ms: self.now_ms, plan: &self.plan, link: link.clone(), journal, dice };
-        let occupant = Some((Process::start(birth), Connection { link, session: 0, cut_until_ms: 0, seen: 0 }));
+        let connection = Connection { link, session: 0, cut_until_ms: 0, seen: 0, era: self.era };
+        let occupant = Some((Process::start(birth), connection));
         let seat = self.seats.iter().position(|seat| seat.occupant.is_none()).unwrap_or_else(|| {
             self.seats.push(Seat { follower: Follower::new(), occupant: None });
             self.seats.len() - 1
@@ -130,6 +139,13 @@ impl World {
         if self.is_stormy {
             self.after(delay_ms, move |world| _ = world.is_stormy.then(|| world.start(role)));
         }
+    }
+
+    /// Replaces the store with what it was after so many commits, when those `sessions` were open.
+    pub fn restore(&mut self, position: usize, sessions: BTreeMap<u64, u64>) {
+        (self.leader, self.sessions, self.era) = (self.leader.as_of(position), sessions, self.era + 1);
+        self.seats.iter_mut().for_each(|seat| seat.follower = Follower::new());
+        self.record(EVERYONE, What::Restored { last_commit: self.leader.last_commit });
     }
 
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
@@ -203,11 +219,24 @@ impl World {
             }
             return;
         }
+        let is_restored = std::mem::replace(&mut connection.era, self.era) != self.era;
+        if is_restored && connection.seen > self.leader.position() {
+            // etcd shows the client a revision below one that it has seen. ZooKeeper turns such a client away.
+            match self.plan.habits.is_like_etcd {
+                true => session.send_modify(|session| session.rollbacks += 1),
+                false => connection.session = 0,
+            }
+            connection.seen = self.leader.position();
+        }
+        if connection.link.wants_new_session.swap(false, Relaxed) && self.sessions.remove(&connection.session).is_some()
+        {
+            self.leader.end_session(connection.session, now_ms);
+        }
         let heard_ms = self.sessions.get(&connection.session).copied();
         if heard_ms.is_none() {
             connection.session = fresh;
         }
-        let is_new_link = trouble.is_some() || heard_ms.is_none();
+        let is_new_link = trouble.is_some() || heard_ms.is_none() || is_restored;
         if is_new_link || heard_ms.is_some_and(|heard_ms| now_ms >= heard_ms + timeout.as_millis() as u64 / 8) {
             self.sessions.insert(connection.session, now_ms);
             session.send_modify(|session| {
@@ -238,8 +267,8 @@ impl World {
 
     fn collect(&mut self, seat: usize) {
         let Some((process, connection)) = &self.seats[seat].occupant else { return };
-        let sender =
-            Sender { seat, process: process.id, session: connection.session, seen: connection.seen, mishap: None };
+        let Connection { session, seen, era, .. } = *connection;
+        let sender = Sender { seat, process: process.id, session, seen, era, mishap: None };
         let (has_ended, requests) = (process.has_ended(), std::mem::take(&mut *connection.link.outbox.locked()));
         for mut request in requests {
             let is_write = matches!(request, Request::Transact { .. });
@@ -293,6 +322,9 @@ impl World {
     }
 
     fn serve(&mut self, sender: Sender, request: Request) {
+        if sender.era != self.era {
+            return;
+        }
         let (now_ms, head) = (self.now_ms, self.leader.position());
         let follower = &mut self.seats[sender.seat].follower;
         match request {
@@ -326,6 +358,12 @@ impl World {
                 self.longest_listing = buckets.map(|(_, names)| names.len()).fold(self.longest_listing, usize::max);
                 self.answer(sender, position, reply, snapshot);
             }
+            Request::Count { dirs, reply } => {
+                follower.catch_up(&self.leader, sender.seen, now_ms);
+                let counts = dirs.iter().map(|dir| follower.server.tree.count(dir)).collect();
+                let position = follower.position();
+                self.answer(sender, position, reply, counts);
+            }
             Request::Watch { target, reply } => {
                 follower.catch_up(&self.leader, sender.seen, now_ms);
                 let (event, position) = (follower.watch(target, self.plan.habits.is_like_etcd), follower.position());
@@ -353,6 +391,7 @@ impl World {
         self.after(delay_ms, move |world| {
             if let Some((process, connection)) = &mut world.seats[sender.seat].occupant
                 && process.id == sender.process
+                && world.era == sender.era
                 && reply.send(value).is_ok()
             {
                 connection.seen = connection.seen.max(position);

@@ -58,7 +58,7 @@ async fn in_turn<T>(count: usize, step: impl AsyncFn() -> coordq::Result<T>) -> 
 }
 
 async fn one_by_one(load: &Load<'_>) -> Result<Figures> {
-    let (queue, few) = (load.queue(), load.messages().min(FEW));
+    let (queue, few) = (load.queue(), load.messages.min(FEW));
     let (alone, mut figures) = (in_tasks(load, 1, 2 * few).await?, Figures::new());
     let poll = async || try_join_all(queue.poll().await?.map(|delivery| delivery.ack())).await;
     let transact = async || {
@@ -69,14 +69,14 @@ async fn one_by_one(load: &Load<'_>) -> Result<Figures> {
     figures.push(("publish_1_task_per_s", alone));
     figures.push(("poll_per_s", in_turn(few, poll).await?));
     figures.push(("poll_transact_per_s", in_turn(few, transact).await?));
-    figures.push(("publish_64_tasks_per_s", in_tasks(load, TASKS, load.messages()).await?));
-    let (start, subscription) = (Instant::now(), queue.subscribe().limit(load.messages() as u64).await?);
+    figures.push(("publish_64_tasks_per_s", in_tasks(load, TASKS, load.messages).await?));
+    let (start, subscription) = (Instant::now(), queue.subscribe().limit(load.messages as u64).await?);
     subscription
         .map_ok(|delivery| delivery.ack())
         .try_buffered(2 * load.messages_per_call())
         .try_collect::<()>()
         .await?;
-    figures.push(("subscribe_per_s", per_second(load.messages(), start)));
+    figures.push(("subscribe_per_s", per_second(load.messages, start)));
     Ok(figures)
 }
 
@@ -85,9 +85,9 @@ async fn round<P: IntoFuture<Output = coordq::Result<T>>, T>(
     load: &Load<'_>,
     publish: impl Fn(usize) -> P,
 ) -> Result<[f64; 2]> {
-    let (start, calls) = (Instant::now(), (0..load.messages()).map(|number| publish(number).into_future()));
+    let (start, calls) = (Instant::now(), (0..load.messages).map(|number| publish(number).into_future()));
     stream::iter(calls).buffered(2 * load.messages_per_call()).try_for_each(|_| ready(Ok(()))).await?;
-    Ok([per_second(load.messages(), start), load.drain().await?.0])
+    Ok([per_second(load.messages, start), load.drain().await?.0])
 }
 
 async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
@@ -97,7 +97,7 @@ async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
     topic.bind(queue).await?;
     let [fanned, plain] = round(load, |_| topic.publish(payload)).await?;
     // Far enough ahead for all to be published first, even at a quarter of the plain rate.
-    let due = SystemTime::now() + Duration::from_secs_f64(2.0 + 4.0 * load.messages() as f64 / publish_per_s);
+    let due = SystemTime::now() + Duration::from_secs_f64(2.0 + 4.0 * load.messages as f64 / publish_per_s);
     let delayed = load.publish(Some(due)).await?;
     sleep(due.duration_since(SystemTime::now()).map_err(|_| Exit::failed("some were due before all were published"))?)
         .await;
@@ -116,7 +116,7 @@ async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
 
 /// At most this long from the end of a frozen consumer's grace until the last of its locks is released.
 async fn recovery(load: &Load<'_>, url: &str) -> Result<Duration> {
-    let (queue, count) = (load.queue(), load.messages().min(MAX_ORPHANS));
+    let (queue, count) = (load.queue(), load.messages.min(MAX_ORPHANS));
     queue
         .publish_all(std::iter::repeat_n(&load.payload[..], count))
         .await

@@ -17,6 +17,7 @@ const MESSAGES_PER_CALL: usize = 4096;
 
 pub struct Load<'a> {
     pub args: &'a Args,
+    pub messages: usize,
     pub clients: Vec<Client>,
     /// All of them, through each client.
     pub queues: Vec<Vec<Queue<Raw>>>,
@@ -28,10 +29,6 @@ pub fn per_second(count: usize, start: Instant) -> f64 {
 }
 
 impl Load<'_> {
-    pub fn messages(&self) -> usize {
-        self.args.messages as usize
-    }
-
     pub fn queue(&self) -> &Queue<Raw> {
         &self.queues[0][0]
     }
@@ -42,7 +39,7 @@ impl Load<'_> {
 
     /// The calls are dealt out to the publishers and the queues. Returns the rate.
     pub async fn publish(&self, due: Option<SystemTime>) -> Result<f64> {
-        let (start, total) = (Instant::now(), self.messages());
+        let (start, total) = (Instant::now(), self.messages);
         let (publishers, queues) = (usize::from(self.args.publishers), usize::from(self.args.queues));
         let per_call = self.messages_per_call().min(total.div_ceil(publishers.max(queues)));
         let call = |(number, sent): (usize, usize)| {
@@ -79,7 +76,7 @@ impl Load<'_> {
 
     pub async fn drain(&self) -> Result<(f64, Vec<WorkLog>)> {
         let (start, done, rest) = (Instant::now(), CancellationToken::new(), self.args.handler);
-        let (left, all_started) = (Arc::new(AtomicUsize::new(self.messages())), done.clone());
+        let (left, all_started) = (Arc::new(AtomicUsize::new(self.messages)), done.clone());
         let handler = move |_| {
             if left.fetch_sub(1, Ordering::Relaxed) == 1 {
                 all_started.cancel();
@@ -92,13 +89,13 @@ impl Load<'_> {
             }
         };
         let logs = self.work(handler, &done).await?;
-        let rate = per_second(self.messages(), start);
+        let rate = per_second(self.messages, start);
         let (handled, mut left) = (logs.iter().map(|log| log.processed).sum::<u64>(), 0);
         for queue in &self.queues[0] {
             left += queue.stats().await.map(|stats| stats.ready + stats.running)?;
         }
-        if handled != self.messages() as u64 || left > 0 {
-            let total = self.messages();
+        if handled != self.messages as u64 || left > 0 {
+            let total = self.messages;
             return Err(Exit::failed(format_args!("of {total} messages, {handled} were handled and {left} are left")));
         }
         Ok((rate, logs))

@@ -6,7 +6,7 @@ mod waking;
 
 use std::time::{Duration, SystemTime};
 
-use coordq::{Client, MAX_PAYLOAD_BYTES};
+use coordq::{Budget, Client, MAX_PAYLOAD_BYTES};
 use futures::future::{join_all, try_join_all};
 
 use self::load::Load;
@@ -60,7 +60,8 @@ impl Args {
         let names = Vec::from_iter((0..self.queues).map(name));
         let open = |client: &Client| names.iter().map(|name| client.raw_queue(name)).collect();
         let queues = clients.iter().map(open).collect::<coordq::Result<_>>()?;
-        let load = Load { args: self, clients, queues, payload: vec![b'x'; self.bytes as usize] };
+        let messages = self.messages_within_budget(&clients[0]).await?;
+        let load = Load { args: self, messages, clients, queues, payload: vec![b'x'; self.bytes as usize] };
         let measured = tokio::select! {
             biased;
             () = crate::signal::shutdown_signal() => Err(Exit::interrupted()),
@@ -73,6 +74,23 @@ impl Args {
         let closed: coordq::Result<()> = join_all(load.clients.iter().map(Client::close)).await.into_iter().collect();
         report(&measured?, output).await?;
         Ok(tidied.and(closed)?)
+    }
+
+    /// The budget protects the servers, so a benchmark keeps to it like any other publisher.
+    async fn messages_within_budget(&self, client: &Client) -> Result<usize> {
+        let Budget { max_bytes: Some(limit), used, .. } = client.budget().await? else {
+            return Ok(self.messages as usize);
+        };
+        // With the nodes of a message that uses any one feature.
+        let (bytes, free) = (u64::from(self.bytes), limit.saturating_sub(used));
+        let each = bytes + bytes / 8 + if self.all || bytes > 1024 { 1200 } else { 500 };
+        let fitting = (free / each).max(1);
+        if fitting < self.messages.into() {
+            crate::log::say(format_args!(
+                "timing only {fitting} messages, since the root's budget has no room for more; `coordq config max_bytes=SIZE` raises it"
+            ));
+        }
+        Ok(fitting.min(self.messages.into()) as usize)
     }
 
     async fn measure(&self, load: &Load<'_>, url: &str) -> Result<Figures> {

@@ -1,0 +1,66 @@
+//! When a root has so many clients that what each of them does must stop growing with their number.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::error::Result;
+use crate::layout;
+use crate::store::Store;
+use crate::sync::Lock;
+
+/// How long a count of the open lanes is good for.
+const COUNT_LASTS: Duration = Duration::from_secs(1);
+
+pub(crate) struct Crowd {
+    /// More owners than this are a crowd. Tests make it tiny.
+    pub owners: usize,
+    /// How many consumers look for dead owners in a crowd.
+    pub lookouts: usize,
+    /// How many owners there were at the last look, or `usize::MAX` before the first.
+    last_owners: AtomicUsize,
+    /// When the open lanes were last counted, and how many there were.
+    open_lanes: Mutex<Option<(Instant, usize)>>,
+}
+
+impl Default for Crowd {
+    fn default() -> Self {
+        // Enough lookouts that some are left when a worker's whole machine dies.
+        Self::new(64, 4)
+    }
+}
+
+impl Crowd {
+    pub(crate) fn new(owners: usize, lookouts: usize) -> Self {
+        Self { owners, lookouts, last_owners: AtomicUsize::new(usize::MAX), open_lanes: Mutex::default() }
+    }
+
+    pub(crate) fn note_owners(&self, count: usize) {
+        self.last_owners.store(count, Relaxed);
+    }
+
+    pub(crate) fn last_owners(&self) -> usize {
+        self.last_owners.load(Relaxed)
+    }
+
+    /// Whether the last look found no crowd.
+    pub(crate) fn was_absent(&self) -> bool {
+        self.last_owners() <= self.owners
+    }
+
+    /// Whether lanes that have gone quiet should hand in their counts.
+    pub(crate) async fn has_many_open_lanes(&self, store: &(dyn Store + 'static)) -> Result<bool> {
+        let known = self.open_lanes.locked().filter(|(counted, _)| counted.elapsed() < COUNT_LASTS);
+        let count = match known {
+            Some((_, count)) => count,
+            None => {
+                let [count] = store.counts([layout::open_lanes()]).await?;
+                *self.open_lanes.locked() = Some((Instant::now(), count));
+                count
+            }
+        };
+        Ok(count > self.owners / 2)
+    }
+}

@@ -1,0 +1,52 @@
+//! Noticing that the store has been rolled back. Only an owner writes its own nodes, so one that is older than the owner
+//! left it has come from a backup.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+
+use super::record::OwnerRecord;
+use crate::codec;
+use crate::error::Result;
+use crate::store::{Freshness, Path, Store};
+use crate::sync::Lock;
+use crate::token::OwnerId;
+
+#[derive(Default)]
+pub(super) struct Witness {
+    /// The lane that committed last, and the number of that commit.
+    newest: Mutex<Option<(Path, u64)>>,
+    has_found_rollback: AtomicBool,
+}
+
+impl Witness {
+    pub(super) fn note(&self, lane: &Path, commit: u64) {
+        let mut newest = self.newest.locked();
+        if newest.as_ref().is_none_or(|&(_, known)| known < commit) {
+            *newest = Some((lane.clone(), commit));
+        }
+    }
+
+    pub(super) fn note_rollback(&self) {
+        self.has_found_rollback.store(true, SeqCst);
+    }
+
+    pub(super) fn has_found_rollback(&self) -> bool {
+        self.has_found_rollback.load(SeqCst)
+    }
+
+    /// `revision` is the one at which the owner last wrote its record.
+    pub(super) async fn finds_rollback(
+        &self,
+        store: &(dyn Store + 'static),
+        owner: OwnerId,
+        revision: u64,
+    ) -> Result<bool> {
+        let (lane, commit) = self.newest.locked().clone().unwrap_or((owner.lane(0), 0));
+        let ([record, lane], []) = store.view([owner.record(), lane], [], Freshness::Monotonic).await?;
+        let record = record.and_then(|node| codec::decode::<OwnerRecord>(&owner.record(), &node).ok());
+        if record.is_some_and(|record| record.revision < revision) || lane.is_some_and(|lane| lane.commit < commit) {
+            self.note_rollback();
+        }
+        Ok(self.has_found_rollback())
+    }
+}

@@ -1,0 +1,75 @@
+//! Ten thousand clients, each with a connection of its own.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::{StreamExt, stream};
+
+use super::cluster::Cluster;
+use crate::config::{Config, Server};
+use crate::context::Context;
+use crate::suite::common::eventually;
+use crate::suite::faulty::Faulty;
+use crate::suite::site::counts;
+use crate::{Client, layout, store};
+
+on_own_clusters!(long_ten_thousand_clients_alive_or_dead_stop_nothing);
+
+const CLIENTS: usize = 10_000;
+
+/// Prints the median time that a new client takes to connect, do one thing and close, as a command does.
+async fn time_commands(url: &str, among: &str) {
+    const RUNS: usize = 15;
+    let mut times = [Vec::new(), Vec::new()];
+    for run in 0..2 * RUNS {
+        let (started, client) = (Instant::now(), Client::connect(url).await.unwrap());
+        let queue = client.raw_queue("timed").unwrap();
+        match run % 2 {
+            0 => drop(queue.publish("").await.unwrap()),
+            _ => drop(queue.stats().await.unwrap()),
+        }
+        client.close().await.unwrap();
+        times[run % 2].push(started.elapsed());
+    }
+    let [publish, stats]: [Duration; 2] = times.map(|mut times| *times.select_nth_unstable(RUNS / 2).1);
+    println!("among {among}: a publish takes {publish:.1?}, and stats {stats:.1?}");
+}
+
+async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Nofile);
+    rustix::process::setrlimit(
+        rustix::process::Resource::Nofile,
+        rustix::process::Rlimit { current: limit.maximum, ..limit },
+    )
+    .unwrap();
+    let cluster = Cluster::new(server, 1).start(&[]).await;
+    // The longest root, which makes every request its largest.
+    let url = cluster.url("session_timeout=60s").replace("/app/queues", &format!("/{}", "r".repeat(199)));
+    let start = async |_| {
+        let config = Config::parse(&url).unwrap();
+        let connection = Arc::new(Faulty::new(store::open(&config).await.unwrap()));
+        let client = Client::start(Context::new(connection.clone(), config, "tester".into()));
+        client.raw_queue("q").unwrap().publish("").await.unwrap();
+        (client, connection)
+    };
+    let mut crowd: Vec<_> = stream::iter(0..10).then(start).collect().await;
+    time_commands(&url, "10 clients").await;
+    crowd.extend(stream::iter(10..CLIENTS).map(start).buffer_unordered(8).collect::<Vec<_>>().await);
+    time_commands(&url, "10,000 clients").await;
+    let queue = Client::connect(&url).await.unwrap().raw_queue("q").unwrap();
+    assert_eq!((counts(&queue).await.0, queue.client.workers().await.unwrap().len()), (CLIENTS as u64, CLIENTS));
+    assert!(queue.client.audit().await.unwrap().is_empty());
+
+    crowd.iter().for_each(|(_, connection)| connection.go_dead());
+    stream::iter(crowd).for_each_concurrent(16, async |(_, connection)| connection.kill().await).await;
+    time_commands(&url, "10,000 dead clients").await;
+    assert_eq!(counts(&queue).await.0, CLIENTS as u64);
+    let started = Instant::now();
+    queue.publish("").await.unwrap();
+    for left in (0..10).rev().map(|tenths| 1 + CLIENTS * tenths / 10) {
+        let owners = async || queue.client.engine.ctx.store.counts([layout::owners()]).await.unwrap()[0];
+        eventually("a publisher removes the dead", async || owners().await <= left).await;
+    }
+    println!("one publisher removed them in {:.0?}", started.elapsed());
+    assert_eq!(counts(&queue).await.0, CLIENTS as u64 + 1);
+}

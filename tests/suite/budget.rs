@@ -1,0 +1,120 @@
+//! The budget of the whole root.
+
+use futures::future::join_all;
+
+use super::common::eventually;
+use super::moving::import;
+use super::site::{Kind, Site, close, drain, info, next, publish_numbers};
+use crate::{Budget, ErrorKind, Queue, Raw, Result};
+
+on_every_store!(
+    all_queues_together_stay_within_the_budget_until_it_is_raised,
+    many_publishers_at_once_hardly_pass_the_budget,
+    a_root_over_its_budget_refuses_every_way_in_and_still_drains,
+    over_the_budget_failures_keep_less_and_completions_make_way,
+);
+
+const BUDGET: u64 = 1 << 20;
+
+fn assert_refused(outcome: Result<impl std::fmt::Debug>) {
+    let error = outcome.unwrap_err();
+    assert!(
+        error.kind() == ErrorKind::StoreFull && error.to_string().contains("`coordq config max_bytes="),
+        "{error:?}"
+    );
+}
+
+/// Publishes until the budget refuses, and returns how many messages were stored.
+async fn fill(queue: &Queue<Raw>) -> usize {
+    let mut stored = 0;
+    loop {
+        let outcomes = queue.publish_all([[0; 500]; 100]).await;
+        stored += outcomes.iter().flatten().count();
+        if let Some(refusal) = outcomes.into_iter().find(Result::is_err) {
+            assert_refused(refusal);
+            return stored;
+        }
+    }
+}
+
+async fn all_queues_together_stay_within_the_budget_until_it_is_raised(site: Site) {
+    let (client, operator) = (site.client().await, site.client().await);
+    let usual = operator.budget().await.unwrap();
+    assert_eq!(
+        usual,
+        Budget { max_bytes: (site.kind == Kind::ZooKeeper).then_some(160 << 20), is_default: true, used: 0 }
+    );
+    assert_eq!(operator.set_budget(Some(1000)).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    operator.set_budget(Some(BUDGET)).await.unwrap();
+
+    let [first, second] = ["first", "second"].map(|name| client.raw_queue(name).unwrap());
+    publish_numbers(&first, 0..300).await;
+    assert!(fill(&second).await > 800);
+    let used = operator.budget().await.unwrap().used;
+    assert!((BUDGET - 1000..=BUDGET).contains(&used), "{used}");
+
+    assert_eq!(drain(&first).await.len(), 300);
+    assert!(fill(&second).await > 100, "one queue can use the room that another has given up");
+    operator.set_budget(Some(2 * BUDGET)).await.unwrap();
+    eventually("the publisher goes by the new budget", async || first.publish([0; 5000]).await.is_ok()).await;
+    operator.set_budget(None).await.unwrap();
+    assert_eq!(operator.budget().await.unwrap().max_bytes, usual.max_bytes);
+}
+
+async fn many_publishers_at_once_hardly_pass_the_budget(site: Site) {
+    let clients = join_all((0..8).map(|_| site.client())).await;
+    clients[0].set_budget(Some(4 * BUDGET)).await.unwrap();
+    let queue_of = |(number, client): (usize, &crate::Client)| client.raw_queue(&format!("q{}", number % 4)).unwrap();
+    let queues = Vec::from_iter(clients.iter().enumerate().map(queue_of));
+    join_all(queues.iter().map(fill)).await;
+    let used = site.client().await.budget().await.unwrap().used;
+    assert!((4 * BUDGET * 9 / 10..4 * BUDGET * 11 / 10).contains(&used), "{used}");
+}
+
+async fn a_root_over_its_budget_refuses_every_way_in_and_still_drains(site: Site) {
+    let earlier = site.queue().await;
+    earlier.publish("titled").title("t").await.unwrap();
+    publish_numbers(&earlier, 0..500).await;
+    earlier.client.topic::<Raw>("topic").unwrap().bind(&earlier).await.unwrap();
+    earlier.client.set_budget(Some(BUDGET / 8)).await.unwrap();
+    close(&earlier).await;
+
+    let queue = site.queue().await;
+    let (client, mut transaction) = (&queue.client, queue.client.transaction());
+    transaction.publish(queue.publish("x"));
+    assert_refused(queue.publish("x").await);
+    assert_refused(transaction.commit().await);
+    assert_refused(client.topic::<Raw>("topic").unwrap().publish("x").await);
+    assert_refused(queue.publish_all(["part"]).then(queue.publish("child")).await);
+    assert_refused(import(&queue, &[r#"{"payload": "x"}"#]).await);
+    assert_refused(client.raw_queue("new").unwrap().publish("x").await);
+    assert_eq!(client.queue_names().await.unwrap(), ["q"]);
+    assert!(queue.publish("again").title("t").await.unwrap().is_duplicate());
+
+    assert_eq!(drain(&queue).await.len(), 501);
+    queue.publish("x").await.unwrap();
+}
+
+async fn over_the_budget_failures_keep_less_and_completions_make_way(site: Site) {
+    let queue = site.queue().await;
+    queue.client.set_budget(Some(4 * BUDGET)).await.unwrap();
+    queue.configure(|settings| settings.keep_completed = true).await.unwrap();
+    let (stored, error) = (fill(&queue).await, "e".repeat(1000));
+    let (mut subscription, mut last) = (queue.subscribe().await.unwrap(), None);
+    // Enough that the consumer is all but sure to look at the budget.
+    for _ in 0..4 {
+        next(&mut subscription).await.ack_with(Raw::from(vec![0; 300_000])).await.unwrap();
+    }
+    eventually("the results have made way", async || queue.stats().await.unwrap().kept == 0).await;
+    subscription.unsubscribe().await.unwrap();
+    fill(&queue).await;
+
+    let mut subscription = queue.subscribe().await.unwrap();
+    for _ in 4..stored {
+        let delivery = next(&mut subscription).await;
+        last = Some(delivery.id());
+        drop(delivery.reject(&error));
+    }
+    eventually("all have failed", async || queue.stats().await.unwrap().dead == stored as u64 - 4).await;
+    assert!(info(&queue, last.unwrap()).await.errors[0].text.len() <= 128);
+}

@@ -1,0 +1,123 @@
+//! Roots with very many clients, alive or dead.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use futures::{StreamExt, stream};
+use tokio::time::sleep;
+
+use super::common::eventually;
+use super::faulty::Faulty;
+use super::site::{Kind, Site, counts, next, publish_numbers, seconds};
+use crate::{Client, layout};
+
+on_every_store!(
+    a_publish_and_stats_read_no_more_in_a_crowd,
+    dead_publishers_are_removed_with_no_consumer_about,
+    in_a_crowd_a_few_consumers_recover_the_dead,
+);
+
+const CLIENTS_PER_SESSION: usize = 50;
+
+/// Clients that have each published one message, and the sessions that they share.
+struct Publishers {
+    clients: Vec<Client>,
+    sessions: Vec<Arc<Faulty>>,
+}
+
+impl Publishers {
+    async fn start(site: &Site, count: usize) -> Self {
+        let mut sessions = Vec::new();
+        for _ in 0..count.div_ceil(CLIENTS_PER_SESSION) {
+            sessions.push(Arc::new(Faulty::new(site.session().await)));
+        }
+        let start = async |number: usize| {
+            let client = site.client_on(sessions[number / CLIENTS_PER_SESSION].clone(), "orphan_grace=1s");
+            client.raw_queue("q").unwrap().publish("").await.unwrap();
+            client
+        };
+        Self { clients: stream::iter(0..count).map(start).buffer_unordered(8).collect().await, sessions }
+    }
+
+    async fn kill(self) {
+        for session in &self.sessions {
+            session.kill().await;
+        }
+        drop(self.clients);
+    }
+}
+
+/// The requests that a new client makes for one publish and `stats`, and the nodes that they read or list.
+async fn cost(site: &Site) -> [usize; 2] {
+    let rig = site.rig("").await;
+    rig.queue().publish("").await.unwrap();
+    rig.queue().stats().await.unwrap();
+    let cost = [rig.faults.reads.load(SeqCst) + rig.faults.writes.load(SeqCst), rig.faults.nodes_read.load(SeqCst)];
+    rig.client.close().await.unwrap();
+    cost
+}
+
+async fn owners(site: &Site) -> usize {
+    site.children(&layout::owners()).await.len()
+}
+
+async fn a_publish_and_stats_read_no_more_in_a_crowd(site: Site) {
+    let (few, count) = (Publishers::start(&site, 10).await, if site.kind == Kind::Memory { 2000 } else { 300 });
+    let (with_few, many) = (cost(&site).await, Publishers::start(&site, count - 10).await);
+    eventually("the lanes have handed in their counts", async || {
+        site.children(&layout::open_lanes()).await.len() <= 32
+    })
+    .await;
+    let with_many = cost(&site).await;
+    assert!(with_many.iter().zip(with_few).all(|(many, few)| *many <= 3 * few), "{with_many:?}, {with_few:?}");
+    assert_eq!(counts(&site.queue().await).await, (count as u64 + 2, 0, 0));
+
+    tokio::join!(few.kill(), many.kill());
+    assert_eq!(counts(&site.queue().await).await, (count as u64 + 2, 0, 0));
+}
+
+async fn dead_publishers_are_removed_with_no_consumer_about(site: Site) {
+    Publishers::start(&site, 150).await.kill().await;
+    // Commands that publish one message each and end.
+    let mut published = 150;
+    let mut publish_once = async || {
+        published += 1;
+        cost(&site).await;
+    };
+    eventually("the crowd is gone", async || {
+        publish_once().await;
+        owners(&site).await <= 64
+    })
+    .await;
+    eventually("the last are gone too", async || {
+        sleep(seconds(1) / 10).await;
+        publish_once().await;
+        owners(&site).await == 0
+    })
+    .await;
+    let queue = site.queue().await;
+    assert_eq!(queue.clear_all().await.unwrap(), published);
+    queue.client.close().await.unwrap();
+    site.assert_tidy().await;
+}
+
+async fn in_a_crowd_a_few_consumers_recover_the_dead(site: Site) {
+    let _crowd = Publishers::start(&site, 70).await;
+    let (queue, rig) = (site.client().await.raw_queue("jobs").unwrap(), site.rig("orphan_grace=0s").await);
+    publish_numbers(&queue, 0..1).await;
+    let held = rig.client.raw_queue("jobs").unwrap().poll().await.unwrap().unwrap();
+    let mut subscriptions = Vec::new();
+    for number in 1..=12 {
+        subscriptions.push(site.client().await.raw_queue("idle").unwrap().subscribe().await.unwrap());
+        let are_posted = async || site.children(&layout::lookouts()).await.len() >= number.min(4);
+        eventually("the first few are lookouts", are_posted).await;
+    }
+    let mut subscription = queue.subscribe().await.unwrap();
+    assert_eq!(site.children(&layout::lookouts()).await.len(), 4);
+    // Every lookout leaves, so others must step in.
+    for lookout in subscriptions.drain(..4) {
+        lookout.unsubscribe().await.unwrap();
+    }
+    rig.faults.kill().await;
+    assert_eq!(next(&mut subscription).await.id(), held.id());
+}
