@@ -7,6 +7,7 @@ use crate::common::eventually;
 use crate::shell::Shell;
 
 on_servers!(
+    config_with_no_queue_shows_and_sets_the_budget_of_the_root,
     stats_can_be_watched_and_workers_listed,
     messages_are_retried_and_deleted_by_filters,
     a_mistyped_queue_gets_a_suggestion_and_is_not_made,
@@ -218,4 +219,23 @@ async fn only_a_terminal_gets_colour_progress_and_escapes(shell: Shell) {
     let slowly = "(echo a; sleep 3) | coordq publish q --lines > ids";
     assert!(on_terminal(&format!("stty cols 80; {slowly}")).await.contains("lines published"));
     assert_eq!(shell.run(slowly).await.stderr, "");
+}
+
+async fn config_with_no_queue_shows_and_sets_the_budget_of_the_root(shell: Shell) {
+    let usual = if shell.scheme() == "zk" { "167772160" } else { "none" };
+    assert_eq!(shell.ok("coordq config").await, format!("max_bytes={usual}\nused_bytes=0\n"));
+    shell.fails("coordq config max_bytes=lots", 2, "expected a size").await;
+    shell.fails("coordq config max_bytes=", 2, "expected a size").await;
+    shell.fails("coordq config max_attempts=3", 2, "name the queue first").await;
+    shell.ok("coordq config max_bytes=200KiB").await;
+    let refused = shell.run("seq 1000 | coordq publish q --lines").await;
+    assert!(refused.code != 0 && refused.stderr.contains("`coordq config max_bytes="), "{refused:?}");
+    let findings = shell.json("coordq doctor --json || true").await;
+    assert!(findings.iter().any(|found| found["check"] == "budget" && found["level"] == "problem"), "{findings:?}");
+
+    let timed = shell.run("coordq config max_bytes=1MiB && coordq bench --messages 5000").await;
+    assert!(timed.code == 0 && timed.stderr.contains("timing only"), "{timed:?}");
+    assert!(shell.ok("coordq config max_bytes=none").await.starts_with("max_bytes=none\n"));
+    shell.ok("seq 3000 | coordq publish q --lines").await;
+    assert_eq!(shell.json("coordq config max_bytes=default --json").await[0]["is_default"], true);
 }

@@ -3,10 +3,12 @@
 use std::time::Duration;
 
 use futures::TryStreamExt;
+use tokio::time::Instant;
 
 use super::actors::{Actor, Payload};
 use super::history::What;
-use crate::{Adopted, ErrorKind, Job, Queue, Raw, Recipe, Result, Topic};
+use crate::context::LOOK_ANYWAY;
+use crate::{Adopted, Budget, ErrorKind, Job, Queue, Raw, Recipe, Result, Topic};
 
 pub const EXTRAS: [&str; 2] = ["extras", "copies"];
 const COUNTER: &str = "/counter";
@@ -76,7 +78,14 @@ impl Actor {
     }
 
     pub async fn inspect_extras(&self) -> Result<()> {
+        // Nothing consumes these queues, so they may have filled a small budget.
+        self.client.set_budget(Some(Budget::UNLIMITED)).await?;
         self.move_in().await?;
+        // A consumer whose clock was behind sleeps through ticks until it looks anyway.
+        let deadline = Instant::now() + 2 * LOOK_ANYWAY;
+        while Instant::now() < deadline && self.extra(0).crons().await?.iter().any(|cron| cron.last_tick.is_none()) {
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
         self.extra(0).remove_cron("beat").await?;
         let count = self.client.transaction().get(COUNTER).await?.map_or(0, |count| crate::suite::site::number(&count));
         (self.record)(What::Counter { count });

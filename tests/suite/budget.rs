@@ -100,8 +100,7 @@ async fn over_the_budget_failures_keep_less_and_completions_make_way(site: Site)
     queue.client.set_budget(Some(4 * BUDGET)).await.unwrap();
     queue.configure(|settings| settings.keep_completed = true).await.unwrap();
     let (stored, error) = (fill(&queue).await, "e".repeat(1000));
-    let (mut subscription, mut last) = (queue.subscribe().await.unwrap(), None);
-    // Enough that the consumer is all but sure to look at the budget.
+    let mut subscription = queue.subscribe().await.unwrap();
     for _ in 0..4 {
         next(&mut subscription).await.ack_with(Raw::from(vec![0; 300_000])).await.unwrap();
     }
@@ -110,11 +109,12 @@ async fn over_the_budget_failures_keep_less_and_completions_make_way(site: Site)
     fill(&queue).await;
 
     let mut subscription = queue.subscribe().await.unwrap();
-    for _ in 4..stored {
-        let delivery = next(&mut subscription).await;
-        last = Some(delivery.id());
-        drop(delivery.reject(&error));
+    let mut last = next(&mut subscription).await;
+    for _ in 5..stored {
+        drop(std::mem::replace(&mut last, next(&mut subscription).await).reject(&error));
     }
-    eventually("all have failed", async || queue.stats().await.unwrap().dead == stored as u64 - 4).await;
-    assert!(info(&queue, last.unwrap()).await.errors[0].text.len() <= 128);
+    eventually("the consumer has noticed", async || queue.client.engine.ctx.is_over_budget()).await;
+    let id = last.id();
+    last.reject(&error).await.unwrap();
+    assert!(info(&queue, id).await.errors[0].text.len() <= 128);
 }
