@@ -43,7 +43,14 @@ LIBRARY = {
 }
 
 
+def lift_budget(url: str) -> None:
+    """The largest backlogs are over the default, and these clusters have the heap for them."""
+    if not url.startswith("memory"):
+        subprocess.run([COORDQ, "--url", url, "config", "max_bytes=none"], check=True, stdout=subprocess.DEVNULL)
+
+
 def bench(url, flags):
+    lift_budget(url)
     process = subprocess.Popen([COORDQ, "--url", url, "--json", "bench", *flags.split()], stdout=subprocess.PIPE)
     report = process.stdout.read()
     _, status, usage = os.wait4(process.pid, 0)
@@ -90,6 +97,7 @@ def command_line(url):
 
     lines, commands = 200_000, 2000
     env = os.environ | {"COORDQ_URL": f"{url}/cli-{time.time_ns()}", "Q": COORDQ}
+    lift_budget(env["COORDQ_URL"])
     with tempfile.TemporaryDirectory() as folder:
         # A line at a time, since a child's peak memory begins at its parent's.
         with Path(folder, "lines").open("w") as file:

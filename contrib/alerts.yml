@@ -12,6 +12,11 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations: { summary: "etcd is {{ $value | humanizePercentage }} full, and publishing stops at 70%." }
+      - alert: CoordqRootFillingUp
+        expr: coordq_root_used_bytes / coordq_root_budget_bytes > 0.8
+        for: 5m
+        labels: { severity: warning }
+        annotations: { summary: "The queues take {{ $value | humanizePercentage }} of the root's budget, at which publishing stops." }
       - alert: CoordqNoConsumer
         expr: >
           sum without (state) (coordq_queue_messages{state=~"ready|running|retrying"}) > 0

@@ -1,12 +1,18 @@
 //! An ephemeral node by which a client tells the others of a part that it plays.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Presence, Rejection};
-use crate::error::{Error, Result};
+use crate::config::Location;
+use crate::error::{Error, ErrorKind, Result};
 use crate::message::Change;
 use crate::store::{Op, Path};
 use crate::token::Generation;
+
+/// ZooKeeper ends a session with one transaction that lists the paths of all its ephemeral nodes. Its members cannot read
+/// back a transaction of much over 1 MiB, and would not start again.
+const MAX_PATH_BYTES: usize = 900 << 10;
 
 /// Its node is named `NAME-NUMBER`, with a new number each time that it is made. The node is written through a lane, so
 /// that no late request can bring it back. Dropping the post removes it.
@@ -49,6 +55,12 @@ impl Post {
         let owner = self.presence.owner().await?;
         self.leave();
         let path = self.dir.join(&format!("{}-{}", self.name, self.presence.ctx.env.random() as u32));
+        let (bytes, taken) = (self.bytes_of(&path), &self.presence.post_bytes);
+        if taken.fetch_update(Relaxed, Relaxed, |sum| Some(sum + bytes).filter(|&sum| sum <= MAX_PATH_BYTES)).is_err() {
+            let cause = "one client has too many consumers for the store to list them all, so this consumer works without \
+                         being counted; spread the queues over more clients";
+            return Err(Error::new(ErrorKind::TooLarge, cause));
+        }
         self.node = Some(path.clone());
         let makes_dirs = self.queue != Generation::NONE;
         let change =
@@ -61,10 +73,20 @@ impl Post {
         Ok(())
     }
 
+    fn bytes_of(&self, path: &Path) -> usize {
+        let root = match &self.presence.ctx.config.location {
+            Location::Cluster(cluster) => cluster.root.len(),
+            Location::Memory { .. } => 0,
+        };
+        size_of::<u32>() + root + path.as_str().len()
+    }
+
     /// With no owner there is nothing to do, since an owner that is lost takes its session with it.
     pub(crate) fn leave(&mut self) {
         self.epoch = None;
-        if let Some((path, owner)) = self.node.take().zip(self.presence.current()) {
+        let Some(path) = self.node.take() else { return };
+        self.presence.post_bytes.fetch_sub(self.bytes_of(&path), Relaxed);
+        if let Some(owner) = self.presence.current() {
             let ops = vec![Op::Delete { path, version: None }];
             owner.settle(Change { ops, ..Change::new(Generation::NONE) }, |_| {});
         }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
 use tokio::sync::watch;
@@ -28,6 +29,8 @@ pub(crate) struct Presence {
     pub(super) ctx: Arc<Context>,
     /// Stands for this client through all its owners.
     pub client: OwnerId,
+    /// The length of the paths of all its [posts](super::Post).
+    pub(super) post_bytes: AtomicUsize,
     state: watch::Sender<State>,
 }
 
@@ -70,7 +73,12 @@ pub(crate) struct SeatGuard {
 
 impl Presence {
     pub(crate) fn new(ctx: Arc<Context>) -> Arc<Self> {
-        Arc::new(Self { client: OwnerId::random(&*ctx.env), ctx, state: watch::Sender::default() })
+        Arc::new(Self {
+            client: OwnerId::random(&*ctx.env),
+            ctx,
+            post_bytes: AtomicUsize::new(0),
+            state: watch::Sender::default(),
+        })
     }
 
     /// The owner, if one is registered just now.

@@ -17,6 +17,22 @@ on_every_store!(
     in_a_crowd_a_few_consumers_recover_the_dead,
 );
 
+#[tokio::test(start_paused = true)]
+async fn the_ephemeral_nodes_of_one_client_fit_the_transaction_that_ends_its_session() {
+    let site = Site::new(Kind::Memory).await;
+    let kinds = Vec::from_iter((0..64).map(|kind| kind.to_string()));
+    let (client, mut subscriptions) = (site.client().await, Vec::new());
+    let queue = |number: usize| client.raw_queue(&format!("q{number}")).unwrap();
+    for number in 0..1600 {
+        subscriptions
+            .push(queue(number).only_kinds(kinds.iter().map(String::as_str)).unwrap().subscribe().await.unwrap());
+    }
+    queue(1599).publish("").kind("7").await.unwrap();
+    next(&mut subscriptions[1599]).await.ack().await.unwrap();
+    let bytes: usize = site.nodes("seats", 5).await.iter().map(|seat| seat.as_str().len()).sum();
+    assert!((800 << 10..900 << 10).contains(&bytes), "{bytes}");
+}
+
 const CLIENTS_PER_SESSION: usize = 50;
 
 /// Clients that have each published one message, and the sessions that they share.

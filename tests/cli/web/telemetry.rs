@@ -47,8 +47,10 @@ async fn a_worker_and_the_dashboard_report_what_the_alerts_need(shell: Shell) {
     shell.ok(&format!("promtool check rules '{ALERTS}'")).await;
     let rules = std::fs::read_to_string(ALERTS).unwrap();
     for name in rules.split(|c: char| !c.is_alphanumeric() && c != '_').filter(|word| word.starts_with("coordq_")) {
-        let is_only_on_etcd = name.starts_with("coordq_store_") && name.ends_with("_bytes");
-        assert!(all.contains(&format!("\n{name}")) || is_only_on_etcd && shell.scheme() != "etcd", "{name}");
+        let only_on = [("coordq_store_", "etcd"), ("coordq_root_", "zk")];
+        let is_elsewhere =
+            |(prefix, scheme)| name.starts_with(prefix) && name.ends_with("_bytes") && shell.scheme() != scheme;
+        assert!(all.contains(&format!("\n{name}")) || only_on.into_iter().any(is_elsewhere), "{name}");
     }
 }
 

@@ -38,7 +38,7 @@ async fn publish_until_refused(queue: &Queue<Raw>, bytes: usize) {
 /// Also that the store has not been left so full that the next write would raise the alarm.
 async fn assert_others_can_write(cluster: &Cluster) {
     tokio::time::sleep(seconds(1) / 4).await;
-    cluster.etcd(0).await.put("other", [0; 100_000], None).await.unwrap();
+    cluster.etcd(0).await.put("other", vec![0; 100_000], None).await.unwrap();
     assert!(!is_alarmed(cluster).await);
 }
 
@@ -89,7 +89,7 @@ async fn an_etcd_that_keeps_its_figures_back_gets_no_alarm_and_the_client_says_s
 
         assert!(queue.clear_all().await.unwrap() > 500);
         cluster.compact().await;
-        queue.publish([0; 20_000]).wait_for_room(seconds(60)).await.unwrap();
+        queue.publish(vec![0; 20_000]).wait_for_room(seconds(60)).await.unwrap();
     }
 }
 

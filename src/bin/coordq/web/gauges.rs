@@ -19,6 +19,10 @@ pub fn render(sample: Option<&Sample>) -> String {
             set("coordq_store_used_bytes", "What etcd has in use", &[], used as f64);
             set("coordq_store_quota_bytes", "Its quota", &[], quota as f64);
         }
+        if let Some((used, limit)) = sample.and_then(|sample| sample.budget) {
+            set("coordq_root_used_bytes", "What all queues take of the root's budget", &[], used as f64);
+            set("coordq_root_budget_bytes", "The root's budget", &[], limit as f64);
+        }
         for name in sample.iter().flat_map(|sample| &sample.unreadable) {
             set("coordq_queue_unreadable", "A queue whose nodes are damaged", &[("queue", label(name))], 1.0);
         }

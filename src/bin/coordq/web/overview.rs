@@ -24,6 +24,7 @@ pub const STATES: [State; 8] = [
 ];
 /// On etcd, publishing stops at 70.
 const WARN_AT_PERCENT: u64 = 55;
+const WARN_AT_PERCENT_OF_BUDGET: u64 = 80;
 const PASSED_OVER_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Template)]
@@ -53,6 +54,14 @@ pub async fn show(site: Shared) -> Rendered {
             },
         ),
     );
+    let budget_percent = sample.budget.map(|(used, limit)| used.saturating_mul(100).div_ceil(limit.max(1)));
+    warnings.extend(budget_percent.filter(|&full| full >= WARN_AT_PERCENT_OF_BUDGET).map(|full| Warning {
+        is_grave: full >= 100,
+        text: format!(
+            "The queues take {full}% of the root's budget, at which publishing stops. Drain them, or raise it with coordq config max_bytes=SIZE."
+        ),
+        link: None,
+    }));
     warnings.extend(sample.unreadable.iter().map(|name| Warning {
         is_grave: true,
         text: format!("{} cannot be read. Run coordq doctor.", show::text(name)),
@@ -118,19 +127,14 @@ impl Overview<'_> {
         stats.oldest_ready.map_or("–".into(), age)
     }
 
-    /// In use, the limit on publishing, and that in words.
+    /// In use, the limit on publishing, and that in words. Of the store's quota and the root's budget, the nearer counts.
     fn room(&self) -> Option<(u64, u64, String)> {
-        let Space { used, quota, .. } = self.sample.space?;
-        let limit = quota / 100 * 70;
-        Some((
-            used,
-            limit,
-            format!(
-                "{} left before publishing stops; {} of {} in use",
-                size(limit.saturating_sub(used)),
-                size(used),
-                size(quota)
-            ),
-        ))
+        let of_quota = self.sample.space.map(|Space { used, quota, .. }| (used, quota / 100 * 70, quota));
+        let of_budget = self.sample.budget.map(|(used, limit)| (used, limit, limit));
+        let left = |&(used, limit, _): &(u64, u64, u64)| limit.saturating_sub(used);
+        let nearer @ (used, limit, whole) = of_quota.into_iter().chain(of_budget).min_by_key(left)?;
+        let words =
+            format!("{} left before publishing stops; {} of {} in use", size(left(&nearer)), size(used), size(whole));
+        Some((used, limit, words))
     }
 }

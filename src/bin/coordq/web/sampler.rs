@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coordq::{Client, Space, Stats};
+use coordq::{Budget, Client, Space, Stats};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
@@ -33,7 +33,10 @@ pub struct Sample {
     /// The queues with no consumer and a schedule that is due.
     pub overdue: Vec<String>,
     pub total: Series,
+    /// `None` if the store does not tell how full it is.
     pub space: Option<Space>,
+    /// What the queues take of the root's budget, and that budget, if the root has one.
+    pub budget: Option<(u64, u64)>,
 }
 
 #[derive(Clone, Default)]
@@ -66,6 +69,7 @@ impl Sampler {
             overdue: Vec::new(),
             total: Series::default(),
             space: None,
+            budget: None,
         };
         let (sender, latest) = watch::channel(sample.renew(&client, true).await);
         let hurry = Arc::new(Notify::new());
@@ -104,8 +108,9 @@ impl Sample {
     async fn renew(&mut self, client: &Client, follows_gap: bool) -> Result<Arc<Self>, String> {
         let taken = Instant::now();
         telemetry::check(client).await?;
-        let counted = timeout(PATIENCE, async { tokio::try_join!(count(client), client.space()) }).await;
-        let (Counts { queues, unreadable, overdue }, space) =
+        let counted =
+            timeout(PATIENCE, async { tokio::try_join!(count(client), client.space(), client.budget()) }).await;
+        let (Counts { queues, unreadable, overdue }, space, Budget { used, max_bytes, .. }) =
             counted.map_err(|_| "it did not answer within 10 s")?.map_err(|error| error.to_string())?;
         let mut earlier = std::mem::take(&mut self.queues);
         self.total.add(queues.iter().map(|(_, stats)| stats).sum(), taken, follows_gap);
@@ -113,7 +118,9 @@ impl Sample {
             let series = earlier.remove(&name).unwrap_or_default();
             self.queues.entry(name).or_insert(series).add(stats, taken, follows_gap);
         }
-        (self.taken, self.space, self.unreadable, self.overdue) = (taken, space, unreadable, overdue);
+        (self.taken, self.unreadable, self.overdue) = (taken, unreadable, overdue);
+        self.space = space.filter(|space| !space.is_use_estimated);
+        self.budget = max_bytes.map(|limit| (used, limit));
         self.good_until = Instant::now() + 4 * INTERVAL + 4 * taken.elapsed();
         Ok(Arc::new(self.clone()))
     }
