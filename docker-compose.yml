@@ -36,7 +36,7 @@ x-etcd-settings: &etcd-settings
   # Without this, the history of finished messages fills the store.
   ETCD_AUTO_COMPACTION_MODE: periodic
   ETCD_AUTO_COMPACTION_RETENTION: 5m
-  # A member keeps its log in memory until the next snapshot, which by default is gigabytes away.
+  # A member keeps its log in memory until the next snapshot. With frequent ones, clients seldom have to hasten it.
   ETCD_SNAPSHOT_COUNT: "5000"
 
 services:

@@ -61,7 +61,7 @@ pub enum ErrorKind {
     LoginFailed,
     /// The store does not let this client read or write under the root.
     PermissionDenied,
-    /// The store is at or near its quota. Nothing is lost, and work resumes once it has room.
+    /// The store is at or near its quota, or the root is at its [budget](crate::Budget). Nothing is lost, and work resumes once it has room.
     StoreFull,
     /// The store refused the request for some other reason.
     Refused,

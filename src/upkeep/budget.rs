@@ -107,7 +107,7 @@ impl RootBudget {
         let cause = format!(
             "the root is full: all its queues together take {used} of the store, and its budget is {}. Consume or clear \
              some messages, or if the servers have the room, raise the budget once, as with `coordq config \
-             max_bytes={doubled}MiB`. ZooKeeper needs a heap of three times the budget",
+             max_bytes={doubled}MiB`. On ZooKeeper, keep it to 30% of the heap",
             ByteSize(limit)
         );
         Error::new(ErrorKind::StoreFull, cause)
