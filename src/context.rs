@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use tokio::time::timeout;
+use tokio::time::{Instant, timeout};
 
 use crate::config::Config;
 use crate::crowd::Crowd;
@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::meters::Meters;
 use crate::propagator::Propagator;
 use crate::quarantine::Quarantine;
-use crate::space::Gauge;
+use crate::space::{Gauge, LARGE_BYTES};
 use crate::store::Store;
 
 /// A watch is only a hint, and servers have lost them. So whoever waits on one also looks this often.
@@ -29,6 +29,8 @@ pub(crate) struct Context {
     pub room_to_publish: Gauge,
     pub room_to_claim: Gauge,
     pub room_to_settle: Gauge,
+    pub room_in_file: Gauge,
+    pub room_over_budget: Gauge,
     pub crowd: Crowd,
     /// Whether the root was last found over its budget, so that failures keep less of their errors.
     pub is_over_budget: AtomicBool,
@@ -55,6 +57,8 @@ impl Context {
             room_to_publish: Gauge::for_publishing(),
             room_to_claim: Gauge::for_claiming(),
             room_to_settle: Gauge::for_large_settles(),
+            room_in_file: Gauge::for_large_values(),
+            room_over_budget: Gauge::for_pinned_results(),
             crowd: Crowd::default(),
             is_over_budget: AtomicBool::new(false),
             meters: Meters::new(),
@@ -64,6 +68,24 @@ impl Context {
             quarantine,
             bucket_size: 1000,
         }
+    }
+
+    /// Those that a publish must pass, if its largest value has so many bytes.
+    pub(crate) fn gauges_to_publish(&self, bytes: usize) -> impl Iterator<Item = &Gauge> {
+        std::iter::once(&self.room_to_publish).chain((bytes > LARGE_BYTES).then_some(&self.room_in_file))
+    }
+
+    pub(crate) fn shut_gauge_to_publish(&self, bytes: usize, now: Instant) -> Option<&Gauge> {
+        self.gauges_to_publish(bytes).find(|gauge| !gauge.is_open(now))
+    }
+
+    /// For one message of so many bytes. Fails with `StoreFull`.
+    pub(crate) async fn take_room_to_publish(&self, bytes: usize) -> Result<()> {
+        for gauge in self.gauges_to_publish(bytes) {
+            gauge.open(&*self.store).await?;
+            gauge.spend(1, bytes);
+        }
+        Ok(())
     }
 
     pub(crate) fn is_over_budget(&self) -> bool {

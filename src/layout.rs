@@ -341,9 +341,9 @@ impl Generation {
         [self.locks(), self.run_locks(), self.digests(), self.bodies(), self.indexes(), self.seats()]
     }
 
-    /// The directories whose children are shards.
-    pub(crate) fn sharded_dirs(self) -> [Path; 5] {
-        SHARDED.map(|name| self.dir().join(name))
+    /// The directories whose children take room that is not in the queue's counts: the schedules first, and then shards.
+    pub(crate) fn uncounted_dirs(self) -> Vec<Path> {
+        std::iter::once(self.crons()).chain(SHARDED.map(|name| self.dir().join(name))).collect()
     }
 
     /// Under etcd's alarm only deletions commit, so messages that are cleared then leave no counts and no tombstones.

@@ -26,8 +26,14 @@ const MOST_WRITERS: u64 = 32;
 /// Beside its data, with what settling it will write.
 const BYTES_PER_MESSAGE: u64 = 512;
 
+/// A larger value needs adjacent pages in etcd's file, and a settle that stores more was not allowed for by its claim.
+pub(crate) const LARGE_BYTES: usize = 2048;
+
 pub(crate) struct Gauge {
     limit_percent: u64,
+    /// The figure that is held to the limit.
+    figure: fn(Space) -> u64,
+    refusal: fn(Space, u64) -> Error,
     share: Mutex<Share>,
 }
 
@@ -46,7 +52,7 @@ struct Share {
 impl Gauge {
     fn up_to(limit_percent: u64) -> Self {
         let share = Share { bytes: 0, spent: 0, taken: None, used: 0, writers: WRITERS_AT_FIRST, refusal: None };
-        Self { limit_percent, share: Mutex::new(share) }
+        Self { limit_percent, figure: |space| space.used, refusal: nearly_full, share: Mutex::new(share) }
     }
 
     pub(crate) fn for_publishing() -> Self {
@@ -63,6 +69,16 @@ impl Gauge {
         Self::up_to(90)
     }
 
+    /// The alarm goes by the size of the file, which a large value makes grow if the free pages are scattered.
+    pub(crate) fn for_large_values() -> Self {
+        Self { figure: |space| space.allocated, refusal: fragmented, ..Self::up_to(Space::MOST_ALLOCATED_PERCENT) }
+    }
+
+    /// Results that children wait for cannot be evicted. Its figures are the root's budget and the use of that.
+    pub(crate) fn for_pinned_results() -> Self {
+        Self { refusal: far_over_budget, ..Self::up_to(125) }
+    }
+
     pub(crate) fn is_open(&self, now: Instant) -> bool {
         let Share { bytes, spent, taken, .. } = *self.share.locked();
         spent < bytes && taken.is_some_and(|taken| now < taken + SHARE_LASTS)
@@ -75,6 +91,14 @@ impl Gauge {
 
     /// Returns once there is something to spend, or fails with `StoreFull`. Safe to cancel.
     pub(crate) async fn open(&self, store: &dyn Store) -> Result<()> {
+        self.open_by(|freshness| store.space(freshness)).await
+    }
+
+    /// The same, with figures from elsewhere than the store.
+    pub(crate) async fn open_by<F>(&self, measure: impl Fn(Freshness) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<Option<Space>>>,
+    {
         if self.is_open(Instant::now()) {
             return Ok(());
         }
@@ -84,9 +108,9 @@ impl Gauge {
             (Some(taken), _) if taken.elapsed() < FIGURE_LAGS => sleep_until(taken + FIGURE_LAGS).await,
             _ => {}
         }
-        let mut next = last.next(store.space(Freshness::Monotonic).await?, self.limit_percent);
+        let mut next = last.next(measure(Freshness::Monotonic).await?, self);
         if next.refusal.is_some() {
-            next = last.next(store.space(Freshness::Latest).await?, self.limit_percent);
+            next = last.next(measure(Freshness::Latest).await?, self);
         }
         let refusal = next.refusal.clone();
         *self.share.locked() = next;
@@ -101,23 +125,42 @@ impl Gauge {
 }
 
 impl Share {
-    fn next(&self, space: Option<Space>, limit_percent: u64) -> Self {
+    fn next(&self, space: Option<Space>, gauge: &Gauge) -> Self {
         let mut next = Self { bytes: u64::MAX, spent: 0, taken: Some(Instant::now()), refusal: None, ..*self };
-        let Some(space @ Space { used, quota, .. }) = space else { return next };
+        let Some(space) = space else { return next };
+        let (used, quota, limit_percent) = ((gauge.figure)(space), space.quota, gauge.limit_percent);
         if self.taken.is_some() {
             let growth = used.saturating_sub(self.used);
             // Falling by half at most, because a compaction hides what the others have written.
             next.writers = growth.div_ceil(self.spent.max(1)).max(self.writers / 2).clamp(1, MOST_WRITERS);
         }
         next.used = used;
-        match (quota / 100 * limit_percent).checked_sub(used) {
+        match (quota / 100).saturating_mul(limit_percent).checked_sub(used) {
             _ if space.is_alarmed => (next.bytes, next.refusal) = (0, Some(Space::alarm())),
             // Not less, or the limit would only ever be approached.
             Some(free) => next.bytes = ((free / SHARES).max(quota / 64) / next.writers).max(1),
-            None => (next.bytes, next.refusal) = (0, Some(nearly_full(space, limit_percent))),
+            None => (next.bytes, next.refusal) = (0, Some((gauge.refusal)(space, limit_percent))),
         }
         next
     }
+}
+
+fn fragmented(space: Space, limit_percent: u64) -> Error {
+    let (file, quota) = (ByteSize(space.allocated), ByteSize(space.quota));
+    let cause = format!(
+        "etcd's file has grown to {file}, over {limit_percent}% of its quota of {quota}, and a value of over 2 KiB could make \
+         it grow further. Compact etcd, and then run `etcdctl defrag --cluster`"
+    );
+    Error::new(ErrorKind::StoreFull, cause)
+}
+
+fn far_over_budget(space: Space, limit_percent: u64) -> Error {
+    let (used, budget) = (ByteSize(space.used), ByteSize(space.quota));
+    let cause = format!(
+        "the root's queues take {used}, over {limit_percent}% of its budget of {budget}, and results that children wait for \
+         cannot be evicted. Clear some messages, or raise the budget with `coordq config max_bytes=SIZE`"
+    );
+    Error::new(ErrorKind::StoreFull, cause)
 }
 
 fn nearly_full(space: Space, limit_percent: u64) -> Error {

@@ -2,7 +2,7 @@
 
 use super::Client;
 use crate::error::{Error, Result};
-use crate::upkeep::budget::{RootBudget, footprints, total};
+use crate::owner::budget::{RootBudget, footprints, total};
 
 /// How much of the store all the queues of a root may take together.
 ///

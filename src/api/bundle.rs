@@ -6,10 +6,10 @@ use std::sync::Mutex;
 use futures::future::{OptionFuture, try_join_all};
 use tokio::time::Instant;
 
-use super::clear_under_alarm::reseal;
 use super::equals::{Contest, contest};
 use super::vetting::{needs_vetting, vet};
 use super::{Receipt, catalog};
+use crate::audit::reseal;
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
@@ -96,10 +96,9 @@ impl Bundler {
                 Contest::Free => Need::of(draft),
             };
             *needs.entry(name).or_default() += need;
-            ctx.room_to_publish.spend(1, draft.bytes());
+            ctx.patiently(|| ctx.take_room_to_publish(draft.bytes())).await?;
         }
         for (name, need) in needs {
-            ctx.patiently(|| ctx.room_to_publish.open(&*ctx.store)).await?;
             let taken = self.take_room(ctx, name, queues[name], need).await;
             rules.insert(name, taken.map_err(|error| error.during(format_args!("cannot publish to {name:?}")))?);
         }

@@ -12,7 +12,7 @@ use crate::owner::create_top_dirs;
 use crate::rules::Rules;
 use crate::store::{Freshness, Op, Version};
 use crate::token::Generation;
-use crate::upkeep::budget::check_room_for_a_queue;
+use crate::upkeep::budget::admit_queue;
 
 /// What a queue's named node holds.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -34,15 +34,19 @@ async fn read(ctx: &Context, name: &Name) -> Result<Option<(Generation, Version)
 
 /// Fails with `StoreFull` if the queue is new, and the root's budget has no room for it.
 pub(super) async fn find_or_create(ctx: &Context, name: &Name) -> Result<Generation> {
-    if let Some(queue) = find(ctx, name).await? {
-        return Ok(queue);
-    }
-    check_room_for_a_queue(ctx).await?;
-    find_or_create_for_consumer(ctx, name).await
+    find_or_create_with(ctx, name, |queue| admit_queue(ctx, queue)).await
 }
 
 /// Whatever the budget, or a worker of several queues could not start, and so could not drain those that are full.
 pub(super) async fn find_or_create_for_consumer(ctx: &Context, name: &Name) -> Result<Generation> {
+    find_or_create_with(ctx, name, |_| std::future::ready(Ok(Vec::new()))).await
+}
+
+/// `admit` gives further steps for the transaction that makes the queue, or refuses that.
+async fn find_or_create_with<F>(ctx: &Context, name: &Name, admit: impl Fn(Generation) -> F) -> Result<Generation>
+where
+    F: Future<Output = Result<Vec<Op>>>,
+{
     loop {
         if let Some(queue) = find(ctx, name).await? {
             return Ok(queue);
@@ -56,6 +60,7 @@ pub(super) async fn find_or_create_for_consumer(ctx: &Context, name: &Name) -> R
             Op::Create { path: queue.settings(), data: Rules::default().encode() },
         ];
         ops.extend(queue.fixed_dirs().map(Op::create_dir));
+        ops.extend(admit(queue).await?);
         create_top_dirs(&*ctx.store).await?;
         if ctx.store.try_commit(&ops).await? {
             tracing::info!(queue = ?name, "created the queue");

@@ -4,14 +4,11 @@
 //! instead. Until a repair has made up for all that, the queue is counted by reading it, and no absent parent is taken
 //! to have completed.
 
-use crate::audit::Auditor;
-use crate::codec;
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
 use crate::message::{Change, MessageId, Stored};
-use crate::name::Name;
 use crate::store::{Freshness, Load, Op};
 use crate::token::Generation;
 
@@ -61,14 +58,4 @@ async fn has_children(ctx: &Context, queue: Generation) -> Result<bool> {
         has_both &= !children.is_empty() && ctx.store.count(&children).await?.iter().any(|&count| count > 0);
     }
     Ok(has_both)
-}
-
-/// Repairs a queue that was cleared under the alarm.
-pub(super) async fn reseal(ctx: &Context, name: &Name, queue: Generation) -> Result<()> {
-    tracing::info!(queue = ?name, "repairing the queue, which was cleared under etcd's alarm");
-    Auditor::new(ctx, true).check_queue(name, Ok(Some(queue))).await?;
-    match ctx.patiently(|| ctx.store.view([queue.wake(), queue.seal()], [], Freshness::Monotonic)).await? {
-        ([Some(_), None], []) => Err(codec::unreadable(&queue.seal(), "it is missing, and a repair did not make it")),
-        _ => Ok(()),
-    }
 }

@@ -13,8 +13,10 @@ use crate::env::time_from_ms;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::Schedule;
 use crate::name::Name;
+use crate::owner::budget::SCHEDULE_BYTES;
 use crate::store::{Freshness, Op};
 use crate::token::Generation;
+use crate::upkeep::budget::check_budget;
 use crate::upkeep::schedules;
 
 /// Every consumer reads them all now and then.
@@ -164,13 +166,17 @@ async fn try_store(ctx: &Context, queue: Generation, new: &Schedule) -> Result<O
     } else if all.len() >= MAX_SCHEDULES {
         return Err(Error::new(ErrorKind::TooLarge, format_args!("a queue has at most {MAX_SCHEDULES} schedules")));
     }
+    let data = codec::encode(&new);
+    if node.is_none() {
+        check_budget(ctx, queue, None, SCHEDULE_BYTES).await?;
+    }
+    ctx.take_room_to_publish(data.len()).await?;
     let mut ops = match guard {
         Some(guard) => {
             vec![Op::exists(queue.wake()), Op::Update { path: dir, data: Bytes::new(), version: Some(guard.version) }]
         }
         None => vec![Op::touch(queue.wake()), Op::create_dir(dir)],
     };
-    let data = codec::encode(&new);
     ops.push(match node {
         Some(node) => Op::Update { path, data, version: Some(node.version) },
         None => Op::Create { path, data },

@@ -20,7 +20,8 @@ use crate::settings::Settings;
 use crate::store::{Freshness, Node, Op, Path};
 use crate::token::{Digest, Generation, Uid};
 use crate::tombstones::Tombstones;
-use crate::upkeep::room::{check_budget, check_limits};
+use crate::upkeep::budget::check_budget;
+use crate::upkeep::room::check_limits;
 use crate::upkeep::{ReapLimits, Reservation, reap};
 
 /// With more, a payload and a result do not fit one transaction.
@@ -254,7 +255,7 @@ impl Import {
         };
         let (queue, census) = (memory.queue, self.handle.census(memory.queue).await?);
         if census.is_unsealed {
-            return super::clear_under_alarm::reseal(ctx, &self.handle.name, queue).await;
+            return crate::audit::reseal(ctx, &self.handle.name, queue).await;
         }
         let log_of = |line: &Line| match line {
             Line::Message(message) => Some(Some(message.log)),
@@ -327,9 +328,11 @@ impl Import {
                 }
                 if let Some(ahead) = ahead {
                     // No count would include this part, if the rest of its message were then refused.
-                    let mut added = change.tally;
-                    added += next.tally;
-                    ctx.patiently(|| check_budget(ctx, queue, &census, &added)).await?;
+                    let need = change.tally.footprint() + next.tally.footprint();
+                    match ctx.patiently(|| check_budget(ctx, queue, Some(&census), need)).await {
+                        Err(error) if error.is_for_want_of_room() && taken > 0 => break,
+                        checked => checked?,
+                    }
                     commit(ctx, &engine.presence, ahead).await?;
                 }
                 change.absorb(next);
@@ -340,7 +343,14 @@ impl Import {
         }
 
         if !change.ops.is_empty() {
-            ctx.patiently(|| check_budget(ctx, queue, &census, &change.tally)).await?;
+            match ctx.patiently(|| check_budget(ctx, queue, Some(&census), change.tally.footprint())).await {
+                // Fewer lines may still fit.
+                Err(error) if error.is_for_want_of_room() && taken > 1 => {
+                    self.batch = taken / 2;
+                    return Ok(());
+                }
+                checked => checked?,
+            }
             let note = memory.note(ctx, guard, &uids, &mut change);
             let lines_stored = batch[0].index + taken;
             change.ops.extend(self.run.as_ref().map(|run| run.advance(&progress, lines_stored, &self.fingerprints)));
@@ -424,8 +434,10 @@ async fn held_digests(ctx: &Context, queue: Generation, lines: &[&Line]) -> Resu
 
 /// `false` if it must be planned again.
 async fn commit(ctx: &Context, presence: &crate::owner::Presence, change: Change) -> Result<bool> {
-    ctx.patiently(|| ctx.room_to_publish.open(&*ctx.store)).await?;
-    ctx.room_to_publish.spend(change.ops.len(), change.tally.total().1 as usize);
+    for gauge in ctx.gauges_to_publish(change.largest_value()) {
+        ctx.patiently(|| gauge.open(&*ctx.store)).await?;
+        gauge.spend(change.ops.len(), change.stored_bytes());
+    }
     match answer(ctx, ctx.in_time(presence.owner()).await??.publish(change, None)).await {
         Err(Rejection::Failed(error)) => Err(error),
         outcome => Ok(outcome.is_ok()),

@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use futures::future::BoxFuture;
 
-use super::clear_under_alarm::reseal;
 use super::options::Request;
 use super::{Publish, PublishAll, Receipt, catalog, publish};
+use crate::audit::reseal;
 use crate::error::{Error, ErrorKind, Result};
 use crate::message::parents;
 use crate::upkeep::Reservation;

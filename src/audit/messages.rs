@@ -28,7 +28,7 @@ pub(super) struct Recount {
 
 impl Auditor<'_> {
     async fn census(&self, queue: Generation) -> Result<Option<Census>> {
-        self.ctx.patiently(|| Census::take(self.ctx, queue)).await
+        self.ctx.patiently(|| Census::take_with_care(self.ctx, queue)).await
     }
 
     pub(super) async fn recount(

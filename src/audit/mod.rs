@@ -13,9 +13,9 @@ use crate::error::{ErrorKind, Result};
 use crate::layout;
 use crate::name::Name;
 use crate::owner::OwnerRecord;
+use crate::owner::budget::RootBudget;
 use crate::store::{Freshness, Node, Op, Path};
 use crate::token::{Generation, OwnerId};
-use crate::upkeep::budget::RootBudget;
 use crate::upkeep::{destroyed_queues, empty_trash, forget_all};
 
 const READS_AT_ONCE: usize = 256;
@@ -126,6 +126,7 @@ impl<'a> Auditor<'a> {
     /// `false` if it was destroyed meanwhile.
     async fn check_generation(&mut self, queue: Generation) -> Result<bool> {
         let is_unsealed = self.read(&[queue.seal()]).await?[0].is_none();
+        let first_finding = self.findings.len();
         while is_unsealed && self.repairs && !self.ctx.patiently(|| forget_all(self.ctx, queue)).await? {
             if self.read(&[queue.wake()]).await?[0].is_none() {
                 return Ok(false);
@@ -148,7 +149,11 @@ impl<'a> Auditor<'a> {
         if is_unsealed {
             let ops = [Op::create_dir(queue.seal()), Op::exists(queue.wake())];
             let is_repaired = self.repair(&ops).await? || self.read(&[queue.seal()]).await?[0].is_some();
-            let advice = "once the alarm is disarmed, a repair or the next publish mends this";
+            // Whatever else has been found follows from the clearing, and would read as a loss.
+            if is_repaired || !self.repairs {
+                self.findings.truncate(first_finding);
+            }
+            let advice = "once the alarm is disarmed, a repair mends this, and so does the next publish or consumer";
             self.note("counts", "messages were cleared under etcd's alarm".into(), advice, is_repaired);
         }
         if !self.names(&queue.imports(), |_| Some(())).await?.is_empty() {
@@ -221,5 +226,15 @@ impl<'a> Auditor<'a> {
     /// Whether that was asked for, and done.
     async fn repair(&self, ops: &[Op]) -> Result<bool> {
         Ok(self.repairs && self.ctx.patiently(|| self.ctx.store.try_commit(ops)).await?)
+    }
+}
+
+/// Repairs a queue that was cleared under the alarm.
+pub(crate) async fn reseal(ctx: &Context, name: &Name, queue: Generation) -> Result<()> {
+    tracing::info!(queue = ?name, "repairing the queue, which was cleared under etcd's alarm");
+    Auditor::new(ctx, true).check_queue(name, Ok(Some(queue))).await?;
+    match ctx.patiently(|| ctx.store.view([queue.wake(), queue.seal()], [], Freshness::Monotonic)).await? {
+        ([Some(_), None], []) => Err(codec::unreadable(&queue.seal(), "it is missing, and a repair did not make it")),
+        _ => Ok(()),
     }
 }

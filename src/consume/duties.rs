@@ -7,6 +7,8 @@ use std::time::Duration;
 use tokio::time::sleep;
 
 use super::source::Source;
+use crate::audit::reseal;
+use crate::context::LOOK_ANYWAY;
 use crate::engine::Engine;
 use crate::error::Result;
 use crate::layout::Log;
@@ -29,6 +31,8 @@ pub(super) struct Features {
     has_waiting: bool,
     has_cron: bool,
     has_expiring_turns: bool,
+    /// Whether it has been cleared under etcd's alarm, and not repaired since.
+    is_unsealed: bool,
 }
 
 impl Features {
@@ -40,6 +44,7 @@ impl Features {
             has_waiting: has(queue.log(Log::Waiting)),
             has_cron: has(queue.crons()),
             has_expiring_turns: notices.has_expiring_turns,
+            is_unsealed: has(queue.wake()) && !has(queue.seal()),
         }
     }
 }
@@ -77,6 +82,13 @@ async fn run_all(source: &Source) {
         once(|features| features.has_expiring_turns).await;
         Expirer::new(helper).run(rank, setbacks("free the keys of expired messages")).await
     };
+    let repair = async {
+        let mut setbacks = setbacks("repair the queue after etcd's alarm");
+        while once(|features| features.is_unsealed).await {
+            setbacks.note(repair_if_unsealed(source).await).await;
+            sleep(LOOK_ANYWAY).await;
+        }
+    };
     let sweep = async {
         // The first comes at once, for workers that never live for a minute.
         let (mut reaper, mut pause) = (Reaper::new(ctx, queue), Duration::ZERO);
@@ -99,7 +111,17 @@ async fn run_all(source: &Source) {
             }
         }
     };
-    tokio::join!(biased; promote, usher, tick, expire, sweep);
+    tokio::join!(biased; promote, usher, tick, expire, repair, sweep);
+}
+
+/// Messages that were cleared under etcd's alarm have not let those go on that waited for them.
+async fn repair_if_unsealed(source: &Source) -> Result<()> {
+    let (ctx, queue) = (&source.engine.ctx, source.queue());
+    let ([Some(_), None], []) = ctx.store.view([queue.wake(), queue.seal()], [], Freshness::Monotonic).await? else {
+        return Ok(());
+    };
+    ctx.room_to_claim.open(&*ctx.store).await?;
+    reseal(ctx, &source.selection.name, queue).await
 }
 
 /// The same duties, for a consumer that only glances or is about to end.
@@ -142,6 +164,9 @@ impl<'a> Glance<'a> {
 
 /// Returns whether more messages may be about to be ready.
 pub(super) async fn catch_up(source: &Source) -> Result<bool> {
+    if source.features.borrow().is_unsealed {
+        repair_if_unsealed(source).await?;
+    }
     let mut glance = Glance::make_ready(source.engine.helper(source.queue())).await?;
     source.selection.set_aside.locked().append(&mut glance.unreadable);
     glance.is_worth_repeating().await

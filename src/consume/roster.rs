@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
@@ -13,10 +14,13 @@ use crate::context::LOOK_ANYWAY;
 use crate::error::Result;
 use crate::owner::{Post, SeatGuard};
 use crate::store::{Child, Freshness, Target};
-use crate::upkeep::{Setbacks, pause_in_crowd};
+use crate::upkeep::Setbacks;
 
 /// A seat's name has room for so many. A consumer of more is taken for one of all kinds, which costs the others a short wait.
 const MAX_NAMED_KINDS: usize = 64;
+
+/// That is 3 s for a thousand consumers, who then list 10 MB a second between them.
+const PAUSE_PER_PAIR: Duration = Duration::from_micros(3);
 
 /// Keeps a seat for as long as it is held.
 pub(super) struct Roster {
@@ -68,15 +72,14 @@ impl Seating {
         let seats = store.list(&dir, Freshness::Monotonic).await?;
         let peers = Some(self.peers_in(&seats));
         self.peers.send_if_modified(|known| std::mem::replace(known, peers.clone()) != peers);
-        let news = async {
-            tokio::select! {
-                biased;
-                _ = changed => {}
-                _ = session.wait_for(|session| !self.post.is_taken_in(session.epoch)) => {}
-            }
-        };
-        let pause = sleep(pause_in_crowd(&self.source.engine.ctx, seats.len()));
-        let _ = timeout(LOOK_ANYWAY, async { tokio::join!(biased; news, pause) }).await;
+        // Every consumer lists all the seats, so the pause grows with the square of their number.
+        let squared = PAUSE_PER_PAIR.saturating_mul(seats.len().saturating_pow(2).try_into().unwrap_or(u32::MAX));
+        let pause = if seats.len() > self.source.engine.ctx.crowd.owners { squared } else { Duration::ZERO };
+        tokio::select! {
+            biased;
+            _ = session.wait_for(|session| !self.post.is_taken_in(session.epoch)) => {}
+            _ = async { tokio::join!(biased; timeout(LOOK_ANYWAY, changed), sleep(pause)) } => {}
+        }
         Ok(())
     }
 

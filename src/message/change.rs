@@ -148,11 +148,25 @@ impl Change {
 
     /// The bytes of data that it stores, which for a deletion is none.
     pub(crate) fn stored_bytes(&self) -> usize {
+        self.value_sizes().sum()
+    }
+
+    pub(crate) fn largest_value(&self) -> usize {
+        self.value_sizes().max().unwrap_or(0)
+    }
+
+    fn value_sizes(&self) -> impl Iterator<Item = usize> {
         let written = self.ops.iter().map(|op| match op {
             Op::Update { data, .. } | Op::WriteOwned { data, .. } => data.len(),
             _ => 0,
         });
-        self.appends.iter().flat_map(|appends| &appends.nodes).map(|(_, data)| data.len()).chain(written).sum()
+        self.appends.iter().flat_map(|appends| &appends.nodes).map(|(_, data)| data.len()).chain(written)
+    }
+
+    /// Whether it keeps a completed message whose result a child may be waiting for.
+    pub(crate) fn may_pin_a_result(&self) -> bool {
+        let is_noted = |uid| self.ends.contains(&End::new(LineId::Parent(uid), 0));
+        self.log() == Some(Log::Completed) && self.finishes.is_some_and(is_noted)
     }
 
     pub(crate) fn log(&self) -> Option<Log> {

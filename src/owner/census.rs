@@ -47,8 +47,18 @@ struct Reading {
 impl Census {
     /// `None` means that the queue was destroyed.
     pub(crate) async fn take(ctx: &Context, queue: Generation) -> Result<Option<Self>> {
+        Self::take_listing(ctx, queue, ctx.crowd.owners).await
+    }
+
+    /// For a count that a repair will go by. It lists the owners however many there are.
+    pub(crate) async fn take_with_care(ctx: &Context, queue: Generation) -> Result<Option<Self>> {
+        Self::take_listing(ctx, queue, usize::MAX).await
+    }
+
+    async fn take_listing(ctx: &Context, queue: Generation, most_listed: usize) -> Result<Option<Self>> {
         let paths = [queue.settings(), queue.totals(), queue.seal()];
-        let (reading, [seats]) = tokio::try_join!(biased; Reading::of(ctx, &paths), ctx.store.counts([queue.seats()]))?;
+        let (reading, [seats]) =
+            tokio::try_join!(biased; Reading::of(ctx, &paths, most_listed), ctx.store.counts([queue.seats()]))?;
         let [Some(settings), Some(totals), seal] = &reading.nodes[..] else { return Ok(None) };
         let stored = codec::or_report(codec::decode::<TallyRecord>(&paths[1], totals));
         let is_exact = reading.is_exact && stored.is_some();
@@ -68,11 +78,11 @@ impl Census {
 }
 
 /// The counts of every queue. Those of one that is being destroyed are as they last were.
-pub(crate) async fn all_tallies(ctx: &Context) -> Result<BTreeMap<Generation, Tally>> {
+pub(super) async fn all_tallies(ctx: &Context) -> Result<BTreeMap<Generation, Tally>> {
     let listing = ctx.store.list(&layout::generations(), Freshness::Monotonic).await?;
     let queues = Vec::from_iter(listing.iter().filter_map(|child| Generation::parse(&child.name)));
     let paths = Vec::from_iter(queues.iter().map(|queue| queue.totals()));
-    let Reading { nodes, lanes, .. } = Reading::of(ctx, &paths).await?;
+    let Reading { nodes, lanes, .. } = Reading::of(ctx, &paths, ctx.crowd.owners).await?;
     let tally_of = |(queue, node): (Generation, Option<Node>)| {
         let stored = codec::or_report(codec::decode::<TallyRecord>(&queue.totals(), &node?));
         let mut tally = Tally::from(stored.unwrap_or_default());
@@ -83,7 +93,7 @@ pub(crate) async fn all_tallies(ctx: &Context) -> Result<BTreeMap<Generation, Ta
 }
 
 impl Reading {
-    async fn of(ctx: &Context, nodes: &[Path]) -> Result<Self> {
+    async fn of(ctx: &Context, nodes: &[Path], most_listed: usize) -> Result<Self> {
         let (store, dirs) = (&*ctx.store, [layout::open_lanes(), layout::owners(), layout::indexed_owners()]);
         let (open, [owners, indexed]) = tokio::try_join!(
             biased;
@@ -92,7 +102,7 @@ impl Reading {
         )?;
         // An earlier release leaves the mark of an owner that it recovers, so equal numbers are trusted only where the
         // names would be too many to list.
-        let dirs = if owners == indexed && owners > ctx.crowd.owners { &dirs[..1] } else { &dirs[..] };
+        let dirs = if owners == indexed && owners > most_listed { &dirs[..1] } else { &dirs[..] };
         let mut listings = vec![open];
         if owners != indexed {
             listings.extend(store.snapshot(&[], &dirs[1..], Freshness::Monotonic).await?.dirs);

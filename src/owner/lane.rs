@@ -11,11 +11,12 @@ use futures::StreamExt;
 use futures::future::{BoxFuture, OptionFuture};
 use futures::stream::FuturesOrdered;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep};
+use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::batch::{Batch, LogKey, Plan, logs_of};
 use super::conflict::STRIKES_TO_GO_ALONE;
+use super::large_settles;
 use super::ticket::{Applied, Buckets, Member, Rejection};
 use super::writer::{Conclusion, Reply, Writer};
 use crate::context::Context;
@@ -51,6 +52,8 @@ pub(super) struct Lane {
     pub(super) known_shards: HashSet<Path>,
     locks: Arc<AtomicI64>,
     pub(super) fenced: CancellationToken,
+    /// Whether a large settle has had to wait since the lane was last idle.
+    has_warned_of_room: bool,
 }
 
 impl Lane {
@@ -73,6 +76,7 @@ impl Lane {
                 known_shards: HashSet::default(),
                 locks,
                 fenced,
+                has_warned_of_room: false,
             },
         )
     }
@@ -132,6 +136,7 @@ impl Lane {
             if self.fenced.is_cancelled() || !self.waiting.is_empty() {
                 return !self.fenced.is_cancelled();
             }
+            self.has_warned_of_room = false;
             tokio::select! {
                 biased;
                 member = self.incoming.recv() => match member {
@@ -161,8 +166,8 @@ impl Lane {
         if let Some(full) = self.writers.iter().position(|writer| !writer.ledger.has_room_for(&first.change)) {
             return self.fold(full).await;
         }
-        if first.large_settle_bytes().is_some() {
-            self.ctx.room_to_settle.open(&*self.ctx.store).await?;
+        if let Err(error) = large_settles::await_room(&self.ctx, first).await {
+            return self.let_small_ones_pass(error);
         }
         let unopened = logs_of(&first.change).find(|key| !self.tails.contains_key(key));
         if let Some(key) = unopened {
@@ -190,6 +195,19 @@ impl Lane {
             self.waiting.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()));
         }
         Ok(())
+    }
+
+    /// For when a large settle has found no room. Gives the error back if only such settles are waiting.
+    fn let_small_ones_pass(&mut self, error: Error) -> Result<()> {
+        let is_large = |member: &Member| member.large_settle_bytes().is_some();
+        if error.kind() != ErrorKind::StoreFull {
+            return Err(error);
+        }
+        if !std::mem::replace(&mut self.has_warned_of_room, true) {
+            tracing::warn!(%error, "a large result or error waits for room before its message is settled");
+        }
+        self.waiting.make_contiguous().sort_by_key(is_large);
+        if self.waiting.front().is_some_and(is_large) { Err(error) } else { Ok(()) }
     }
 
     /// Sends a second transaction that can only commit after `ahead`, if the load calls for it and the store allows.
@@ -227,11 +245,8 @@ impl Lane {
             if logs_of(&next.change).any(|key| tail(key).is_none()) || (goes_alone && !batch.is_empty()) {
                 break;
             }
-            if let Some(bytes) = next.large_settle_bytes() {
-                if !self.ctx.room_to_settle.is_open(Instant::now()) {
-                    break;
-                }
-                self.ctx.room_to_settle.spend(1, bytes);
+            if !large_settles::take_room(&self.ctx, next) {
+                break;
             }
             let is_first = batch.is_empty() && ledger.has_room_for(&next.change);
             match self.waiting.pop_front().and_then(|member| batch.add(member, tail)) {

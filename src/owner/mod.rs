@@ -1,11 +1,13 @@
 //! A client as a writer: its record and ephemeral node, and the lanes through which all its changes go.
 
 mod batch;
+pub(crate) mod budget;
 mod census;
 mod conflict;
 mod grace;
 mod lane;
 mod lanes;
+mod large_settles;
 pub(crate) mod ledger;
 mod post;
 mod presence;
@@ -16,7 +18,7 @@ mod ticket;
 mod witness;
 mod writer;
 
-pub(crate) use self::census::{Census, all_tallies};
+pub(crate) use self::census::Census;
 pub(crate) use self::grace::GraceTimer;
 pub(crate) use self::lanes::{CLAIM_LANES, Owner};
 pub(crate) use self::post::Post;

@@ -323,7 +323,11 @@ impl Presence {
                 (store.read(&path, Freshness::Monotonic), owner.witness.finds_rollback(store, owner.id, revision));
             match tokio::try_join!(biased; alive, rollback) {
                 Ok((None, _) | (_, true)) => return,
-                Ok(_) => drop(tokio::time::timeout(LOOK_ANYWAY, watch).await),
+                Ok(_) => {
+                    // A client that only publishes has no claim at stake, and there may be thousands of those.
+                    let patience = if self.state.borrow().recorded.is_empty() { 8 * LOOK_ANYWAY } else { LOOK_ANYWAY };
+                    drop(tokio::time::timeout(patience, watch).await);
+                }
                 Err(_) => {}
             }
         }

@@ -9,6 +9,7 @@ use crate::error::{Error, ErrorKind};
 use crate::layout::Log;
 use crate::message::Change;
 use crate::rules::Rules;
+use crate::space::LARGE_BYTES;
 use crate::store::{Node, Path};
 use crate::token::Generation;
 
@@ -173,9 +174,8 @@ impl Drop for Callback {
 impl Member {
     /// What a settle stores, if that is more than its claim has set room aside for, as a large result is.
     pub(super) fn large_settle_bytes(&self) -> Option<usize> {
-        const LARGE: usize = 2048;
         let bytes = self.is_insistent().then(|| self.change.parts().map(Change::stored_bytes).sum());
-        bytes.filter(|&bytes| bytes > LARGE)
+        bytes.filter(|&bytes| bytes > LARGE_BYTES)
     }
 
     pub(super) fn with_ticket(change: Change, convoy: Option<Convoy>) -> (Self, Ticket) {

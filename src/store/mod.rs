@@ -204,6 +204,8 @@ pub struct Space {
     pub used: u64,
     /// The most that it may use. Publishing stops at 70% of this.
     pub quota: u64,
+    /// The size of the store's file, with the free pages that a defragmentation would give back. The alarm goes by this.
+    pub allocated: u64,
     /// Whether the store has reached its quota, and takes no writes until an operator says so.
     pub is_alarmed: bool,
     /// Whether neither the store nor the URL gives the quota, so that `quota` is the smallest that coordq is safe on.
@@ -213,6 +215,8 @@ pub struct Space {
 }
 
 impl Space {
+    /// With more of the quota [allocated](Self::allocated), values of over 2 KiB are not written.
+    pub const MOST_ALLOCATED_PERCENT: u64 = 94;
     /// What the store keeps from this client, if anything, and how to put that right.
     pub fn doubt(&self) -> Option<&'static str> {
         if self.is_use_estimated {
@@ -230,9 +234,8 @@ impl Space {
         }
     }
 
-    #[cfg(test)]
     pub(crate) fn known(used: u64, quota: u64) -> Self {
-        Self { used, quota, is_alarmed: false, is_quota_assumed: false, is_use_estimated: false }
+        Self { used, quota, allocated: used, is_alarmed: false, is_quota_assumed: false, is_use_estimated: false }
     }
 
     pub(crate) fn alarm() -> Error {

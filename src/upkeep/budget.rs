@@ -4,42 +4,24 @@
 //! raises that in steps. Only when the sum would pass the budget are all queues counted, and their allowances cut back to
 //! what they take. Every change of an allowance is conditional on the root's node.
 
-use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
-
-use bytesize::ByteSize;
 
 use super::evict;
 use crate::codec;
 use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::layout::{self, Log};
-use crate::message::{NODE_BYTES, Tally};
+use crate::owner::Census;
+use crate::owner::budget::{BudgetRecord, EMPTY_QUEUE_BYTES, RootBudget, footprint, footprints, refusal, total, write};
 use crate::owner::ledger::add_to_totals;
-use crate::owner::{Census, all_tallies, create_top_dirs};
-use crate::store::{Freshness, Node, Op, Path};
+use crate::store::{Freshness, Node, Op};
 use crate::token::Generation;
 
-/// The nodes that a queue has with no message in it, but for its shards.
-const EMPTY_QUEUE_BYTES: u64 = 24 * NODE_BYTES;
 /// A raise is so many times what the queue's messages take, and at most this fraction of what is free.
 const RAISE: u64 = 8;
 const ALLOWANCES_AT_ONCE: usize = 96;
-const QUEUES_COUNTED_AT_ONCE: usize = 400;
 /// A consumer looks at the budget about once in so many bytes that its settles add.
 const GROWTH_PER_LOOK: u64 = 256 << 10;
-
-#[derive(Clone, PartialEq, prost::Message)]
-struct BudgetRecord {
-    /// Left out, the store's default applies.
-    #[prost(uint64, optional, tag = "1")]
-    max_bytes: Option<u64>,
-    #[prost(uint64, tag = "2")]
-    allowances: u64,
-    /// Whether every queue has been given an allowance, which one that an earlier release made has not.
-    #[prost(bool, tag = "3")]
-    is_counted: bool,
-}
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct AllowanceRecord {
@@ -47,77 +29,22 @@ struct AllowanceRecord {
     bytes: u64,
 }
 
-/// The root's node, as it was read.
-pub(crate) struct RootBudget {
-    record: BudgetRecord,
-    node: Option<Node>,
-    /// The store's default then applies, and the node is left alone.
-    pub is_unreadable: bool,
-    /// `None` if the root has no budget.
-    pub limit: Option<u64>,
-}
-
 pub(crate) enum Share {
     /// A publisher may add so many bytes before it asks again.
     Granted(u64),
-    Refused(Error),
+    /// The root has no budget.
+    Unlimited,
+    /// So many bytes would have to be freed.
+    Refused { shortfall: u64, error: Error },
     /// Another client changed the allowances first, or they have been cut back. The queue must be counted again.
     Outdated,
 }
 
-impl RootBudget {
-    pub(crate) async fn read(ctx: &Context) -> Result<Self> {
-        Self::decode(ctx, ctx.store.read(&layout::budget(), Freshness::Monotonic).await?).await
-    }
-
-    async fn decode(ctx: &Context, node: Option<Node>) -> Result<Self> {
-        let record = node.as_ref().map(|node| codec::or_report(codec::decode::<BudgetRecord>(&layout::budget(), node)));
-        let (is_unreadable, record) = (matches!(record, Some(None)), record.flatten().unwrap_or_default());
-        let limit = match record.max_bytes {
-            None => ctx.store.default_budget().await?,
-            stated => stated.filter(|&bytes| bytes < u64::MAX),
-        };
-        Ok(Self { record, node, is_unreadable, limit })
-    }
-
-    pub(crate) fn is_default(&self) -> bool {
-        self.record.max_bytes.is_none()
-    }
-
-    /// `None` goes back to the store's default. A node that cannot be read is replaced.
-    pub(crate) async fn set(ctx: &Context, max_bytes: Option<u64>) -> Result<()> {
-        loop {
-            create_top_dirs(&*ctx.store).await?;
-            let node = ctx.store.read(&layout::budget(), Freshness::Latest).await?;
-            // While the root had no budget, nobody kept the allowances.
-            let record = BudgetRecord { max_bytes, allowances: 0, is_counted: false };
-            if ctx.store.try_commit(&[write(layout::budget(), node.as_ref(), &record)]).await? {
-                return Ok(());
-            }
-        }
-    }
-
-    fn with_allowances(&self, allowances: u64, is_counted: bool) -> Op {
-        write(layout::budget(), self.node.as_ref(), &BudgetRecord { allowances, is_counted, ..self.record.clone() })
-    }
-
-    fn refusal(&self, used: u64) -> Error {
-        let (limit, used) = (self.limit.unwrap_or_default(), ByteSize(used));
-        let doubled = limit.saturating_mul(2).div_ceil(1 << 20);
-        let cause = format!(
-            "the root is full: all its queues together take {used} of the store, and its budget is {}. Consume or clear \
-             some messages, or if the servers have the room, raise the budget once, as with `coordq config \
-             max_bytes={doubled}MiB`. On ZooKeeper, keep it to 30% of the heap",
-            ByteSize(limit)
-        );
-        Error::new(ErrorKind::StoreFull, cause)
-    }
-}
-
-fn write(path: Path, node: Option<&Node>, record: &impl prost::Message) -> Op {
-    match (node, codec::encode(record)) {
-        (Some(node), data) => Op::Update { path, data, version: Some(node.version) },
-        (None, data) => Op::Create { path, data },
+impl Share {
+    /// `None` if `need` more bytes are within the limit.
+    fn refusal(limit: u64, used: u64, need: u64) -> Option<Self> {
+        let shortfall = used.saturating_add(need).saturating_sub(limit);
+        (shortfall > 0).then(|| Self::Refused { shortfall, error: refusal(limit, used, need) })
     }
 }
 
@@ -132,69 +59,52 @@ fn allowance_in(queue: Generation, node: Option<&Node>) -> Option<u64> {
     codec::or_report(codec::decode::<AllowanceRecord>(&queue.allowance(), node)).map(|record| record.bytes)
 }
 
-fn footprint(tally: &Tally, shards: &[usize]) -> u64 {
-    tally.footprint().saturating_add(EMPTY_QUEUE_BYTES + NODE_BYTES * shards.iter().sum::<usize>() as u64)
-}
-
-/// What each queue takes of the budget.
-pub(crate) async fn footprints(ctx: &Context) -> Result<BTreeMap<Generation, u64>> {
-    let (tallies, mut footprints) = (Vec::from_iter(all_tallies(ctx).await?), BTreeMap::new());
-    for tallies in tallies.chunks(QUEUES_COUNTED_AT_ONCE) {
-        let dirs = Vec::from_iter(tallies.iter().flat_map(|(queue, _)| queue.sharded_dirs()));
-        let shards = ctx.store.count(&dirs).await?;
-        let shards = shards.chunks(dirs.len() / tallies.len());
-        footprints
-            .extend(tallies.iter().zip(shards).map(|((queue, tally), shards)| (*queue, footprint(tally, shards))));
-    }
-    Ok(footprints)
-}
-
-pub(crate) fn total(footprints: &BTreeMap<Generation, u64>) -> u64 {
-    footprints.values().copied().fold(0, u64::saturating_add)
-}
-
 /// One queue's standing with the budget.
 pub(crate) struct Account {
     queue: Generation,
     root: RootBudget,
     allowance: Option<Node>,
-    shards: Vec<usize>,
+    /// How many children each of the queue's uncounted directories has.
+    children: Vec<usize>,
 }
 
 impl Account {
-    pub(crate) async fn read(ctx: &Context, queue: Generation) -> Result<Self> {
+    /// `None` means that the queue was destroyed.
+    pub(crate) async fn with_census(ctx: &Context, queue: Generation) -> Result<Option<(Census, Self)>> {
+        let (census, account) = tokio::try_join!(biased; Census::take(ctx, queue), Self::read(ctx, queue))?;
+        Ok(census.map(|census| (census, account)))
+    }
+
+    async fn read(ctx: &Context, queue: Generation) -> Result<Self> {
         let ([root, allowance], []) =
             ctx.store.view([layout::budget(), queue.allowance()], [], Freshness::Monotonic).await?;
         let root = RootBudget::decode(ctx, root).await?;
-        let shards = if root.limit.is_some() { ctx.store.count(&queue.sharded_dirs()).await? } else { Vec::new() };
-        Ok(Self { queue, root, allowance, shards })
+        let children = if root.limit.is_some() { ctx.store.count(&queue.uncounted_dirs()).await? } else { Vec::new() };
+        Ok(Self { queue, root, allowance, children })
     }
 
     /// Finds `need` bytes, beside `pending` ones that the `census` may not include.
     pub(crate) async fn draw(&self, ctx: &Context, census: &Census, need: u64, pending: u64) -> Result<Share> {
-        let Some(limit) = self.root.limit else { return Ok(Share::Granted(u64::MAX)) };
+        let Some(limit) = self.root.limit else { return Ok(Share::Unlimited) };
         if let Some(correction) = census.tally.stray_overhead().filter(|_| census.is_exact) {
             ctx.store.try_commit(&[add_to_totals(self.queue.totals(), &census.totals, correction)?]).await?;
         }
-        let taken = footprint(&census.tally, &self.shards).saturating_add(pending);
+        let taken = footprint(&census.tally, &self.children).saturating_add(pending);
         let shares = 2 * census.writers as u64;
         let Some(mut allowance) =
             allowance_in(self.queue, self.allowance.as_ref()).filter(|_| !self.root.is_unreadable)
         else {
             // With no allowance to go by, all queues are counted each time.
             let used = total(&footprints(ctx).await?);
-            let free = limit.checked_sub(used.saturating_add(need).saturating_add(pending));
-            return Ok(free.map_or_else(
-                || Share::Refused(self.root.refusal(used)),
-                |free| Share::Granted(need + free / RAISE / shares),
-            ));
+            let granted = || Share::Granted(need + (limit - used - need - pending) / RAISE / shares);
+            return Ok(Share::refusal(limit, used, need + pending).unwrap_or_else(granted));
         };
         let (others, wanted) = (self.root.record.allowances.saturating_sub(allowance), taken.saturating_add(need));
         let Some(free) = limit.checked_sub(others.saturating_add(wanted)).filter(|_| self.root.record.is_counted)
         else {
-            return self.cut_back(ctx, need.saturating_add(pending)).await;
+            return self.cut_back(ctx, limit, need + pending).await;
         };
-        let raise = (census.tally.footprint() + pending + need).saturating_mul(RAISE).min(free / RAISE);
+        let raise = census.tally.footprint().saturating_add(pending + need).saturating_mul(RAISE).min(free / RAISE);
         if allowance < wanted + raise / RAISE {
             allowance = wanted + raise;
             let sum = self.root.with_allowances(others + allowance, true);
@@ -207,11 +117,11 @@ impl Account {
     }
 
     /// Counts all queues. If that leaves room for `need`, makes each allowance what its queue takes.
-    async fn cut_back(&self, ctx: &Context, need: u64) -> Result<Share> {
+    async fn cut_back(&self, ctx: &Context, limit: u64, need: u64) -> Result<Share> {
         let footprints = footprints(ctx).await?;
         let used = total(&footprints);
-        if self.root.limit.is_some_and(|limit| used.saturating_add(need) > limit) {
-            return Ok(Share::Refused(self.root.refusal(used)));
+        if let Some(refused) = Share::refusal(limit, used, need) {
+            return Ok(refused);
         }
         tracing::debug!(used, "cutting the queues' allowances back to what they take");
         let paths = Vec::from_iter(footprints.keys().map(|queue| queue.allowance()));
@@ -237,15 +147,38 @@ impl Account {
     }
 }
 
-/// Fails unless the root has room for one more queue.
-pub(crate) async fn check_room_for_a_queue(ctx: &Context) -> Result<()> {
+/// The steps that give a new queue its first allowance. Fails unless the root has room for that.
+pub(crate) async fn admit_queue(ctx: &Context, queue: Generation) -> Result<Vec<Op>> {
     let root = RootBudget::read(ctx).await?;
-    let fits = |used: u64| root.limit.is_none_or(|limit| used.saturating_add(EMPTY_QUEUE_BYTES + NODE_BYTES) <= limit);
-    if root.limit.is_none() || root.record.is_counted && fits(root.record.allowances) {
-        return Ok(());
+    let Some(limit) = root.limit else { return Ok(Vec::new()) };
+    let allowances = root.record.allowances.saturating_add(EMPTY_QUEUE_BYTES);
+    if root.record.is_counted && allowances <= limit {
+        return Ok(vec![root.with_allowances(allowances, true), allot(queue, None, EMPTY_QUEUE_BYTES)]);
     }
-    let used = total(&footprints(ctx).await?);
-    if fits(used) { Ok(()) } else { Err(root.refusal(used)) }
+    // The allowances already call for a count of all queues at the next publish, and that will include this queue.
+    match Share::refusal(limit, total(&footprints(ctx).await?), EMPTY_QUEUE_BYTES) {
+        Some(Share::Refused { error, .. }) => Err(error),
+        _ if root.record.is_counted => Ok(vec![root.with_allowances(allowances, true)]),
+        _ => Ok(Vec::new()),
+    }
+}
+
+/// Fails unless the root has room for `need` more bytes in the queue. `census` may be a count that was just made.
+pub(crate) async fn check_budget(ctx: &Context, queue: Generation, census: Option<&Census>, need: u64) -> Result<()> {
+    let mut share = Share::Outdated;
+    if let Some(census) = census {
+        share = Account::read(ctx, queue).await?.draw(ctx, census, need, 0).await?;
+    }
+    loop {
+        match share {
+            Share::Granted(_) | Share::Unlimited => return Ok(()),
+            Share::Refused { error, .. } => return Err(error),
+            Share::Outdated => {
+                let Some((census, account)) = Account::with_census(ctx, queue).await? else { return Ok(()) };
+                share = account.draw(ctx, &census, need, 0).await?;
+            }
+        }
+    }
 }
 
 /// Whether a settle that adds `bytes` is one after which to [account for the growth](account_for_growth). It is left to
@@ -258,15 +191,12 @@ pub(crate) fn is_time_to_account(ctx: &Context, bytes: u64) -> bool {
 /// this client's failures keep less of their errors.
 pub(super) async fn account_for_growth(ctx: &Context, queue: Generation) -> Result<()> {
     loop {
-        let (Some(census), account) = tokio::try_join!(biased; Census::take(ctx, queue), Account::read(ctx, queue))?
-        else {
-            return Ok(());
-        };
+        let Some((census, account)) = Account::with_census(ctx, queue).await? else { return Ok(()) };
         let refusal = match account.draw(ctx, &census, 0, 0).await? {
             Share::Outdated => continue,
-            Share::Refused(_) if evict_some(ctx, queue, &census).await? => continue,
-            Share::Refused(error) => Some(error),
-            Share::Granted(_) => None,
+            Share::Refused { .. } if evict_some(ctx, queue, &census).await? => continue,
+            Share::Refused { error, .. } => Some(error),
+            Share::Granted(_) | Share::Unlimited => None,
         };
         let was_over = ctx.is_over_budget.swap(refusal.is_some(), Relaxed);
         if let Some(error) = refusal.filter(|_| !was_over) {

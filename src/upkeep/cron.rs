@@ -163,8 +163,7 @@ impl<'a> Ticker<'a> {
             tracing::debug!(schedule = ?schedule.name, "skipping a tick, because the last is unfinished");
             return Ok(None);
         }
-        ctx.room_to_publish.open(&*ctx.store).await?;
-        ctx.room_to_publish.spend(1, draft.bytes());
+        ctx.take_room_to_publish(draft.bytes()).await?;
         let rules = match Room::measure(ctx, queue, Need::of(&draft), Need::default()).await? {
             Measured::Room(room) => room.rules,
             // A tick does not wait for the repair that would tell whether the queue is full.

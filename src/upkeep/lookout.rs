@@ -24,8 +24,9 @@ impl Lookout {
         Self { ctx, post: Post::new(presence, Generation::NONE, layout::lookouts(), name) }
     }
 
-    /// Returns at once where there is no crowd, and otherwise when this client is one of the lookouts.
-    pub(super) async fn take_turn(&mut self) -> Result<()> {
+    /// Returns at once where there is no crowd, and otherwise when this client is one of the lookouts. Says whether it has
+    /// only now become one.
+    pub(super) async fn take_turn(&mut self) -> Result<bool> {
         while !self.ctx.crowd.was_absent() {
             let changed = self.ctx.store.watch(Target::Children(layout::lookouts())).await?;
             let lookouts = self.list().await?;
@@ -35,13 +36,13 @@ impl Lookout {
                 || lookouts.len() < self.ctx.crowd.lookouts && self.is_still_vacant().await?
             {
                 tracing::trace!("this consumer is a lookout");
-                return self.post.take().await;
+                return self.post.take().await.map(|()| rank.is_none());
             }
             self.post.leave();
             let _ = timeout(LOOK_ANYWAY, changed).await;
         }
         self.post.leave();
-        Ok(())
+        Ok(false)
     }
 
     /// After a random pause, in which another consumer may step in.

@@ -27,7 +27,7 @@ pub use self::digests::{ReapLimits, Reaped};
 pub(crate) use self::digests::{Reaper, reap, sorted_names};
 pub(crate) use self::due::Timetable;
 pub(crate) use self::expiry::{Expirer, free_if_expired};
-pub(crate) use self::orphans::{Observer, pause_in_crowd};
+pub(crate) use self::orphans::Observer;
 pub(crate) use self::pins::Reservation;
 pub(crate) use self::purge::{destroyed_queues, empty_trash};
 pub(crate) use self::recovery::{Locks, dissolve};

@@ -10,7 +10,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::Setbacks;
 use super::lookout::Lookout;
-use super::suspects::{Absentees, Suspect, TAKE_OVER_AFTER, look, recover_stamped, remove_all};
+use super::suspects::{Absentees, Suspect, TAKE_OVER_AFTER, look, look_for_stamped, recover_stamped, remove_all};
 use crate::context::{Context, LOOK_ANYWAY};
 use crate::error::Result;
 use crate::layout;
@@ -72,7 +72,10 @@ impl Task {
 
     /// Looks, acts on what is due, and waits for the next reason to look.
     async fn observe(&mut self, link: &mut u64) -> Result<()> {
-        self.lookout.take_turn().await?;
+        // A new lookout may not stay for as long as a grace, so it too goes by the stamps of those before it.
+        if self.lookout.take_turn().await? && *link == self.link() {
+            look_for_stamped(&self.ctx).await?;
+        }
         let changed = self.ctx.store.watch(Target::Children(layout::alive())).await?;
         let Absentees { suspects, surplus, alive } = look(&self.ctx, usize::MAX).await?;
 
@@ -111,7 +114,7 @@ impl Task {
 }
 
 /// The least time between two listings of so many `clients`, which in a crowd may come and go without a break.
-pub(crate) fn pause_in_crowd(ctx: &Context, clients: usize) -> Duration {
+pub(super) fn pause_in_crowd(ctx: &Context, clients: usize) -> Duration {
     const PER_CLIENT: Duration = Duration::from_micros(500);
     const LONGEST: Duration = Duration::from_millis(500);
     PER_CLIENT.saturating_mul(clients.saturating_sub(ctx.crowd.owners).try_into().unwrap_or(u32::MAX)).min(LONGEST)

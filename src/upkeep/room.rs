@@ -10,7 +10,7 @@ use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout::Log;
 use crate::message::transition::Supersedes;
-use crate::message::{Draft, Row, Tally, Unique};
+use crate::message::{Draft, NODE_BYTES, Row, Tally, Unique};
 use crate::owner::Census;
 use crate::rules::Rules;
 use crate::token::{Generation, Uid};
@@ -18,6 +18,8 @@ use crate::token::{Generation, Uid};
 /// A count is good for a large share of the room for this long, and after that for one batch.
 const FRESH: Duration = Duration::from_secs(1);
 const BATCH_MESSAGES: u64 = 1000;
+const BATCH_FOOTPRINT: u64 = 32 << 10;
+const FOOTPRINT_LASTS: Duration = Duration::from_secs(60);
 const BATCH_BYTES: u64 = 1 << 20;
 
 pub(crate) struct Room {
@@ -29,8 +31,8 @@ pub(crate) struct Room {
     messages: u64,
     bytes: u64,
     lasting_digests: u64,
-    /// Of the root's budget.
-    footprint: u64,
+    /// Of the root's budget, if it has one.
+    footprint: Option<u64>,
     counted: Instant,
 }
 
@@ -100,17 +102,20 @@ impl Room {
     pub(crate) fn fits(&mut self, need: Need, now: Instant) -> bool {
         if now > self.counted + FRESH {
             (self.messages, self.bytes) = (self.messages.min(BATCH_MESSAGES), self.bytes.min(BATCH_BYTES));
+            // All the publishers of all queues share the budget, and what is kept here may have been given to another.
+            let kept = if now > self.counted + FOOTPRINT_LASTS { 0 } else { BATCH_FOOTPRINT };
+            self.footprint = self.footprint.map(|footprint| footprint.min(kept));
         }
         self.messages >= need.messages
             && self.bytes >= need.bytes
             && self.lasting_digests >= need.lasting_digests
-            && self.footprint >= need.footprint
+            && self.footprint.is_none_or(|footprint| footprint >= need.footprint)
     }
 
     pub(crate) fn take(&mut self, need: Need) {
         (self.messages, self.bytes) = (self.messages - need.messages, self.bytes - need.bytes);
         self.lasting_digests -= need.lasting_digests;
-        self.footprint -= need.footprint;
+        self.footprint = self.footprint.map(|footprint| footprint - need.footprint);
     }
 
     /// Finds room for messages, evicting kept completions and expired digests if need be. `pending` is what this publisher
@@ -118,8 +123,10 @@ impl Room {
     pub(crate) async fn measure(ctx: &Context, queue: Generation, need: Need, pending: Need) -> Result<Measured> {
         let Need { messages, bytes, lasting_digests, footprint } = need;
         loop {
-            let (census, account) = tokio::try_join!(biased; Census::take(ctx, queue), Account::read(ctx, queue))?;
-            let Some(census) = census else { return Ok(Measured::QueueGone) };
+            let Some((census, account)) = Account::with_census(ctx, queue).await? else {
+                return Ok(Measured::QueueGone);
+            };
+            let (kept, kept_bytes) = census.tally.of(Log::Completed);
             if census.is_unsealed {
                 return Ok(Measured::Unsealed(Box::new(census.rules)));
             }
@@ -129,14 +136,21 @@ impl Room {
             let lasting = census.tally.count(Row::LastingDigests).max(0) as u64;
             let free_digests = limits.max_messages.saturating_sub(lasting.saturating_add(pending.messages));
             if free_messages >= messages && free_bytes >= bytes && free_digests >= lasting_digests {
+                // Each kept completion has an index node too.
+                let could_free = kept.saturating_mul(2 * NODE_BYTES).saturating_add(kept_bytes);
                 let footprint = match account.draw(ctx, &census, footprint, pending.footprint).await? {
-                    Share::Granted(bytes) => bytes,
+                    Share::Granted(bytes) => Some(bytes),
+                    Share::Unlimited => None,
                     Share::Outdated => continue,
                     // What takes no more room, such as a replacement, goes ahead in a root that is over its budget.
-                    Share::Refused(_) if footprint == 0 => 0,
-                    Share::Refused(_) if !pending.is_nothing() => return Ok(Measured::Undecided),
-                    Share::Refused(_) if evict_some(ctx, queue, &census).await? => continue,
-                    Share::Refused(error) => return Err(error),
+                    Share::Refused { .. } if footprint == 0 => Some(0),
+                    Share::Refused { .. } if !pending.is_nothing() => return Ok(Measured::Undecided),
+                    Share::Refused { shortfall, .. }
+                        if shortfall <= could_free && evict_some(ctx, queue, &census).await? =>
+                    {
+                        continue;
+                    }
+                    Share::Refused { error, .. } => return Err(error),
                 };
                 // Every other writer may be doing the same.
                 let shares = 2 * census.writers as u64;
@@ -165,23 +179,11 @@ impl Room {
                 }
                 return Err(remembers_too_many(&census));
             }
-            let (kept, kept_bytes) = census.tally.of(Log::Completed);
             let would_help = used.0.saturating_sub(kept) + messages <= limits.max_messages
                 && used.1.saturating_sub(kept_bytes) + bytes <= limits.max_bytes;
             if !would_help || !evict_some(ctx, queue, &census).await? {
                 return Err(full(&census, free_messages < messages));
             }
-        }
-    }
-}
-
-/// Whether the root's budget has room for `added`, in a queue that was just counted.
-pub(crate) async fn check_budget(ctx: &Context, queue: Generation, census: &Census, added: &Tally) -> Result<()> {
-    loop {
-        match Account::read(ctx, queue).await?.draw(ctx, census, added.footprint(), 0).await? {
-            Share::Granted(_) => return Ok(()),
-            Share::Refused(error) => return Err(error),
-            Share::Outdated => {}
         }
     }
 }

@@ -50,6 +50,11 @@ pub(crate) async fn recover_stamped(ctx: &Context) -> Result<()> {
             return Ok(());
         }
     }
+    look_for_stamped(ctx).await
+}
+
+/// The same, whether or not there are lookouts.
+pub(super) async fn look_for_stamped(ctx: &Context) -> Result<()> {
     let Absentees { suspects, surplus, .. } = look(ctx, usize::MAX).await?;
     for suspect in suspects {
         suspect.recover_if_stamped(ctx).await?;

@@ -19,38 +19,49 @@ const AT_ONCE: usize = 512;
 /// The more clients there are, the less often each sweeps, up to this.
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 const CLIENTS_PER_PAUSE: usize = 16;
-/// A pass lists every client, which is worth it for one dead among so many.
-const LIVING_PER_DEAD: usize = 64;
+/// A pass lists every client. Where there are more than this, it is left to chance whether a pass is made, so that on
+/// average it lists no more.
+const LISTED_ON_AVERAGE: usize = 256;
+/// The pause while many dead are left.
+const SOON: Duration = Duration::from_secs(1);
 
 /// Makes a short first pass as soon as the client has registered, and then goes on until `stop`.
 pub(crate) async fn sweep(ctx: &Context, presence: &Presence, stop: &CancellationToken) {
     if stop.run_until_cancelled(presence.is_registered()).await != Some(true) {
         return;
     }
-    let passes = async |most| {
-        let pause = pass(ctx, most).await;
+    let passes = async |is_first| {
+        let pause = pass(ctx, is_first).await;
         pause.inspect_err(|error| tracing::debug!(%error, "could not remove dead publishers")).unwrap_or(LOOK_ANYWAY)
     };
-    let mut pause = passes(IN_PASSING).await;
+    let mut pause = passes(true).await;
     let later_passes = async {
         loop {
             sleep(pause).await;
-            pause = passes(AT_ONCE).await;
+            pause = passes(false).await;
         }
     };
     stop.run_until_cancelled(later_passes).await;
 }
 
 /// Returns how long to wait before the next.
-async fn pass(ctx: &Context, most: usize) -> Result<Duration> {
+async fn pass(ctx: &Context, is_first: bool) -> Result<Duration> {
     let [owners, alive, indexed] =
         ctx.store.counts([layout::owners(), layout::alive(), layout::indexed_owners()]).await?;
     let usual_pause = (LOOK_ANYWAY * (alive / CLIENTS_PER_PAUSE).clamp(1, 1000) as u32).min(LONGEST_PAUSE);
-    let is_worth_listing = |dead: usize| dead * LIVING_PER_DEAD > ctx.env.random() as usize % alive.max(1);
-    if is_worth_listing(indexed.abs_diff(owners)) {
+    let (dead, odds) = (owners.saturating_sub(alive), owners.div_ceil(LISTED_ON_AVERAGE).max(1));
+    // A client that has stayed takes its turn for certain if the dead outnumber the living.
+    let is_chosen = !is_first && dead > alive || (ctx.env.random() as usize).is_multiple_of(odds);
+    if !is_chosen {
+        return Ok(if dead > alive { SOON } else { usual_pause });
+    }
+    let most = if is_first { IN_PASSING * odds } else { AT_ONCE };
+    // In a crowd, a census takes equal numbers to mean that every owner has its mark, which a stale mark can belie.
+    let is_in_doubt = owners > ctx.crowd.owners && (!is_first || ctx.env.random().is_multiple_of(16));
+    if indexed != owners || is_in_doubt {
         remove_stale_marks(ctx, most).await?;
     }
-    if !is_worth_listing(owners.saturating_sub(alive)) {
+    if dead == 0 {
         return Ok(usual_pause);
     }
     let Absentees { suspects, surplus, .. } = look(ctx, most).await?;
@@ -73,7 +84,7 @@ async fn remove_stale_marks(ctx: &Context, most: usize) -> Result<()> {
     let marks = [(&dirs[2], &open), (&dirs[1], &indexed)]
         .into_iter()
         .flat_map(|(dir, marks)| marks.iter().map(|mark| &mark.name).filter(is_stale).map(|name| dir.join(name)));
-    let deletes = Vec::from_iter(marks.take(most.max(64)).map(|path| Op::DeleteOwned { path }));
+    let deletes = Vec::from_iter(marks.take(most.clamp(64, AT_ONCE)).map(|path| Op::DeleteOwned { path }));
     if !deletes.is_empty() {
         ctx.store.try_commit(&deletes).await?;
     }

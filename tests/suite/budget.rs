@@ -1,10 +1,12 @@
 //! The budget of the whole root.
 
+use futures::TryStreamExt;
 use futures::future::join_all;
 
-use super::common::eventually;
+use super::common::{eventually, soon};
 use super::moving::import;
-use super::site::{Kind, Site, close, drain, info, next, publish_numbers};
+use super::site::{Kind, Site, close, drain, info, next, publish_numbers, seconds};
+use crate::owner::Census;
 use crate::{Budget, ErrorKind, Queue, Raw, Result};
 
 on_every_store!(
@@ -12,6 +14,10 @@ on_every_store!(
     many_publishers_at_once_hardly_pass_the_budget,
     a_root_over_its_budget_refuses_every_way_in_and_still_drains,
     over_the_budget_failures_keep_less_and_completions_make_way,
+    empty_queues_and_schedules_count_too,
+    an_import_stores_what_fits_the_budget,
+    a_publish_that_cannot_fit_evicts_nothing,
+    results_for_a_child_wait_far_over_the_budget_and_small_settles_pass_them,
 );
 
 const BUDGET: u64 = 1 << 20;
@@ -87,6 +93,7 @@ async fn a_root_over_its_budget_refuses_every_way_in_and_still_drains(site: Site
     assert_refused(client.topic::<Raw>("topic").unwrap().publish("x").await);
     assert_refused(queue.publish_all(["part"]).then(queue.publish("child")).await);
     assert_refused(import(&queue, &[r#"{"payload": "x"}"#]).await);
+    assert_refused(queue.publish("x").cron("daily", "0 0 * * *").await);
     assert_refused(client.raw_queue("new").unwrap().publish("x").await);
     assert_eq!(client.queue_names().await.unwrap(), ["q"]);
     assert!(queue.publish("again").title("t").await.unwrap().is_duplicate());
@@ -117,4 +124,72 @@ async fn over_the_budget_failures_keep_less_and_completions_make_way(site: Site)
     let id = last.id();
     last.reject(&error).await.unwrap();
     assert!(info(&queue, id).await.errors[0].text.len() <= 128);
+}
+
+async fn empty_queues_and_schedules_count_too(site: Site) {
+    for adds_schedules in [false, true] {
+        let queue = site.another().await.queue().await;
+        queue.client.set_budget(Some(BUDGET / 8)).await.unwrap();
+        publish_numbers(&queue, 0..1).await;
+        let add = async |name: String| match adds_schedules {
+            true => queue.publish(vec![0; 16_000]).cron(&name, "0 0 * * *").await.map(drop),
+            false => {
+                queue.client.raw_queue(&name).unwrap().configure(|settings| settings.paused = true).await.map(drop)
+            }
+        };
+        let mut outcome = Ok(());
+        for number in 0..12 {
+            outcome = add(number.to_string()).await;
+        }
+        assert_refused(outcome);
+        assert!(queue.client.budget().await.unwrap().used <= BUDGET / 8);
+    }
+}
+
+async fn an_import_stores_what_fits_the_budget(mut site: Site) {
+    site.bucket_size = 1000;
+    let queue = site.queue().await;
+    queue.client.set_budget(Some(BUDGET)).await.unwrap();
+    assert_refused(
+        import(&queue, &Vec::from_iter((0..1500).map(|number| format!(r#"{{"payload": "{number}"}}"#)))).await,
+    );
+    let used = queue.client.budget().await.unwrap().used;
+    assert!((BUDGET * 9 / 10..BUDGET * 11 / 10).contains(&used), "{used}");
+}
+
+async fn a_publish_that_cannot_fit_evicts_nothing(site: Site) {
+    let queue = site.queue().await;
+    queue.configure(|settings| settings.keep_completed = true).await.unwrap();
+    publish_numbers(&queue, 0..20).await;
+    drain(&queue).await;
+    publish_numbers(&queue.client.raw_queue("other").unwrap(), 0..1000).await;
+    close(&queue).await;
+
+    let queue = site.queue().await;
+    queue.client.set_budget(Some(BUDGET / 8)).await.unwrap();
+    assert_refused(queue.publish("x").await);
+    assert_eq!(queue.stats().await.unwrap().kept, 20);
+}
+
+async fn results_for_a_child_wait_far_over_the_budget_and_small_settles_pass_them(site: Site) {
+    let queue = site.queue().await;
+    queue.client.set_budget(Some(BUDGET)).await.unwrap();
+    queue.publish_all(["part"; 12]).then(queue.publish("child")).await.unwrap();
+    queue.publish("plain").await.unwrap();
+    let mut subscription = queue.subscribe().await.unwrap();
+    // The first consumer has to see the child before the parts' ends are noted for it.
+    let generation = queue.find_or_create().await.unwrap();
+    let census = async || Census::take(&queue.client.engine.ctx, generation).await.unwrap().unwrap();
+    eventually("the child is in line", async || census().await.rules.notices.has_dependents).await;
+    let mut acks = Vec::new();
+    for _ in 0..12 {
+        acks.push(next(&mut subscription).await.ack_with(Raw::from(vec![0; 400_000])));
+    }
+    soon(next(&mut subscription).await.ack()).await.unwrap();
+    tokio::time::sleep(seconds(3)).await;
+    assert!(queue.client.budget().await.unwrap().used < 2 * BUDGET);
+
+    queue.client.set_budget(Some(8 * BUDGET)).await.unwrap();
+    assert!(soon(join_all(acks)).await.iter().all(Result::is_ok));
+    assert_eq!(next(&mut subscription).await.parent_results().try_collect::<Vec<_>>().await.unwrap().len(), 12);
 }

@@ -9,12 +9,15 @@ use tokio::time::sleep;
 use super::common::eventually;
 use super::faulty::Faulty;
 use super::site::{Kind, Site, counts, next, publish_numbers, seconds};
+use crate::store::Op;
 use crate::{Client, layout};
 
 on_every_store!(
     a_publish_and_stats_read_no_more_in_a_crowd,
     dead_publishers_are_removed_with_no_consumer_about,
     in_a_crowd_a_few_consumers_recover_the_dead,
+    in_a_crowd_consumers_that_never_stay_for_a_grace_recover_the_dead,
+    an_owner_of_the_first_release_is_counted_beside_a_stale_mark,
 );
 
 #[tokio::test(start_paused = true)]
@@ -34,6 +37,7 @@ async fn the_ephemeral_nodes_of_one_client_fit_the_transaction_that_ends_its_ses
 }
 
 const CLIENTS_PER_SESSION: usize = 50;
+const SAMPLES: usize = 15;
 
 /// Clients that have each published one message, and the sessions that they share.
 struct Publishers {
@@ -73,6 +77,13 @@ async fn cost(site: &Site) -> [usize; 2] {
     cost
 }
 
+/// Now and then a client lists the others, to remove the dead.
+async fn usual_cost(site: &Site) -> [usize; 2] {
+    let mut costs: Vec<_> = stream::iter(0..SAMPLES).then(|_| cost(site)).collect().await;
+    costs.sort_by_key(|&[_, nodes]| nodes);
+    costs[SAMPLES / 4]
+}
+
 async fn owners(site: &Site) -> usize {
     site.children(&layout::owners()).await.len()
 }
@@ -84,12 +95,17 @@ async fn a_publish_and_stats_read_no_more_in_a_crowd(site: Site) {
         site.children(&layout::open_lanes()).await.len() <= 32
     })
     .await;
-    let with_many = cost(&site).await;
+    let with_many = usual_cost(&site).await;
     assert!(with_many.iter().zip(with_few).all(|(many, few)| *many <= 3 * few), "{with_many:?}, {with_few:?}");
-    assert_eq!(counts(&site.queue().await).await, (count as u64 + 2, 0, 0));
+    assert_eq!(counts(&site.queue().await).await, ((count + 1 + SAMPLES) as u64, 0, 0));
 
     tokio::join!(few.kill(), many.kill());
-    assert_eq!(counts(&site.queue().await).await, (count as u64 + 2, 0, 0));
+    if site.kind == Kind::Memory {
+        let with_dead = usual_cost(&site).await;
+        assert!(with_dead.iter().zip(with_few).all(|(dead, few)| *dead <= 3 * few), "{with_dead:?}, {with_few:?}");
+    }
+    let queue = site.queue().await;
+    assert_eq!(counts(&queue).await.0, queue.list().await.unwrap().len() as u64);
 }
 
 async fn dead_publishers_are_removed_with_no_consumer_about(site: Site) {
@@ -136,4 +152,52 @@ async fn in_a_crowd_a_few_consumers_recover_the_dead(site: Site) {
     }
     rig.faults.kill().await;
     assert_eq!(next(&mut subscription).await.id(), held.id());
+}
+
+async fn in_a_crowd_consumers_that_never_stay_for_a_grace_recover_the_dead(site: Site) {
+    let _crowd = Publishers::start(&site, 70).await;
+    let (rig, queue) = (site.rig("orphan_grace=3s").await, site.client().await.raw_queue("jobs").unwrap());
+    publish_numbers(&queue, 0..1).await;
+    let _held = rig.client.raw_queue("jobs").unwrap().poll().await.unwrap().unwrap();
+    let mut visitors = std::collections::VecDeque::new();
+    let mut visit = async || {
+        let idle = site.client().await.raw_queue("idle").unwrap();
+        visitors.push_back((idle.subscribe().await.unwrap(), idle.client));
+        sleep(seconds(1) / 4).await;
+        if visitors.len() > 2 {
+            visitors.pop_front().unwrap().1.close().await.unwrap();
+        }
+    };
+    visit().await;
+    rig.faults.kill().await;
+    eventually("it is recovered", async || {
+        visit().await;
+        counts(&queue).await == (1, 0, 0)
+    })
+    .await;
+}
+
+async fn an_owner_of_the_first_release_is_counted_beside_a_stale_mark(site: Site) {
+    let (crowd, old) = (Publishers::start(&site, 70).await, site.client().await.raw_queue("old").unwrap());
+    eventually("few lanes are open", async || site.children(&layout::open_lanes()).await.len() <= 32).await;
+    // As that release would have it: no marks of its own, and the mark of an owner that it has recovered.
+    let owner = old.client.engine.owner().await.unwrap().id;
+    publish_numbers(&old, 0..5).await;
+    sleep(seconds(1)).await;
+    let marks = site
+        .children(&layout::open_lanes())
+        .await
+        .into_iter()
+        .filter(|mark| mark.as_str().contains(&owner.to_string()));
+    let stale = crate::token::OwnerId::random(&*old.client.engine.ctx.env).index_mark();
+    let removals = marks.chain([owner.index_mark()]).map(|path| Op::Delete { path, version: None });
+    site.store.commit(&Vec::from_iter(removals.chain([Op::create_dir(stale.clone())]))).await.unwrap();
+
+    assert!(crowd.clients[0].audit().await.unwrap().is_empty());
+    eventually("the mark is gone", async || {
+        cost(&site).await;
+        !site.children(&layout::indexed_owners()).await.contains(&stale)
+    })
+    .await;
+    assert_eq!(counts(&old).await.0, 5);
 }

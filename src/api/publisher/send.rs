@@ -3,10 +3,10 @@
 use tokio::time::Instant;
 
 use super::{Entry, Flight, Open, Task};
-use crate::api::clear_under_alarm::reseal;
 use crate::api::equals::{Contest, contest};
 use crate::api::vetting::{needs_vetting, vet};
 use crate::api::{Receipt, catalog};
+use crate::audit::reseal;
 use crate::error::{Error, Result};
 use crate::message::Draft;
 use crate::message::transition::{self, Supersedes};
@@ -52,7 +52,7 @@ impl Task {
     /// Sends the first unsent entry, or finds it a duplicate. `false` if it has to wait for those in flight.
     async fn send(&mut self, name: &Name, now: Instant) -> Result<bool> {
         let Entry::Open(open) = &self.window[self.sent] else { return Ok(true) };
-        let replaces = open.replaces;
+        let (replaces, bytes) = (open.replaces, open.draft.bytes());
         // An earlier one that has to be sent again would otherwise replace this.
         if replaces.is_some() && self.in_flight().any(|open| open.replaces == replaces) {
             return Ok(false);
@@ -62,12 +62,13 @@ impl Task {
             self.abandoned = None;
         }
         // Before registering, so that a publish which is refused writes nothing.
-        if !self.ctx.room_to_publish.is_open(now) {
+        while let Some(gauge) = self.ctx.shut_gauge_to_publish(bytes, now) {
             // The store's figure cannot show what is still on its way.
-            if self.ctx.room_to_publish.is_spent() && self.in_flight().next().is_some() {
+            if gauge.is_spent() && self.in_flight().next().is_some() {
                 return Ok(false);
             }
-            match self.ctx.patiently(|| self.ctx.room_to_publish.open(&*self.ctx.store)).await {
+            let opened = self.ctx.patiently(|| gauge.open(&*self.ctx.store)).await;
+            match opened {
                 Err(error) if error.is_for_want_of_room() => return self.settle_if_duplicate(name, error).await,
                 opened => opened?,
             }
@@ -96,7 +97,7 @@ impl Task {
         let (change, id) = transition::publish(room.queue, &open.draft, serial, self.ctx.env.now_ms(), old.as_deref());
         let change = change.under(&room.rules);
         room.take(need);
-        self.ctx.room_to_publish.spend(1, open.draft.bytes());
+        self.ctx.gauges_to_publish(bytes).for_each(|gauge| gauge.spend(1, bytes));
         open.flight = Some(Flight {
             queue: room.queue,
             id,

@@ -8,6 +8,7 @@ use serde_json::{Map, Value, json};
 
 use crate::exit::{Code, Exit, Result};
 use crate::output::Output;
+use crate::text::size;
 use crate::{existing, parse};
 
 const SETTINGS: &str = "\
@@ -27,7 +28,8 @@ Settings:
   dead_blocks_key    true or false: whether a dead message keeps the later ones of its key waiting
 
 With no queue, it shows the budget of the whole root, and how much of it is in use. This sets the budget:
-  max_bytes          refuse publishes when all queues together take this much of the store; also none, or default";
+  max_bytes          refuse publishes when all queues together take this much of the store; also none, or default
+For example: coordq config max_bytes=640MiB";
 
 /// Show or change a queue's settings, making the queue if need be; with no queue, the budget of the whole root
 #[derive(clap::Args)]
@@ -50,13 +52,13 @@ impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         let Some(queue) = &self.queue else { return show_budget(client, output).await };
         let is_setting = |key: &str| shown(&Settings::default()).iter().any(|(setting, _)| *setting == plain(key));
-        match queue.split_once('=').filter(|(key, _)| is_setting(key)) {
+        match queue.split_once('=').filter(|(key, _)| is_setting(key) || self.changes.is_empty()) {
             Some((key, value)) if plain(key) == "max_bytes" && self.changes.is_empty() => {
                 client.set_budget(parse_budget(value.trim())?).await?;
                 show_budget(client, output).await
             }
             Some(_) if !client.raw_queue(queue)?.exists().await? => Err(Exit::usage(
-                "name the queue first, as in `coordq config QUEUE KEY=VALUE`; the whole root has only max_bytes",
+                "name the queue first, as in `coordq config QUEUE KEY=VALUE`, or set the root's budget with `coordq config max_bytes=SIZE` alone",
             )),
             _ => self.run_on(queue, client, output).await,
         }
@@ -122,6 +124,12 @@ fn parse_budget(value: &str) -> Result<Option<u64>> {
 
 async fn show_budget(client: &Client, output: &mut Output) -> Result {
     let Budget { max_bytes, used, is_default, .. } = client.budget().await?;
+    if max_bytes.is_some_and(|limit| used > limit) {
+        crate::log::say(format_args!(
+            "the queues take {}, which is over the budget, so nothing can be published",
+            size(used)
+        ));
+    }
     let limit = max_bytes.map_or("none".into(), |bytes| bytes.to_string());
     output.result(
         format_args!("max_bytes={limit}\nused_bytes={used}"),

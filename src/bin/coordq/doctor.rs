@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use coordq::{Budget, Client, Finding, Liveness, MemberInfo};
+use coordq::{Budget, Client, Finding, Liveness, MemberInfo, Space};
 use serde_json::json;
 
 use crate::exit::{Code, Exit, Result};
@@ -130,8 +130,10 @@ impl Report<'_> {
     }
 
     fn cluster(&mut self, members: &[MemberInfo]) {
+        // Under its alarm, etcd grants no session.
+        let with_sessions = members.iter().filter(|member| !member.session_timeout.is_zero());
         if let Some(member) =
-            members.iter().max_by_key(|member| member.session_timeout.abs_diff(member.session_timeout_asked))
+            with_sessions.max_by_key(|member| member.session_timeout.abs_diff(member.session_timeout_asked))
         {
             let [granted, asked] =
                 [member.session_timeout, member.session_timeout_asked].map(humantime::format_duration);
@@ -156,7 +158,7 @@ impl Report<'_> {
         {
             let finding = "how full etcd is cannot be told";
             self.note("room", None, finding, Verdict::Problem(space.doubt().unwrap_or_default()));
-        } else if let Some(space @ coordq::Space { used, quota, .. }) =
+        } else if let Some(space @ Space { used, quota, .. }) =
             members.iter().filter_map(|member| member.space).max_by_key(|space| space.used)
         {
             let (percent, advice) = (
@@ -176,6 +178,18 @@ impl Report<'_> {
                 None,
                 &format!("{} is in use, {percent}% of a quota of {}", size(used), size(quota)),
                 verdict,
+            );
+        }
+        let is_fragmented =
+            |space: &Space| !space.is_alarmed && space.allocated / Space::MOST_ALLOCATED_PERCENT > space.quota / 100;
+        if let Some(Space { allocated, .. }) = members.iter().filter_map(|member| member.space).find(is_fragmented) {
+            let finding =
+                format!("etcd's file has grown to {}, so values of over 2 KiB are not written", size(allocated));
+            self.note(
+                "room",
+                None,
+                &finding,
+                Verdict::Problem("compact etcd, and then run `etcdctl defrag --cluster`"),
             );
         }
         self.compaction(members);
@@ -209,7 +223,7 @@ impl Report<'_> {
     async fn budget(&mut self, client: &Client) -> Result {
         let Budget { max_bytes: Some(limit), used, .. } = client.budget().await? else { return Ok(()) };
         let percent = (used as f64 / limit as f64 * 100.0).round();
-        let advice = "publishing stops at the budget; add workers or clear some backlog, or if the servers have the room, \
+        let advice = "publishing stops at the budget; add workers, clear some backlog or destroy unused queues, or if the servers have the room, \
                       raise it with `coordq config max_bytes=SIZE`";
         // A publish is refused before the budget is passed, and may be as large as this.
         let is_reached = limit.saturating_sub(used) < (coordq::MAX_PAYLOAD_BYTES as u64).min(limit / 100);

@@ -15,6 +15,7 @@ const MAX_PAGE_BYTES: u64 = 4 << 20;
 pub(super) struct Metrics {
     pub quota: Option<Quota>,
     pub bytes_in_use: Option<u64>,
+    pub file_bytes: Option<u64>,
     /// The size at which Go will next collect the heap. The process grows to about this.
     pub heap_goal: Option<u64>,
     pub raft_index: Option<u64>,
@@ -59,6 +60,7 @@ impl Metrics {
         Self {
             quota: quota.map(|bytes| if bytes < 0.0 { Quota::Off } else { Quota::Bytes(bytes as u64) }),
             bytes_in_use: count("etcd_mvcc_db_total_size_in_use_in_bytes"),
+            file_bytes: count("etcd_mvcc_db_total_size_in_bytes"),
             heap_goal: count("go_memstats_next_gc_bytes"),
             raft_index: count("etcd_server_proposals_applied_total"),
         }

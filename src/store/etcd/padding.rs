@@ -16,15 +16,15 @@ use crate::sync::Lock;
 
 /// How far the heap may grow above what the member needs for other things, before padding begins.
 const HEAP_ALLOWANCE: u64 = 448 << 20;
-/// The same for a transaction of small steps. Their keys fill the heap with etcd's index, which padding does not free.
-const HEAP_ALLOWANCE_FOR_SMALL_STEPS: u64 = 832 << 20;
+/// Transactions of small steps are not padded for below this size of the heap, since padding slows them the most.
+const LEAST_HEAP_FOR_SMALL_STEPS: u64 = 832 << 20;
 const SMALL_STEP_BYTES: usize = 640;
 /// The average size of an entry while padding.
 const ENTRY_BYTES: usize = 1536;
 /// The same for a member that does not tell its heap, and so is padded for all the time.
 const BLIND_ENTRY_BYTES: usize = 3072;
-/// The default snapshot count, and the entries that are kept after a snapshot for slow members.
-const ENTRIES_KEPT: u64 = 105_000;
+/// So many entries include a snapshot at the default count, and then a garbage collection that shows what it has freed.
+const ENTRIES_TO_FREE: u64 = 160_000;
 /// The heap is looked at again after this much has been written and this much time has passed.
 const LOOK_AFTER: (usize, Duration) = (256 << 10, Duration::from_millis(250));
 const ENTRIES_AT_ONCE: usize = 128;
@@ -84,14 +84,13 @@ impl Heap {
         let (began, least) = self.stretch.map_or((index, heap), |(began, least)| (began, least.min(heap)));
         self.stretch = Some((began, least));
         self.floor = self.floor.min(heap);
-        if index.saturating_sub(began) > ENTRIES_KEPT {
+        if index.saturating_sub(began) > ENTRIES_TO_FREE {
             (self.floor, self.stretch) = (least, None);
         }
-        let growth = heap - self.floor;
-        self.is_large = growth > HEAP_ALLOWANCE;
+        self.is_large = heap - self.floor > HEAP_ALLOWANCE;
         self.stretch.take_if(|_| !self.is_large);
-        let allowance = if bytes < steps * SMALL_STEP_BYTES { HEAP_ALLOWANCE_FOR_SMALL_STEPS } else { HEAP_ALLOWANCE };
-        if growth > allowance { bytes / ENTRY_BYTES } else { 0 }
+        let is_spared = bytes < steps * SMALL_STEP_BYTES && heap < LEAST_HEAP_FOR_SMALL_STEPS;
+        if self.is_large && !is_spared { bytes / ENTRY_BYTES } else { 0 }
     }
 }
 
@@ -114,7 +113,7 @@ mod tests {
     #[test]
     fn a_heap_that_no_snapshot_frees_is_padded_for_once() {
         let heap = &mut Heap::default();
-        assert_eq!([entries(heap, 4000, 0), entries(heap, 3900, 60_000), entries(heap, 4000, 110_000)], [10, 10, 0]);
-        assert_eq!(entries(heap, 4800, 111_000), 10);
+        assert_eq!([entries(heap, 4000, 0), entries(heap, 3900, 60_000), entries(heap, 4000, 170_000)], [10, 10, 0]);
+        assert_eq!(entries(heap, 4800, 171_000), 10);
     }
 }

@@ -96,21 +96,29 @@ impl Etcd {
             (Some(Quota::Bytes(told)), stated) => Some(told.min(stated.unwrap_or(told))),
             (_, stated) => stated,
         };
+        let beyond_stated = match (told, quota) {
+            (Some(Quota::Bytes(told)), Some(quota)) => told - quota,
+            _ => 0,
+        };
+        let file = status.as_ref().map(|status| status.db_size().max(0) as u64).or(metrics.file_bytes);
         // With the file over the quota, the next write by anyone raises the alarm again.
-        let is_over =
-            |status: &StatusResponse| matches!(told, Some(Quota::Bytes(told)) if status.db_size() as u64 >= told);
+        let is_over = matches!((told, file), (Some(Quota::Bytes(told)), Some(file)) if file >= told);
+        let (is_use_estimated, used) = match used {
+            Some(used) => (false, used),
+            None => (true, self.own_history(member).await?),
+        };
         Ok(Some(Space {
-            used: match used {
-                Some(used) => used,
-                None => self.own_history(member).await?,
-            },
+            used,
+            // A `quota=` below the real one leaves that much more for the file.
+            allocated: file.map_or(used, |file| file.saturating_sub(beyond_stated)),
             quota: quota.unwrap_or(ASSUMED_QUOTA),
-            is_alarmed: match status {
-                Some(status) => is_over(&status) || status.errors().iter().any(|alarm| alarm.contains("NOSPACE")),
-                None => member.was_refused_a_lease(),
-            },
+            is_alarmed: is_over
+                || match status {
+                    Some(status) => status.errors().iter().any(|alarm| alarm.contains("NOSPACE")),
+                    None => member.was_refused_a_lease(),
+                },
             is_quota_assumed: quota.is_none(),
-            is_use_estimated: used.is_none(),
+            is_use_estimated,
         }))
     }
 

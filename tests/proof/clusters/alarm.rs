@@ -9,7 +9,7 @@ use super::room::{fill, is_alarmed, says};
 use crate::config::Server;
 use crate::suite::common::eventually;
 use crate::suite::reporting::Warnings;
-use crate::suite::site::{counts, drain, next, publish_numbers, seconds};
+use crate::suite::site::{counts, drain, next, publish_numbers, seconds, text};
 use crate::{Client, ErrorKind, Job, MAX_PAYLOAD_BYTES, Queue, Raw, Result, State};
 
 const QUOTA: usize = 64 << 20;
@@ -74,6 +74,25 @@ async fn large_results_do_not_raise_the_alarm() {
     assert_others_can_write(&cluster).await;
 }
 
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "starts etcd: run scripts/test"]
+async fn large_payloads_do_not_grow_a_fragmented_file_to_the_alarm() {
+    let cluster = etcd_with(QUOTA).await;
+    let (kept, cleared) = (queue_at(&cluster.address(1), "kept").await, queue_at(&cluster.address(1), "cleared").await);
+    let some = || vec![vec![0; 8000]; 25];
+    while kept.publish_all(some()).await.all().is_ok() && cleared.publish_all(some()).await.all().is_ok() {}
+    cleared.clear_all().await.unwrap();
+    cluster.compact().await;
+    kept.publish("").wait_for_room(seconds(60)).await.unwrap();
+    let refusal = loop {
+        if let refusal @ Err(_) = kept.publish(vec![0; 500_000]).await {
+            break refusal;
+        }
+    };
+    says(refusal, ErrorKind::StoreFull, "etcdctl defrag");
+    assert_others_can_write(&cluster).await;
+}
+
 #[tokio::test]
 #[ignore = "starts etcd: run scripts/test"]
 async fn an_etcd_that_keeps_its_figures_back_gets_no_alarm_and_the_client_says_so_once() {
@@ -101,6 +120,8 @@ async fn under_the_alarm_backlogs_can_be_removed_and_the_manuals_way_out_works()
     let (cleared, destroyed) = (queue_at(&host, "cleared").await, queue_at(&host, "destroyed").await);
     let parent = cleared.publish("parent").await.unwrap().id();
     cleared.publish("spared").hold().await.unwrap();
+    cleared.publish_all(["has the turn", "waits for it"]).key("k").await.all().unwrap();
+    eventually("the first has the turn", async || counts(&cleared).await.0 == 2).await;
     for queue in [&cleared, &destroyed] {
         queue.publish_all(vec![[0; 1500]; 1200]).await.all().unwrap();
     }
@@ -110,14 +131,19 @@ async fn under_the_alarm_backlogs_can_be_removed_and_the_manuals_way_out_works()
     // As commands do, with clients that are new.
     let (cleared, destroyed) = (queue_at(&host, "cleared").await, queue_at(&host, "destroyed").await);
     says(cleared.publish("refused").await, ErrorKind::StoreFull, "alarm disarm");
-    assert_eq!(cleared.clear(State::Ready).await.unwrap(), 1201);
+    assert_eq!(cleared.clear(State::Ready).await.unwrap(), 1202);
     assert!(destroyed.destroy().await.unwrap());
     assert_eq!(cleared.client.queue_names().await.unwrap(), ["cleared"]);
     let stats = cleared.stats().await.unwrap();
-    assert_eq!((stats.ready, stats.held, stats.bytes), (0, 1, 6));
+    assert_eq!((stats.ready, stats.held, stats.waiting, stats.bytes), (0, 1, 1, 18));
+    let findings = cleared.client.audit().await.unwrap();
+    assert!(matches!(&findings[..], [only] if only.problem.contains("cleared under")), "{findings:?}");
 
     cluster.shell(way_out_of_the_alarm()).await;
     let mut subscription = cleared.subscribe().await.unwrap();
+    let waited = next(&mut subscription).await;
+    assert_eq!(text(waited.payload()), "waits for it");
+    waited.ack().await.unwrap();
     cleared.publish("after").wait_for_room(seconds(60)).await.unwrap();
     next(&mut subscription).await.ack().await.unwrap();
     subscription.unsubscribe().await.unwrap();

@@ -44,7 +44,8 @@ async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {
     .unwrap();
     let cluster = Cluster::new(server, 1).start(&[]).await;
     // The longest root, which makes every request its largest.
-    let url = cluster.url("session_timeout=60s").replace("/app/queues", &format!("/{}", "r".repeat(199)));
+    // With shorter sessions, renewing them all would take the cores that a small machine has for the server.
+    let url = cluster.url("session_timeout=5m").replace("/app/queues", &format!("/{}", "r".repeat(199)));
     let start = async |_| {
         let config = Config::parse(&url).unwrap();
         let connection = Arc::new(Faulty::new(store::open(&config).await.unwrap()));

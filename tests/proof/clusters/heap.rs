@@ -119,10 +119,11 @@ async fn long_zookeeper_with_512_mb_survives_any_number_of_queues() {
 }
 
 /// Passes messages through one queue on three members, and returns the most memory of its own that any member had.
-async fn peak_on_etcd(rounds: u64, per_round: u64, bytes: usize, options: &str) -> u64 {
-    let flags = ["--snapshot-count=100000", "--auto-compaction-retention=0", "--quota-backend-bytes=8000000000"];
+async fn peak_on_etcd(rounds: u64, per_round: u64, bytes: usize) -> u64 {
+    // The default snapshot count. Without compaction, the history would stop the publisher at the quota.
+    let flags = ["--snapshot-count=100000", "--auto-compaction-retention=10s"];
     let cluster = Cluster::new(Server::Etcd, 3).start(&flags.map(String::from)).await;
-    let client = Client::connect(cluster.url(&format!("session_timeout=30s&{options}"))).await.unwrap();
+    let client = Client::connect(cluster.url("session_timeout=30s")).await.unwrap();
     let (queue, payload, started) = (client.raw_queue("q").unwrap(), vec![0; bytes], std::time::Instant::now());
     let worker = client.worker().handle(&queue, |_: Job<Raw>| async { Ok(()) }).concurrency(64);
     let _worker = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(worker.run_until(std::future::pending())));
@@ -153,11 +154,11 @@ async fn peak_on_etcd(rounds: u64, per_round: u64, bytes: usize, options: &str) 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "long: run scripts/test long_"]
 async fn long_etcd_stays_under_1_gib_through_2_gb_of_payloads() {
-    assert!(peak_on_etcd(100, 200, 100_000, "").await < 1024 * MIB);
+    assert!(peak_on_etcd(100, 200, 100_000).await < 1024 * MIB);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "long: run scripts/test long_"]
 async fn long_etcd_stays_under_one_and_a_half_gib_through_five_million_messages() {
-    assert!(peak_on_etcd(200, 25_000, 256, "compact=5m").await < 1536 * MIB);
+    assert!(peak_on_etcd(200, 25_000, 256).await < 1536 * MIB);
 }

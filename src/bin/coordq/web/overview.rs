@@ -44,16 +44,7 @@ pub struct Warning {
 pub async fn show(site: Shared) -> Rendered {
     let sample = site.sample()?;
     let mut warnings = Vec::from_iter(sample.queues.iter().flat_map(|(name, series)| warnings(name, &series.stats)));
-    warnings.extend(
-        sample.space.map(|space| space.used * 100 / space.quota.max(1)).filter(|&full| full >= WARN_AT_PERCENT).map(
-            |full| {
-                let text = format!(
-                    "The store is {full}% full, and publishing stops at 70%. Compact it, or clear some backlog."
-                );
-                Warning { is_grave: full >= 70, text, link: None }
-            },
-        ),
-    );
+    warnings.extend(sample.space.and_then(want_of_room));
     let budget_percent = sample.budget.map(|(used, limit)| used.saturating_mul(100).div_ceil(limit.max(1)));
     warnings.extend(budget_percent.filter(|&full| full >= WARN_AT_PERCENT_OF_BUDGET).map(|full| Warning {
         is_grave: full >= 100,
@@ -75,6 +66,23 @@ pub async fn show(site: Shared) -> Rendered {
     warnings.sort_by_key(|warning| !warning.is_grave);
     let live = Overview { sample: &sample, warnings, charts: Chart::both(&sample.total) }.render()?;
     Page { title: "Queues".into(), section: "Queues", live, source: Some(".".into()), ..Page::default() }.html()
+}
+
+fn want_of_room(space: Space) -> Option<Warning> {
+    let [used, allocated] = [space.used, space.allocated].map(|bytes| bytes / (space.quota / 100).max(1));
+    let (is_grave, text) = if space.is_alarmed {
+        (true, "etcd has raised its NOSPACE alarm, and takes no writes from anyone. Run coordq doctor.".into())
+    } else if used >= WARN_AT_PERCENT {
+        (
+            used >= 70,
+            format!("The store is {used}% full, and publishing stops at 70%. Compact it, or clear some backlog."),
+        )
+    } else if allocated >= Space::MOST_ALLOCATED_PERCENT {
+        (true, "etcd's file is near its quota, so values of over 2 KiB are not written. Defragment it.".into())
+    } else {
+        return None;
+    };
+    Some(Warning { is_grave, text, link: None })
 }
 
 pub fn warnings(queue: &str, stats: &Stats) -> Vec<Warning> {
