@@ -11,8 +11,9 @@ use crate::layout;
 use crate::store::Store;
 use crate::sync::Lock;
 
-/// How long a count of the open lanes is good for.
-const COUNT_LASTS: Duration = Duration::from_secs(1);
+/// How long a count of the open lanes is good for, if they were few and if they were many. On etcd, counting many is costly.
+const FEW_LASTS: Duration = Duration::from_secs(1);
+const MANY_LASTS: Duration = Duration::from_secs(15);
 
 pub(crate) struct Crowd {
     /// More owners than this are a crowd. Tests make it tiny.
@@ -21,8 +22,8 @@ pub(crate) struct Crowd {
     pub lookouts: usize,
     /// How many owners there were at the last look, or `usize::MAX` before the first.
     last_owners: AtomicUsize,
-    /// When the open lanes were last counted, and how many there were.
-    open_lanes: Mutex<Option<(Instant, usize)>>,
+    /// Whether the open lanes were many at the last count, and until when that is taken to hold.
+    open_lanes: Mutex<Option<(bool, Instant)>>,
 }
 
 impl Default for Crowd {
@@ -52,15 +53,12 @@ impl Crowd {
 
     /// Whether lanes that have gone quiet should hand in their counts.
     pub(crate) async fn has_many_open_lanes(&self, store: &(dyn Store + 'static)) -> Result<bool> {
-        let known = self.open_lanes.locked().filter(|(counted, _)| counted.elapsed() < COUNT_LASTS);
-        let count = match known {
-            Some((_, count)) => count,
-            None => {
-                let [count] = store.counts([layout::open_lanes()]).await?;
-                *self.open_lanes.locked() = Some((Instant::now(), count));
-                count
-            }
-        };
-        Ok(count > self.owners / 2)
+        if let Some((are_many, _)) = self.open_lanes.locked().filter(|&(_, until)| Instant::now() < until) {
+            return Ok(are_many);
+        }
+        let [count] = store.counts([layout::open_lanes()]).await?;
+        let are_many = count > self.owners / 2;
+        *self.open_lanes.locked() = Some((are_many, Instant::now() + if are_many { MANY_LASTS } else { FEW_LASTS }));
+        Ok(are_many)
     }
 }

@@ -18,6 +18,7 @@ use crate::token::{Generation, OwnerId};
 
 /// Lanes that open during a count spoil it. After this many tries, one that is off by their work will do.
 const TRIES: usize = 4;
+const MANY_LANES: usize = 128;
 
 pub(crate) struct Census {
     pub tally: Tally,
@@ -123,7 +124,8 @@ impl Reading {
             )?;
             let has_missed = known.add(&snapshot.dirs);
             tries += 1;
-            if has_missed && tries < TRIES && rest.is_empty() {
+            // Where so many write at once, the next try would be spoilt too.
+            if has_missed && tries < TRIES && rest.is_empty() && snapshot.dirs[0].len() <= most_listed.max(MANY_LANES) {
                 continue;
             }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::Duration;
 
+use futures::FutureExt;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
@@ -15,7 +16,7 @@ use super::registration::{reassert, register};
 use super::term::Term;
 use crate::context::{Context, LOOK_ANYWAY};
 use crate::error::{Error, Result};
-use crate::store::{Freshness, Target};
+use crate::store::{Freshness, Session, Target};
 use crate::token::{Generation, OwnerId};
 
 /// Handlers are stopped this long before anyone else may start them.
@@ -318,16 +319,20 @@ impl Presence {
         let pause = (self.ctx.config.session_timeout / 8).min(LONGEST_PAUSE);
         loop {
             sleep(pause).await;
-            let Ok(watch) = store.watch(Target::Node(path.clone())).await else { continue };
+            // A client that only publishes has no claim at stake, and there may be thousands of those. So it takes no
+            // watch, and looks seldom.
+            let (news, patience) = if self.state.borrow().recorded.is_empty() {
+                let link = store.session().borrow().link;
+                (Session::link_changed(store.session(), link).boxed(), 8 * LOOK_ANYWAY)
+            } else {
+                let Ok(watch) = store.watch(Target::Node(path.clone())).await else { continue };
+                (watch.map(drop).boxed(), LOOK_ANYWAY)
+            };
             let (alive, rollback) =
                 (store.read(&path, Freshness::Monotonic), owner.witness.finds_rollback(store, owner.id, revision));
             match tokio::try_join!(biased; alive, rollback) {
                 Ok((None, _) | (_, true)) => return,
-                Ok(_) => {
-                    // A client that only publishes has no claim at stake, and there may be thousands of those.
-                    let patience = if self.state.borrow().recorded.is_empty() { 8 * LOOK_ANYWAY } else { LOOK_ANYWAY };
-                    drop(tokio::time::timeout(patience, watch).await);
-                }
+                Ok(_) => drop(tokio::time::timeout(patience, news).await),
                 Err(_) => {}
             }
         }

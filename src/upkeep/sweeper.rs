@@ -17,13 +17,13 @@ use crate::token::OwnerId;
 /// What a client that stays takes on in one pass.
 const AT_ONCE: usize = 512;
 /// The more clients there are, the less often each sweeps, up to this.
-const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+const LONGEST_PAUSE: Duration = Duration::from_secs(30 * 60);
 const CLIENTS_PER_PAUSE: usize = 16;
 /// A pass lists every client. Where there are more than this, it is left to chance whether a pass is made, so that on
 /// average it lists no more.
 const LISTED_ON_AVERAGE: usize = 256;
-/// The pause while many dead are left.
-const SOON: Duration = Duration::from_secs(1);
+/// The pause after a first pass that was left out.
+const SOON: Duration = Duration::from_secs(2);
 
 /// Makes a short first pass as soon as the client has registered, and then goes on until `stop`.
 pub(crate) async fn sweep(ctx: &Context, presence: &Presence, stop: &CancellationToken) {
@@ -46,16 +46,20 @@ pub(crate) async fn sweep(ctx: &Context, presence: &Presence, stop: &Cancellatio
 
 /// Returns how long to wait before the next.
 async fn pass(ctx: &Context, is_first: bool) -> Result<Duration> {
+    let roll = ctx.env.random() as usize;
+    let odds = |owners: usize| owners.div_ceil(LISTED_ON_AVERAGE).max(1);
+    // On etcd even counting grows with the clients, and this client may be about to end.
+    if is_first && !roll.is_multiple_of(odds(ctx.store.counts([layout::owners()]).await?[0])) {
+        return Ok(SOON);
+    }
     let [owners, alive, indexed] =
         ctx.store.counts([layout::owners(), layout::alive(), layout::indexed_owners()]).await?;
     let usual_pause = (LOOK_ANYWAY * (alive / CLIENTS_PER_PAUSE).clamp(1, 1000) as u32).min(LONGEST_PAUSE);
-    let (dead, odds) = (owners.saturating_sub(alive), owners.div_ceil(LISTED_ON_AVERAGE).max(1));
-    // A client that has stayed takes its turn for certain if the dead outnumber the living.
-    let is_chosen = !is_first && dead > alive || (ctx.env.random() as usize).is_multiple_of(odds);
-    if !is_chosen {
-        return Ok(if dead > alive { SOON } else { usual_pause });
+    let dead = owners.saturating_sub(alive);
+    if !roll.is_multiple_of(odds(owners)) && dead <= alive {
+        return Ok(usual_pause);
     }
-    let most = if is_first { IN_PASSING * odds } else { AT_ONCE };
+    let most = if is_first { IN_PASSING * odds(owners) } else { AT_ONCE };
     // In a crowd, a census takes equal numbers to mean that every owner has its mark, which a stale mark can belie.
     let is_in_doubt = owners > ctx.crowd.owners && (!is_first || ctx.env.random().is_multiple_of(16));
     if indexed != owners || is_in_doubt {

@@ -43,9 +43,10 @@ async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {
     )
     .unwrap();
     let cluster = Cluster::new(server, 1).start(&[]).await;
-    // The longest root, which makes every request its largest.
+    // ZooKeeper limits the size of a request, which the longest root makes its largest.
+    let root = if server == Server::ZooKeeper { "r".repeat(199) } else { "coordq".into() };
     // With shorter sessions, renewing them all would take the cores that a small machine has for the server.
-    let url = cluster.url("session_timeout=5m").replace("/app/queues", &format!("/{}", "r".repeat(199)));
+    let url = cluster.url("session_timeout=5m").replace("/app/queues", &format!("/{root}"));
     let start = async |_| {
         let config = Config::parse(&url).unwrap();
         let connection = Arc::new(Faulty::new(store::open(&config).await.unwrap()));
@@ -55,7 +56,7 @@ async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {
     };
     let mut crowd: Vec<_> = stream::iter(0..10).then(start).collect().await;
     time_commands(&url, "10 clients").await;
-    crowd.extend(stream::iter(10..CLIENTS).map(start).buffer_unordered(8).collect::<Vec<_>>().await);
+    crowd.extend(stream::iter(10..CLIENTS).map(start).buffer_unordered(2).collect::<Vec<_>>().await);
     time_commands(&url, "10,000 clients").await;
     let queue = Client::connect(&url).await.unwrap().raw_queue("q").unwrap();
     assert_eq!((counts(&queue).await.0, queue.client.workers().await.unwrap().len()), (CLIENTS as u64, CLIENTS));
