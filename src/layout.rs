@@ -34,6 +34,7 @@
 //!     cron/NAME                     a schedule, and its last tick
 //! q/00000000/SHARD                  changed by each transaction that deletes a user's key of that shard
 //!     budget                        the most that the root may take, and the sum of the queues' allowances
+//!     crowd                         there are very many owners, and all are indexed
 //!     indexed/OWNER                 that owner lists its lanes in `open`
 //!     open/OWNER-N                  that lane has counts which are not in the totals
 //!     lookouts/CLIENT-…             ephemeral: in a crowd, a consumer that looks for dead owners on behalf of all
@@ -120,6 +121,10 @@ pub(crate) fn open_mark(lane: &Path) -> Path {
 
 pub(crate) fn lookouts() -> Path {
     Generation::NONE.dir().join("lookouts")
+}
+
+pub(crate) fn crowd() -> Path {
+    Generation::NONE.dir().join("crowd")
 }
 
 pub(crate) fn budget() -> Path {

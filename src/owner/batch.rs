@@ -17,7 +17,7 @@ use crate::token::{Generation, Uid};
 /// Larger transactions are no faster, and hold up the store's other users for longer.
 const MAX_MEMBERS: usize = 1024;
 /// The lane's own step, with a full ledger, its mark, and the check of the transaction before.
-const LANE: Load = Load { steps: 4, conditions: 2, bytes: 16 * 1024, appended_dirs: 0 };
+const LANE: Load = Load { steps: 5, conditions: 2, bytes: 16 * 1024, appended_dirs: 0 };
 
 pub(super) type LogKey = (Generation, Log);
 

@@ -34,13 +34,19 @@ pub(crate) struct Census {
     pub consumers: usize,
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Care {
+    /// Goes by the notice of a large crowd, if there is one, and then lists no owners.
+    Usual,
+    Utmost,
+}
+
 /// Some nodes, and the sum of all lanes at the same instant.
 struct Reading {
     nodes: Vec<Option<Node>>,
     lanes: Ledger,
     is_exact: bool,
-    owners: usize,
-    open_lanes: usize,
+    writers: usize,
     /// The unindexed owners that are alive.
     unindexed: Vec<OwnerRecord>,
 }
@@ -48,18 +54,18 @@ struct Reading {
 impl Census {
     /// `None` means that the queue was destroyed.
     pub(crate) async fn take(ctx: &Context, queue: Generation) -> Result<Option<Self>> {
-        Self::take_listing(ctx, queue, ctx.crowd.owners).await
+        Self::take_with(ctx, queue, Care::Usual).await
     }
 
     /// For a count that a repair will go by. It lists the owners however many there are.
     pub(crate) async fn take_with_care(ctx: &Context, queue: Generation) -> Result<Option<Self>> {
-        Self::take_listing(ctx, queue, usize::MAX).await
+        Self::take_with(ctx, queue, Care::Utmost).await
     }
 
-    async fn take_listing(ctx: &Context, queue: Generation, most_listed: usize) -> Result<Option<Self>> {
+    async fn take_with(ctx: &Context, queue: Generation, care: Care) -> Result<Option<Self>> {
         let paths = [queue.settings(), queue.totals(), queue.seal()];
         let (reading, [seats]) =
-            tokio::try_join!(biased; Reading::of(ctx, &paths, most_listed), ctx.store.counts([queue.seats()]))?;
+            tokio::try_join!(biased; Reading::of(ctx, &paths, care), ctx.store.counts([queue.seats()]))?;
         let [Some(settings), Some(totals), seal] = &reading.nodes[..] else { return Ok(None) };
         let stored = codec::or_report(codec::decode::<TallyRecord>(&paths[1], totals));
         let is_exact = reading.is_exact && stored.is_some();
@@ -72,7 +78,7 @@ impl Census {
             totals: totals.clone(),
             is_exact,
             is_unsealed: seal.is_none(),
-            writers: reading.owners.min(ctx.crowd.owners).max(reading.open_lanes).max(1),
+            writers: reading.writers,
             consumers: seats + unindexed_seats.filter(|seat| seat.queue == queue.0).count(),
         }))
     }
@@ -83,7 +89,7 @@ pub(super) async fn all_tallies(ctx: &Context) -> Result<BTreeMap<Generation, Ta
     let listing = ctx.store.list(&layout::generations(), Freshness::Monotonic).await?;
     let queues = Vec::from_iter(listing.iter().filter_map(|child| Generation::parse(&child.name)));
     let paths = Vec::from_iter(queues.iter().map(|queue| queue.totals()));
-    let Reading { nodes, lanes, .. } = Reading::of(ctx, &paths, ctx.crowd.owners).await?;
+    let Reading { nodes, lanes, .. } = Reading::of(ctx, &paths, Care::Usual).await?;
     let tally_of = |(queue, node): (Generation, Option<Node>)| {
         let stored = codec::or_report(codec::decode::<TallyRecord>(&queue.totals(), &node?));
         let mut tally = Tally::from(stored.unwrap_or_default());
@@ -94,55 +100,59 @@ pub(super) async fn all_tallies(ctx: &Context) -> Result<BTreeMap<Generation, Ta
 }
 
 impl Reading {
-    async fn of(ctx: &Context, nodes: &[Path], most_listed: usize) -> Result<Self> {
+    async fn of(ctx: &Context, nodes: &[Path], care: Care) -> Result<Self> {
         let (store, dirs) = (&*ctx.store, [layout::open_lanes(), layout::owners(), layout::indexed_owners()]);
-        let (open, [owners, indexed]) = tokio::try_join!(
-            biased;
-            store.list(&dirs[0], Freshness::Monotonic),
-            store.counts([dirs[1].clone(), dirs[2].clone()])
-        )?;
-        // An earlier release leaves the mark of an owner that it recovers, so equal numbers are trusted only where the
-        // names would be too many to list.
-        let dirs = if owners == indexed && owners > most_listed { &dirs[..1] } else { &dirs[..] };
-        let mut listings = vec![open];
-        if owners != indexed {
-            listings.extend(store.snapshot(&[], &dirs[1..], Freshness::Monotonic).await?.dirs);
-        }
+        let list_open = || store.view([dirs[0].clone(), layout::crowd()], [dirs[0].clone()], Freshness::Monotonic);
+        let ([mut open_dir, crowd], [mut open]) = list_open().await?;
+        // In a crowd, the node of `open` shows whether a lane has opened, which on etcd costs less than a second listing.
+        let dirs = if crowd.is_some() && care == Care::Usual { &[] } else { &dirs[..] };
         let (mut known, mut tries) = (Counted::default(), 0);
-        known.add(&listings);
+        known.add(std::slice::from_ref(&open));
         loop {
             let records = read_records(store, &Vec::from_iter(known.unindexed.iter().copied())).await?;
             let lanes = records.iter().flat_map(|(owner, record)| record.lanes(*owner));
             let lanes = Vec::from_iter(BTreeSet::from_iter(lanes.chain(known.lanes.iter().cloned())));
             let alive = records.iter().map(|(owner, record)| owner.alive(record.revision));
-            let paths = Vec::from_iter(nodes.iter().chain(&lanes).cloned().chain(alive));
+            let paths = [layout::open_lanes()].into_iter().chain(nodes.iter().chain(&lanes).cloned()).chain(alive);
+            let paths = Vec::from_iter(paths);
             let (first, rest) = paths.split_at(fitting_one_request(&paths));
             let (mut snapshot, rest_found) = tokio::try_join!(
                 biased;
                 store.snapshot(first, dirs, Freshness::Monotonic),
                 store.read_all(rest, Freshness::Monotonic)
             )?;
-            let has_missed = known.add(&snapshot.dirs);
+            let commit_of = |node: &Option<Node>| node.as_ref().map(|node| node.commit);
+            let has_missed = if dirs.is_empty() {
+                commit_of(&snapshot.nodes[0]) != commit_of(&open_dir)
+            } else {
+                known.add(&snapshot.dirs)
+            };
             tries += 1;
-            // Where so many write at once, the next try would be spoilt too.
-            if has_missed && tries < TRIES && rest.is_empty() && snapshot.dirs[0].len() <= most_listed.max(MANY_LANES) {
+            // Where very many write at once, the next try would be spoilt too. The first may have missed every old owner.
+            let is_worth_repeating = rest.is_empty() && (open.len() <= MANY_LANES || care == Care::Utmost);
+            if has_missed && tries < TRIES && (is_worth_repeating || tries == 1 && !known.unindexed.is_empty()) {
+                if dirs.is_empty() {
+                    ([open_dir, _], [open]) = list_open().await?;
+                    known.add(std::slice::from_ref(&open));
+                }
                 continue;
             }
 
             snapshot.nodes.extend(rest_found);
-            let mut found = snapshot.nodes.into_iter();
+            let mut found = snapshot.nodes.into_iter().skip(1);
             let nodes = found.by_ref().take(nodes.len()).collect();
-            let is_read = |owner: &OwnerId| records.iter().any(|(read, _)| read == owner);
-            let mut is_exact = !has_missed && rest.is_empty() && unindexed_in(&snapshot.dirs).iter().all(is_read);
-            let mut sum = Ledger::default();
+            let read = BTreeSet::from_iter(records.iter().map(|&(owner, _)| owner));
+            let are_all_read = unindexed_in(&snapshot.dirs).iter().all(|owner| read.contains(owner));
+            let (mut is_exact, mut sum) = (!has_missed && rest.is_empty() && are_all_read, Ledger::default());
             for (path, lane) in lanes.iter().zip(found.by_ref()).filter_map(|(path, lane)| Some((path, lane?))) {
                 let ledger = codec::or_report(Ledger::decode(path, &lane));
                 is_exact &= ledger.is_some();
                 ledger.iter().for_each(|(_, ledger)| sum.merge(ledger));
             }
             let unindexed = records.into_iter().zip(found).filter_map(|((_, record), alive)| alive.map(|_| record));
-            let open_lanes = snapshot.dirs[0].len();
-            return Ok(Self { nodes, lanes: sum, is_exact, owners, open_lanes, unindexed: unindexed.collect() });
+            let owners = snapshot.dirs.get(1).map_or(usize::MAX, Vec::len);
+            let writers = owners.min(ctx.crowd.owners).max(open.len()).max(1);
+            return Ok(Self { nodes, lanes: sum, is_exact, writers, unindexed: unindexed.collect() });
         }
     }
 }

@@ -56,8 +56,10 @@ impl Writer {
         self.turn += 1;
         ops.insert(0, self.step(ledger));
         if self.ledger.is_empty() && !ledger.is_empty() {
-            let mark = Op::WriteOwned { path: layout::open_mark(&self.path), data: Bytes::new(), is_new: true };
-            ops.extend([Op::Vouch { path: layout::open_lanes() }, mark]);
+            let write = |path, is_new| Op::WriteOwned { path, data: Bytes::new(), is_new };
+            // The directory is written too, so that a census can tell from that one node whether a lane has opened.
+            let (dir, mark) = (layout::open_lanes(), layout::open_mark(&self.path));
+            ops.extend([Op::Vouch { path: dir.clone() }, write(dir, false), write(mark, true)]);
         }
         let (ctx, lane, sent) = (self.ctx.clone(), self.path.clone(), Instant::now());
         Box::pin(async move {

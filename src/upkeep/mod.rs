@@ -8,6 +8,7 @@ mod digests;
 mod due;
 mod expiry;
 mod lookout;
+mod marks;
 mod orphans;
 mod pins;
 mod purge;

@@ -9,7 +9,7 @@ use tokio::time::sleep;
 use super::common::eventually;
 use super::faulty::Faulty;
 use super::site::{Kind, Site, counts, next, publish_numbers, seconds};
-use crate::store::Op;
+use crate::store::{Freshness, Op};
 use crate::{Client, layout};
 
 on_every_store!(
@@ -178,7 +178,9 @@ async fn in_a_crowd_consumers_that_never_stay_for_a_grace_recover_the_dead(site:
 }
 
 async fn an_owner_of_the_first_release_is_counted_beside_a_stale_mark(site: Site) {
-    let (crowd, old) = (Publishers::start(&site, 70).await, site.client().await.raw_queue("old").unwrap());
+    let (crowd, old) = (Publishers::start(&site, 260).await, site.client().await.raw_queue("old").unwrap());
+    let has_notice = async || site.store.read(&layout::crowd(), Freshness::Latest).await.unwrap().is_some();
+    eventually("the crowd has been noticed", &has_notice).await;
     eventually("few lanes are open", async || site.children(&layout::open_lanes()).await.len() <= 32).await;
     // As that release would have it: no marks of its own, and the mark of an owner that it has recovered.
     let owner = old.client.engine.owner().await.unwrap().id;
@@ -199,5 +201,6 @@ async fn an_owner_of_the_first_release_is_counted_beside_a_stale_mark(site: Site
         !site.children(&layout::indexed_owners()).await.contains(&stale)
     })
     .await;
+    assert!(!has_notice().await);
     assert_eq!(counts(&old).await.0, 5);
 }

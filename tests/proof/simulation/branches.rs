@@ -25,6 +25,7 @@ pub const RARE: &[&str] = &[
     "the store has been rolled back, as by a restore from a backup; this client stops its handlers and starts afresh",
     "a quiet lane hands in its counts",
     "this consumer is a lookout",
+    "changing the notice of a large crowd",
     "removed a dead publisher",
     "cutting the queues' allowances back to what they take",
     "recovered the messages of a dead owner",
