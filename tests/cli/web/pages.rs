@@ -25,7 +25,7 @@ async fn an_operator_finds_trouble_and_mends_it(shell: Shell) {
     let browser = Browser::on(&site).await;
     shell.ok("seq 60 | coordq publish q --lines && coordq publish q odd --kind rare").await;
     browser.shows("q has 61 messages to run and no consumer.").await;
-    assert_eq!(browser.text().await.contains("before publishing stops"), shell.scheme() == "etcd");
+    assert!(browser.text().await.contains("before publishing stops"));
 
     browser.click(".warning a[href*=blocking]").await;
     browser.shows("no such user").await;
