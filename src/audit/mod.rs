@@ -133,13 +133,20 @@ impl<'a> Auditor<'a> {
             }
         }
         self.check_locks(queue).await?;
-        // Before the messages, so that each is older than the pass that may miss its message.
-        let parts = self.list_parts(queue).await?;
-        let lines = self.list_lines(queue).await?;
-        let Some(recount) = self.recount(queue, &parts, &lines).await? else { return Ok(false) };
+        let (link, parts, lines, recount) = loop {
+            let link = self.ctx.store.session().borrow().link;
+            // Before the messages, so that each is older than the pass that may miss its message.
+            let parts = self.list_parts(queue).await?;
+            let lines = self.list_lines(queue).await?;
+            let Some(recount) = self.recount(queue, &parts, &lines).await? else { return Ok(false) };
+            // Across a break in the connection, part of the count may be from a state that a restore has undone.
+            if self.ctx.store.session().borrow().link == link {
+                break (link, parts, lines, recount);
+            }
+        };
         let is_all_known = recount.is_whole && self.unreadable.is_empty();
         if recount.is_whole {
-            self.check_counts(queue, &recount).await?;
+            self.check_counts(queue, &recount, link).await?;
             self.check_parts(queue, &parts, &recount.uids).await?;
             self.check_digests(queue, recount.uids).await?;
         }

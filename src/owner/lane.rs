@@ -52,6 +52,8 @@ pub(super) struct Lane {
     pub(super) known_shards: HashSet<Path>,
     locks: Arc<AtomicI64>,
     pub(super) fenced: CancellationToken,
+    /// The connection on which the store was last known not to have been rolled back.
+    trusted_link: u64,
     /// Whether a large settle has had to wait since the lane was last idle.
     has_warned_of_room: bool,
 }
@@ -65,6 +67,7 @@ impl Lane {
         fenced: CancellationToken,
     ) -> (mpsc::UnboundedSender<Member>, Self) {
         let (sender, incoming) = mpsc::unbounded_channel();
+        let trusted_link = ctx.store.session().borrow().link;
         (
             sender,
             Self {
@@ -76,6 +79,7 @@ impl Lane {
                 known_shards: HashSet::default(),
                 locks,
                 fenced,
+                trusted_link,
                 has_warned_of_room: false,
             },
         )
@@ -162,6 +166,15 @@ impl Lane {
 
     /// Commits waiting members for as long as all goes well, or removes one obstacle to that.
     async fn step(&mut self) -> Result<()> {
+        // A restore may have left this lane as it was, and undone the claim that one of its settles relies on.
+        let link = self.ctx.store.session().borrow().link;
+        if link != self.trusted_link {
+            if self.writers[0].witness.finds_lane_undone(&*self.ctx.store).await? {
+                self.fenced.cancel();
+            }
+            self.trusted_link = link;
+            return Ok(());
+        }
         let Some(first) = self.waiting.front() else { return Ok(()) };
         if let Some(full) = self.writers.iter().position(|writer| !writer.ledger.has_room_for(&first.change)) {
             return self.fold(full).await;

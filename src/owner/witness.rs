@@ -34,6 +34,15 @@ impl Witness {
         self.has_found_rollback.load(SeqCst)
     }
 
+    /// Looks only at the lane that committed last.
+    pub(super) async fn finds_lane_undone(&self, store: &(dyn Store + 'static)) -> Result<bool> {
+        let Some((lane, commit)) = self.newest.locked().clone() else { return Ok(false) };
+        if store.read(&lane, Freshness::Monotonic).await?.is_some_and(|lane| lane.commit < commit) {
+            self.note_rollback();
+        }
+        Ok(self.has_found_rollback())
+    }
+
     /// `revision` is the one at which the owner last wrote its record.
     pub(super) async fn finds_rollback(
         &self,
@@ -41,10 +50,11 @@ impl Witness {
         owner: OwnerId,
         revision: u64,
     ) -> Result<bool> {
-        let (lane, commit) = self.newest.locked().clone().unwrap_or((owner.lane(0), 0));
-        let ([record, lane], []) = store.view([owner.record(), lane], [], Freshness::Monotonic).await?;
-        let record = record.and_then(|node| codec::decode::<OwnerRecord>(&owner.record(), &node).ok());
-        if record.is_some_and(|record| record.revision < revision) || lane.is_some_and(|lane| lane.commit < commit) {
+        let path = owner.record();
+        let (record, _) =
+            tokio::try_join!(biased; store.read(&path, Freshness::Monotonic), self.finds_lane_undone(store))?;
+        let record = record.and_then(|node| codec::decode::<OwnerRecord>(&path, &node).ok());
+        if record.is_some_and(|record| record.revision < revision) {
             self.note_rollback();
         }
         Ok(self.has_found_rollback())

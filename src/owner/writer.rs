@@ -20,7 +20,7 @@ pub(super) struct Writer {
     turn: u64,
     /// The number of the last commit.
     commit: u64,
-    witness: Arc<Witness>,
+    pub witness: Arc<Witness>,
     /// As of the last commit.
     pub ledger: Ledger,
 }

@@ -119,7 +119,7 @@ impl Chaos {
         println!("{title}\n{}", checker.summary());
         let breaches = checker.breaches();
         if !breaches.is_empty() {
-            let kept = format!("coordq-chaos-{}-{}.jsonl", self.cluster.server.scheme(), std::process::id());
+            let kept = format!("coordq-chaos-{}-{}.jsonl", std::process::id(), self.cluster.port);
             let kept = std::env::temp_dir().join(kept);
             std::fs::copy(&self.stage.journal, &kept).unwrap();
             panic!("{:#?}\nThe history is in {kept:?}", &breaches[..breaches.len().min(20)]);
