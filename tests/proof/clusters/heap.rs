@@ -57,8 +57,8 @@ async fn work_off(client: &Client, queues: &[Queue<Raw>], fails: bool) -> u64 {
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-#[ignore = "starts ZooKeeper: run scripts/test"]
-async fn zookeeper_with_512_mb_takes_200_000_small_messages_and_then_the_budget_refuses() {
+#[ignore = "long: run scripts/test long_"]
+async fn long_zookeeper_with_512_mb_takes_200_000_small_messages_and_then_the_budget_refuses() {
     let (cluster, client) = zookeeper_with_512_mb().await;
     let (queues, stored) = fill_the_root(&client, |queue, _| queue.publish([0; 256])).await;
     show_heap(&cluster, &format!("{stored} of 256 bytes"));
