@@ -177,10 +177,7 @@ async fn try_store(ctx: &Context, queue: Generation, new: &Schedule) -> Result<O
         }
         None => vec![Op::touch(queue.wake()), Op::create_dir(dir)],
     };
-    ops.push(match node {
-        Some(node) => Op::Update { path, data, version: Some(node.version) },
-        None => Op::Create { path, data },
-    });
+    ops.push(Op::replace(path, node.as_ref(), data));
     Ok(ctx.store.try_commit(&ops).await?.then_some(new))
 }
 

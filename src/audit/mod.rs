@@ -156,9 +156,10 @@ impl<'a> Auditor<'a> {
         if is_unsealed {
             let ops = [Op::create_dir(queue.seal()), Op::exists(queue.wake())];
             let is_repaired = self.repair(&ops).await? || self.read(&[queue.seal()]).await?[0].is_some();
-            // Whatever else has been found follows from the clearing, and would read as a loss.
+            // Wrong counts and stuck waiters follow from the clearing, and would read as a loss.
             if is_repaired || !self.repairs {
-                self.findings.truncate(first_finding);
+                let found = self.findings.split_off(first_finding);
+                self.findings.extend(found.into_iter().filter(|it| !matches!(it.check, "counts" | "waiting")));
             }
             let advice = "once the alarm is disarmed, a repair mends this, and so does the next publish or consumer";
             self.note("counts", "messages were cleared under etcd's alarm".into(), advice, is_repaired);

@@ -11,7 +11,7 @@ use crate::context::Context;
 use crate::error::{Error, ErrorKind, Result};
 use crate::layout;
 use crate::message::{NODE_BYTES, Tally};
-use crate::store::{Freshness, Node, Op, Path, Space};
+use crate::store::{Freshness, Node, Op, Space};
 use crate::token::Generation;
 
 /// The nodes that a queue has with no message in it, but for its shards.
@@ -68,14 +68,14 @@ impl RootBudget {
             let node = ctx.store.read(&layout::budget(), Freshness::Latest).await?;
             // While the root had no budget, nobody kept the allowances.
             let record = BudgetRecord { max_bytes, allowances: 0, is_counted: false };
-            if ctx.store.try_commit(&[write(layout::budget(), node.as_ref(), &record)]).await? {
+            if ctx.store.try_commit(&[write_budget(node.as_ref(), &record)]).await? {
                 return Ok(());
             }
         }
     }
 
-    pub(crate) fn with_allowances(&self, allowances: u64, is_counted: bool) -> Op {
-        write(layout::budget(), self.node.as_ref(), &BudgetRecord { allowances, is_counted, ..self.record.clone() })
+    pub(crate) fn with_allowances(&self, allowances: u64) -> Op {
+        write_budget(self.node.as_ref(), &BudgetRecord { allowances, ..self.record.clone() })
     }
 }
 
@@ -103,11 +103,8 @@ pub(super) async fn as_space(ctx: &Context) -> Result<Option<Space>> {
     Ok(Some(Space::known(total(&footprints(ctx).await?), limit)))
 }
 
-pub(crate) fn write(path: Path, node: Option<&Node>, record: &impl prost::Message) -> Op {
-    match (node, codec::encode(record)) {
-        (Some(node), data) => Op::Update { path, data, version: Some(node.version) },
-        (None, data) => Op::Create { path, data },
-    }
+pub(crate) fn write_budget(as_read: Option<&Node>, record: &BudgetRecord) -> Op {
+    Op::replace(layout::budget(), as_read, codec::encode(record))
 }
 
 /// `children` are the counts of the queue's [uncounted directories](Generation::uncounted_dirs).

@@ -81,6 +81,14 @@ impl Op {
         Self::Check { path, version: None }
     }
 
+    /// Creates or updates the node, on condition that it is still as it was read.
+    pub(crate) fn replace(path: Path, as_read: Option<&Node>, data: Bytes) -> Self {
+        match as_read {
+            Some(node) => Self::Update { path, data, version: Some(node.version) },
+            None => Self::Create { path, data },
+        }
+    }
+
     /// Wakes whoever watches the node.
     pub(crate) fn touch(path: Path) -> Self {
         Self::Update { path, data: Bytes::new(), version: None }

@@ -12,7 +12,9 @@ use crate::context::Context;
 use crate::error::{Error, Result};
 use crate::layout::{self, Log};
 use crate::owner::Census;
-use crate::owner::budget::{BudgetRecord, EMPTY_QUEUE_BYTES, RootBudget, footprint, footprints, refusal, total, write};
+use crate::owner::budget::{
+    BudgetRecord, EMPTY_QUEUE_BYTES, RootBudget, footprint, footprints, refusal, total, write_budget,
+};
 use crate::owner::ledger::add_to_totals;
 use crate::store::{Freshness, Node, Op};
 use crate::token::Generation;
@@ -107,7 +109,7 @@ impl Account {
         let raise = census.tally.footprint().saturating_add(pending + need).saturating_mul(RAISE).min(free / RAISE);
         if allowance < wanted + raise / RAISE {
             allowance = wanted + raise;
-            let sum = self.root.with_allowances(others + allowance, true);
+            let sum = self.root.with_allowances(others + allowance);
             if !ctx.store.try_commit(&[sum, allot(self.queue, self.allowance.as_ref(), allowance)]).await? {
                 return Ok(Share::Outdated);
             }
@@ -135,7 +137,7 @@ impl Account {
             (piece, rest) = rest.split_at(rest.len().min(ALLOWANCES_AT_ONCE));
             let record = BudgetRecord { allowances: used, is_counted: rest.is_empty(), ..self.root.record.clone() };
             let allotments = piece.iter().map(|&(queue, node, bytes)| allot(queue, node, bytes));
-            let ops = Vec::from_iter([write(layout::budget(), root.as_ref(), &record)].into_iter().chain(allotments));
+            let ops = Vec::from_iter([write_budget(root.as_ref(), &record)].into_iter().chain(allotments));
             if !ctx.store.try_commit(&ops).await? || rest.is_empty() {
                 return Ok(Share::Outdated);
             }
@@ -153,12 +155,12 @@ pub(crate) async fn admit_queue(ctx: &Context, queue: Generation) -> Result<Vec<
     let Some(limit) = root.limit else { return Ok(Vec::new()) };
     let allowances = root.record.allowances.saturating_add(EMPTY_QUEUE_BYTES);
     if root.record.is_counted && allowances <= limit {
-        return Ok(vec![root.with_allowances(allowances, true), allot(queue, None, EMPTY_QUEUE_BYTES)]);
+        return Ok(vec![root.with_allowances(allowances), allot(queue, None, EMPTY_QUEUE_BYTES)]);
     }
     // The allowances already call for a count of all queues at the next publish, and that will include this queue.
     match Share::refusal(limit, total(&footprints(ctx).await?), EMPTY_QUEUE_BYTES) {
         Some(Share::Refused { error, .. }) => Err(error),
-        _ if root.record.is_counted => Ok(vec![root.with_allowances(allowances, true)]),
+        _ if root.record.is_counted => Ok(vec![root.with_allowances(allowances)]),
         _ => Ok(Vec::new()),
     }
 }

@@ -108,11 +108,7 @@ async fn extend_horizon(ctx: &Context, queue: Generation, groups: &[Group], mut 
     let stored = ctx.store.read(&path, Freshness::Monotonic).await?;
     let mut horizon: Horizon = stored.as_ref().map(|node| codec::decode(&path, node)).transpose()?.unwrap_or_default();
     groups.iter().for_each(|&group| horizon.extend_to(group));
-    let data = codec::encode(&horizon);
-    let write = match stored {
-        Some(node) => Op::Update { path, data, version: Some(node.version) },
-        None => Op::Create { path, data },
-    };
+    let write = Op::replace(path, stored.as_ref(), codec::encode(&horizon));
     ops.extend([Op::exists(queue.wake()), write]);
     ctx.store.try_commit(&ops).await
 }

@@ -64,6 +64,7 @@ mod network;
 mod observing;
 mod publishing;
 pub mod reporting;
+mod restores;
 mod retries;
 mod round_trips;
 mod scheduling;

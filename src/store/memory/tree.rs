@@ -13,12 +13,14 @@ use crate::store::{Child, Committed, Node, Op, Path, Version, appended_number, i
 const FIRST_VERSION: i32 = i32::MAX - 2;
 const FIRST_COMMIT: u64 = i32::MAX as u64 - 20;
 
+#[cfg_attr(test, derive(Clone))]
 pub(crate) struct Tree {
     /// The children of each directory that has any, by name.
     dirs: HashMap<Path, BTreeMap<Box<str>, Entry>>,
     commits: u64,
 }
 
+#[cfg_attr(test, derive(Clone))]
 struct Entry {
     data: Bytes,
     version: i32,

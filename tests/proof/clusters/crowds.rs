@@ -58,6 +58,11 @@ async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {
     time_commands(&url, "10 clients").await;
     crowd.extend(stream::iter(10..CLIENTS).map(start).buffer_unordered(2).collect::<Vec<_>>().await);
     time_commands(&url, "10,000 clients").await;
+    if server == Server::Etcd {
+        // A listing on etcd also walks the keys that were deleted since the last compaction.
+        cluster.compact().await;
+        time_commands(&url, "10,000 clients, after a compaction").await;
+    }
     let queue = Client::connect(&url).await.unwrap().raw_queue("q").unwrap();
     assert_eq!((counts(&queue).await.0, queue.client.workers().await.unwrap().len()), (CLIENTS as u64, CLIENTS));
     assert!(queue.client.audit().await.unwrap().is_empty());
