@@ -13,7 +13,6 @@ use std::time::{Duration, SystemTime};
 
 use async_trait::async_trait;
 use futures::FutureExt;
-use futures::future::join_all;
 use tokio::sync::watch;
 use zookeeper_client as zk;
 
@@ -82,7 +81,8 @@ impl Store for ZooKeeper {
             let reach = Reach::to(client, &self.root, ops.iter().map(Op::path));
             // A session's requests are served in order, so the read can go before the write is answered.
             let (write, read) = (multi::write(&reach, &self.access, ops), multi::read(&reach, then_read, &[]));
-            let (committed, read, ()) = tokio::join!(biased; write, read, dilute(&reach.client, &self.root, ops));
+            let padding = async { pad(&reach.client, &self.root, ops) };
+            let (committed, read, ()) = tokio::join!(biased; write, read, padding);
             // In a multi, a follower reports an ephemeral node on a local session as a session that has expired.
             if matches!(&committed, Err(CommitError::NotApplied(cause)) if cause.is_transient())
                 && let Some(ephemeral) = ops.iter().find(|op| matches!(op, Op::Ephemeral { .. }))
@@ -214,12 +214,13 @@ impl Store for ZooKeeper {
     }
 }
 
-/// Follows a large transaction with some that do nothing, which share its write to the disk and keep the average down.
-async fn dilute(client: &zk::Client, root: &str, ops: &[Op]) {
+/// Follows a large transaction with some that do nothing, which keep the average size down. They are not awaited, since
+/// they can miss the large transaction's write to the disk, and would then hold up its caller for a second one.
+fn pad(client: &zk::Client, root: &str, ops: &[Op]) {
     let load = ops.iter().map(Op::load).fold(Load::default(), |sum, load| sum + load);
     let bytes = load.bytes_with_framing(root.len() + FRAMING_BYTES);
     let in_heap = if bytes < HUMONGOUS_BYTES { bytes } else { 1 << 20 };
-    join_all((0..in_heap / AVERAGE_BYTES).map(|_| multi::write_nothing(client))).await;
+    (0..in_heap / AVERAGE_BYTES).for_each(|_| drop(multi::write_nothing(client)));
 }
 
 /// Watches are one-shot, because the client does not restore persistent ones after a reconnect.

@@ -125,16 +125,15 @@ pub(super) async fn count(client: &zk::Client, dirs: &[Path]) -> Result<Vec<usiz
     multi.commit().await?.into_iter().map(count).collect()
 }
 
-/// A transaction that changes nothing, and that a quorum logs all the same.
-pub(super) async fn write_nothing(client: &zk::Client) -> Result<(), zk::Error> {
+/// Sends a transaction that changes nothing, and that a quorum logs all the same. It is sent even if the future is dropped.
+pub(super) fn write_nothing(client: &zk::Client) -> impl Future<Output = Result<(), zk::Error>> {
+    use zk::MultiWriteError::{OperationFailed, RequestFailed};
     let mut multi = client.new_multi_writer();
-    multi.add_check_version("/", -1)?;
-    match multi.commit().await {
-        Ok(_) | Err(zk::MultiWriteError::OperationFailed { source: zk::Error::NoNode | zk::Error::NoAuth, .. }) => {
-            Ok(())
-        }
-        Err(zk::MultiWriteError::OperationFailed { source, .. } | zk::MultiWriteError::RequestFailed { source }) => {
-            Err(source)
+    let sent = multi.add_check_version("/", -1).map(|()| multi.commit());
+    async {
+        match sent?.await {
+            Ok(_) | Err(OperationFailed { source: zk::Error::NoNode | zk::Error::NoAuth, .. }) => Ok(()),
+            Err(OperationFailed { source, .. } | RequestFailed { source }) => Err(source),
         }
     }
 }
