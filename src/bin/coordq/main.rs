@@ -127,7 +127,7 @@ fn main() -> ExitCode {
     if let Some(code) = exec::supervisor::serve_if_asked() {
         return code;
     }
-    let cli = help::with_examples(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    let cli = help::add_to(Cli::command()).try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
     let cli = match cli {
         Ok(cli) => cli,
         Err(error) if text::without_passwords(&error.to_string()) == error.to_string() => error.exit(),

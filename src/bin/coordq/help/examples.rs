@@ -1,9 +1,5 @@
 //! The examples that each command's help ends with.
 
-const OVERVIEW: &str = "\
-Exit codes: 0 done, 1 failed, 2 wrong usage, 3 nothing to do, 4 outcome unknown.
-Durations are written as 90s or 1h30m, sizes as 64MiB, and times as RFC 3339. A time with no zone is local; a schedule with no zone is in UTC.";
-
 const EXAMPLES: &[(&str, &[&str])] = &[
     (
         "coordq",
@@ -107,13 +103,13 @@ const EXAMPLES: &[(&str, &[&str])] = &[
     ),
 ];
 
-pub fn with_examples(cli: clap::Command) -> clap::Command {
+pub fn add_to(cli: clap::Command) -> clap::Command {
     fn add(command: clap::Command) -> clap::Command {
         let Some((_, examples)) = EXAMPLES.iter().find(|(name, _)| *name == command.get_name()) else { return command };
         let before = command.get_after_help().map(|text| format!("{text}\n\n")).unwrap_or_default();
         command.after_help(format!("{before}Examples:\n  {}", examples.join("\n  ")))
     }
-    add(cli.after_help(OVERVIEW)).mut_subcommands(add)
+    add(cli).mut_subcommands(add)
 }
 
 #[cfg(test)]
@@ -124,7 +120,7 @@ mod tests {
 
     #[test]
     fn every_command_has_examples_and_they_parse() {
-        let cli = with_examples(crate::Cli::command());
+        let cli = add_to(crate::Cli::command());
         cli.clone().debug_assert();
         for command in cli.get_subcommands().filter(|command| !command.is_hide_set()) {
             assert!(
