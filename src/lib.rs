@@ -130,3 +130,7 @@ pub use crate::worker::{Failure, WorkLog, Worker, shutdown_signal};
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../docs/guide.md")]
+struct Guide;
