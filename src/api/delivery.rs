@@ -211,7 +211,8 @@ impl<T> Job<T> {
     }
 
     /// The fencing token, which is higher for each claim of this message. Send it with writes to other systems, and
-    /// have them refuse one lower than they have seen: that stops a frozen worker from undoing its successor's work.
+    /// have them refuse a token that is lower than one they have seen for the same message. That stops a frozen worker from
+    /// undoing its successor's work.
     pub fn token(&self) -> u64 {
         self.task.token
     }

@@ -146,14 +146,11 @@ impl Auditor<'_> {
         Ok(())
     }
 
-    /// `link` is the connection on which the recount was made.
-    pub(super) async fn check_counts(&mut self, queue: Generation, recount: &Recount, link: u64) -> Result<()> {
+    pub(super) async fn check_counts(&mut self, queue: Generation, recount: &Recount) -> Result<()> {
         const TRIES: usize = 8;
         for tries_left in (0..TRIES).rev() {
             let Some(after) = self.census(queue).await? else { break };
-            if self.ctx.store.session().borrow().link != link {
-                return Err(crate::Error::unavailable("the connection broke while a queue was being recounted"));
-            }
+
             let (correction, faults) = recount.compare(&after);
             if faults.is_empty() {
                 // Only the overhead can be off, and the next repair tries again after a conflict.

@@ -9,7 +9,7 @@ mod strays;
 
 use crate::codec;
 use crate::context::Context;
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, ErrorKind, Result};
 use crate::layout;
 use crate::name::Name;
 use crate::owner::OwnerRecord;
@@ -20,6 +20,8 @@ use crate::upkeep::{destroyed_queues, empty_trash, forget_all};
 
 const READS_AT_ONCE: usize = 256;
 const SHOWN_PATHS: usize = 3;
+/// How often the check of one queue is begun, if the connection keeps breaking during it.
+const MAX_PASSES: usize = 8;
 
 /// Something that an [audit](crate::Client::audit) found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -43,6 +45,9 @@ pub(crate) struct Auditor<'a> {
     ctx: &'a Context,
     repairs: bool,
     pub findings: Vec<Finding>,
+    /// The connection on which the check of the queue in hand began. Across a break, part of what was read may be from a
+    /// state that a restore from a backup has undone, so nothing is repaired or reported on the strength of it.
+    link: u64,
     /// The queue in hand, and the nodes in it that coordq did not make or cannot read.
     queue: Option<String>,
     foreign: Vec<Path>,
@@ -53,7 +58,7 @@ const REPAIR: &str = "a repair mends this";
 
 impl<'a> Auditor<'a> {
     pub(crate) fn new(ctx: &'a Context, repairs: bool) -> Self {
-        Self { ctx, repairs, findings: Vec::new(), queue: None, foreign: Vec::new(), unreadable: Vec::new() }
+        Self { ctx, repairs, findings: Vec::new(), link: 0, queue: None, foreign: Vec::new(), unreadable: Vec::new() }
     }
 
     pub(crate) async fn check_root(&mut self) -> Result<()> {
@@ -103,7 +108,7 @@ impl<'a> Auditor<'a> {
         let first = self.findings.len();
         self.queue = Some(name.as_str().to_owned());
         let checked = match found {
-            Ok(Some(queue)) => self.check_generation(queue).await,
+            Ok(Some(queue)) => self.check_on_one_link(queue).await,
             other => other.map(|_| true),
         };
         self.note_nodes();
@@ -123,6 +128,31 @@ impl<'a> Auditor<'a> {
         Ok(())
     }
 
+    /// Checks the queue again if the connection broke during the check. Returns `false` if the queue was destroyed meanwhile.
+    async fn check_on_one_link(&mut self, queue: Generation) -> Result<bool> {
+        let first_finding = self.findings.len();
+        for _ in 0..MAX_PASSES {
+            self.link = self.current_link();
+            let exists = self.check_generation(queue).await?;
+            if self.current_link() == self.link {
+                return Ok(exists);
+            }
+            self.retain_findings_since(first_finding, |finding| finding.is_repaired);
+            self.foreign.clear();
+            self.unreadable.clear();
+        }
+        Err(Error::unavailable("the connection kept breaking while a queue was being checked"))
+    }
+
+    fn current_link(&self) -> u64 {
+        self.ctx.store.session().borrow().link
+    }
+
+    fn retain_findings_since(&mut self, first: usize, keeps: impl Fn(&Finding) -> bool) {
+        let recent = self.findings.split_off(first);
+        self.findings.extend(recent.into_iter().filter(keeps));
+    }
+
     /// `false` if it was destroyed meanwhile.
     async fn check_generation(&mut self, queue: Generation) -> Result<bool> {
         let is_unsealed = self.read(&[queue.seal()]).await?[0].is_none();
@@ -133,20 +163,13 @@ impl<'a> Auditor<'a> {
             }
         }
         self.check_locks(queue).await?;
-        let (link, parts, lines, recount) = loop {
-            let link = self.ctx.store.session().borrow().link;
-            // Before the messages, so that each is older than the pass that may miss its message.
-            let parts = self.list_parts(queue).await?;
-            let lines = self.list_lines(queue).await?;
-            let Some(recount) = self.recount(queue, &parts, &lines).await? else { return Ok(false) };
-            // Across a break in the connection, part of the count may be from a state that a restore has undone.
-            if self.ctx.store.session().borrow().link == link {
-                break (link, parts, lines, recount);
-            }
-        };
+        // Before the messages, so that each is older than the pass that may miss its message.
+        let parts = self.list_parts(queue).await?;
+        let lines = self.list_lines(queue).await?;
+        let Some(recount) = self.recount(queue, &parts, &lines).await? else { return Ok(false) };
         let is_all_known = recount.is_whole && self.unreadable.is_empty();
         if recount.is_whole {
-            self.check_counts(queue, &recount, link).await?;
+            self.check_counts(queue, &recount).await?;
             self.check_parts(queue, &parts, &recount.uids).await?;
             self.check_digests(queue, recount.uids).await?;
         }
@@ -158,8 +181,7 @@ impl<'a> Auditor<'a> {
             let is_repaired = self.repair(&ops).await? || self.read(&[queue.seal()]).await?[0].is_some();
             // Wrong counts and stuck waiters follow from the clearing, and would read as a loss.
             if is_repaired || !self.repairs {
-                let found = self.findings.split_off(first_finding);
-                self.findings.extend(found.into_iter().filter(|it| !matches!(it.check, "counts" | "waiting")));
+                self.retain_findings_since(first_finding, |finding| !matches!(finding.check, "counts" | "waiting"));
             }
             let advice = "once the alarm is disarmed, a repair mends this, and so does the next publish or consumer";
             self.note("counts", "messages were cleared under etcd's alarm".into(), advice, is_repaired);
@@ -233,7 +255,8 @@ impl<'a> Auditor<'a> {
 
     /// Whether that was asked for, and done.
     async fn repair(&self, ops: &[Op]) -> Result<bool> {
-        Ok(self.repairs && self.ctx.patiently(|| self.ctx.store.try_commit(ops)).await?)
+        let commit = || async { Ok(self.current_link() == self.link && self.ctx.store.try_commit(ops).await?) };
+        Ok(self.repairs && self.ctx.patiently(commit).await?)
     }
 }
 

@@ -166,14 +166,8 @@ impl Lane {
 
     /// Commits waiting members for as long as all goes well, or removes one obstacle to that.
     async fn step(&mut self) -> Result<()> {
-        // A restore may have left this lane as it was, and undone the claim that one of its settles relies on.
-        let link = self.ctx.store.session().borrow().link;
-        if link != self.trusted_link {
-            if self.writers[0].witness.finds_lane_undone(&*self.ctx.store).await? {
-                self.fenced.cancel();
-            }
-            self.trusted_link = link;
-            return Ok(());
+        if !self.is_link_trusted() {
+            return self.look_for_rollback().await;
         }
         let Some(first) = self.waiting.front() else { return Ok(()) };
         if let Some(full) = self.writers.iter().position(|writer| !writer.ledger.has_room_for(&first.change)) {
@@ -207,6 +201,21 @@ impl Lane {
             self.act_on(conclusion, writer, plan, next.is_some()).await?;
             self.waiting.extend(std::iter::from_fn(|| self.incoming.try_recv().ok()));
         }
+        Ok(())
+    }
+
+    fn is_link_trusted(&self) -> bool {
+        self.ctx.store.session().borrow().link == self.trusted_link
+    }
+
+    /// Must come before any commit on a new connection. A restore may have left this lane as it was, and undone the claim
+    /// that one of its settles relies on. A commit would also replace the witness's evidence of that.
+    async fn look_for_rollback(&mut self) -> Result<()> {
+        let link = self.ctx.store.session().borrow().link;
+        if self.writers[0].witness.finds_lane_undone(&*self.ctx.store).await? {
+            self.fenced.cancel();
+        }
+        self.trusted_link = link;
         Ok(())
     }
 
@@ -398,6 +407,9 @@ impl Lane {
         let is_open = |writer: &Writer| !writer.ledger.is_empty();
         if !self.writers.iter().any(is_open) || !self.ctx.crowd.has_many_open_lanes(&*self.ctx.store).await? {
             return Ok(false);
+        }
+        if !self.is_link_trusted() {
+            return self.look_for_rollback().await.map(|()| true);
         }
         tracing::trace!("a quiet lane hands in its counts");
         for writer in 0..self.writers.len() {

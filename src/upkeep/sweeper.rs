@@ -56,7 +56,13 @@ async fn pass(ctx: &Context, is_first: bool) -> Result<Duration> {
     let (dead, is_chosen) = (owners.saturating_sub(alive), roll.is_multiple_of(odds(owners)));
     // Equal numbers do not prove that every owner has its mark, since another's mark may be stale.
     let is_in_doubt = notice.owners() > 0 && is_chosen && (!is_first || ctx.env.random().is_multiple_of(16));
-    if indexed != owners || is_in_doubt || notice.is_outdated(ctx, owners) {
+    let needs_review = if indexed == owners {
+        is_in_doubt || notice.is_outdated(ctx, owners)
+    } else {
+        // A notice must be withdrawn at once. Without one, an owner of 0.1.0 must not make every client list all the others.
+        notice.owners() > 0 || is_chosen
+    };
+    if needs_review {
         marks::review(ctx, &notice).await?;
     }
     if dead == 0 || !is_first && !is_chosen && dead <= alive {

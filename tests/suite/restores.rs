@@ -1,10 +1,11 @@
 //! Restores at chosen instants, which only the memory store can arrange. Real servers are restored in `proof::clusters`.
 
+use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures::FutureExt;
 
-use super::site::{Kind, Rig, Site, close, counts, drain, next, publish_numbers};
+use super::site::{Kind, Rig, Site, close, counts, drain, next};
 use crate::ErrorKind;
 use crate::store::memory::MemoryServer;
 use crate::sync::Lock;
@@ -37,33 +38,59 @@ async fn an_ack_whose_claim_was_undone_leaves_the_message_to_its_new_holder() {
     held.ack().await.unwrap();
 }
 
-#[tokio::test(start_paused = true)]
-async fn a_repair_that_spans_a_restore_leaves_true_counts() {
-    for reads_before_restore in 1.. {
-        let site = Site::new(Kind::Memory).await;
-        let (queue, rig) = (site.queue().await, site.rig("").await);
-        publish_numbers(&queue, 0..3).await;
-        close(&queue).await;
-        let restore = back_up(&site);
-        let queue = site.queue().await;
-        drain(&queue).await;
-        close(&queue).await;
-
-        let mut repair = std::pin::pin!(rig.client.repair());
-        while rig.faults.reads.load(SeqCst) < reads_before_restore {
-            if repair.as_mut().now_or_never().is_some() {
-                assert!(reads_before_restore > 10);
-                return;
-            }
-            tokio::task::yield_now().await;
+/// Polls `work` until the client has made `reads` reads in all. Returns `false` if the work ends before that.
+async fn run_until_read(reads: usize, rig: &Rig, mut work: Pin<&mut impl Future>) -> bool {
+    while rig.faults.reads.load(SeqCst) < reads {
+        if work.as_mut().now_or_never().is_some() {
+            return false;
         }
-        restore(&rig);
-        rig.heal();
-        if let Err(error) = repair.await {
-            assert_eq!(error.kind(), ErrorKind::Unavailable);
-        }
-        let queue = site.queue().await;
-        assert_eq!(counts(&queue).await, (3, 0, 0), "after {reads_before_restore} reads");
-        assert_eq!(drain(&queue).await, ["0", "1", "2"]);
+        tokio::task::yield_now().await;
     }
+    true
+}
+
+/// Completes some messages during a repair, and later in the same repair restores a backup that has them. Returns `false`
+/// if the repair ended before the restore.
+async fn repair_across_a_restore(reads_before_drain: usize, reads_before_restore: usize) -> bool {
+    let site = Site::new(Kind::Memory).await;
+    let (queue, rig) = (site.queue().await, site.rig("").await);
+    // Large enough to be stored apart from their messages.
+    let payloads = ["a", "b", "c"].map(|letter| letter.repeat(2000));
+    queue.publish_all(&payloads).await.all().unwrap();
+    close(&queue).await;
+    let restore = back_up(&site);
+
+    let mut repair = pin!(rig.client.repair());
+    if !run_until_read(reads_before_drain, &rig, repair.as_mut()).await {
+        return false;
+    }
+    let queue = site.queue().await;
+    drain(&queue).await;
+    close(&queue).await;
+    if !run_until_read(reads_before_restore, &rig, repair.as_mut()).await {
+        return false;
+    }
+    restore(&rig);
+    rig.heal();
+
+    let case = format!("drained after {reads_before_drain} reads, and restored after {reads_before_restore}");
+    assert_eq!(repair.await.unwrap(), [], "{case}");
+    let queue = site.queue().await;
+    assert_eq!(counts(&queue).await, (3, 0, 0), "{case}");
+    assert!(drain(&queue).await == payloads, "{case}");
+    true
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_repair_that_spans_a_restore_keeps_the_payloads_and_the_counts() {
+    const STEP: usize = 3;
+    let mut cases = 0;
+    for reads_before_drain in (0..60).step_by(STEP) {
+        let mut reads_before_restore = reads_before_drain;
+        while repair_across_a_restore(reads_before_drain, reads_before_restore).await {
+            reads_before_restore += STEP;
+            cases += 1;
+        }
+    }
+    assert!(cases > 50, "{cases}");
 }
