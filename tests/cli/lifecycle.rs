@@ -37,7 +37,9 @@ async fn a_failing_command_runs_out_of_attempts_and_can_be_retried(shell: Shell)
         ]
     );
 
-    assert_eq!(shell.ok("coordq retry q --dead").await, "3\n");
+    let filtered = shell.run("coordq retry q --dead --error reject").await;
+    assert_eq!(filtered.stderr, "", "dead messages that do not match are no cause for a warning");
+    assert_eq!(shell.ok("coordq retry q --dead").await, "2\n");
     shell.fails("coordq retry q --dead", 3, "").await;
     shell.fails("coordq poll q -- sh -c 'echo why >&2; exit 65'", 1, "exit status: 65: why").await;
     shell.ok("coordq work q --until-empty --pause 10ms -- true").await;

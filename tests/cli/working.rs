@@ -80,6 +80,7 @@ async fn a_command_that_cannot_start_stops_the_worker(shell: Shell) {
     shell.ok("seq 3 | coordq publish q --lines").await;
     shell.fails("coordq work q -- ./missing", 1, "cannot run \"./missing\"").await;
     shell.fails("coordq poll q -- ./missing", 1, "cannot run \"./missing\"").await;
+    shell.fails("touch job.sh; chmod +x job.sh; coordq work q -- job.sh", 1, "put ./ before its name").await;
     assert_eq!(shell.counts().await, [3, 0, 0]);
 }
 

@@ -72,11 +72,14 @@ impl Retry {
             return picked.named.each(client, output, "retry", Queue::retry).await;
         }
         let retried = change_all(&queue, picked.list(&queue).retry(), "retried", None, output).await?;
-        let left = if dead { queue.stats().await?.dead } else { 0 };
-        if left > 0 {
-            say(format_args!(
-                "{left} are dead now; one stays so if an equal has taken its title. See `coordq ls --state dead`"
-            ));
+        if picked.filters.state == [State::Dead] {
+            let left = picked.list(&queue).stream().try_fold(0_u64, async |count, _| Ok(count + 1)).await?;
+            if left > 0 {
+                say(format_args!(
+                    "matching messages that are dead now: {left}. Each has died since, or could not be retried because a \
+                     newer message has its title. See `coordq ls --state dead`"
+                ));
+            }
         }
         nothing_to_do_if(retried == 0)
     }

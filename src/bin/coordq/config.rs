@@ -14,22 +14,22 @@ use crate::{existing, parse};
 const SETTINGS: &str = "\
 Settings:
   max_messages       refuse publishes at this many messages, in all states together
-  max_bytes          and at this size, such as 64MiB
+  max_bytes          refuse publishes at this size, such as 64MiB
   max_attempts       how often a message may fail before it is dead
   max_crashes        how many crashes a message may be running in before it is dead
   min_backoff        the wait after a first failure, which doubles with each further one
   max_backoff        the longest such wait
-  keep_completed     true or false; a number keeps so many at any age, and a duration any number for so long
+  keep_completed     true or false; 500 keeps the last 500, and 7d keeps all for a week
   max_completed      the most completed messages to keep, or none
   max_completed_age  how long to keep them, or none
   paused             true or false
-  max_running        the most messages that run at once in all consumers together, or none
-  rate               how often one may start in all of them together, such as 10/s or 3/5m, or none
-  dead_blocks_key    true or false: whether a dead message keeps the later ones of its key waiting
+  max_running        the most messages that run at once in all consumers, or none
+  rate               how often a message may start, such as 10/s or 3/5m, or none
+  dead_blocks_key    true or false: whether a dead message keeps its key waiting
 
-With no queue, it shows the budget of the whole root, and how much of it is in use. This sets the budget:
-  max_bytes          refuse publishes when all queues together take this much of the store; also none, or default
-For example: coordq config max_bytes=640MiB";
+With no queue, it shows the budget that all queues share, and how much is in use.
+`coordq config max_bytes=640MiB` sets the budget, to at least 64KiB.
+`max_bytes=none` removes it, and `max_bytes=default` restores the store's default.";
 
 /// Show or change a queue's settings, making the queue if need be; with no queue, the budget of the whole root
 #[derive(clap::Args)]

@@ -54,7 +54,7 @@ impl Args {
             Exit {
                 code,
                 ..exit.and(format_args!(
-                    "stored so far: {so_far}. To go on, run the whole import again, with any bad line mended and those before it as they are"
+                    "stored so far: {so_far}. To go on, remove the cause and run the whole import again. Leave the lines that were accepted as they are"
                 ))
             }
         };

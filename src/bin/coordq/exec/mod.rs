@@ -249,7 +249,10 @@ impl Program {
 }
 
 fn hint(name: &OsStr) -> &'static str {
-    if Path::new(name).is_file() {
+    let path = Path::new(name);
+    if path.is_file() && path.file_name() == Some(name) {
+        " (a bare name is looked for in PATH; for the file in this directory, put ./ before its name)"
+    } else if path.is_file() {
         " (it must be executable, and a script must begin with a #! line that does not end in CRLF)"
     } else if name.to_string_lossy().contains(' ') {
         " (there is no shell; use sh -c for one)"
