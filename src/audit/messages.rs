@@ -150,7 +150,6 @@ impl Auditor<'_> {
         const TRIES: usize = 8;
         for tries_left in (0..TRIES).rev() {
             let Some(after) = self.census(queue).await? else { break };
-
             let (correction, faults) = recount.compare(&after);
             if faults.is_empty() {
                 // Only the overhead can be off, and the next repair tries again after a conflict.
