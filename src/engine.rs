@@ -9,14 +9,11 @@ use tokio::time::{sleep, timeout};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
-use crate::context::Context;
-use crate::error::{Error, Result};
-use crate::meters;
-use crate::owner::Owner;
-use crate::owner::Presence;
-use crate::sync::Lock;
-use crate::token::Generation;
-use crate::upkeep::{Helper, Locks, Observer, Trimmer, dissolve, sweep};
+use crate::base::{Error, MutexExt, Result};
+use crate::context::{Context, meters};
+use crate::maintenance::{Chores, Janitor, Locks, OrphanMonitor, QueueContext, dissolve, sweep};
+use crate::owner::{Owner, Presence};
+use crate::schema::QueueId;
 
 /// Closing rides out a failover, but not an outage: what it leaves behind is recovered like a crash.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
@@ -27,14 +24,14 @@ const LAST_ROUND: Duration = Duration::from_secs(2);
 pub(crate) struct Engine {
     pub ctx: Arc<Context>,
     pub presence: Arc<Presence>,
-    pub trimmer: Arc<Trimmer>,
+    pub chores: Arc<Chores>,
     /// Cancelled when closing begins.
     pub closing: CancellationToken,
     /// Tasks that end by themselves once closing begins, and may write until they do.
     pub tasks: TaskTracker,
     /// For calls that may come from threads of the user's own.
     pub runtime: tokio::runtime::Handle,
-    observer: Mutex<Weak<Observer>>,
+    orphan_monitor: Mutex<Weak<OrphanMonitor>>,
     closed: watch::Receiver<Option<Result<()>>>,
     _close_on_drop: DropGuard,
 }
@@ -45,7 +42,7 @@ impl Engine {
         let (closed_sender, closed) = watch::channel(None);
         let supervisor = Supervisor {
             presence: Presence::new(ctx.clone()),
-            trimmer: Arc::new(Trimmer::new(ctx.clone())),
+            chores: Arc::new(Chores::new(ctx.clone())),
             ctx,
             closing: CancellationToken::new(),
             tasks: TaskTracker::new(),
@@ -53,11 +50,11 @@ impl Engine {
         let engine = Self {
             ctx: supervisor.ctx.clone(),
             presence: supervisor.presence.clone(),
-            trimmer: supervisor.trimmer.clone(),
+            chores: supervisor.chores.clone(),
             closing: supervisor.closing.clone(),
             tasks: supervisor.tasks.clone(),
             runtime: tokio::runtime::Handle::current(),
-            observer: Mutex::default(),
+            orphan_monitor: Mutex::default(),
             closed,
             _close_on_drop: supervisor.closing.clone().drop_guard(),
         };
@@ -74,17 +71,17 @@ impl Engine {
         self.ctx.in_time(self.presence.owner()).await?
     }
 
-    pub(crate) fn helper(&self, queue: Generation) -> Helper<'_> {
-        Helper { ctx: &self.ctx, presence: &self.presence, trimmer: &self.trimmer, queue }
+    pub(crate) fn queue_ctx(&self, queue: QueueId) -> QueueContext<'_> {
+        QueueContext { ctx: &self.ctx, presence: &self.presence, chores: &self.chores, queue }
     }
 
-    pub(crate) fn observer(&self) -> Arc<Observer> {
-        let mut shared = self.observer.locked();
-        let observer = shared.upgrade().unwrap_or_else(|| {
-            Arc::new(Observer::start(self.ctx.clone(), self.presence.clone(), self.closing.clone()))
+    pub(crate) fn orphan_monitor(&self) -> Arc<OrphanMonitor> {
+        let mut shared = self.orphan_monitor.locked();
+        let orphan_monitor = shared.upgrade().unwrap_or_else(|| {
+            Arc::new(OrphanMonitor::start(self.ctx.clone(), self.presence.clone(), self.closing.clone()))
         });
-        *shared = Arc::downgrade(&observer);
-        observer
+        *shared = Arc::downgrade(&orphan_monitor);
+        orphan_monitor
     }
 
     pub(crate) async fn close(&self) -> Result<()> {
@@ -97,7 +94,7 @@ impl Engine {
 struct Supervisor {
     ctx: Arc<Context>,
     presence: Arc<Presence>,
-    trimmer: Arc<Trimmer>,
+    chores: Arc<Chores>,
     closing: CancellationToken,
     tasks: TaskTracker,
 }
@@ -122,11 +119,12 @@ impl Supervisor {
             self.closing.cancelled().await;
             self.tasks.close();
             self.tasks.wait().await;
-            let _ = timeout(LAST_ROUND, self.trimmer.usher_once(&self.presence)).await;
+            let _ = timeout(LAST_ROUND, self.janitor().move_waiting_once()).await;
             self.presence.leave();
         };
         let work = async {
-            tokio::join!(biased; finish_tasks, self.presence.run(abort), self.trimmer.run(&self.presence, &self.closing));
+            let janitor = self.janitor();
+            tokio::join!(biased; finish_tasks, self.presence.run(abort), janitor.run(&self.closing));
             self.clean_up().await
         };
         let overdue = self.closing.cancelled().then(|()| sleep(LAST_ROUND / 4));
@@ -145,9 +143,14 @@ impl Supervisor {
         let remove = async {
             let Some((owner, may_hold_locks)) = owner else { return Ok(()) };
             let locks = if may_hold_locks { Locks::GivenUp } else { Locks::None };
-            self.ctx.patiently(|| dissolve(&*self.ctx.store, owner, None, locks)).await.map(drop)
+            self.ctx.retry_transient(|| dissolve(&*self.ctx.store, owner, None, locks)).await.map(drop)
         };
-        tokio::join!(biased; remove, self.trimmer.run_once()).0
+        let janitor = self.janitor();
+        tokio::join!(biased; remove, janitor.tidy_up()).0
+    }
+
+    fn janitor(&self) -> Janitor<'_> {
+        Janitor { ctx: &self.ctx, presence: &self.presence, chores: &self.chores }
     }
 
     /// Completes when closing has taken too long.

@@ -48,48 +48,40 @@ mod worker;
 
 mod api;
 
-mod audit;
 mod consume;
 
+mod publish;
+
+mod audit;
+mod catalog;
 mod engine;
 
-mod upkeep;
+mod maintenance;
 
 mod owner;
 
+mod commit;
+
+mod counts;
 mod lookup;
-mod tombstones;
 
 mod message;
 
 mod log;
 
-mod rules;
-
-mod settings;
-
-mod codec;
 mod context;
-mod crowd;
-mod layout;
-mod meters;
-mod quarantine;
-mod space;
+
+mod schema;
 
 mod store;
 
 mod config;
-mod name;
-mod propagator;
-mod rate;
-mod security;
-mod token;
 
-mod duration;
+mod base;
 
-mod env;
-mod error;
-mod sync;
+#[cfg(test)]
+#[path = "../tests/transcripts/mod.rs"]
+mod transcripts;
 
 #[cfg(test)]
 #[path = "../tests/suite/mod.rs"]
@@ -113,18 +105,21 @@ pub use futures::StreamExt;
 pub use crate::api::{
     AddCron, Adopt, AdoptPreview, Adopted, Amended, Bookmark, Budget, Client, Connect, CronInfo, Delivery, DigestInfo,
     ErrorInfo, Family, FromPayload, Health, Import, Imported, IntoPayload, IntoResult, Job, List, Liveness, MemberInfo,
-    MessageInfo, Outcome, Outcomes, Page, Publish, PublishAll, PublishThen, Queue, Raw, Receipt, Recipe, State, Stats,
-    Subscribe, Subscription, Topic, TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
+    MessageInfo, Outcome, Outcomes, Page, Publish, PublishAll, PublishThen, Queue, Raw, Recipe, Stats, Subscribe,
+    Subscription, Topic, TopicPublish, TopicPublishAll, Transaction, WorkerInfo,
 };
 pub use crate::audit::Finding;
-pub use crate::duration::parse_duration;
-pub use crate::error::{Error, ErrorKind, Result};
-pub use crate::message::{MAX_PARENTS, MAX_PAYLOAD_BYTES, MessageId, Unique};
-pub use crate::propagator::Propagator;
-pub use crate::rate::Rate;
-pub use crate::settings::Settings;
+pub use crate::base::parse_duration;
+pub use crate::base::{Error, ErrorKind, Result};
+pub use crate::context::Propagator;
+pub use crate::maintenance::{ReapLimits, Reaped};
+pub use crate::message::State;
+pub use crate::message::parents::MAX_PARENTS;
+pub use crate::message::{MAX_PAYLOAD_BYTES, MessageId, Unique};
+pub use crate::publish::Receipt;
+pub use crate::schema::Rate;
+pub use crate::schema::Settings;
 pub use crate::store::Space;
-pub use crate::upkeep::{ReapLimits, Reaped};
 pub use crate::worker::{Failure, WorkLog, Worker, shutdown_signal};
 
 #[cfg(doctest)]

@@ -23,16 +23,15 @@ use std::time::Duration;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use crate::consume::{Task, Tenure};
-use crate::env::{Env, System};
-use crate::error::{Error, ErrorKind, Result};
-use crate::layout::{Log, Place};
-use crate::message::{Label, Record, Slot, Stored, fields};
-use crate::name::Name;
-use crate::owner::Term;
+use crate::api::{Client, Job};
+use crate::base::env::{Env, System};
+use crate::base::{Error, ErrorKind, Result};
+use crate::consume::{Claim, ClaimValidity};
+use crate::message::{Address, Label, MessageRecord, Stored, fields};
+use crate::owner::SafePeriod;
+use crate::schema::layout::{Log, Place};
+use crate::schema::{Name, QueueId, Uid};
 use crate::store::memory::Memory;
-use crate::token::{Generation, Uid};
-use crate::{Client, Job};
 
 /// Builds a [`Job`] with no queue behind it, for calling a handler directly.
 ///
@@ -54,7 +53,7 @@ use crate::{Client, Job};
 #[must_use]
 pub struct JobBuilder<T> {
     payload: T,
-    record: Record,
+    record: MessageRecord,
     fields: Result<String>,
     is_lost: bool,
 }
@@ -62,7 +61,7 @@ pub struct JobBuilder<T> {
 impl<T> JobBuilder<T> {
     /// A first attempt at a message of the queue `test`.
     pub fn new(payload: T) -> Self {
-        let record = Record { published_at_ms: System.now_ms(), ..Record::default() };
+        let record = MessageRecord { published_at_ms: System.now_ms(), ..MessageRecord::default() };
         Self { payload, record, fields: Ok(String::new()), is_lost: false }
     }
 
@@ -110,18 +109,30 @@ impl<T> JobBuilder<T> {
     /// # Errors
     /// As for [`Job::merge`], if the fields could not be merged.
     pub fn build(self) -> Result<Job<T>> {
-        let bucket = Arc::new(Generation(0).bucket(Place { log: Log::any_ready(), bucket: 0 }));
-        let slot = Slot::labelled(&bucket, "", Label::new(Uid::random(&System)));
-        let message =
-            Stored { slot, record: Record { fields: self.fields?, ..self.record }, version: Default::default() };
-        let term = Arc::new(Term::new(Instant::now() + Duration::from_secs(1 << 30)));
-        let tenure = Arc::new(Tenure { since: Instant::now(), term, destroyed: Default::default(), rulebook: None });
+        let bucket = Arc::new(QueueId(0).bucket(Place { log: Log::any_ready(), bucket: 0 }));
+        let address = Address::labelled(&bucket, "", Label::new(Uid::random(&System)));
+        let message = Stored {
+            address,
+            record: MessageRecord { fields: self.fields?, ..self.record },
+            version: Default::default(),
+        };
+        let safe_period = Arc::new(SafePeriod::new(Instant::now() + Duration::from_secs(1 << 30)));
+        let validity = Arc::new(ClaimValidity {
+            since: Instant::now(),
+            safe_period,
+            destroyed: Default::default(),
+            control_cache: None,
+        });
         if self.is_lost {
-            tenure.destroyed.cancel();
+            validity.destroyed.cancel();
         }
-        let task =
-            Task::new(message, Name::new("queue name", "test")?, 1, crate::Settings::default().max_attempts, tenure);
-        Ok(Job { payload: self.payload, task: Arc::new(task) })
+        let claim = Claim::without_lock(
+            message,
+            Name::new("queue name", "test")?,
+            crate::Settings::default().max_attempts,
+            validity,
+        );
+        Ok(Job { payload: self.payload, claim: Arc::new(claim) })
     }
 }
 

@@ -2,26 +2,20 @@
 
 use std::fmt;
 use std::future::IntoFuture;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::BoxFuture;
 use tokio::time::Instant;
 
-use super::bundle::Bundler;
-use super::fanout::Fanout;
-use super::publisher::Publisher;
-use super::{Queue, Raw, catalog};
-use crate::config::Config;
-use crate::context::Context;
+use crate::base::Result;
+use crate::catalog::queues;
+use crate::config::{Config, Secret};
+use crate::context::{Context, Propagator};
 use crate::engine::Engine;
-use crate::error::Result;
-use crate::name::Name;
-use crate::propagator::Propagator;
-use crate::security::Secret;
-use crate::store::Freshness;
-use crate::store::Space;
-use crate::{layout, store};
+use crate::publish::{Bundler, Fanout, Publisher};
+use crate::schema::{Name, layout};
+use crate::store::{self, Freshness, Space};
 
 /// A connection to a store, with one session however many queues and workers use it. Cheap to clone.
 ///
@@ -32,7 +26,7 @@ pub struct Client {
     pub(crate) engine: Arc<Engine>,
     pub(super) publisher: Publisher,
     pub(super) bundler: Arc<Bundler>,
-    pub(super) fanout: Arc<Mutex<Fanout>>,
+    pub(super) fanout: Arc<Fanout>,
     pub(super) deletions: Arc<super::key_guards::DeletionGate>,
 }
 
@@ -67,33 +61,20 @@ impl Client {
     }
 
     pub(crate) fn start(ctx: Context) -> Self {
-        let engine = Engine::start(ctx);
+        let (engine, bundler) = (Engine::start(ctx), Arc::<Bundler>::default());
         Self {
             publisher: Publisher::start(&engine),
-            bundler: Arc::default(),
-            fanout: Arc::default(),
+            fanout: Arc::new(Fanout::new(engine.clone(), bundler.clone())),
+            bundler,
             deletions: Arc::default(),
             engine,
         }
     }
 
-    /// A handle to the queue `name`, whose payloads are `T` as JSON. The queue itself is made on first use.
-    ///
-    /// # Errors
-    /// `InvalidName` unless the name is 1 to 200 bytes long. Any text will do.
-    pub fn queue<T>(&self, name: &str) -> Result<Queue<T>> {
-        Ok(Queue::new(self.clone(), Name::new("queue name", name)?))
-    }
-
-    /// Like [`queue`](Self::queue), for payloads of plain bytes.
-    pub fn raw_queue(&self, name: &str) -> Result<Queue<Raw>> {
-        self.queue(name)
-    }
-
     /// The names of all queues, sorted. Dropping the future has no effect.
     pub async fn queue_names(&self) -> Result<Vec<String>> {
         let ctx = self.context()?;
-        let names = ctx.patiently(|| catalog::names(ctx)).await?;
+        let names = ctx.retry_transient(|| queues::names(ctx)).await?;
         Ok(names.iter().map(|name| name.as_str().to_owned()).collect())
     }
 
@@ -109,7 +90,7 @@ impl Client {
     /// effect.
     pub async fn space(&self) -> Result<Option<Space>> {
         let ctx = self.context()?;
-        ctx.patiently(|| ctx.store.space(Freshness::Monotonic)).await
+        ctx.retry_transient(|| ctx.store.space(Freshness::Monotonic)).await
     }
 
     /// Closes this client and all its clones. Publishes and settles under way are finished, subscriptions and workers

@@ -12,11 +12,9 @@ use bytes::Bytes;
 use futures::future::Either;
 use tokio::sync::RwLock;
 
-use super::own_keys::OwnKeys;
+use crate::base::{Error, ErrorKind, Result};
 use crate::context::Context;
-use crate::error::{Error, ErrorKind, Result};
-use crate::layout;
-use crate::owner::create_top_dirs;
+use crate::schema::{create_top_dirs, layout};
 use crate::store::{Freshness, Node, Op, Path, Store};
 
 /// Holds back a client's own deletions while one of its transactions makes another attempt. They queue in the same lane,
@@ -26,12 +24,18 @@ pub(super) struct DeletionGate(RwLock<()>);
 
 impl DeletionGate {
     /// Waits for an attempt's turn, which lasts until the result is dropped.
-    pub(super) async fn enter(&self, ctx: &Context, keys: &OwnKeys, is_retry: bool) -> Option<impl Sized> {
+    pub(super) async fn enter(
+        &self,
+        ctx: &Context,
+        has_read_keys: bool,
+        deletes_keys: bool,
+        is_retry: bool,
+    ) -> Option<impl Sized> {
         if !ctx.store.reuses_versions() {
             None
-        } else if is_retry && keys.reads.values().any(Option::is_some) {
+        } else if is_retry && has_read_keys {
             Some(Either::Left(self.0.write().await))
-        } else if keys.writes.values().any(Option::is_none) {
+        } else if deletes_keys {
             Some(Either::Right(self.0.read().await))
         } else {
             None

@@ -3,13 +3,14 @@
 use std::fmt;
 use std::marker::PhantomData;
 
-use super::{Client, bindings, catalog};
+use super::client::Client;
+use super::payload::Raw;
+use crate::base::{Error, Result};
+use crate::catalog::{bindings, queues};
 use crate::consume::{Selection, SetAside};
-use crate::error::{Error, Result};
-use crate::message::Kinds;
-use crate::name::Name;
-use crate::token::Generation;
-use crate::upkeep::empty_trash;
+use crate::maintenance::empty_trash;
+use crate::message::{Kinds, State};
+use crate::schema::{Name, QueueId};
 
 /// A handle to a queue whose payloads are `T`. Cheap to clone.
 ///
@@ -21,12 +22,43 @@ pub struct Queue<T> {
     /// Which kinds consumers of this handle take.
     pub(crate) kinds: Kinds,
     pub(crate) set_aside: SetAside,
+    /// The condition on which this handle changes a message by its id.
+    pub(super) as_seen: Option<AsSeen>,
     payload: PhantomData<fn(T) -> T>,
+}
+
+/// What a person was shown of some messages.
+#[derive(Clone, Copy)]
+pub(super) struct AsSeen {
+    pub state: State,
+    pub at: std::time::SystemTime,
+}
+
+impl Client {
+    /// A handle to the queue `name`, whose payloads are `T` as JSON. The queue itself is made on first use.
+    ///
+    /// # Errors
+    /// `InvalidName` unless the name is 1 to 200 bytes long. Any text will do.
+    pub fn queue<T>(&self, name: &str) -> Result<Queue<T>> {
+        Ok(Queue::new(self.clone(), Name::new("queue name", name)?))
+    }
+
+    /// Like [`queue`](Self::queue), for payloads of plain bytes.
+    pub fn raw_queue(&self, name: &str) -> Result<Queue<Raw>> {
+        self.queue(name)
+    }
 }
 
 impl<T> Queue<T> {
     pub(super) fn new(client: Client, name: Name) -> Self {
-        Self { client, name, kinds: Kinds::default(), set_aside: SetAside::default(), payload: PhantomData }
+        Self {
+            client,
+            name,
+            as_seen: None,
+            kinds: Kinds::default(),
+            set_aside: SetAside::default(),
+            payload: PhantomData,
+        }
     }
 
     /// The queue's name.
@@ -40,11 +72,17 @@ impl<T> Queue<T> {
     /// # Errors
     /// `InvalidName` unless each kind is 1 to 200 bytes long.
     pub fn only_kinds(&self, kinds: impl IntoIterator<Item: AsRef<str>>) -> Result<Self> {
-        let mut queue = Self::new(self.client.clone(), self.name.clone());
+        let mut queue = Self { as_seen: self.as_seen, ..Self::new(self.client.clone(), self.name.clone()) };
         for kind in kinds {
             queue.kinds.push(Name::new("kind", kind.as_ref())?);
         }
         Ok(queue)
+    }
+
+    /// A handle whose changes by id, such as [`delete`](Self::delete), apply only to a message that is in `state` and has been
+    /// since `seen_at`. Any other message is [`Unchanged`](crate::Amended::Unchanged). Use it to act on what a person was shown.
+    pub fn as_seen(&self, state: State, seen_at: std::time::SystemTime) -> Self {
+        Self { as_seen: Some(AsSeen { state, at: seen_at }), ..self.clone() }
     }
 
     /// Removes the queue and all its messages, running ones too, with its schedules and bindings, and says whether it existed. Its subscriptions and
@@ -58,10 +96,12 @@ impl<T> Queue<T> {
         if let Some(queue) = found {
             let is_alarmed = super::clear_under_alarm::is_alarmed(ctx).await?;
             match is_alarmed {
-                true => ctx.patiently(|| bindings::warn_if_bound(ctx, &self.name)).await?,
-                false => ctx.patiently(|| bindings::unbind_from_all(ctx, &self.name)).await?,
+                true => ctx.retry_transient(|| bindings::warn_if_bound(ctx, &self.name)).await?,
+                false => ctx.retry_transient(|| bindings::unbind_from_all(ctx, &self.name)).await?,
             }
-            ctx.patiently(|| catalog::discard(ctx, &self.name, queue, is_alarmed)).await.map_err(Error::in_doubt)?;
+            ctx.retry_transient(|| queues::discard(ctx, &self.name, queue, is_alarmed))
+                .await
+                .map_err(Error::in_doubt)?;
             tracing::info!(queue = ?self.name, "destroyed the queue");
         }
         // Not under one time limit, since the work grows with the queue.
@@ -75,23 +115,23 @@ impl<T> Queue<T> {
         Ok(found.is_some())
     }
 
-    pub(super) async fn find(&self) -> Result<Option<Generation>> {
+    pub(super) async fn find(&self) -> Result<Option<QueueId>> {
         let ctx = self.client.context()?;
-        ctx.patiently(|| catalog::find(ctx, &self.name)).await
+        ctx.retry_transient(|| queues::find(ctx, &self.name)).await
     }
 
-    pub(crate) async fn find_or_create(&self) -> Result<Generation> {
+    pub(crate) async fn find_or_create(&self) -> Result<QueueId> {
         let ctx = self.client.context()?;
-        ctx.patiently(|| catalog::find_or_create(ctx, &self.name)).await
+        ctx.retry_transient(|| queues::find_or_create(ctx, &self.name)).await
     }
 
     /// What a consumer of this handle takes. The queue is made if need be.
     pub(crate) async fn select(&self) -> Result<Selection> {
         let ctx = self.client.context()?;
-        Ok(self.selection(ctx.patiently(|| catalog::find_or_create_for_consumer(ctx, &self.name)).await?))
+        Ok(self.selection(ctx.retry_transient(|| queues::find_or_create_for_consumer(ctx, &self.name)).await?))
     }
 
-    pub(super) fn selection(&self, queue: Generation) -> Selection {
+    pub(super) fn selection(&self, queue: QueueId) -> Selection {
         Selection { name: self.name.clone(), queue, kinds: self.kinds.clone(), set_aside: self.set_aside.clone() }
     }
 
@@ -101,8 +141,9 @@ impl<T> Queue<T> {
     }
 
     fn retyped<U>(&self) -> Queue<U> {
-        let Self { client, name, kinds, set_aside, payload: _ } = self;
+        let Self { client, name, kinds, set_aside, as_seen, payload: _ } = self;
         Queue {
+            as_seen: *as_seen,
             client: client.clone(),
             name: name.clone(),
             kinds: kinds.clone(),

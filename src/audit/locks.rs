@@ -3,32 +3,31 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Auditor, REPAIR};
-use crate::codec;
-use crate::error::Result;
-use crate::layout::Place;
+use super::auditor::{Auditor, REPAIR};
+use crate::base::Result;
 use crate::lookup::held_locks;
-use crate::message::{Lock, Slot};
+use crate::message::{Address, LockRecord};
+use crate::schema::layout::Place;
+use crate::schema::{OwnerId, QueueId, codec};
 use crate::store::{Freshness, Node, Op, Path};
-use crate::token::{Generation, OwnerId};
 
 /// A claimant that finds its message gone gives the lock back within this, unless it is in trouble.
 const GIVING_BACK: Duration = Duration::from_secs(1);
 
 impl Auditor<'_> {
-    pub(super) async fn check_locks(&mut self, queue: Generation) -> Result<()> {
+    pub(super) async fn check_locks(&mut self, queue: QueueId) -> Result<()> {
         for place in self.names(&queue.locks(), Place::parse).await? {
             self.names(&queue.bucket(place).locks, crate::message::Label::parse).await?;
         }
-        let locks = self.ctx.patiently(|| held_locks(&*self.ctx.store, queue)).await?;
-        let owner_of = |(slot, node): &(Slot, Node)| {
-            codec::decode::<Lock>(&slot.lock(), node).ok().map(|lock| OwnerId(lock.owner))
+        let locks = self.ctx.retry_transient(|| held_locks(&*self.ctx.store, queue)).await?;
+        let owner_of = |(address, node): &(Address, Node)| {
+            codec::decode::<LockRecord>(&address.lock(), node).ok().map(|lock| OwnerId(lock.owner))
         };
         let owners = Vec::from_iter(locks.iter().filter_map(owner_of).collect::<BTreeSet<_>>());
         let records = self.read(&Vec::from_iter(owners.iter().map(|owner| owner.record()))).await?;
         let present: BTreeSet<OwnerId> =
             owners.into_iter().zip(records).filter_map(|(id, record)| record.map(|_| id)).collect();
-        let messages = self.read(&Vec::from_iter(locks.iter().map(|(slot, _)| slot.path.clone()))).await?;
+        let messages = self.read(&Vec::from_iter(locks.iter().map(|(address, _)| address.path.clone()))).await?;
 
         let (mut ownerless, mut bare) = (Vec::new(), Vec::new());
         for (lock, message) in locks.iter().zip(messages) {
@@ -43,10 +42,10 @@ impl Auditor<'_> {
             tokio::time::sleep(GIVING_BACK).await;
         }
         let mut held = Vec::new();
-        for (lock @ (slot, node), owner) in bare {
+        for (lock @ (address, node), owner) in bare {
             match owner {
                 None => ownerless.push(lock),
-                Some(_) if self.read(&[slot.lock()]).await?[0].as_ref() == Some(node) => held.push(slot.lock()),
+                Some(_) if self.read(&[address.lock()]).await?[0].as_ref() == Some(node) => held.push(address.lock()),
                 Some(_) => {}
             }
         }
@@ -61,10 +60,10 @@ impl Auditor<'_> {
         self.findings[first..].iter_mut().for_each(|finding| finding.is_harmful = false);
 
         let (mut stuck, mut is_repaired) = (Vec::new(), true);
-        for (slot, node) in ownerless {
-            if let Some(release) = self.release(slot, node).await? {
-                stuck.push(slot.lock());
-                is_repaired &= self.repair(&release).await?;
+        for (address, node) in ownerless {
+            if let Some(release) = self.release(address, node).await? {
+                stuck.push(address.lock());
+                is_repaired &= self.is_repaired_by(&release).await?;
             }
         }
         self.note_all("locks", "locks that have no owner, so their messages never run", &stuck, REPAIR, is_repaired);
@@ -74,18 +73,18 @@ impl Auditor<'_> {
     /// The steps that remove a lock whose owner is known to be gone, if it is still as it was.
     ///
     /// Only another repair could delete it now, and so let a new claim take its place. The directory's version excludes that.
-    async fn release(&self, slot: &Slot, was: &Node) -> Result<Option<Vec<Op>>> {
-        let paths: [Path; 2] = [slot.lock(), slot.bucket.locks.clone()];
+    async fn release(&self, address: &Address, was: &Node) -> Result<Option<Vec<Op>>> {
+        let paths: [Path; 2] = [address.lock(), address.bucket.locks.clone()];
         let ([Some(lock), Some(dir)], []) =
-            self.ctx.patiently(|| self.ctx.store.view(paths.clone(), [], Freshness::Monotonic)).await?
+            self.ctx.retry_transient(|| self.ctx.store.view(paths.clone(), [], Freshness::Monotonic)).await?
         else {
             return Ok(None);
         };
         Ok((lock == *was).then(|| {
             vec![
-                Op::Update { path: slot.bucket.locks.clone(), data: dir.data, version: Some(dir.version) },
-                Op::Delete { path: slot.lock(), version: Some(lock.version) },
-                Op::touch(slot.bucket.queue.wake()),
+                Op::Update { path: address.bucket.locks.clone(), data: dir.data, version: Some(dir.version) },
+                Op::Delete { path: address.lock(), version: Some(lock.version) },
+                Op::touch(address.bucket.queue.wake()),
             ]
         }))
     }

@@ -3,45 +3,43 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::Auditor;
+use super::auditor::Auditor;
 use super::strays::Parts;
-use crate::codec;
-use crate::error::Result;
-use crate::layout::{Log, Place, parse_bucket};
+use crate::base::Result;
+use crate::counts::{QueueCounts, add_to_totals};
 use crate::log::open_bucket;
-use crate::message::{KeyHash, Label, LineId, Pointer, Record, Row, Slot, Stored, Tally, TallyRecord};
-use crate::owner::Census;
-use crate::owner::ledger::add_to_totals;
+use crate::message::{Address, KeyHash, Label, MessageRecord, Pointer, Row, Stored, Tally, TallyRecord, WaitListId};
+use crate::schema::layout::{Log, Place, parse_bucket};
+use crate::schema::{Digest, QueueId, Uid, codec};
 use crate::store::{Freshness, Path};
-use crate::token::{Digest, Generation, Uid};
 
 pub(super) struct Recount {
-    before: Census,
+    before: QueueCounts,
     found: Tally,
     pub uids: BTreeSet<Uid>,
     /// The lines that some message which was seen keeps waiting.
-    pub awaited: BTreeSet<LineId>,
+    pub awaited: BTreeSet<WaitListId>,
     /// `false` if the queue has what may be a newer version's messages.
     pub is_whole: bool,
     has_unreadable: bool,
 }
 
 impl Auditor<'_> {
-    async fn census(&self, queue: Generation) -> Result<Option<Census>> {
-        self.ctx.patiently(|| Census::take_with_care(self.ctx, queue)).await
+    async fn queue_counts(&self, queue: QueueId) -> Result<Option<QueueCounts>> {
+        self.ctx.retry_transient(|| QueueCounts::take_with_care(self.ctx, queue)).await
     }
 
     pub(super) async fn recount(
         &mut self,
-        queue: Generation,
+        queue: QueueId,
         parts: &Parts,
-        lines: &BTreeSet<LineId>,
+        wait_lists: &BTreeSet<WaitListId>,
     ) -> Result<Option<Recount>> {
-        let Some(before) = self.census(queue).await? else { return Ok(None) };
+        let Some(before) = self.queue_counts(queue).await? else { return Ok(None) };
         let (known, mut found, mut uids, mut bodiless) =
             (self.foreign.len(), Tally::default(), BTreeSet::new(), Vec::new());
         let mut awaited = BTreeSet::new();
-        let logs = self.names(&queue.dir(), Generation::parse_child).await?;
+        let logs = self.names(&queue.dir(), QueueId::parse_child).await?;
         for log in logs.into_iter().flatten() {
             let dir = queue.log(log);
             if self.read(std::slice::from_ref(&dir)).await?[0]
@@ -52,16 +50,22 @@ impl Auditor<'_> {
             }
             for bucket in self.names(&dir, parse_bucket).await? {
                 let bucket = Arc::new(queue.bucket(Place { log, bucket }));
-                let slots = self.names(&bucket.messages, |name| Slot::new(&bucket, name)).await?;
-                uids.extend(slots.iter().map(|slot| slot.label.uid));
-                let turns = self.count_messages(log, &slots, &mut found).await?;
-                let parents = slots.iter().filter(|_| log != Log::Completed).map(|slot| LineId::Parent(slot.label.uid));
-                awaited.extend(parents.chain(turns).filter(|line| lines.contains(line)));
+                let addresses = self.names(&bucket.messages, |name| Address::new(&bucket, name)).await?;
+                uids.extend(addresses.iter().map(|address| address.label.uid));
+                let turns = self.count_messages(log, &addresses, &mut found).await?;
+                let parents = addresses
+                    .iter()
+                    .filter(|_| log != Log::Completed)
+                    .map(|address| WaitListId::Parent(address.label.uid));
+                awaited.extend(parents.chain(turns).filter(|wait_list| wait_lists.contains(wait_list)));
                 bodiless.extend(
-                    slots.into_iter().filter(|slot| slot.label.has_body && !parts.bodies.contains(&slot.label.uid)),
+                    addresses
+                        .into_iter()
+                        .filter(|address| address.label.has_body && !parts.bodies.contains(&address.label.uid)),
                 );
                 if log.is_ready() {
-                    let locks = self.ctx.patiently(|| self.ctx.store.list(&bucket.locks, Freshness::Monotonic)).await?;
+                    let locks =
+                        self.ctx.retry_transient(|| self.ctx.store.list(&bucket.locks, Freshness::Monotonic)).await?;
                     found.add(Row::Locks, locks.iter().filter_map(|lock| Label::parse(&lock.name)).count() as i64);
                 }
             }
@@ -69,7 +73,8 @@ impl Auditor<'_> {
         let mut is_whole = true;
         for unknown in &self.foreign[known..] {
             is_whole &= unknown.split().1.get(..16).and_then(Uid::parse).is_none();
-            is_whole &= self.ctx.patiently(|| self.ctx.store.list(unknown, Freshness::Monotonic)).await?.is_empty();
+            is_whole &=
+                self.ctx.retry_transient(|| self.ctx.store.list(unknown, Freshness::Monotonic)).await?.is_empty();
         }
         found.add(Row::LastingDigests, self.count_lasting_digests(queue).await?);
         if codec::decode::<TallyRecord>(&queue.totals(), &before.totals).is_err() {
@@ -80,27 +85,27 @@ impl Auditor<'_> {
     }
 
     /// The counts as a repair would leave them.
-    pub(crate) async fn true_tally(&mut self, queue: Generation) -> Result<Option<Tally>> {
+    pub(crate) async fn true_tally(&mut self, queue: QueueId) -> Result<Option<Tally>> {
         let parts = self.list_parts(queue).await?;
         let Some(recount) = self.recount(queue, &parts, &BTreeSet::new()).await? else { return Ok(None) };
-        let Some(mut after) = self.census(queue).await? else { return Ok(None) };
+        let Some(mut after) = self.queue_counts(queue).await? else { return Ok(None) };
         after.tally += recount.compare(&after).0;
         Ok(Some(after.tally))
     }
 
     /// Returns the lines in which they have the turn.
-    async fn count_messages(&mut self, log: Log, slots: &[Slot], found: &mut Tally) -> Result<Vec<LineId>> {
+    async fn count_messages(&mut self, log: Log, addresses: &[Address], found: &mut Tally) -> Result<Vec<WaitListId>> {
         let mut turns = Vec::new();
-        let paths: Vec<Path> = slots.iter().map(|slot| slot.path.clone()).collect();
-        for (slot, node) in slots.iter().zip(self.read(&paths).await?) {
-            match node.map(|node| Stored::decode(slot.clone(), &node)) {
+        let paths: Vec<Path> = addresses.iter().map(|address| address.path.clone()).collect();
+        for (address, node) in addresses.iter().zip(self.read(&paths).await?) {
+            match node.map(|node| Stored::decode(address.clone(), &node)) {
                 Some(Ok(Stored { record, .. })) => {
                     found.note(log, 1, &record);
-                    turns.extend(record.turn.and(record.key).map(|key| LineId::Key(KeyHash::of(&key))));
+                    turns.extend(record.turn.and(record.key).map(|key| WaitListId::Key(KeyHash::of(&key))));
                 }
                 Some(Err(_)) => {
-                    found.note(log, 1, &Record::default());
-                    self.unreadable.push(slot.path.clone());
+                    found.note(log, 1, &MessageRecord::default());
+                    self.unreadable.push(address.path.clone());
                 }
                 None => {}
             }
@@ -108,7 +113,7 @@ impl Auditor<'_> {
         Ok(turns)
     }
 
-    async fn count_lasting_digests(&mut self, queue: Generation) -> Result<i64> {
+    async fn count_lasting_digests(&mut self, queue: QueueId) -> Result<i64> {
         let mut count = 0;
         for shard in self.shards(&queue.digests()).await? {
             let paths = self.names(&shard, |name| Digest::parse(name).map(|_| shard.join(name))).await?;
@@ -124,15 +129,15 @@ impl Auditor<'_> {
     }
 
     /// `slots` had no body when those were listed, perhaps because they are newer than that.
-    async fn check_bodies(&mut self, slots: &[Slot]) -> Result<()> {
+    async fn check_bodies(&mut self, addresses: &[Address]) -> Result<()> {
         let mut lost = Vec::new();
-        for piece in Slot::pieces(slots) {
+        for piece in Address::pieces(addresses) {
             let paths: Vec<Path> =
-                piece.iter().flat_map(|slot| [Some(slot.path.clone()), slot.body()]).flatten().collect();
-            let nodes = self.ctx.patiently(|| self.ctx.store.read_all(&paths, Freshness::Monotonic)).await?;
-            for (slot, pair) in piece.iter().zip(nodes.chunks(2)) {
+                piece.iter().flat_map(|address| [Some(address.path.clone()), address.body()]).flatten().collect();
+            let nodes = self.ctx.retry_transient(|| self.ctx.store.read_all(&paths, Freshness::Monotonic)).await?;
+            for (address, pair) in piece.iter().zip(nodes.chunks(2)) {
                 if let [Some(node), None] = pair {
-                    lost.extend(Stored::decode(slot.clone(), node).map(|message| message.id()));
+                    lost.extend(Stored::decode(address.clone(), node).map(|message| message.id()));
                 }
             }
         }
@@ -146,20 +151,20 @@ impl Auditor<'_> {
         Ok(())
     }
 
-    pub(super) async fn check_counts(&mut self, queue: Generation, recount: &Recount) -> Result<()> {
+    pub(super) async fn check_counts(&mut self, queue: QueueId, recount: &Recount) -> Result<()> {
         const TRIES: usize = 8;
         for tries_left in (0..TRIES).rev() {
-            let Some(after) = self.census(queue).await? else { break };
+            let Some(after) = self.queue_counts(queue).await? else { break };
             let (correction, faults) = recount.compare(&after);
             if faults.is_empty() {
                 // Only the overhead can be off, and the next repair tries again after a conflict.
                 if !correction.is_empty() {
-                    self.repair(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
+                    self.is_repaired_by(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
                 }
                 break;
             }
             // On condition of the totals as they were, so two repairs at once do not both add it.
-            let is_repaired = self.repair(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
+            let is_repaired = self.is_repaired_by(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
             if is_repaired || !self.repairs || tries_left == 0 {
                 self.note(
                     "counts",
@@ -176,7 +181,7 @@ impl Auditor<'_> {
 
 impl Recount {
     /// What must be added to the counts, and that in words.
-    fn compare(&self, after: &Census) -> (Tally, Vec<String>) {
+    fn compare(&self, after: &QueueCounts) -> (Tally, Vec<String>) {
         let Self { before, found, has_unreadable, .. } = self;
         let (mut correction, mut faults) = (Tally::default(), Vec::new());
         for row in Row::all().filter(|&row| {

@@ -3,13 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Auditor, REPAIR};
-use crate::error::Result;
-use crate::layout::shards;
+use super::auditor::{Auditor, REPAIR};
+use crate::base::Result;
+use crate::maintenance::{ReapLimits, Reaper};
 use crate::message::Pointer;
+use crate::schema::layout::shards;
+use crate::schema::{QueueId, Uid};
 use crate::store::{Freshness, Op, Path};
-use crate::token::{Generation, Uid};
-use crate::upkeep::{ReapLimits, Reaper};
 
 #[derive(Default)]
 pub(super) struct Parts {
@@ -24,7 +24,7 @@ impl Auditor<'_> {
         self.names(parent, |name| Some(parent.join(name)).filter(|shard| possible.contains(shard))).await
     }
 
-    pub(super) async fn list_parts(&mut self, queue: Generation) -> Result<Parts> {
+    pub(super) async fn list_parts(&mut self, queue: QueueId) -> Result<Parts> {
         let mut parts = Parts::default();
         for shard in self.shards(&queue.bodies()).await? {
             let parse = |name: &str| {
@@ -47,14 +47,14 @@ impl Auditor<'_> {
     }
 
     /// A message that the recount has not `seen` has moved, or has gone.
-    pub(super) async fn check_parts(&mut self, queue: Generation, parts: &Parts, seen: &BTreeSet<Uid>) -> Result<()> {
+    pub(super) async fn check_parts(&mut self, queue: QueueId, parts: &Parts, seen: &BTreeSet<Uid>) -> Result<()> {
         let (mut strays, mut is_repaired) = (Vec::new(), true);
         let unseen: Vec<Uid> = parts.bodies.union(&parts.others).filter(|uid| !seen.contains(uid)).copied().collect();
         for uid in unseen {
-            let deletes = self.ctx.patiently(|| self.stray_parts(queue, uid)).await?;
+            let deletes = self.ctx.retry_transient(|| self.stray_parts(queue, uid)).await?;
             if !deletes.is_empty() {
                 strays.push(deletes[0].path().clone());
-                is_repaired &= self.repair(&deletes).await?;
+                is_repaired &= self.is_repaired_by(&deletes).await?;
             }
         }
         self.note_all("payloads", "payloads or index nodes whose message is gone", &strays, REPAIR, is_repaired);
@@ -62,7 +62,7 @@ impl Auditor<'_> {
     }
 
     /// The steps that delete them. A message that has moved has an index node, which one snapshot shows to be true or not.
-    async fn stray_parts(&self, queue: Generation, uid: Uid) -> Result<Vec<Op>> {
+    async fn stray_parts(&self, queue: QueueId, uid: Uid) -> Result<Vec<Op>> {
         let (store, paths) =
             (&self.ctx.store, [queue.index(uid), queue.body(uid), queue.result(uid), queue.parents(uid)]);
         let index = store.read(&paths[0], Freshness::Monotonic).await?;
@@ -91,7 +91,7 @@ impl Auditor<'_> {
         Ok(deletes)
     }
 
-    pub(super) async fn check_digests(&mut self, queue: Generation, seen: BTreeSet<Uid>) -> Result<()> {
+    pub(super) async fn check_digests(&mut self, queue: QueueId, seen: BTreeSet<Uid>) -> Result<()> {
         let limits = ReapLimits { max_digests: u64::MAX, max_time: Duration::MAX, min_age: Duration::ZERO };
         let strays = Reaper::for_audit(queue, seen, self.repairs).run_once(self.ctx, &limits).await?.orphaned;
         if strays > 0 {

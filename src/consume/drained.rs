@@ -9,17 +9,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::duties;
 use super::inbox::Inbox;
 use super::source::Source;
-use crate::codec;
-use crate::error::Result;
-use crate::layout::{Log, Place};
+use crate::base::{MutexExt, Result};
+use crate::counts::QueueCounts;
 use crate::log::Scan;
+use crate::maintenance::{DutyPass, OrphanMonitor, Retrier};
 use crate::message::{Label, Tally};
-use crate::owner::Census;
-use crate::rules::Rules;
+use crate::schema::layout::{Log, Place};
+use crate::schema::{QueueControl, QueueId, codec};
 use crate::store::{Freshness, Path, Target};
-use crate::sync::Lock;
-use crate::token::Generation;
-use crate::upkeep::{Observer, Setbacks};
 
 /// A busy consumer is without locks for a moment now and then, which is no reason to read the queue.
 const SETTLE_DOWN: Duration = Duration::from_millis(10);
@@ -33,11 +30,16 @@ pub(crate) enum Until {
     Empty,
 }
 
-pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc<Inbox>, observer: Arc<Observer>) {
-    observer.begun().await;
+pub(super) async fn end_when(
+    until: Until,
+    sources: Vec<Arc<Source>>,
+    inbox: Arc<Inbox>,
+    orphan_monitor: Arc<OrphanMonitor>,
+) {
+    orphan_monitor.begun().await;
     let Some(first) = sources.first() else { return };
-    let (mut ignored, mut setbacks) =
-        (BTreeSet::new(), Setbacks::new(&first.engine.ctx, "tell whether work is left", None));
+    let (mut ignored, mut retrier) =
+        (BTreeSet::new(), Retrier::new(&first.engine.ctx, "tell whether work is left", None));
     let mut link = 0;
     loop {
         inbox.idle().await;
@@ -45,7 +47,7 @@ pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc
             ignored.clear();
         }
         let claims = inbox.races().claims;
-        match setbacks.note(find_work(until, &sources, &mut ignored).await).await {
+        match retrier.note(find_work(until, &sources, &mut ignored).await).await {
             // A message claimed during the look, and so missed by it, may have been released since.
             Some(None) if claims == inbox.races().claims && inbox.end_if_idle() => return,
             Some(Some((source, bucket))) if until == Until::Empty => {
@@ -68,7 +70,7 @@ pub(super) async fn end_when(until: Until, sources: Vec<Arc<Source>>, inbox: Arc
 async fn find_work<'a>(
     until: Until,
     sources: &'a [Arc<Source>],
-    ignored: &mut BTreeSet<(Generation, Place)>,
+    ignored: &mut BTreeSet<(QueueId, Place)>,
 ) -> Result<Option<(&'a Source, Path)>> {
     // Ready again at the end, for a message that was promoted between the first two.
     let is_retrying = |log| log == Log::Retrying;
@@ -77,13 +79,15 @@ async fn find_work<'a>(
     for source in sources {
         let (store, queue) = (source.store(), source.queue());
         let settings = store.read(&queue.settings(), Freshness::Latest).await?.ok_or_else(|| source.destroyed())?;
-        let Some(Rules { settings, .. }) = codec::or_report(Rules::decode(queue, &settings)) else { continue };
+        let Some(QueueControl { settings, .. }) = codec::or_report(QueueControl::decode(queue, &settings)) else {
+            continue;
+        };
         let is_shut = source.shut_until.locked().is_some_and(|until| until > Instant::now() + LOOK_AGAIN);
         if until == Until::Idle && (settings.paused || is_shut) {
             continue;
         }
-        let before = waiting_census(source).await?;
-        if duties::catch_up(source).await? {
+        let before = waiting_counts(source).await?;
+        if duties::catch_up(source).await? == DutyPass::FoundWork {
             return Ok(Some((source, queue.dir())));
         }
         for pass in passes {
@@ -107,28 +111,28 @@ async fn find_work<'a>(
         if let Some(before) = before.filter(|_| until == Until::Empty)
             && may_stop_waiting(source, before).await?
         {
-            return Ok(Some((source, queue.ends())));
+            return Ok(Some((source, queue.finished_events())));
         }
     }
     Ok(None)
 }
 
 /// The counts, if any message is waiting.
-async fn waiting_census(source: &Source) -> Result<Option<Tally>> {
+async fn waiting_counts(source: &Source) -> Result<Option<Tally>> {
     let (store, queue) = (source.store(), source.queue());
-    if store.read(&queue.ends(), Freshness::Monotonic).await?.is_none() {
+    if store.read(&queue.finished_events(), Freshness::Monotonic).await?.is_none() {
         return Ok(None);
     }
-    Ok(Census::take(&source.engine.ctx, queue)
+    Ok(QueueCounts::take(&source.engine.ctx, queue)
         .await?
-        .map(|census| census.tally)
+        .map(|queue_counts| queue_counts.tally)
         .filter(|tally| tally.of(Log::Waiting).0 > 0))
 }
 
 /// Whether a message that the consumer could take is waiting, while the queue moves or has work of other kinds.
 async fn may_stop_waiting(source: &Source, before: Tally) -> Result<bool> {
     let has_work = [Log::any_ready(), Log::Retrying].into_iter().any(|log| before.of(log).0 > 0);
-    if waiting_census(source).await? != Some(before) {
+    if waiting_counts(source).await? != Some(before) {
         return Ok(true);
     }
     let scan = Scan::start(source.store(), source.queue(), |log| log == Log::Waiting).await?;

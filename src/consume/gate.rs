@@ -10,12 +10,11 @@ use futures::FutureExt;
 use tokio::time::Instant;
 
 use super::source::Source;
-use crate::codec;
+use crate::base::Result;
 use crate::context::LOOK_ANYWAY;
-use crate::error::Result;
+use crate::counts::QueueCounts;
 use crate::message::Row;
-use crate::owner::Census;
-use crate::settings::Settings;
+use crate::schema::{Settings, codec};
 use crate::store::{Freshness, Node, Op, Path, Store, Target, Version, Watch};
 
 /// A high rate needs more than one message in a claim, so this much of it may start at once.
@@ -23,7 +22,7 @@ const BURST_US: u64 = 50_000;
 
 /// What the gate's node holds.
 #[derive(Clone, PartialEq, prost::Message)]
-struct Record {
+struct GateRecord {
     /// When the last message was due to start, by its consumer's clock.
     #[prost(uint64, tag = "1")]
     last_start_us: u64,
@@ -39,7 +38,7 @@ pub(super) struct Gate {
 }
 
 /// Leave to claim up to `most` messages.
-pub(super) struct Pass {
+pub(super) struct Permit {
     pub most: usize,
     path: Path,
     version: Version,
@@ -47,9 +46,9 @@ pub(super) struct Pass {
     interval_us: u64,
 }
 
-impl Pass {
+impl Permit {
     pub(super) fn op(&self, claimed: usize) -> Op {
-        let data = codec::encode(&Record { last_start_us: self.last_start_us + self.interval_us * claimed as u64 });
+        let data = codec::encode(&GateRecord { last_start_us: self.last_start_us + self.interval_us * claimed as u64 });
         Op::Update { path: self.path.clone(), data, version: Some(self.version) }
     }
 
@@ -87,16 +86,16 @@ impl Gate {
     }
 
     /// Without `waits`, it arms no watch.
-    pub(super) async fn ask(&mut self, source: &Source, settings: &Settings, waits: bool) -> Result<Option<Pass>> {
+    pub(super) async fn ask(&mut self, source: &Source, settings: &Settings, waits: bool) -> Result<Option<Permit>> {
         let (store, queue, path) = (source.store(), source.queue(), source.queue().gate());
         let node = store.read(&path, Freshness::Monotonic).await?.ok_or_else(|| source.destroyed())?;
-        let mut pass = Pass { most: usize::MAX, version: node.version, last_start_us: 0, interval_us: 0, path };
+        let mut pass = Permit { most: usize::MAX, version: node.version, last_start_us: 0, interval_us: 0, path };
         if let Some(rate) = settings.rate {
             let (now, now_us, interval_us) =
                 (Instant::now(), source.engine.ctx.env.now_ms() * 1000, rate.interval_us());
             let since = self.seen.filter(|&(commit, _)| commit == node.commit).map_or(now, |(_, since)| since);
             self.seen = Some((node.commit, since));
-            let stored = codec::decode::<Record>(&pass.path, &node).unwrap_or_default().last_start_us;
+            let stored = codec::decode::<GateRecord>(&pass.path, &node).unwrap_or_default().last_start_us;
             // The last start was before this consumer heard of it, whatever a clock that is ahead has said.
             let last_us = stored.min(now_us.saturating_sub((now - since).as_micros() as u64));
             (pass.last_start_us, pass.interval_us) =
@@ -108,8 +107,9 @@ impl Gate {
             }
         }
         if let Some(limit) = settings.max_running {
-            let census = Census::take(&source.engine.ctx, queue).await?.ok_or_else(|| source.destroyed())?;
-            pass.most = pass.most.min(i64::from(limit).saturating_sub(census.tally.count(Row::Locks)).max(0) as usize);
+            let queue_counts = QueueCounts::take(&source.engine.ctx, queue).await?.ok_or_else(|| source.destroyed())?;
+            pass.most =
+                pass.most.min(i64::from(limit).saturating_sub(queue_counts.tally.count(Row::Locks)).max(0) as usize);
             if pass.most == 0 {
                 tracing::trace!("every permit is taken");
                 match self.vacancy {

@@ -8,11 +8,10 @@ use std::time::Duration;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::claim::Claim;
+use super::claim::{ClaimCounter, ClaimGuard};
 use super::prefetch::Prefetch;
-use super::source::Source;
-use crate::error::Result;
-use crate::sync::Lock;
+use crate::base::{MutexExt, Result};
+use crate::schema::QueueId;
 
 /// The most memory that claims may take before they are handed out.
 const MAX_BYTES: usize = 16 << 20;
@@ -20,15 +19,15 @@ const MAX_BYTES: usize = 16 << 20;
 const MAX_SETTLING: usize = 4096;
 
 pub(super) struct Inbox {
-    state: Mutex<State>,
+    state: Mutex<InboxState>,
     /// Feeds queue here for room, so that the queues of one worker take turns.
     turn: tokio::sync::Mutex<()>,
     has_room: Notify,
     has_calmed: Notify,
 }
 
-struct State {
-    ready: VecDeque<(Instant, Claim)>,
+struct InboxState {
+    ready: VecDeque<(Instant, ClaimGuard)>,
     /// How many messages the taker is waiting for.
     wanted: usize,
     taker: Option<Waker>,
@@ -58,7 +57,7 @@ pub(crate) struct Races {
 }
 
 /// What a feed could claim at once.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Batching {
     pub most: usize,
     /// With a claim on its way, a small one more would only cost the store a write.
@@ -76,7 +75,7 @@ pub(super) struct Reservation {
     wanted: usize,
 }
 
-impl State {
+impl InboxState {
     fn room(&mut self, batching: Batching) -> usize {
         let settling = self.locks.saturating_sub(self.out + self.ready.len());
         if self.end.is_some() || self.bytes >= MAX_BYTES || settling >= MAX_SETTLING {
@@ -97,7 +96,7 @@ impl State {
 
 impl Inbox {
     pub(super) fn new(limit: Option<u64>, prefetches: bool) -> Self {
-        let state = State {
+        let state = InboxState {
             ready: VecDeque::new(),
             wanted: 0,
             taker: None,
@@ -122,7 +121,7 @@ impl Inbox {
 
     /// Changes the state, and wakes whoever that concerns. A claim takes the lock when it is dropped, so `change`
     /// must return those that it removes.
-    fn update<T>(&self, change: impl FnOnce(&mut State) -> T) -> T {
+    fn update<T>(&self, change: impl FnOnce(&mut InboxState) -> T) -> T {
         let mut state = self.state.locked();
         let output = change(&mut state);
         if state.awaited.is_some_and(|batching| state.room(batching) > 0) {
@@ -140,34 +139,25 @@ impl Inbox {
         output
     }
 
-    pub(super) fn poll_take(&self, cx: &std::task::Context<'_>, free: usize) -> Poll<Option<Result<Claim>>> {
-        loop {
-            let taken = self.update(|state| {
-                state.taker = None;
-                if state.budget == 0 {
-                    return Poll::Ready(None);
-                }
-                let Some((_, claim)) = state.ready.pop_front() else {
-                    if let Some(end) = &mut state.end {
-                        return Poll::Ready(std::mem::replace(end, Ok(())).err().map(Err));
-                    }
-                    (state.wanted, state.taker) = (free.max(1), Some(cx.waker().clone()));
-                    return Poll::Pending;
-                };
-                state.wanted = free.saturating_sub(1);
-                state.bytes -= claim.weight();
-                (state.out, state.budget) = (state.out + 1, state.budget - 1);
-                Poll::Ready(Some(Ok(claim)))
-            });
-            match taken {
-                Poll::Ready(Some(Ok(claim))) => {
-                    if let Some(claim) = claim.hand_out() {
-                        return Poll::Ready(Some(Ok(claim)));
-                    }
-                }
-                other => return other,
+    /// Takes the first claim. `free` is how many messages the consumer could start now.
+    pub(super) fn poll_take(&self, cx: &std::task::Context<'_>, free: usize) -> Poll<Option<Result<ClaimGuard>>> {
+        self.update(|state| {
+            state.taker = None;
+            if state.budget == 0 {
+                return Poll::Ready(None);
             }
-        }
+            let Some((_, claim)) = state.ready.pop_front() else {
+                if let Some(end) = &mut state.end {
+                    return Poll::Ready(std::mem::replace(end, Ok(())).err().map(Err));
+                }
+                (state.wanted, state.taker) = (free.max(1), Some(cx.waker().clone()));
+                return Poll::Pending;
+            };
+            state.wanted = free.saturating_sub(1);
+            state.bytes -= weight(&claim);
+            (state.out, state.budget) = (state.out + 1, state.budget - 1);
+            Poll::Ready(Some(Ok(claim)))
+        })
     }
 
     /// Waits for this feed's turn, and for room. Safe to cancel.
@@ -190,7 +180,7 @@ impl Inbox {
     }
 
     /// Takes in the claims that `reservation` was for.
-    pub(super) fn deliver(&self, mut reservation: Reservation, claims: Vec<Claim>, round_trip: Duration) {
+    pub(super) fn deliver(&self, mut reservation: Reservation, claims: Vec<ClaimGuard>, round_trip: Duration) {
         let refused = self.update(|state| {
             reservation.resize_in(state, 0, 0);
             state.prefetch.claimed_in(round_trip);
@@ -198,25 +188,26 @@ impl Inbox {
                 return claims;
             }
             let now = Instant::now();
-            state.bytes += claims.iter().map(Claim::weight).sum::<usize>();
+            state.bytes += claims.iter().map(weight).sum::<usize>();
             state.ready.extend(claims.into_iter().map(|claim| (now, claim)));
             Vec::new()
         });
         drop(refused);
     }
 
-    /// When the oldest of `source`'s waiting claims is to be handed back.
-    pub(super) fn expiry(&self, source: &Arc<Source>) -> Option<Instant> {
+    /// When the oldest of the waiting claims of `queue` is to be handed back.
+    pub(super) fn expiry(&self, queue: QueueId) -> Option<Instant> {
         let state = self.state.locked();
-        let oldest = state.ready.iter().find(|(_, claim)| claim.is_from(source));
+        let oldest = state.ready.iter().find(|(_, claim)| claim.message.queue() == queue);
         oldest.map(|&(arrived, _)| arrived + state.prefetch.shelf_life())
     }
 
-    /// Removes `source`'s waiting claims. A taker that is still there is woken, and asks again.
-    pub(super) fn take_back(&self, source: &Arc<Source>) -> Vec<Claim> {
+    /// Removes the waiting claims of `queue`. A taker that is still there is woken, and asks again.
+    pub(super) fn take_back(&self, queue: QueueId) -> Vec<ClaimGuard> {
         self.update(|state| {
-            let (taken, kept): (VecDeque<_>, _) = state.ready.drain(..).partition(|(_, claim)| claim.is_from(source));
-            state.bytes -= taken.iter().map(|(_, claim)| claim.weight()).sum::<usize>();
+            let (taken, kept): (VecDeque<_>, _) =
+                state.ready.drain(..).partition(|(_, claim)| claim.message.queue() == queue);
+            state.bytes -= taken.iter().map(|(_, claim)| weight(claim)).sum::<usize>();
             (state.ready, state.wanted) = (kept, 0);
             state.prefetch.reset();
             taken.into_iter().map(|(_, claim)| claim).collect()
@@ -251,7 +242,7 @@ impl Inbox {
         self.calmed(|state| state.locks == state.out && state.reserved == 0).await;
     }
 
-    async fn calmed(&self, is_calm: impl Fn(&State) -> bool) {
+    async fn calmed(&self, is_calm: impl Fn(&InboxState) -> bool) {
         loop {
             let calmed = self.has_calmed.notified();
             if is_calm(&self.state.locked()) {
@@ -259,34 +250,6 @@ impl Inbox {
             }
             calmed.await;
         }
-    }
-
-    pub(super) fn locked(&self, locks: usize) {
-        self.update(|state| state.locks += locks);
-    }
-
-    pub(super) fn unlocked(&self) {
-        self.update(|state| state.locks -= 1);
-    }
-
-    /// The taker is done with a claim that it was handed at `since`. One that it could not use does not count.
-    /// Returns how long it had it.
-    pub(super) fn returned(&self, since: Instant, was_used: bool) -> Duration {
-        let now = Instant::now();
-        self.update(|state| {
-            state.out -= 1;
-            if !was_used {
-                state.budget = state.budget.saturating_add(1);
-            } else if state.prefetches {
-                state.prefetch.settled(now - since, now);
-            }
-        });
-        now - since
-    }
-
-    pub(super) fn count_claim(&self, was_lost: bool) {
-        let races = &mut self.state.locked().races;
-        (races.claims, races.lost) = (races.claims + 1, races.lost + u64::from(was_lost));
     }
 
     pub(super) fn races(&self) -> Races {
@@ -306,6 +269,38 @@ impl Inbox {
     }
 }
 
+impl ClaimCounter for Inbox {
+    fn attempted(&self, has_lost_race: bool) {
+        let races = &mut self.state.locked().races;
+        (races.claims, races.lost) = (races.claims + 1, races.lost + u64::from(has_lost_race));
+    }
+
+    fn locked(&self, locks: usize) {
+        self.update(|state| state.locks += locks);
+    }
+
+    fn returned(&self, since: Instant, was_used: bool) -> Duration {
+        let now = Instant::now();
+        self.update(|state| {
+            state.out -= 1;
+            if !was_used {
+                state.budget = state.budget.saturating_add(1);
+            } else if state.prefetches {
+                state.prefetch.settled(now - since, now);
+            }
+        });
+        now - since
+    }
+
+    fn unlocked(&self) {
+        self.update(|state| state.locks -= 1);
+    }
+}
+
+fn weight(claim: &ClaimGuard) -> usize {
+    claim.message.address.label.weight()
+}
+
 impl Reservation {
     pub(super) fn is_awaited(&self) -> bool {
         self.messages <= self.wanted
@@ -314,7 +309,7 @@ impl Reservation {
         self.inbox.clone().update(|state| self.resize_in(state, messages, bytes));
     }
 
-    fn resize_in(&mut self, state: &mut State, messages: usize, bytes: usize) {
+    fn resize_in(&mut self, state: &mut InboxState, messages: usize, bytes: usize) {
         state.reserved = state.reserved + messages - self.messages;
         state.bytes = state.bytes + bytes - self.bytes;
         (self.messages, self.bytes) = (messages, bytes);

@@ -1,26 +1,24 @@
 //! One queue as one consumer sees it.
 
 use std::collections::BTreeSet;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use super::duties::Features;
-use super::inbox::Inbox;
-use super::rulebook::Rulebook;
-use crate::codec;
+use super::control_cache::ControlCache;
+use super::features::Features;
+use crate::base::{Error, ErrorKind, MutexExt, Result};
+use crate::commit::Rejection;
+use crate::context::QueueMeters;
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result};
-use crate::log::Page;
+use crate::log::BucketPage;
+use crate::maintenance::Rank;
 use crate::message::{Kinds, Label};
-use crate::meters::QueueMeters;
-use crate::name::Name;
-use crate::owner::{Rejection, Stake, Standing};
-use crate::store::Store;
-use crate::sync::Lock;
-use crate::token::{Digest, Generation, Uid};
+use crate::owner::{ActiveOwner, QueueRef};
+use crate::schema::{Digest, Name, QueueControl, QueueId, Uid, codec};
+use crate::store::{Child, Store};
 
 /// Messages that a consumer has tried and cannot read. They stay in the queue for one that can.
 pub(crate) type SetAside = Arc<Mutex<BTreeSet<Uid>>>;
@@ -29,7 +27,7 @@ pub(crate) type SetAside = Arc<Mutex<BTreeSet<Uid>>>;
 #[derive(Clone)]
 pub(crate) struct Selection {
     pub name: Name,
-    pub queue: Generation,
+    pub queue: QueueId,
     pub kinds: Kinds,
     pub set_aside: SetAside,
 }
@@ -37,50 +35,49 @@ pub(crate) struct Selection {
 /// Shared by a feed and its claims, each of which keeps the client open.
 pub(super) struct Source {
     pub engine: Arc<Engine>,
-    pub inbox: Arc<Inbox>,
+
     pub selection: Selection,
-    pub rulebook: Arc<Rulebook>,
+    pub control_cache: Arc<ControlCache>,
     pub meters: Arc<QueueMeters>,
     /// As of the feed's last restart.
     pub features: watch::Sender<Features>,
     /// Taken on first need, so that polling an empty queue writes nothing.
-    stake: OnceLock<Stake>,
+    queue_ref: OnceLock<QueueRef>,
     /// Says at once what the `wake` node's watch would say a moment later, which keeps one consumer's order.
     needs_restart: AtomicBool,
     /// Run locks that were taken, or found taken, since the last restart.
     pub blocked: Mutex<BTreeSet<Digest>>,
     /// Until when the queue's limits keep the feed from claiming.
     pub shut_until: Mutex<Option<tokio::time::Instant>>,
-    /// How many of the queue's consumers come before this one.
-    rank: AtomicUsize,
+    pub rank: Rank,
     /// Cancelled when the queue is found to be destroyed.
     pub gone: CancellationToken,
 }
 
 impl Source {
-    pub(super) fn new(engine: &Arc<Engine>, selection: Selection, inbox: &Arc<Inbox>) -> Arc<Self> {
+    pub(super) fn new(engine: &Arc<Engine>, selection: Selection) -> Arc<Self> {
         Arc::new(Self {
             engine: engine.clone(),
-            inbox: inbox.clone(),
-            stake: OnceLock::new(),
-            rulebook: Rulebook::new(engine.ctx.clone(), selection.queue),
+
+            queue_ref: OnceLock::new(),
+            control_cache: ControlCache::new(engine.ctx.clone(), selection.queue),
             meters: engine.ctx.meters.of(&selection.name),
             features: watch::Sender::default(),
             selection,
             needs_restart: AtomicBool::new(false),
             blocked: Mutex::default(),
             shut_until: Mutex::default(),
-            rank: AtomicUsize::new(1),
+            rank: Rank::default(),
             gone: CancellationToken::new(),
         })
     }
 
-    pub(super) fn queue(&self) -> Generation {
+    pub(super) fn queue(&self) -> QueueId {
         self.selection.queue
     }
 
-    pub(super) async fn standing(&self) -> Result<Standing> {
-        self.stake.get_or_init(|| self.engine.presence.stake(self.queue())).standing().await
+    pub(super) async fn active_owner(&self) -> Result<ActiveOwner> {
+        self.queue_ref.get_or_init(|| self.engine.presence.queue_ref(self.queue())).active_owner().await
     }
 
     pub(super) fn store(&self) -> &(dyn Store + 'static) {
@@ -90,7 +87,7 @@ impl Source {
     /// Whether the connection has broken since it was `link`, which is brought up to date. The store may then have been
     /// restored from a backup, and nothing that was learnt of its buckets can be trusted.
     pub(super) fn is_on_new_link(&self, link: &mut u64) -> bool {
-        std::mem::replace(link, self.store().session().borrow().link) != *link
+        std::mem::replace(link, self.engine.ctx.link()) != *link
     }
 
     /// The label of a node, if that is a message that this consumer may want.
@@ -101,15 +98,18 @@ impl Source {
     }
 
     /// Closed buckets that were emptied by a client that then died are trimmed by whoever comes by.
-    pub(super) fn note_if_spent(&self, page: &Page) {
+    pub(super) fn note_if_spent(&self, page: &BucketPage) {
         if page.is_closed && page.is_whole && page.entries.is_empty() {
-            self.engine.trimmer.note(&page.bucket);
+            self.engine.chores.note_vacated(&page.bucket);
         }
     }
 
-    pub(super) fn count_claim(&self, was_lost: bool) {
-        self.inbox.count_claim(was_lost);
-        self.meters.lost_races.increment(was_lost.into());
+    /// Takes in what the feed has read at a restart. `listing` is that of the queue's directory.
+    pub(super) fn restarted(&self, control: &QueueControl, listing: &[Child]) {
+        self.control_cache.learn_afresh(control);
+        let features = Features::of(self.queue(), listing, &control.notices);
+        self.features.send_if_modified(|known| std::mem::replace(known, features) != features);
+        self.blocked.locked().clear();
     }
 
     pub(super) fn ask_for_restart(&self) {
@@ -122,14 +122,6 @@ impl Source {
 
     pub(super) fn take_restart(&self) -> bool {
         self.needs_restart.swap(false, Ordering::SeqCst)
-    }
-
-    pub(super) fn rank(&self) -> usize {
-        self.rank.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn set_rank(&self, rank: usize) {
-        self.rank.store(rank, Ordering::Relaxed);
     }
 
     /// What to tell the user of a settle that did not commit.

@@ -5,10 +5,10 @@
 mod reader;
 mod tail;
 
-pub(crate) use self::reader::{Page, Reader, Scan, buckets, logs_in};
+pub(crate) use self::reader::{BucketPage, Reader, Scan, buckets, logs_in};
 pub(crate) use self::tail::{Tail, open_bucket};
-use crate::error::Result;
-use crate::layout::Bucket;
+use crate::base::Result;
+use crate::schema::layout::Bucket;
 use crate::store::{Freshness, Op, Store};
 
 /// Deletes the bucket if it is closed and holds neither messages nor locks.

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use foldhash::HashSet;
 
 use super::tail::open_bucket;
-use crate::codec;
-use crate::error::Result;
-use crate::layout::{Bucket, Log, Place, parse_bucket};
+use crate::base::Result;
+use crate::schema::layout::{Bucket, Log, Place, parse_bucket};
+use crate::schema::{QueueId, Uid, codec};
 use crate::store::{Child, Freshness, Store};
-use crate::token::{Generation, Uid};
 
 /// The logs in a listing of a queue's directory: the ready ones, highest priority first, and then the others.
-pub(crate) fn logs_in(queue: Generation, listing: &[Child]) -> Vec<Log> {
+pub(crate) fn logs_in(queue: QueueId, listing: &[Child]) -> Vec<Log> {
     let mut logs: Vec<Log> =
-        codec::parse_names(&queue.dir(), listing, Generation::parse_child).into_iter().flatten().collect();
+        codec::parse_names(&queue.dir(), listing, QueueId::parse_child).into_iter().flatten().collect();
     logs.sort_by_key(|&log| listing_order(log));
     logs
 }
@@ -24,13 +23,13 @@ fn listing_order(log: Log) -> impl Ord {
     (std::cmp::Reverse(log.is_ready().then_some(log)), log)
 }
 
-pub(crate) async fn buckets(store: &(dyn Store + 'static), queue: Generation, log: Log) -> Result<BTreeSet<u64>> {
+pub(crate) async fn buckets(store: &(dyn Store + 'static), queue: QueueId, log: Log) -> Result<BTreeSet<u64>> {
     let listing = store.list(&queue.log(log), Freshness::Monotonic).await?;
     Ok(codec::parse_names(&queue.log(log), &listing, parse_bucket).into_iter().collect())
 }
 
 pub(crate) struct Reader {
-    queue: Generation,
+    queue: QueueId,
     /// The bucket to read next, or the first after it that exists.
     place: Place,
     /// The order of the last entry read from that bucket.
@@ -43,23 +42,23 @@ pub(crate) struct Reader {
 }
 
 /// What one snapshot showed of a bucket, leaving out what earlier pages held.
-pub(crate) struct Page {
+pub(crate) struct BucketPage {
     pub bucket: Arc<Bucket>,
-    pub entries: Vec<Entry>,
+    pub entries: Vec<ListedMessage>,
     /// Whether `entries` is all that the bucket holds.
     pub is_whole: bool,
     /// Nothing more will be appended, so the reader has moved on.
     pub is_closed: bool,
 }
 
-pub(crate) struct Entry {
+pub(crate) struct ListedMessage {
     pub name: String,
     pub order: u64,
     pub is_locked: bool,
 }
 
 impl Reader {
-    pub(crate) fn new(queue: Generation, log: Log) -> Self {
+    pub(crate) fn new(queue: QueueId, log: Log) -> Self {
         Self {
             queue,
             place: Place { log, bucket: 0 },
@@ -70,7 +69,7 @@ impl Reader {
         }
     }
 
-    pub(crate) fn starting_at(queue: Generation, log: Log, bucket: u64) -> Self {
+    pub(crate) fn starting_at(queue: QueueId, log: Log, bucket: u64) -> Self {
         Self { place: Place { log, bucket }, ..Self::new(queue, log) }
     }
 
@@ -87,10 +86,10 @@ impl Reader {
 
     /// A page of what a watch saw appended to the bucket being read. The reader stays where it is: a watch can miss
     /// things, and only a listing moves it on.
-    pub(crate) fn preview(&self, bucket: &Arc<Bucket>, added: Vec<Child>) -> Page {
+    pub(crate) fn preview(&self, bucket: &Arc<Bucket>, added: Vec<Child>) -> BucketPage {
         let unread = added.into_iter().filter(|child| self.after.is_none_or(|after| child.order > after));
-        let entries = unread.map(|Child { name, order }| Entry { name, order, is_locked: false }).collect();
-        Page { bucket: bucket.clone(), entries, is_whole: false, is_closed: false }
+        let entries = unread.map(|Child { name, order }| ListedMessage { name, order, is_locked: false }).collect();
+        BucketPage { bucket: bucket.clone(), entries, is_whole: false, is_closed: false }
     }
 
     /// Leaves a closed bucket out of every later pass.
@@ -122,7 +121,7 @@ impl Reader {
     }
 
     /// `None` means that the log does not exist. Safe to cancel.
-    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<Page>> {
+    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<BucketPage>> {
         self.find_buckets(store).await?;
         let log = self.queue.log(self.place.log);
         let Some(&number) = self.known.front() else { return Ok(None) };
@@ -141,16 +140,16 @@ impl Reader {
         let after = self.after.filter(|_| number == self.place.bucket);
         let (held, last) = (messages.len(), messages.last().map(|child| child.order));
         let locked: HashSet<&str> = locks.iter().map(|lock| lock.name.as_str()).collect();
-        let entries: Vec<Entry> = messages
+        let entries: Vec<ListedMessage> = messages
             .into_iter()
             .filter(|child| after.is_none_or(|after| child.order > after))
-            .map(|Child { name, order }| Entry { is_locked: locked.contains(name.as_str()), name, order })
+            .map(|Child { name, order }| ListedMessage { is_locked: locked.contains(name.as_str()), name, order })
             .collect();
         (self.place.bucket, self.after) = if is_closed { (number + 1, None) } else { (number, after.max(last)) };
         if is_closed {
             self.known.pop_front();
         }
-        Ok(Some(Page { bucket: Arc::new(bucket), is_whole: entries.len() == held, entries, is_closed }))
+        Ok(Some(BucketPage { bucket: Arc::new(bucket), is_whole: entries.len() == held, entries, is_closed }))
     }
 }
 
@@ -163,7 +162,7 @@ impl Scan {
     /// `None` means that the queue was destroyed.
     pub(crate) async fn start(
         store: &(dyn Store + 'static),
-        queue: Generation,
+        queue: QueueId,
         picks: impl Fn(Log) -> bool,
     ) -> Result<Option<Self>> {
         let ([wake], [logs]) = store.view([queue.wake()], [queue.dir()], Freshness::Latest).await?;
@@ -207,7 +206,7 @@ impl Scan {
     }
 
     /// Safe to cancel, and to call again after an error.
-    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<Page>> {
+    pub(crate) async fn next_page(&mut self, store: &(dyn Store + 'static)) -> Result<Option<BucketPage>> {
         while let Some(reader) = self.readers.front_mut() {
             let page = reader.next_page(store).await?;
             if page.as_ref().is_none_or(|page| !page.is_closed) {

@@ -1,10 +1,9 @@
 //! The writing end of a log.
 
-use crate::codec;
-use crate::error::Result;
-use crate::layout::{Bucket, Log, Place};
+use crate::base::Result;
+use crate::schema::layout::{Bucket, Log, Place};
+use crate::schema::{QueueId, codec};
 use crate::store::{Freshness, Node, Op, Path, Store, Version};
-use crate::token::Generation;
 
 /// What a log's own node holds.
 #[derive(Clone, PartialEq, prost::Message)]
@@ -32,7 +31,7 @@ pub(crate) struct Tail {
 
 impl Tail {
     /// Reads the tail, making the log on first use. `None` means that the queue was destroyed.
-    pub(crate) async fn open(store: &(dyn Store + 'static), queue: Generation, log: Log) -> Result<Option<Self>> {
+    pub(crate) async fn open(store: &(dyn Store + 'static), queue: QueueId, log: Log) -> Result<Option<Self>> {
         let path = queue.log(log);
         let mut conflicts = 0;
         loop {
@@ -52,7 +51,7 @@ impl Tail {
                         Op::create_dir(bucket.locks),
                     ];
                     create.extend(queue.waiting_dirs().map(Op::create_dir).into_iter().filter(|_| log == Log::Waiting));
-                    conflicts += u32::from(!store.try_commit(&create).await?);
+                    conflicts += u32::from(!store.try_commit(&create).await?.is_committed());
                 }
             }
         }

@@ -9,8 +9,7 @@ use std::time::Duration;
 use croner::parser::CronParser;
 use jiff::tz::TimeZone;
 
-use crate::duration::{format_duration, parse_duration};
-use crate::error::{Error, Result};
+use crate::base::{Error, Result, format_duration, parse_duration};
 
 const NICKNAMES: [&str; 7] = ["@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually"];
 const FORM: &str = "write minute, hour, day, month and weekday, as in \"30 2 * * MON-FRI\", or a word such as @daily";
@@ -22,7 +21,7 @@ const MONTH_NAMES: [&str; 12] = [
 ];
 
 /// The cause of a refusal, with the form to use.
-type Verdict = Result<(), String>;
+type Refusal = Result<(), String>;
 
 pub(super) fn check_expression(text: &str) -> Result<()> {
     let words = Vec::from_iter(text.split_whitespace());
@@ -54,7 +53,7 @@ pub(super) fn check_zone(name: &str) -> Result<()> {
     Err(Error::invalid(format_args!("{name:?} is not a time zone: {cause}; write UTC, or a name such as Europe/Paris")))
 }
 
-fn check_nickname(word: &str, rest: &str) -> Verdict {
+fn check_nickname(word: &str, rest: &str) -> Refusal {
     match &*word.to_ascii_lowercase() {
         "@reboot" => Err("@reboot is not a time; publish the message when the program starts".to_owned()),
         "@every" => {
@@ -89,7 +88,7 @@ fn advice_for_interval(interval: Duration) -> String {
 }
 
 /// Checks that the words are the fields, and nothing more.
-fn check_shape(words: &[&str]) -> Verdict {
+fn check_shape(words: &[&str]) -> Refusal {
     let is_field = |word: &&str| {
         let is_name = |name: &str| WEEKDAY_NAMES.iter().any(|full| name.len() >= 3 && full.starts_with(name));
         let word = word.to_ascii_uppercase();
@@ -157,7 +156,7 @@ const FIELDS: [Field; 7] = [SECOND, MINUTE, HOUR, DAY, MONTH, WEEKDAY, YEAR];
 struct Expression<'a>(Vec<&'a str>);
 
 impl Expression<'_> {
-    fn check(&self) -> Verdict {
+    fn check(&self) -> Refusal {
         self.check_weekday_numbers()?;
         for (field, text) in self.fields() {
             for item in text.trim_start_matches('+').split(',') {
@@ -188,7 +187,7 @@ impl Expression<'_> {
     }
 
     /// Quartz counts the weekdays from Sunday as 1, and cron from Sunday as 0.
-    fn check_weekday_numbers(&self) -> Verdict {
+    fn check_weekday_numbers(&self) -> Refusal {
         let weekdays = self.text_of(&WEEKDAY);
         let looks_like_quartz =
             self.text_of(&DAY) == "?" || self.0.len() == 7 || self.0.len() == 6 && weekdays.contains(['#', 'L', 'l']);
@@ -206,7 +205,7 @@ impl Expression<'_> {
 
     /// If both day fields are restricted, croner ticks when either matches. So does a Linux crontab, unless one of them
     /// begins with `*`: then both must match.
-    fn check_day_fields(&self) -> Verdict {
+    fn check_day_fields(&self) -> Refusal {
         let (days, weekdays) = (self.text_of(&DAY), self.text_of(&WEEKDAY));
         let is_restricted = |text: &str| !matches!(text.split(',').next(), Some("*" | "?"));
         let has_star = days.starts_with('*') || weekdays.starts_with('*');
@@ -264,14 +263,14 @@ impl Field {
     }
 
     /// Asks croner about this field alone, so that the error can name the field.
-    fn check_syntax(&self, text: &str) -> Verdict {
+    fn check_syntax(&self, text: &str) -> Refusal {
         let alone = FIELDS.each_ref().map(|field| if field == self { text } else { "*" }).join(" ");
         let has_stray_mark = text.contains('?') && text != "?";
         if has_stray_mark || CronParser::new().parse(&alone).is_err() { Err(self.malformed(text)) } else { Ok(()) }
     }
 
     /// Checks one item of a list, in capitals. What this cannot read is left to [`Self::check_syntax`].
-    fn check_item(&self, item: &str, with_item: impl Fn(&str) -> String) -> Verdict {
+    fn check_item(&self, item: &str, with_item: impl Fn(&str) -> String) -> Refusal {
         let (name, min, max) = (self.name, *self.values.start(), *self.values.end());
         let (range, step) = item.split_once('/').map_or((item, None), |(range, step)| (range, Some(step)));
         let step = match step.map(|step| step.trim_end_matches('L').split('#').next().unwrap_or(step).parse()) {
@@ -317,7 +316,7 @@ impl Field {
         range: RangeInclusive<u32>,
         step: u32,
         with_item: impl Fn(&str) -> String,
-    ) -> Verdict {
+    ) -> Refusal {
         let (Self { name, period, .. }, (first, last)) = (self, range.into_inner());
         let cycle = self.values.end() - self.values.start() + 1;
         if step <= (last - first).max(1) || step == cycle && *self != DAY {
@@ -334,7 +333,7 @@ impl Field {
     }
 
     /// `*/N` is read as "every N", which is true only if N divides the field.
-    fn check_star_step(&self, item: &str, step: u32, with_item: impl Fn(&str) -> String) -> Verdict {
+    fn check_star_step(&self, item: &str, step: u32, with_item: impl Fn(&str) -> String) -> Refusal {
         let (Self { name, period, .. }, min, max) = (self, *self.values.start(), *self.values.end());
         if *self == YEAR && step > 1 {
             return Err(format!(

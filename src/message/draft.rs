@@ -6,13 +6,12 @@ use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 
-use super::MessageId;
-use super::NODE_BYTES;
+use super::id::MessageId;
 use super::parents::{self, Losses};
-use crate::env::{ms_after, ms_of};
-use crate::error::{Error, ErrorKind, Result};
-use crate::name::{Name, Priority};
-use crate::token::{Digest, Uid};
+use super::record::{NODE_BYTES, header_bytes};
+use crate::base::env::{ms_after, ms_of};
+use crate::base::{Error, ErrorKind, Result};
+use crate::schema::{Digest, Name, Priority, Uid};
 
 /// The largest payload or result: 512 KiB.
 pub const MAX_PAYLOAD_BYTES: usize = 512 * 1024;
@@ -109,10 +108,6 @@ impl Options {
     }
 }
 
-pub(super) fn header_bytes(headers: &BTreeMap<String, String>) -> usize {
-    headers.iter().map(|(name, value)| name.len() + value.len()).sum()
-}
-
 impl Draft {
     pub(crate) fn check_size(bytes: usize) -> Result<()> {
         if bytes <= MAX_PAYLOAD_BYTES {
@@ -123,7 +118,7 @@ impl Draft {
     }
 
     pub(crate) fn bytes(&self) -> usize {
-        let parents = parents::describe(&self.options).map_or(0, |(_, list)| list.len());
+        let parents = parents::describe(&self.options.parents, self.options.losses).map_or(0, |(_, list)| list.len());
         self.payload.len() + header_bytes(&self.options.headers) + parents
     }
 

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::json_text;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
 
 /// They are part of the record, which every move copies and etcd loads for every listing.
 const MAX_BYTES: usize = 16 * 1024;

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::error::Error;
-use crate::layout::{Log, Place};
-use crate::token::{Generation, Serial, Uid};
+use crate::base::Error;
+use crate::schema::layout::{Log, Place};
+use crate::schema::{QueueId, Serial, Uid};
 
 /// Names one message for the whole of its life. Print it with `Display` and read it back with `FromStr`.
 ///
@@ -18,17 +18,17 @@ pub struct MessageId {
 
 impl MessageId {
     /// Its bucket is 0 until the commit says which.
-    pub(crate) fn issue(serial: Serial, queue: Generation, log: Log) -> Self {
+    pub(crate) fn issue(serial: Serial, queue: QueueId, log: Log) -> Self {
         Self { origin: Place { log, bucket: 0 }, uid: Uid::issue(serial, queue, check_of(log)) }
     }
 
     /// By its check alone, which covers all but the bucket.
-    pub(crate) fn was_issued_by(self, queue: Generation) -> bool {
+    pub(crate) fn was_issued_by(self, queue: QueueId) -> bool {
         self.uid.log_in(queue) == Some(check_of(self.origin.log))
     }
 
     /// Whether changing one digit would make it an id of the queue.
-    pub(crate) fn is_mistyped_from(self, queue: Generation) -> bool {
+    pub(crate) fn is_mistyped_from(self, queue: QueueId) -> bool {
         self.uid.near_misses().any(|uid| Self { uid, ..self }.was_issued_by(queue))
     }
 }

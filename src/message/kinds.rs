@@ -1,7 +1,7 @@
 //! Which kinds of message a consumer or a listing takes.
 
-use super::{KindHash, Label};
-use crate::name::Name;
+use super::label::{KindHash, Label};
+use crate::schema::Name;
 
 /// With none, all messages are taken.
 #[derive(Clone, Debug, Default)]

@@ -2,8 +2,8 @@
 
 use std::fmt;
 
-use super::KeyHash;
-use crate::token::{Digest, Token, Uid};
+use super::wait_events::KeyHash;
+use crate::schema::{Digest, Token, Uid};
 
 /// Two kinds may share a hash, so a consumer still checks the kind of what it has claimed.
 pub(crate) type KindHash = Token<6>;

@@ -4,13 +4,12 @@ use std::collections::BTreeSet;
 
 use bytes::Bytes;
 
+use super::id::MessageId;
 use super::tombstone::Loss;
-use super::{MessageId, Options};
-use crate::codec;
-use crate::error::{Error, ErrorKind, Result};
-use crate::layout::Place;
+use crate::base::{Error, ErrorKind, Result};
+use crate::schema::layout::Place;
+use crate::schema::{QueueId, Uid, codec};
 use crate::store::{Node, Path};
-use crate::token::{Generation, Uid};
 
 /// The most messages that one can wait for: 20,000.
 // With the largest payload, their list must fit one transaction, as must a pin for each of their buckets.
@@ -56,9 +55,9 @@ pub(crate) struct Dependency {
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct List {
+struct ParentsRecord {
     #[prost(message, repeated, tag = "1")]
-    runs: Vec<Run>,
+    runs: Vec<ParentsInBucket>,
     /// The ids of its [`Losses`].
     #[prost(string, optional, tag = "2")]
     removed: Option<String>,
@@ -68,7 +67,7 @@ struct List {
 
 /// Parents in a row whose ids name one bucket.
 #[derive(Clone, PartialEq, prost::Message)]
-struct Run {
+struct ParentsInBucket {
     #[prost(string, tag = "1")]
     place: String,
     #[prost(bytes = "vec", tag = "2")]
@@ -98,11 +97,13 @@ fn places(parents: &[MessageId]) -> BTreeSet<Place> {
 }
 
 /// `None` if there are none.
-pub(super) fn describe(Options { parents, losses, .. }: &Options) -> Option<(Dependency, Bytes)> {
-    let run =
-        |ids: &[MessageId]| Run { place: ids[0].origin.to_string(), uids: Uid::pack(ids.iter().map(|id| id.uid)) };
+pub(super) fn describe(parents: &[MessageId], losses: Losses) -> Option<(Dependency, Bytes)> {
+    let run = |ids: &[MessageId]| ParentsInBucket {
+        place: ids[0].origin.to_string(),
+        uids: Uid::pack(ids.iter().map(|id| id.uid)),
+    };
     (!parents.is_empty()).then(|| {
-        let list = codec::encode(&List {
+        let list = codec::encode(&ParentsRecord {
             runs: parents.chunk_by(|a, b| a.origin == b.origin).map(run).collect(),
             removed: losses.removed.map(|id| id.to_string()),
             without_result: losses.without_result.map(|id| id.to_string()),
@@ -114,9 +115,9 @@ pub(super) fn describe(Options { parents, losses, .. }: &Options) -> Option<(Dep
 
 pub(crate) fn decode(path: &Path, node: Option<&Node>) -> Result<Parents> {
     let node = node.ok_or_else(|| codec::unreadable(path, "it is missing"))?;
-    let List { runs, removed, without_result } = codec::decode(path, node)?;
+    let ParentsRecord { runs, removed, without_result } = codec::decode(path, node)?;
     let (mut ids, damaged) = (Vec::new(), || codec::unreadable(path, "it does not name messages"));
-    for Run { place, uids } in runs {
+    for ParentsInBucket { place, uids } in runs {
         let origin = Place::parse(&place).ok_or_else(damaged)?;
         ids.extend(Uid::unpack(&uids).map(|uid| MessageId { origin, uid }));
     }
@@ -130,7 +131,7 @@ impl Dependency {
         self.places.len() + 2
     }
 
-    pub(super) fn pins(&self, queue: Generation, dependent: Uid) -> impl Iterator<Item = Path> {
-        self.places.iter().filter_map(move |place| Some(queue.pin(Place::parse(place)?, dependent)))
+    pub(super) fn result_refs(&self, queue: QueueId, dependent: Uid) -> impl Iterator<Item = Path> {
+        self.places.iter().filter_map(move |place| Some(queue.result_ref(Place::parse(place)?, dependent)))
     }
 }

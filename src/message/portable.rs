@@ -1,6 +1,5 @@
 //! The lines of an export: a header with the settings, the messages, the digests that last for a period, the schedules, and an end.
 
-use std::collections::BTreeMap;
 use std::time::SystemTime;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -8,18 +7,18 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
+use super::draft::{Draft, Options, Unique};
+use super::id::MessageId;
+use super::json::{MessageJson, ParentJson, Time};
 use super::parents::Losses;
+use super::record::{ErrorRecord, KEPT_ERRORS, MessageRecord, Pointer, RunRecord, shorten};
+use super::schedule::Schedule;
 use super::tombstone::Loss;
-use super::transition::{KEPT_ERRORS, shorten};
-use super::{
-    Draft, ErrorRecord, MessageId, Options, Pointer, Record, RunRecord, Schedule, Stored, Unique, fields, json_text,
-};
-use crate::env::{ms_of, time_from_ms};
-use crate::error::{Error, Result};
-use crate::layout::Log;
-use crate::name::{Name, Priority};
-use crate::settings::{Settings, SettingsRecord};
-use crate::token::{Digest, Generation};
+use super::{fields, json_text};
+use crate::base::env::ms_of;
+use crate::base::{Error, Result};
+use crate::schema::layout::Log;
+use crate::schema::{Digest, Name, Priority, QueueId, Settings, SettingsRecord};
 
 const VERSION: u64 = 1;
 const UNIQUE: [(&str, Unique); 3] = [
@@ -28,10 +27,10 @@ const UNIQUE: [(&str, Unique); 3] = [
     ("while-running", Unique::WhileRunning),
 ];
 
-pub(crate) enum Line {
+pub(crate) enum ExportLine {
     /// `source` is the same in every export of one queue.
     Header {
-        source: Generation,
+        source: QueueId,
         settings: Settings,
     },
     Message(Box<Portable>),
@@ -48,85 +47,12 @@ pub(crate) struct Portable {
     /// What it would be published with.
     pub draft: Draft,
     /// What has happened to it since, and when it was published, is due and expires.
-    pub past: Record,
+    pub past: MessageRecord,
     pub result: Option<Bytes>,
     /// The parents that must come along, each with what is lost if it does not. `None` if the line does not say.
     pub needed_parents: Option<Vec<(MessageId, Loss)>>,
     /// Whether the line shows that its parents had completed.
     pub has_waited: bool,
-}
-
-/// A message's parents, and what has become of them. Any that is neither present nor lost has completed with no result.
-#[derive(Clone, Default)]
-pub(crate) struct Lineage {
-    pub parents: Vec<MessageId>,
-    /// Each with its state.
-    pub present: Vec<(MessageId, &'static str)>,
-    pub losses: Losses,
-}
-
-/// As `coordq get --json` writes it, with two more states for a parent that is gone.
-#[derive(Serialize, Deserialize)]
-struct ParentLine {
-    id: MessageId,
-    state: String,
-}
-
-const REMOVED: &str = "removed";
-const RESULT_LOST: &str = "result-lost";
-
-/// It has the fields of `coordq ls --json`, so such a listing can be imported too.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-struct MessageLine {
-    id: Option<MessageId>,
-    #[serde(skip_serializing)]
-    queue: Option<String>,
-    state: Option<String>,
-    title: Option<String>,
-    kind: Option<String>,
-    key: Option<String>,
-    blocks_key: bool,
-    after: Vec<MessageId>,
-    cancelled: bool,
-    #[serde(skip_serializing)]
-    progress: Value,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    waits_for: Option<Vec<ParentLine>>,
-    priority: Option<u8>,
-    headers: BTreeMap<String, String>,
-    unique: Option<String>,
-    keep: bool,
-    max_attempts: Option<u32>,
-    attempts: u32,
-    crashes: u32,
-    #[serde(skip_serializing)]
-    error: Option<String>,
-    errors: Vec<ErrorLine>,
-    published_at: Option<Time>,
-    due_at: Option<Time>,
-    expires_at: Option<Time>,
-    started_at: Option<Time>,
-    ended_at: Option<Time>,
-    host: Option<String>,
-    worker: Option<String>,
-    /// Always empty: the fields are written and read as text, apart from the rest.
-    fields: Map<String, Value>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    result: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    result_base64: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    payload: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    payload_base64: Option<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-struct ErrorLine {
-    at: Time,
-    host: String,
-    error: String,
 }
 
 #[derive(Deserialize)]
@@ -145,30 +71,7 @@ struct DigestLine {
     scoped: bool,
 }
 
-/// Milliseconds, written as RFC 3339.
-#[derive(Clone, Copy, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
-struct Time(u64);
-
-impl From<Time> for String {
-    fn from(Time(ms): Time) -> Self {
-        humantime::format_rfc3339_millis(time_from_ms(ms)).to_string()
-    }
-}
-
-impl TryFrom<String> for Time {
-    type Error = String;
-
-    fn try_from(text: String) -> Result<Self, String> {
-        let time = text.parse::<jiff::Timestamp>().and_then(SystemTime::try_from);
-        // jiff's range ends on the last day but one of the year 9999, and stored times go on to the end of that year.
-        time.or_else(|_| humantime::parse_rfc3339(&text))
-            .map(|time| Self(ms_of(time)))
-            .map_err(|_| format!("{text:?} is not a time with a zone, such as 2030-01-31T09:00:00Z"))
-    }
-}
-
-pub(crate) fn header(name: &Name, source: Generation, settings: &Settings) -> String {
+pub(crate) fn header(name: &Name, source: QueueId, settings: &Settings) -> String {
     let settings = SettingsRecord::from(settings);
     json!({ "coordq_export": VERSION, "queue": name.as_str(), "source": source.to_string(), "settings": settings })
         .to_string()
@@ -193,71 +96,12 @@ pub(crate) fn cron(schedule: &Schedule) -> String {
     json!({ "cron": schedule }).to_string()
 }
 
-pub(crate) fn message(
-    message: Stored,
-    state: &str,
-    Lineage { parents: after, present, losses }: Lineage,
-    payload: &[u8],
-    result: Option<&[u8]>,
-) -> String {
-    let text_or_base64 = |bytes: &[u8]| match std::str::from_utf8(bytes) {
-        Ok(text) => (Some(text.to_owned()), None),
-        Err(_) => (None, Some(BASE64_STANDARD.encode(bytes))),
-    };
-    let ((payload, payload_base64), (result, result_base64)) =
-        (text_or_base64(payload), result.map(text_or_base64).unwrap_or_default());
-    let (id, Stored { slot, record, .. }) = (message.id(), message);
-    let unique = match &record.unique {
-        Some(unique) => Some(if unique.ends_at_start { Unique::UntilStarted } else { Unique::UntilEnded }),
-        None => slot.label.exclusive.map(|_| Unique::WhileRunning),
-    };
-    // An import sends it through the waiting log again.
-    let state = record.next_log().map_or(state, |log| log.state());
-    let (priority, run) = (record.priority().level(), record.last_run);
-    let lost = [(losses.removed, REMOVED), (losses.without_result, RESULT_LOST)];
-    let fates = present.into_iter().chain(lost.into_iter().filter_map(|(id, state)| Some((id?, state))));
-    let line = MessageLine {
-        waits_for: (!after.is_empty())
-            .then(|| fates.map(|(id, state)| ParentLine { id, state: state.to_owned() }).collect()),
-        id: Some(id),
-        state: Some(state.to_owned()),
-        title: record.title,
-        kind: record.kind,
-        key: record.key,
-        blocks_key: state == Log::Dead.state() && (record.turn.is_some() || record.bound_for.is_some()),
-        after,
-        cancelled: record.is_cancelled,
-        priority: Some(priority),
-        headers: record.headers,
-        unique: Some(UNIQUE.iter().find(|(_, known)| Some(*known) == unique).map_or("no", |(name, _)| name).to_owned()),
-        keep: record.is_kept,
-        max_attempts: record.max_attempts,
-        attempts: record.attempts,
-        crashes: record.crashes,
-        errors: record
-            .errors
-            .into_iter()
-            .map(|e| ErrorLine { at: Time(e.at_ms), host: e.host, error: e.text })
-            .collect(),
-        published_at: Some(Time(record.published_at_ms)),
-        due_at: record.due_at_ms.map(Time),
-        expires_at: record.expires_at_ms.map(Time),
-        started_at: run.as_ref().map(|run| Time(run.started_at_ms)),
-        ended_at: record.ended_at_ms.or(run.as_ref().map(|run| run.ended_at_ms)).map(Time),
-        worker: run.as_ref().map(|run| run.worker.clone()),
-        host: run.map(|run| run.host),
-        result,
-        result_base64,
-        payload,
-        payload_base64,
-        ..MessageLine::default()
-    };
-    // Quotes in strings are escaped and headers hold only strings, so nothing else in the line looks like this.
-    let fields = format!(r#""fields":{}"#, json_text::object(&fields::texts(&record.fields)));
-    serde_json::to_string(&line).expect("every key is text").replacen(r#""fields":{}"#, &fields, 1)
+/// How an export spells a message's uniqueness.
+pub(crate) fn name_of_unique(unique: Option<Unique>) -> &'static str {
+    UNIQUE.iter().find(|(_, known)| Some(*known) == unique).map_or("no", |(name, _)| name)
 }
 
-impl Line {
+impl ExportLine {
     /// A message with no id gets `spare_id`.
     pub(crate) fn parse(text: &[u8], spare_id: MessageId, now_ms: u64) -> Result<Self> {
         fn read<T: serde::de::DeserializeOwned>(object: Value) -> Result<T> {
@@ -272,7 +116,7 @@ impl Line {
             }
             let HeaderLine { source, settings } = read(object)?;
             let source =
-                Generation::parse(&source).ok_or_else(|| Error::invalid("its source is not as an export writes it"))?;
+                QueueId::parse(&source).ok_or_else(|| Error::invalid("its source is not as an export writes it"))?;
             Ok(Self::Header { source, settings: settings.try_into()? })
         } else if object.get("digest").is_some() {
             let DigestLine { digest, id, made_at, expires_at, scoped } = read(object)?;
@@ -284,7 +128,7 @@ impl Line {
         } else if object == json!({ "end": true }) {
             Ok(Self::End)
         } else {
-            Ok(Self::Message(Box::new(read::<MessageLine>(object)?.check(fields, spare_id, now_ms)?)))
+            Ok(Self::Message(Box::new(read::<MessageJson>(object)?.into_portable(fields, spare_id, now_ms)?)))
         }
     }
 }
@@ -307,15 +151,15 @@ fn split_off_fields(line: &[u8]) -> Result<(Value, Option<&str>)> {
     Ok((members.into_iter().map(read).collect::<Result<Map<_, _>>>()?.into(), fields))
 }
 
-impl MessageLine {
-    fn check(self, fields: Option<&str>, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
+impl MessageJson {
+    fn into_portable(self, fields: Option<&str>, spare_id: MessageId, now_ms: u64) -> Result<Portable> {
         let priority = self.priority.map_or(Ok(Priority::default()), Priority::new)?;
         let state = self.state.map(|state| state.to_ascii_lowercase());
         let (mut losses, mut needed) = (Losses::default(), Vec::new());
-        for ParentLine { id, state } in self.waits_for.iter().flatten().filter(|_| !self.after.is_empty()) {
+        for ParentJson { id, state } in self.waits_for.iter().flatten().filter(|_| !self.after.is_empty()) {
             match state.as_str() {
-                REMOVED => losses.note(*id, Loss::Message),
-                RESULT_LOST => losses.note(*id, Loss::Result),
+                ParentJson::REMOVED => losses.note(*id, Loss::Message),
+                ParentJson::RESULT_LOST => losses.note(*id, Loss::Result),
                 "completed" => needed.push((*id, Loss::Result)),
                 _ => needed.push((*id, Loss::Message)),
             }
@@ -354,15 +198,15 @@ impl MessageLine {
             parents: if log == Log::Completed { Vec::new() } else { self.after },
             priority,
             headers: self.headers,
-            max_attempts: self.max_attempts,
-            is_kept: self.keep,
+            max_attempts: self.max_attempts.flatten(),
+            is_kept: self.keep.unwrap_or(false),
             losses,
             unique,
             ..Options::default()
         };
         let payload =
             bytes("payload", self.payload, self.payload_base64)?.ok_or_else(|| Error::invalid("it has no payload"))?;
-        let result = bytes("result", self.result, self.result_base64)?;
+        let result = bytes("result", self.result.flatten(), self.result_base64)?;
         if result.is_some() && log != Log::Completed {
             return Err(Error::invalid("only a completed message can have a result"));
         }
@@ -372,9 +216,10 @@ impl MessageLine {
         let errors = self.errors[self.errors.len().saturating_sub(KEPT_ERRORS)..].iter();
         let errors = errors.map(|e| ErrorRecord { at_ms: e.at.0, host: shorten(&e.host), text: shorten(&e.error) });
         let [host, worker] = [self.host, self.worker].map(|name| shorten(&name.unwrap_or_default()));
-        let mut past = Record {
+        let mut past = MessageRecord {
             is_cancelled: self.cancelled && log == Log::Dead,
-            dependency: super::parents::describe(&options).map(|(dependency, _)| Box::new(dependency)),
+            dependency: super::parents::describe(&options.parents, options.losses)
+                .map(|(dependency, _)| Box::new(dependency)),
             key: self.key,
             published_at_ms: ms(self.published_at).unwrap_or(now_ms),
             due_at_ms: ms(self.due_at).filter(|_| log.is_timed() || log == Log::Held),
@@ -387,11 +232,11 @@ impl MessageLine {
             last_run: ms(self.started_at)
                 .map(|started_at_ms| Box::new(RunRecord { host, worker, started_at_ms, ended_at_ms })),
             ended_at_ms: log.has_ended().then_some(ended_at_ms),
-            ..Record::default()
+            ..MessageRecord::default()
         };
         let mut log = past.route(log);
         if log == Log::Dead && self.blocks_key && past.key.is_some() {
-            (past.bound_for, log) = (Some(log.to_string()), Log::Waiting);
+            (past, log) = (past.bound_for(Some(log)), Log::Waiting);
         }
         let draft = Draft { payload, options: options.checked()?.into() };
         Ok(Portable { id: self.id.unwrap_or(spare_id), log, draft, past, result, needed_parents, has_waited })

@@ -4,24 +4,25 @@ use std::collections::BTreeMap;
 
 use bytes::Bytes;
 
-use super::MessageId;
+use super::id::MessageId;
 use super::parents::Dependency;
-use super::transition::{KEPT_ERRORS, shorten};
-use crate::codec;
-use crate::error::Result;
-use crate::layout::{Log, Place};
-use crate::name::Priority;
+use crate::base::Result;
+use crate::schema::layout::{Log, Place};
+use crate::schema::{Priority, QueueId, Uid, codec};
 use crate::store::{Node, Path};
-use crate::token::Uid;
 
 /// What a node takes of ZooKeeper's heap, beside its data.
 pub(crate) const NODE_BYTES: u64 = 450;
 /// From here on, a JVM with a small heap rounds a value up to a whole MiB.
 const HUMONGOUS_BYTES: usize = 500 * 1024;
 
+pub(super) const KEPT_ERRORS: usize = 5;
+const MAX_ERROR_BYTES: usize = 1024;
+const MAX_ERROR_BYTES_OVER_BUDGET: usize = 128;
+
 /// What a message's own node holds. A plain message has only the first two fields.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Record {
+pub(crate) struct MessageRecord {
     #[prost(uint64, tag = "1")]
     pub published_at_ms: u64,
     /// Empty if the payload is in a body node.
@@ -36,9 +37,9 @@ pub(crate) struct Record {
     /// How often its owner died while holding it, whether or not it had started.
     #[prost(uint32, tag = "6")]
     pub crashes: u32,
-    /// The bucket that its id names, once it has left that.
+    /// The stored form of [`origin`](Self::origin).
     #[prost(string, optional, tag = "7")]
-    pub origin: Option<String>,
+    pub(crate) origin_text: Option<String>,
     #[prost(uint32, optional, tag = "8")]
     pub priority_level: Option<u32>,
     #[prost(btree_map = "string, string", tag = "9")]
@@ -80,9 +81,9 @@ pub(crate) struct Record {
     /// Until it is completed.
     #[prost(message, optional, boxed, tag = "23")]
     pub dependency: Option<Box<Dependency>>,
-    /// While it is waiting, the log that it goes to next, unless that depends only on the time.
+    /// The stored form of [`next_log`](Self::next_log).
     #[prost(string, optional, tag = "24")]
-    pub bound_for: Option<String>,
+    pub(crate) next_log_text: Option<String>,
     /// Whether it is dead because it was cancelled.
     #[prost(bool, tag = "25")]
     pub is_cancelled: bool,
@@ -129,7 +130,25 @@ pub(crate) struct Uniqueness {
     pub ends_at_start: bool,
 }
 
-impl Record {
+impl MessageRecord {
+    /// The bucket that the message's id names, if the message has left that bucket.
+    pub(crate) fn origin(&self) -> Option<Place> {
+        Place::parse(self.origin_text.as_ref()?)
+    }
+
+    pub(super) fn set_origin(&mut self, origin: Place) {
+        self.origin_text = Some(origin.to_string());
+    }
+
+    /// Whether the message has left the bucket that its id names, and so has an index node.
+    pub(crate) fn has_moved(&self) -> bool {
+        self.origin_text.is_some()
+    }
+
+    /// Whether the message has been held through a crash.
+    pub(crate) fn is_suspect(&self) -> bool {
+        self.crashes > 0
+    }
     pub(crate) fn entered_at_ms(&self) -> u64 {
         self.moved_at_ms.unwrap_or(self.published_at_ms)
     }
@@ -142,6 +161,13 @@ impl Record {
     pub(super) fn add_error(&mut self, at_ms: u64, host: &str, text: &str) {
         self.errors.drain(..self.errors.len().saturating_sub(KEPT_ERRORS - 1));
         self.errors.push(ErrorRecord { at_ms, host: host.to_owned(), text: shorten(text) });
+    }
+
+    /// For a root that is over its budget.
+    pub(super) fn keep_least_of_errors(&mut self) {
+        if let Some(last) = self.errors.pop() {
+            self.errors = vec![ErrorRecord { text: shorten_to(&last.text, MAX_ERROR_BYTES_OVER_BUDGET), ..last }];
+        }
     }
 
     /// What it takes of the root's budget.
@@ -158,7 +184,7 @@ impl Record {
         let rounding: usize = values.into_iter().filter(|&bytes| bytes > HUMONGOUS_BYTES).sum();
         let has_digest = self.unique.is_some() && self.ended_at_ms.is_none();
         let has_node =
-            [self.body_bytes > 0, self.result_bytes.is_some(), self.origin.is_some(), self.key.is_some(), has_digest];
+            [self.body_bytes > 0, self.result_bytes.is_some(), self.has_moved(), self.key.is_some(), has_digest];
         let nodes =
             has_node.into_iter().filter(|&has| has).count() + self.dependency.as_ref().map_or(0, |on| on.nodes());
         names + history + rounding + nodes * NODE_BYTES as usize
@@ -170,7 +196,7 @@ impl Record {
 
     /// What counts against the queue's limit: everything whose size is up to the user.
     pub(crate) fn bytes(&self) -> usize {
-        let headers = super::draft::header_bytes(&self.headers);
+        let headers = header_bytes(&self.headers);
         let errors: usize = self.errors.iter().map(|error| error.text.len()).sum();
         self.payload_bytes() + headers + errors + self.fields.len() + self.side_bytes()
     }
@@ -180,15 +206,21 @@ impl Record {
         self.result_bytes.unwrap_or(0) as usize + self.dependency.as_ref().map_or(0, |on| on.list_bytes as usize)
     }
 
+    /// Sets [`next_log`](Self::next_log).
+    pub(super) fn bound_for(self, log: Option<Log>) -> Self {
+        Self { next_log_text: log.map(|log| log.to_string()), ..self }
+    }
+
+    /// While the message is waiting, the log that it goes to next, unless that depends only on the time.
     pub(crate) fn next_log(&self) -> Option<Log> {
-        Log::parse(self.bound_for.as_ref()?).filter(|log| matches!(log, Log::Held | Log::Retrying | Log::Dead))
+        Log::parse(self.next_log_text.as_ref()?).filter(|log| matches!(log, Log::Held | Log::Retrying | Log::Dead))
     }
 
     /// Where it goes on its way to `log`.
     pub(super) fn route(&mut self, log: Log) -> Log {
         let lacks_turn = self.key.is_some() && self.turn.is_none();
         let waits = !log.has_ended() && (lacks_turn || self.dependency.as_ref().is_some_and(|on| !on.is_met));
-        self.bound_for = (waits && matches!(log, Log::Held | Log::Retrying)).then(|| log.to_string());
+        self.next_log_text = (waits && matches!(log, Log::Held | Log::Retrying)).then(|| log.to_string());
         if waits { Log::Waiting } else { log }
     }
 
@@ -197,8 +229,29 @@ impl Record {
     }
 }
 
+pub(super) fn header_bytes(headers: &BTreeMap<String, String>) -> usize {
+    headers.iter().map(|(name, value)| name.len() + value.len()).sum()
+}
+
+/// Cuts an error's text to the length that is stored.
+pub(crate) fn shorten(text: &str) -> String {
+    shorten_to(text, MAX_ERROR_BYTES)
+}
+
+/// Keeps both ends: what failed is usually at the start, and why at the end.
+fn shorten_to(text: &str, max_bytes: usize) -> String {
+    if text.len() <= max_bytes {
+        return text.to_owned();
+    }
+    let half = (max_bytes - '…'.len_utf8()) / 2;
+    let head = (0..=half).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
+    let tail = (text.len() - half..).find(|&start| text.is_char_boundary(start)).unwrap_or(text.len());
+    format!("{}…{}", &text[..head], &text[tail..])
+}
+
+/// What a message's lock holds.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Lock {
+pub(crate) struct LockRecord {
     #[prost(fixed64, tag = "1")]
     pub owner: u64,
     #[prost(uint64, tag = "2")]
@@ -220,8 +273,8 @@ pub(crate) struct Lock {
     pub is_alone: bool,
 }
 
-impl Lock {
-    pub(crate) fn shows_start_of(&self, message: &super::Stored) -> bool {
+impl LockRecord {
+    pub(crate) fn shows_start_of(&self, message: &MessageRecord) -> bool {
         self.has_started || self.is_awaited && !message.is_suspect()
     }
     pub(crate) fn started(&self) -> Self {
@@ -233,9 +286,20 @@ impl Lock {
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct RunLock {
     #[prost(string, tag = "1")]
-    pub place: String,
+    place_text: String,
     #[prost(string, tag = "2")]
-    pub name: String,
+    name: String,
+}
+
+impl RunLock {
+    pub(super) fn held_by(place: Place, name: &str) -> Self {
+        Self { place_text: place.to_string(), name: name.to_owned() }
+    }
+
+    /// The path of the holder's own lock. `None` if the node is damaged.
+    pub(crate) fn holder(&self, queue: QueueId) -> Option<Path> {
+        Some(queue.bucket(Place::parse(&self.place_text)?).locks.join(&self.name))
+    }
 }
 
 /// What an index node holds: where its message is. And what a digest holds: its message's id.

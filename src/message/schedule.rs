@@ -9,10 +9,11 @@ use croner::parser::{CronParser, FixedTimeRule};
 use jiff::Timestamp;
 use jiff::tz::TimeZone;
 
-use super::{Draft, Options, When, cron_rules};
-use crate::env::{ms_of, time_from_ms};
-use crate::error::{Error, ErrorKind, Result};
-use crate::name::{Name, Priority};
+use super::cron_rules;
+use super::draft::{Draft, Options, When};
+use crate::base::env::{ms_of, time_from_ms};
+use crate::base::{Error, ErrorKind, Result};
+use crate::schema::{Name, Priority};
 
 /// Each tick writes the schedule again.
 const MAX_PAYLOAD_BYTES: usize = 16 * 1024;

@@ -4,22 +4,23 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Label, MessageId, Record};
-use crate::codec;
-use crate::error::Result;
-use crate::layout::{Bucket, Log, Place};
+use super::id::MessageId;
+use super::label::Label;
+use super::record::MessageRecord;
+use crate::base::Result;
+use crate::schema::layout::{Bucket, Log};
+use crate::schema::{Digest, QueueId, codec};
 use crate::store::{Node, Path, Version};
-use crate::token::{Digest, Generation};
 
 /// Where a message is, as a listing shows it.
 #[derive(Clone, Debug)]
-pub(crate) struct Slot {
+pub(crate) struct Address {
     pub bucket: Arc<Bucket>,
     pub label: Label,
     pub path: Path,
 }
 
-impl Slot {
+impl Address {
     /// `None` if the name is not a message's.
     pub(crate) fn new(bucket: &Arc<Bucket>, name: &str) -> Option<Self> {
         Some(Self::labelled(bucket, name, Label::parse(name)?))
@@ -30,17 +31,17 @@ impl Slot {
     }
 
     /// How many of `slots` weigh no more than `bytes` together; at least one.
-    pub(crate) fn within<'a>(slots: impl Iterator<Item = &'a Self>, bytes: usize) -> usize {
-        let totals = slots.scan(0, |total, slot| {
-            *total += slot.label.weight();
+    pub(crate) fn within<'a>(addresses: impl Iterator<Item = &'a Self>, bytes: usize) -> usize {
+        let totals = addresses.scan(0, |total, address| {
+            *total += address.label.weight();
             Some(*total)
         });
         totals.take_while(|&total| total <= bytes).count().max(1)
     }
 
     /// Cuts `slots` into pieces that are small enough to read at once.
-    pub(crate) fn pieces(mut slots: &[Self]) -> impl Iterator<Item = &[Self]> {
-        std::iter::from_fn(move || slots.split_off(..Self::within(slots.iter(), 1 << 20)))
+    pub(crate) fn pieces(mut addresses: &[Self]) -> impl Iterator<Item = &[Self]> {
+        std::iter::from_fn(move || addresses.split_off(..Self::within(addresses.iter(), 1 << 20)))
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -63,31 +64,30 @@ impl Slot {
 /// A message as it was read, without its body.
 #[derive(Clone, Debug)]
 pub(crate) struct Stored {
-    pub slot: Slot,
-    pub record: Record,
+    pub address: Address,
+    pub record: MessageRecord,
     pub version: Version,
 }
 
 impl Stored {
-    pub(crate) fn decode(slot: Slot, node: &Node) -> Result<Self> {
-        Ok(Self { record: codec::decode(&slot.path, node)?, slot, version: node.version })
+    pub(crate) fn decode(address: Address, node: &Node) -> Result<Self> {
+        Ok(Self { record: codec::decode(&address.path, node)?, address, version: node.version })
     }
 
     pub(crate) fn id(&self) -> MessageId {
-        let origin = self.record.origin.as_deref().and_then(Place::parse);
-        MessageId { origin: origin.unwrap_or(self.slot.bucket.place), uid: self.slot.label.uid }
+        MessageId { origin: self.record.origin().unwrap_or(self.address.bucket.place), uid: self.address.label.uid }
     }
 
-    pub(crate) fn queue(&self) -> Generation {
-        self.slot.bucket.queue
+    pub(crate) fn queue(&self) -> QueueId {
+        self.address.bucket.queue
     }
 
     pub(crate) fn log(&self) -> Log {
-        self.slot.bucket.place.log
+        self.address.bucket.place.log
     }
 
     pub(crate) fn is_suspect(&self) -> bool {
-        self.record.crashes > 0
+        self.record.is_suspect()
     }
 
     /// For a suspect. The crash that makes a message dead must be one that no other can have caused.
@@ -119,11 +119,11 @@ impl Stored {
     }
 
     pub(crate) fn parents(&self) -> Option<Path> {
-        self.record.dependency.as_ref().map(|_| self.queue().parents(self.slot.label.uid))
+        self.record.dependency.as_ref().map(|_| self.queue().parents(self.address.label.uid))
     }
 
     pub(crate) fn result(&self) -> Option<Path> {
-        self.record.result_bytes.map(|_| self.queue().result(self.slot.label.uid))
+        self.record.result_bytes.map(|_| self.queue().result(self.address.label.uid))
     }
 
     /// The payload, given the body node if the message has one.
@@ -132,7 +132,7 @@ impl Stored {
         if payload.len() == self.record.payload_bytes() {
             Ok(payload)
         } else {
-            Err(codec::unreadable(&self.slot.path, "its body is missing or has the wrong length"))
+            Err(codec::unreadable(&self.address.path, "its body is missing or has the wrong length"))
         }
     }
 }

@@ -1,7 +1,7 @@
 //! Counts of a queue's messages, or a change in them. Sums wrap, because stored data may hold any number.
 
-use super::{NODE_BYTES, Record};
-use crate::layout::Log;
+use super::record::{MessageRecord, NODE_BYTES};
+use crate::schema::layout::Log;
 
 const LOGS: usize = 7;
 const ROWS: usize = LOGS + 3;
@@ -29,7 +29,7 @@ pub(crate) struct Tally {
     pub completed: i64,
     /// Those of the published whose ids have the check of this queue, or of one that it has imported. A release that does not know of it drops it.
     pub checked: i64,
-    /// The sum of the messages' [overheads](Record::overhead). A release that does not know of it leaves it wrong.
+    /// The sum of the messages' [overheads](MessageRecord::overhead). A release that does not know of it leaves it wrong.
     overhead: i64,
 }
 
@@ -89,7 +89,7 @@ impl Tally {
     }
 
     /// The same for a message.
-    pub(crate) fn note(&mut self, log: Log, count: i64, record: &Record) {
+    pub(crate) fn note(&mut self, log: Log, count: i64, record: &MessageRecord) {
         if log == Log::Dead && record.turn.is_some() {
             self.add(Row::BlockedKeys, count);
         }
@@ -99,7 +99,7 @@ impl Tally {
     }
 
     /// For a message that stays where it is, with the same bytes.
-    pub(crate) fn note_rewrite(&mut self, before: &Record, after: &Record) {
+    pub(crate) fn note_rewrite(&mut self, before: &MessageRecord, after: &MessageRecord) {
         self.overhead += after.overhead() as i64 - before.overhead() as i64;
     }
 

@@ -5,13 +5,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use super::MessageId;
-use crate::codec;
-use crate::env::Env;
-use crate::error::Result;
-use crate::layout::{Log, Place, parse_bucket};
+use super::id::MessageId;
+use crate::base::Result;
+use crate::base::env::Env;
+use crate::schema::layout::{Log, Place, parse_bucket};
+use crate::schema::{QueueId, Token, Uid, codec};
 use crate::store::{Node, Op, Path};
-use crate::token::{Generation, Token, Uid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Loss {
@@ -38,23 +37,23 @@ pub(crate) struct Series {
 
 /// The tombstones that can share a node: those of one series whose ids name one bucket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Group {
+pub(crate) struct TombstoneGroup {
     pub series: Series,
     pub bucket: u64,
 }
 
 /// A node of tombstones, as a listing shows it.
 #[derive(Clone, Debug)]
-pub(crate) struct Listed {
+pub(crate) struct ListedTombstones {
     pub path: Path,
-    pub group: Group,
+    pub group: TombstoneGroup,
     /// How many tombstones it holds.
     pub count: usize,
     pub written_at_ms: u64,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
-struct Record {
+struct TombstonesRecord {
     #[prost(bytes = "vec", tag = "1")]
     uids: Vec<u8>,
 }
@@ -68,16 +67,19 @@ pub(crate) struct Horizon {
 
 /// The tombstones of one transaction in one queue.
 #[derive(Default)]
-pub(crate) struct NewTombstones(BTreeMap<Group, Vec<Uid>>);
+pub(crate) struct NewTombstones(BTreeMap<TombstoneGroup, Vec<Uid>>);
 
 impl Tombstone {
-    pub(crate) fn group(self, queue: Generation) -> Group {
+    pub(crate) fn group(self, queue: QueueId) -> TombstoneGroup {
         let Self { id, loss } = self;
-        Group { series: Series { loss, is_own: id.was_issued_by(queue), log: id.origin.log }, bucket: id.origin.bucket }
+        TombstoneGroup {
+            series: Series { loss, is_own: id.was_issued_by(queue), log: id.origin.log },
+            bucket: id.origin.bucket,
+        }
     }
 }
 
-impl Group {
+impl TombstoneGroup {
     /// The last group of each series of a log whose last bucket is `place`. Imported ids can name any bucket.
     pub(crate) fn all_up_to(Place { log, bucket }: Place) -> impl Iterator<Item = Self> {
         let of_loss = move |loss| {
@@ -92,8 +94,8 @@ impl Group {
     }
 
     /// Makes a node named `LOSS-own|other-LOG-BUCKET-COUNT-TIME-RANDOM`.
-    pub(crate) fn write(self, queue: Generation, uids: &[Uid], env: &dyn Env) -> Op {
-        let data = codec::encode(&Record { uids: Uid::pack(uids.iter().copied()) });
+    pub(crate) fn write(self, queue: QueueId, uids: &[Uid], env: &dyn Env) -> Op {
+        let data = codec::encode(&TombstonesRecord { uids: Uid::pack(uids.iter().copied()) });
         let name =
             format!("{}-{}-{}-{}-{}", self.series, self.bucket, uids.len(), env.now_ms(), Token::<10>::random(env));
         Op::WriteOwned { path: queue.tombstones().join(&name), data, is_new: true }
@@ -107,8 +109,8 @@ impl fmt::Display for Series {
     }
 }
 
-impl Listed {
-    pub(crate) fn parse(queue: Generation, name: &str) -> Option<Self> {
+impl ListedTombstones {
+    pub(crate) fn parse(queue: QueueId, name: &str) -> Option<Self> {
         let [loss, issuer, log, bucket, count, time, _] = Vec::from_iter(name.split('-'))[..] else { return None };
         let loss = match loss {
             "message" => Loss::Message,
@@ -116,7 +118,7 @@ impl Listed {
             _ => return None,
         };
         let series = Series { loss, is_own: issuer == "own", log: Log::parse(log)? };
-        let group = Group { series, bucket: parse_bucket(bucket)? };
+        let group = TombstoneGroup { series, bucket: parse_bucket(bucket)? };
         Some(Self {
             path: queue.tombstones().join(name),
             group,
@@ -126,28 +128,28 @@ impl Listed {
     }
 
     pub(crate) fn decode(&self, node: &Node) -> Result<Vec<Uid>> {
-        Ok(Uid::unpack(&codec::decode::<Record>(&self.path, node)?.uids).collect())
+        Ok(Uid::unpack(&codec::decode::<TombstonesRecord>(&self.path, node)?.uids).collect())
     }
 }
 
 impl Horizon {
-    pub(crate) fn covers(&self, group: Group) -> bool {
+    pub(crate) fn covers(&self, group: TombstoneGroup) -> bool {
         !self.buckets.is_empty()
             && self.buckets.get(&group.series.to_string()).is_some_and(|&last| group.bucket <= last)
     }
 
-    pub(crate) fn extend_to(&mut self, group: Group) {
+    pub(crate) fn extend_to(&mut self, group: TombstoneGroup) {
         let last = self.buckets.entry(group.series.to_string()).or_default();
         *last = group.bucket.max(*last);
     }
 }
 
 impl NewTombstones {
-    pub(crate) fn add(&mut self, queue: Generation, tombstone: Tombstone) {
+    pub(crate) fn add(&mut self, queue: QueueId, tombstone: Tombstone) {
         self.0.entry(tombstone.group(queue)).or_default().push(tombstone.id.uid);
     }
 
-    pub(crate) fn has(&self, group: Group) -> bool {
+    pub(crate) fn has(&self, group: TombstoneGroup) -> bool {
         self.0.contains_key(&group)
     }
 
@@ -155,7 +157,7 @@ impl NewTombstones {
         self.0.is_empty()
     }
 
-    pub(crate) fn write(&self, queue: Generation, env: &dyn Env) -> impl Iterator<Item = Op> {
+    pub(crate) fn write(&self, queue: QueueId, env: &dyn Env) -> impl Iterator<Item = Op> {
         self.0.iter().map(move |(group, uids)| group.write(queue, uids, env))
     }
 }

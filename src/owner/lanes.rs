@@ -7,14 +7,12 @@ use tokio::sync::mpsc;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use super::lane::Lane;
-use super::ticket::{Convoy, Errand, Member, Rejection, Ticket};
-use super::witness::Witness;
-use super::writer::Writer;
+use crate::commit::{
+    CommitCallback, Lane, OrderedGroup, PendingWrite, Rejection, RollbackDetector, Ticket, WriteRequest, Writer,
+};
 use crate::context::Context;
-use crate::message::Change;
+use crate::schema::OwnerId;
 use crate::store::Version;
-use crate::token::OwnerId;
 
 const PUBLISH_LANE: usize = 0;
 const SETTLE_LANE: usize = 1;
@@ -27,13 +25,13 @@ pub(super) const LANE_NODES: usize = FIRST_CLAIM_LANE + CLAIM_LANES + 1;
 /// A registered owner's way in to its lanes.
 pub(crate) struct Owner {
     pub id: OwnerId,
-    lanes: Vec<mpsc::UnboundedSender<Member>>,
+    lanes: Vec<mpsc::UnboundedSender<PendingWrite>>,
     claims: AtomicUsize,
     /// Locks taken less locks given up, as of the last commit.
     locks: Arc<AtomicI64>,
     /// Cancelled when the lanes are known to be gone.
     pub(super) fenced: CancellationToken,
-    pub(super) witness: Arc<Witness>,
+    pub(super) rollback_detector: Arc<RollbackDetector>,
     draining: CancellationToken,
     tasks: TaskTracker,
 }
@@ -42,10 +40,10 @@ impl Owner {
     /// `abort` drops the lanes wherever they are.
     pub(super) fn start(ctx: &Arc<Context>, id: OwnerId, versions: &[Version], abort: &CancellationToken) -> Self {
         let (fenced, draining, tasks) = (CancellationToken::new(), CancellationToken::new(), TaskTracker::new());
-        let (locks, witness) = (Arc::new(AtomicI64::new(0)), Arc::<Witness>::default());
+        let (locks, rollback_detector) = (Arc::new(AtomicI64::new(0)), Arc::<RollbackDetector>::default());
         let mut writers = (0..)
             .zip(versions)
-            .map(|(number, &version)| Writer::new(ctx.clone(), id.lane(number), version, witness.clone()));
+            .map(|(number, &version)| Writer::new(ctx.clone(), id.lane(number), version, rollback_detector.clone()));
         let start = |lane| {
             let writers = writers.by_ref().take(if lane == PUBLISH_LANE { 2 } else { 1 }).collect();
             let (sender, lane) = Lane::new(ctx.clone(), writers, locks.clone(), fenced.clone());
@@ -54,36 +52,40 @@ impl Owner {
         };
         let lanes = (0..FIRST_CLAIM_LANE + CLAIM_LANES).map(start).collect();
         tasks.close();
-        Self { id, lanes, claims: AtomicUsize::new(0), locks, fenced, witness, draining, tasks }
+        Self { id, lanes, claims: AtomicUsize::new(0), locks, fenced, rollback_detector, draining, tasks }
     }
 
     /// Changes given to this commit in the order of the calls.
-    pub(crate) fn publish(&self, change: Change, convoy: Option<Convoy>) -> Ticket {
-        self.with_ticket(PUBLISH_LANE, change, convoy)
+    pub(crate) fn publish(&self, request: impl Into<WriteRequest>, ordered_group: Option<OrderedGroup>) -> Ticket {
+        self.with_ticket(PUBLISH_LANE, request.into(), ordered_group)
     }
 
     /// A change made on request to a message that this owner does not hold.
-    pub(crate) fn amend(&self, change: Change) -> Ticket {
-        self.with_ticket(SETTLE_LANE, change, None)
+    pub(crate) fn amend(&self, request: impl Into<WriteRequest>) -> Ticket {
+        self.with_ticket(SETTLE_LANE, request.into(), None)
     }
 
     /// The lane tries until the change commits or cannot, and then tells `then`.
-    pub(crate) fn settle(&self, change: Change, then: impl Errand + 'static) {
-        self.send(SETTLE_LANE, Member::insistent(change, then));
+    pub(crate) fn settle(&self, request: impl Into<WriteRequest>, then: impl CommitCallback + 'static) {
+        self.send(SETTLE_LANE, PendingWrite::insistent(request.into(), then));
     }
 
-    pub(crate) fn claim(&self, change: Change) -> Ticket {
-        self.with_ticket(FIRST_CLAIM_LANE + self.claims.fetch_add(1, Ordering::Relaxed) % CLAIM_LANES, change, None)
+    pub(crate) fn claim(&self, request: impl Into<WriteRequest>) -> Ticket {
+        self.with_ticket(
+            FIRST_CLAIM_LANE + self.claims.fetch_add(1, Ordering::Relaxed) % CLAIM_LANES,
+            request.into(),
+            None,
+        )
     }
 
-    fn with_ticket(&self, lane: usize, change: Change, convoy: Option<Convoy>) -> Ticket {
-        let (member, ticket) = Member::with_ticket(change, convoy);
-        self.send(lane, member);
+    fn with_ticket(&self, lane: usize, request: WriteRequest, ordered_group: Option<OrderedGroup>) -> Ticket {
+        let (write, ticket) = PendingWrite::with_ticket(request, ordered_group);
+        self.send(lane, write);
         ticket
     }
 
-    fn send(&self, lane: usize, member: Member) {
-        if let Err(refused) = self.lanes[lane].send(member) {
+    fn send(&self, lane: usize, write: PendingWrite) {
+        if let Err(refused) = self.lanes[lane].send(write) {
             refused.0.finish(Err(Rejection::Fenced));
         }
     }

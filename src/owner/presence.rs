@@ -11,13 +11,12 @@ use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::sync::CancellationToken;
 
 use super::lanes::{LANE_NODES, Owner};
-use super::record::{OwnerRecord, Seat};
 use super::registration::{reassert, register};
-use super::term::Term;
+use super::safe_period::SafePeriod;
+use crate::base::{Error, Result};
 use crate::context::{Context, LOOK_ANYWAY};
-use crate::error::{Error, Result};
+use crate::schema::{ConsumerRecord, OwnerId, OwnerRecord, QueueId};
 use crate::store::{Freshness, Session, Target};
-use crate::token::{Generation, OwnerId};
 
 /// Handlers are stopped this long before anyone else may start them.
 const STOP_MARGIN: Duration = Duration::from_millis(250);
@@ -30,46 +29,46 @@ pub(crate) struct Presence {
     pub(super) ctx: Arc<Context>,
     /// Stands for this client through all its owners.
     pub client: OwnerId,
-    /// The length of the paths of all its [posts](super::Post).
-    pub(super) post_bytes: AtomicUsize,
-    state: watch::Sender<State>,
+    /// The length of the paths of all its [posts](super::ephemeral::EphemeralNode).
+    pub(super) ephemeral_bytes: AtomicUsize,
+    state: watch::Sender<PresenceState>,
 }
 
 #[derive(Default)]
-struct State {
+struct PresenceState {
     is_wanted: bool,
     is_leaving: bool,
-    /// How many [`Stake`]s each queue has.
-    stakes: BTreeMap<Generation, usize>,
-    seats: BTreeMap<u64, Seat>,
-    seats_ever: u64,
+    /// How many [`QueueRef`]s each queue has.
+    queue_refs: BTreeMap<QueueId, usize>,
+    registrations: BTreeMap<u64, ConsumerRecord>,
+    registrations_ever: u64,
     owner: Option<Arc<Owner>>,
     /// The queues that the stored record is sure to list.
-    recorded: BTreeSet<Generation>,
+    recorded: BTreeSet<QueueId>,
     /// The session that holds the ephemeral node.
     epoch: Option<u64>,
-    term: Option<Arc<Term>>,
+    safe_period: Option<Arc<SafePeriod>>,
     /// Why registering was refused.
     refusal: Option<Error>,
 }
 
 /// An owner that may claim.
 #[derive(Clone)]
-pub(crate) struct Standing {
+pub(crate) struct ActiveOwner {
     pub owner: Arc<Owner>,
-    pub term: Arc<Term>,
+    pub safe_period: Arc<SafePeriod>,
 }
 
 /// Keeps a queue in the owner's record, so that recovery looks there. Held by whatever has or may take a lock in it.
-pub(crate) struct Stake {
+pub(crate) struct QueueRef {
     presence: Arc<Presence>,
-    queue: Generation,
+    queue: QueueId,
 }
 
-/// Keeps a [`Seat`] in the owner's record.
-pub(crate) struct SeatGuard {
+/// Keeps a [`ConsumerRecord`] in the owner's record.
+pub(crate) struct ConsumerRegistration {
     presence: Arc<Presence>,
-    pub seat: Seat,
+    pub registration: ConsumerRecord,
 }
 
 impl Presence {
@@ -77,7 +76,7 @@ impl Presence {
         Arc::new(Self {
             client: OwnerId::random(&*ctx.env),
             ctx,
-            post_bytes: AtomicUsize::new(0),
+            ephemeral_bytes: AtomicUsize::new(0),
             state: watch::Sender::default(),
         })
     }
@@ -92,19 +91,19 @@ impl Presence {
         self.until(|state| state.owner.clone().filter(|owner| !owner.is_fenced() && !state.is_leaving)).await
     }
 
-    pub(crate) fn stake(self: &Arc<Self>, queue: Generation) -> Stake {
-        self.state.send_modify(|state| *state.stakes.entry(queue).or_default() += 1);
-        Stake { presence: self.clone(), queue }
+    pub(crate) fn queue_ref(self: &Arc<Self>, queue: QueueId) -> QueueRef {
+        self.state.send_modify(|state| *state.queue_refs.entry(queue).or_default() += 1);
+        QueueRef { presence: self.clone(), queue }
     }
 
-    pub(crate) fn seat(self: &Arc<Self>, queue: Generation, kinds: Vec<u32>) -> SeatGuard {
-        let mut seat = Seat { queue: queue.0, number: 0, kinds };
+    pub(crate) fn registration(self: &Arc<Self>, queue: QueueId, kinds: Vec<u32>) -> ConsumerRegistration {
+        let mut registration = ConsumerRecord { queue: queue.0, number: 0, kinds };
         self.state.send_modify(|state| {
-            state.seats_ever += 1;
-            seat.number = state.seats_ever;
-            state.seats.insert(seat.number, seat.clone());
+            state.registrations_ever += 1;
+            registration.number = state.registrations_ever;
+            state.registrations.insert(registration.number, registration.clone());
         });
-        SeatGuard { presence: self.clone(), seat }
+        ConsumerRegistration { presence: self.clone(), registration }
     }
 
     /// Completes once an owner is registered, without asking for that. `false` if the client leaves first.
@@ -113,11 +112,11 @@ impl Presence {
     }
 
     /// The roster lags behind this.
-    pub(crate) fn has_seat(&self, number: u64) -> bool {
-        self.state.borrow().seats.contains_key(&number)
+    pub(crate) fn has_consumer(&self, number: u64) -> bool {
+        self.state.borrow().registrations.contains_key(&number)
     }
 
-    async fn until<T>(&self, ready: impl Fn(&State) -> Option<T>) -> Result<T> {
+    async fn until<T>(&self, ready: impl Fn(&PresenceState) -> Option<T>) -> Result<T> {
         if let Some(found) = ready(&self.state.borrow()) {
             return Ok(found);
         }
@@ -152,7 +151,7 @@ impl Presence {
         tokio::select! {
             biased;
             () = owners => {}
-            () = self.keep_term() => {}
+            () = self.keep_safe_period() => {}
             () = self.heed_rollbacks() => {}
         }
     }
@@ -161,7 +160,7 @@ impl Presence {
     pub(crate) fn leave(&self) {
         self.state.send_modify(|state| {
             state.is_leaving = true;
-            state.end_term();
+            state.end_safe_period();
         });
     }
 
@@ -172,7 +171,7 @@ impl Presence {
     }
 
     /// `false` if the client is leaving.
-    async fn wait_for(&self, condition: impl Fn(&State) -> bool) -> bool {
+    async fn wait_for(&self, condition: impl Fn(&PresenceState) -> bool) -> bool {
         let mut changes = self.state.subscribe();
         changes.wait_for(|state| state.is_leaving || condition(state)).await.is_ok_and(|state| !state.is_leaving)
     }
@@ -188,12 +187,12 @@ impl Presence {
             ..OwnerRecord::default()
         };
         self.state.send_modify(|state| {
-            if state.recorded.len() > state.stakes.len() + MAX_IDLE_QUEUES {
-                state.recorded.retain(|queue| state.stakes.contains_key(queue));
+            if state.recorded.len() > state.queue_refs.len() + MAX_IDLE_QUEUES {
+                state.recorded.retain(|queue| state.queue_refs.contains_key(queue));
             }
-            let queues: BTreeSet<_> = state.recorded.iter().chain(state.stakes.keys()).collect();
+            let queues: BTreeSet<_> = state.recorded.iter().chain(state.queue_refs.keys()).collect();
             record.queues = queues.into_iter().map(|queue| queue.0).collect();
-            record.seats = state.seats.values().cloned().collect();
+            record.registrations = state.registrations.values().cloned().collect();
         });
         record
     }
@@ -201,7 +200,7 @@ impl Presence {
     fn stored(&self, owner: &Arc<Owner>, record: &OwnerRecord, epoch: u64) {
         self.state.send_modify(|state| {
             state.owner = Some(owner.clone());
-            state.recorded = record.queues.iter().copied().map(Generation).collect();
+            state.recorded = record.queues.iter().copied().map(QueueId).collect();
             state.epoch = Some(epoch);
         });
     }
@@ -232,8 +231,9 @@ impl Presence {
     /// Keeps the record and the ephemeral node up to date until the owner is fenced or the client leaves.
     async fn serve(&self, owner: &Arc<Owner>, mut record: OwnerRecord) {
         while !owner.is_fenced() {
-            let is_outdated = |state: &State| {
-                !state.seats.values().eq(&record.seats) || state.stakes.keys().any(|q| !state.recorded.contains(q))
+            let is_outdated = |state: &PresenceState| {
+                !state.registrations.values().eq(&record.registrations)
+                    || state.queue_refs.keys().any(|q| !state.recorded.contains(q))
             };
             let (held_in, mut session) = (self.state.borrow().epoch, self.ctx.store.session());
             tokio::select! {
@@ -247,7 +247,7 @@ impl Presence {
             while !owner.is_fenced() {
                 let (epoch, next) = (self.epoch(), self.next_record());
                 let reasserted = async {
-                    match owner.witness.finds_rollback(&*self.ctx.store, owner.id, record.revision).await? {
+                    match owner.rollback_detector.finds_rollback(&*self.ctx.store, owner.id, record.revision).await? {
                         true => Ok(None),
                         false => reassert(&*self.ctx.store, owner.id, &next).await,
                     }
@@ -266,7 +266,7 @@ impl Presence {
                 }
             }
         }
-        if owner.witness.has_found_rollback() {
+        if owner.rollback_detector.has_found_rollback() {
             warn_of_rollback();
         } else {
             tracing::warn!(
@@ -281,9 +281,9 @@ impl Presence {
     /// goes too, and whatever it kept alive is then recovered as after a crash.
     async fn start_afresh(&self) {
         self.state.send_modify(|state| {
-            state.end_term();
+            state.end_safe_period();
             state.recorded.clear();
-            (state.owner, state.epoch, state.is_wanted) = (None, None, !state.seats.is_empty());
+            (state.owner, state.epoch, state.is_wanted) = (None, None, !state.registrations.is_empty());
         });
         sleep(STOP_MARGIN).await;
         let (epoch, mut session) = (self.epoch(), self.ctx.store.session());
@@ -302,7 +302,7 @@ impl Presence {
             heeded = rollbacks;
             match self.current() {
                 Some(owner) => {
-                    owner.witness.note_rollback();
+                    owner.rollback_detector.note_rollback();
                     owner.fenced.cancel();
                 }
                 None => warn_of_rollback(),
@@ -328,8 +328,10 @@ impl Presence {
                 let Ok(watch) = store.watch(Target::Node(path.clone())).await else { continue };
                 (watch.map(drop).boxed(), LOOK_ANYWAY)
             };
-            let (alive, rollback) =
-                (store.read(&path, Freshness::Monotonic), owner.witness.finds_rollback(store, owner.id, revision));
+            let (alive, rollback) = (
+                store.read(&path, Freshness::Monotonic),
+                owner.rollback_detector.finds_rollback(store, owner.id, revision),
+            );
             match tokio::try_join!(biased; alive, rollback) {
                 Ok((None, _) | (_, true)) => return,
                 Ok(_) => drop(tokio::time::timeout(patience, news).await),
@@ -339,7 +341,7 @@ impl Presence {
     }
 
     /// Extends the term with each proof that the ephemeral node's session lives, and ends it on time without one.
-    async fn keep_term(&self) {
+    async fn keep_safe_period(&self) {
         let (mut session, mut changes) = (self.ctx.store.session(), self.state.subscribe());
         loop {
             let (epoch, alive_until) = {
@@ -348,8 +350,9 @@ impl Presence {
             };
             let margin = STOP_MARGIN.min(self.ctx.config.session_timeout / 4);
             let safe_until = alive_until.map(|until| until + self.ctx.config.orphan_grace - margin);
-            self.state.send_if_modified(|state| state.renew_term(safe_until.filter(|_| state.epoch == Some(epoch))));
-            let ends = changes.borrow_and_update().term.as_ref().map(|term| term.until());
+            self.state
+                .send_if_modified(|state| state.renew_safe_period(safe_until.filter(|_| state.epoch == Some(epoch))));
+            let ends = changes.borrow_and_update().safe_period.as_ref().map(|safe_period| safe_period.until());
             tokio::select! {
                 biased;
                 () = sleep_until(ends.unwrap_or_else(Instant::now)), if ends.is_some() => {}
@@ -366,20 +369,20 @@ fn warn_of_rollback() {
     );
 }
 
-impl State {
+impl PresenceState {
     /// Returns whether a term began or ended.
-    fn renew_term(&mut self, proved: Option<Instant>) -> bool {
-        let has_lapsed = self.term.as_ref().is_some_and(|term| !term.holds());
+    fn renew_safe_period(&mut self, proved: Option<Instant>) -> bool {
+        let has_lapsed = self.safe_period.as_ref().is_some_and(|safe_period| !safe_period.holds());
         if has_lapsed {
-            if !self.stakes.is_empty() {
+            if !self.queue_refs.is_empty() {
                 tracing::warn!("out of touch with the store for too long; stopping the handlers");
             }
-            self.end_term();
+            self.end_safe_period();
         }
-        match (&self.term, proved) {
-            (Some(term), Some(until)) => term.set_until(until),
+        match (&self.safe_period, proved) {
+            (Some(safe_period), Some(until)) => safe_period.set_until(until),
             (None, Some(until)) if until > Instant::now() && !self.is_leaving => {
-                self.term = Some(Arc::new(Term::new(until)));
+                self.safe_period = Some(Arc::new(SafePeriod::new(until)));
                 return true;
             }
             _ => {}
@@ -387,37 +390,40 @@ impl State {
         has_lapsed
     }
 
-    fn end_term(&mut self) {
-        if let Some(term) = self.term.take() {
-            term.end();
+    fn end_safe_period(&mut self) {
+        if let Some(safe_period) = self.safe_period.take() {
+            safe_period.end();
         }
     }
 }
 
-impl Stake {
+impl QueueRef {
     /// Waits until the owner's record lists the queue, and its session is known to be alive.
-    pub(crate) async fn standing(&self) -> Result<Standing> {
-        let ready = |state: &State| {
+    pub(crate) async fn active_owner(&self) -> Result<ActiveOwner> {
+        let ready = |state: &PresenceState| {
             let owner =
                 state.owner.as_ref().filter(|owner| !owner.is_fenced() && state.recorded.contains(&self.queue))?;
-            Some(Standing { owner: owner.clone(), term: state.term.clone().filter(|term| term.holds())? })
+            Some(ActiveOwner {
+                owner: owner.clone(),
+                safe_period: state.safe_period.clone().filter(|safe_period| safe_period.holds())?,
+            })
         };
         self.presence.until(ready).await
     }
 }
 
-impl Drop for Stake {
+impl Drop for QueueRef {
     fn drop(&mut self) {
         self.presence.state.send_if_modified(|state| {
-            state.stakes.entry(self.queue).and_modify(|count| *count -= 1);
-            state.stakes.retain(|_, count| *count > 0);
+            state.queue_refs.entry(self.queue).and_modify(|count| *count -= 1);
+            state.queue_refs.retain(|_, count| *count > 0);
             false
         });
     }
 }
 
-impl Drop for SeatGuard {
+impl Drop for ConsumerRegistration {
     fn drop(&mut self) {
-        self.presence.state.send_modify(|state| drop(state.seats.remove(&self.seat.number)));
+        self.presence.state.send_modify(|state| drop(state.registrations.remove(&self.registration.number)));
     }
 }

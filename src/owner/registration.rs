@@ -1,26 +1,9 @@
 //! The transactions by which an owner comes to exist, and shows that it still does.
 
-use super::ledger::Ledger;
-use super::record::OwnerRecord;
-use crate::codec;
-use crate::error::{Error, ErrorKind, Result};
-use crate::layout;
-use crate::store::{CommitError, Freshness, Op, Path, Store, Version};
-use crate::token::OwnerId;
-
-/// Creates the root and the directories in it, unless they exist.
-pub(crate) async fn create_top_dirs(store: &(dyn Store + 'static)) -> Result<()> {
-    store.create_root().await?;
-    let dirs = [&layout::top_dirs()[..], &layout::common_dirs()].concat();
-    let nodes = store.read_all(&dirs, Freshness::Monotonic).await?;
-    let creates: Vec<Op> =
-        dirs.into_iter().zip(nodes).filter(|(_, node)| node.is_none()).map(|(dir, _)| Op::create_dir(dir)).collect();
-    if !creates.is_empty() {
-        // A conflict means that someone else got there first.
-        store.try_commit(&creates).await?;
-    }
-    Ok(())
-}
+use crate::base::{Error, ErrorKind, Result};
+use crate::counts::LaneCounts;
+use crate::schema::{OwnerId, OwnerRecord, codec, create_top_dirs};
+use crate::store::{Attempt, CommitError, Freshness, Op, Path, Store, Version};
 
 /// Creates the record, the ephemeral node and the lanes, and returns the lanes' versions.
 ///
@@ -30,7 +13,7 @@ pub(super) async fn register(store: &(dyn Store + 'static), id: OwnerId, record:
     let lanes: Vec<Path> = record.lanes(id).collect();
     let mut ops = vec![Op::Create { path: id.record(), data: codec::encode(record) }];
     ops.extend([Op::Ephemeral { path: id.alive(record.revision) }, Op::create_dir(id.index_mark())]);
-    ops.extend(lanes.iter().map(|path| Op::Create { path: path.clone(), data: Ledger::default().encode(0) }));
+    ops.extend(lanes.iter().map(|path| Op::Create { path: path.clone(), data: LaneCounts::default().encode(0) }));
     match store.commit(&ops).await {
         Ok(committed) => Ok(vec![committed.created; lanes.len()]),
         Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => Err(error),
@@ -68,7 +51,7 @@ pub(super) async fn reassert(store: &(dyn Store + 'static), id: OwnerId, record:
         .chain(old_alive);
     ops.extend(stale.map(|path| Op::DeleteOwned { path }));
     match store.try_commit(&ops).await? {
-        true => Ok(Some(revision)),
-        false => Err(Error::unavailable("the owner's record changed while it was being rewritten")),
+        Attempt::Committed => Ok(Some(revision)),
+        Attempt::Conflict => Err(Error::unavailable("the owner's record changed while it was being rewritten")),
     }
 }

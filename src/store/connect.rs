@@ -6,9 +6,11 @@ use std::time::Duration;
 use tokio::time::{sleep, timeout};
 
 use super::credentials::Credentials;
-use super::{Host, Session, Store, probe};
+use super::host::Host;
+use super::session::Session;
+use super::{Store, probe};
+use crate::base::{Error, Result};
 use crate::config::{Cluster, Config};
-use crate::error::{Error, Result};
 
 /// A healthy cluster answers well within this, and so is never probed.
 const PROBE_AFTER: Duration = Duration::from_secs(1);

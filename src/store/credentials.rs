@@ -8,8 +8,8 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
-use crate::error::{Error, ErrorKind, Result};
-use crate::security::{Secret, Security};
+use crate::base::{Error, ErrorKind, Result};
+use crate::config::{Secret, Security};
 
 #[derive(Clone)]
 pub(super) struct Credentials {

@@ -2,8 +2,8 @@
 
 use foldhash::HashSet;
 
-use super::Op;
-use super::Path;
+use super::path::Path;
+use super::txn::Op;
 use crate::config::MAX_ROOT_BYTES;
 
 /// An upper bound on the size of a transaction, in the measures that stores limit.
@@ -30,16 +30,22 @@ impl Load {
         self.bytes - (self.steps + self.conditions) * Self::FRAMING.saturating_sub(framing)
     }
 
+    /// For steps whose paths are not known yet, and whose data is small.
+    pub(crate) const fn of_steps(steps: usize, conditions: usize) -> Self {
+        const USUAL_PATH_BYTES: usize = 100;
+        Self { steps, conditions, bytes: (steps + conditions) * (Self::FRAMING + USUAL_PATH_BYTES), appended_dirs: 0 }
+    }
+
     pub(crate) fn of_append(dir: &Path, bytes: usize) -> Self {
         Self { steps: 1, bytes: bytes + Self::FRAMING + dir.as_str().len(), ..Self::default() }
     }
 
     pub(crate) fn of_reads(paths: &[Path]) -> Self {
-        paths.iter().fold(Self::default(), |load, path| load + Op::DeleteOwned { path: path.clone() }.load())
+        paths.iter().map(|path| Op::DeleteOwned { path: path.clone() }.load()).sum()
     }
 
     /// The checks that the directories which `ops` need exist.
-    pub(crate) fn of_dirs(ops: &[Op]) -> Self {
+    fn of_dirs(ops: &[Op]) -> Self {
         let mut needed: HashSet<&str> = ops.iter().filter_map(Op::needed_dir).collect();
         ops.iter().filter(|op| matches!(op, Op::Vouch { .. })).for_each(|op| _ = needed.remove(op.path().as_str()));
         Self::DIR * needed.len()
@@ -61,6 +67,12 @@ impl std::ops::Add for Load {
             bytes: self.bytes + other.bytes,
             appended_dirs: self.appended_dirs + other.appended_dirs,
         }
+    }
+}
+
+impl std::iter::Sum for Load {
+    fn sum<I: Iterator<Item = Self>>(loads: I) -> Self {
+        loads.fold(Self::default(), |sum, load| sum + load)
     }
 }
 

@@ -7,8 +7,6 @@ mod credentials;
 #[cfg(feature = "etcd")]
 mod etcd;
 mod host;
-#[cfg(any(feature = "zookeeper", feature = "etcd"))]
-mod keeper;
 mod load;
 pub(crate) mod memory;
 mod open;
@@ -16,6 +14,8 @@ mod path;
 #[cfg(any(feature = "zookeeper", feature = "etcd"))]
 mod probe;
 mod session;
+#[cfg(any(feature = "zookeeper", feature = "etcd"))]
+mod shared_connection;
 mod txn;
 #[cfg(feature = "zookeeper")]
 mod zookeeper;
@@ -27,13 +27,14 @@ use bytes::Bytes;
 use futures::future::BoxFuture;
 use tokio::sync::watch;
 
+use crate::base::{Error, ErrorKind, Result};
+
 pub(crate) use self::host::Host;
 pub(crate) use self::load::Load;
 pub(crate) use self::open::{open, open_on};
 pub(crate) use self::path::Path;
 pub(crate) use self::session::{Insistence, Session};
-pub(crate) use self::txn::{CommitError, Committed, Op};
-use crate::error::{Error, ErrorKind, Result};
+pub(crate) use self::txn::{Attempt, CommitError, Committed, Op};
 
 /// A connection to one store, confined to one root but for [outside](Path::outside) paths. Every call ends within the request timeout, and none is retried.
 #[async_trait]
@@ -158,11 +159,11 @@ impl dyn Store {
         Ok((std::array::from_fn(|_| nodes.next().flatten()), std::array::from_fn(|_| dirs.next().unwrap_or_default())))
     }
 
-    /// Commits a transaction that is safe to plan again whatever became of it. `false` is a conflict.
-    pub(crate) async fn try_commit(&self, ops: &[Op]) -> Result<bool> {
+    /// Commits a transaction that is safe to plan again whatever became of it.
+    pub(crate) async fn try_commit(&self, ops: &[Op]) -> Result<Attempt> {
         match self.commit(ops).await {
-            Ok(_) => Ok(true),
-            Err(CommitError::Conflict) => Ok(false),
+            Ok(_) => Ok(Attempt::Committed),
+            Err(CommitError::Conflict) => Ok(Attempt::Conflict),
             Err(CommitError::NotApplied(error) | CommitError::Unknown(error)) => Err(error),
         }
     }
@@ -202,7 +203,7 @@ pub(crate) struct Description {
 pub struct Space {
     /// The bytes in use.
     pub used: u64,
-    /// The most that it may use. Publishing stops at 70% of this.
+    /// The most that it may use. Publishing stops at [a part](Self::MOST_USED_PERCENT) of this.
     pub quota: u64,
     /// The size of the store's file, with the free pages that a defragmentation would give back. The alarm goes by this.
     pub allocated: u64,
@@ -215,6 +216,8 @@ pub struct Space {
 }
 
 impl Space {
+    /// With more of the quota [in use](Self::used), nothing is published.
+    pub const MOST_USED_PERCENT: u64 = 70;
     /// With more of the quota [allocated](Self::allocated), values of over 2 KiB are not written.
     pub const MOST_ALLOCATED_PERCENT: u64 = 94;
     /// What the store keeps from this client, if anything, and how to put that right.

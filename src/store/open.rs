@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use super::Store;
+use super::host::Host;
 use super::memory::{Memory, MemoryServer};
-use super::{Host, Store};
+use crate::base::Result;
 use crate::config::{Cluster, Config, Location, Server};
-use crate::error::Result;
 
 pub(crate) async fn open(config: &Config) -> Result<Arc<dyn Store>> {
     match &config.location {

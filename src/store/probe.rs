@@ -14,10 +14,10 @@ use tokio_rustls::rustls::pki_types::ServerName;
 use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
 use tokio_util::either::Either;
 
-use super::Host;
 use super::credentials::{Tls, config_builder};
+use super::host::Host;
+use crate::base::{Error, ErrorKind};
 use crate::config::Server;
-use crate::error::{Error, ErrorKind};
 
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const REPLY_BYTES: u64 = 1024;

@@ -7,7 +7,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Watch;
-use crate::error::Error;
+use crate::base::Error;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Session {

@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::{Node, Path, Version};
-use crate::error::Error;
+use super::path::Path;
+use super::{Node, Version};
+use crate::base::Error;
 
 /// One step of a transaction. Where a version is `None`, any will do, but the node must exist.
 #[derive(Clone, Debug, PartialEq)]
@@ -160,6 +161,20 @@ impl Committed {
 
     pub(super) fn new(number: u64, created: Version) -> Self {
         Self { number, created, updated: Vec::new(), appended: Vec::new(), read: None }
+    }
+}
+
+/// How a transaction ended that the store has answered.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Attempt {
+    Committed,
+    /// A condition did not hold, so nothing changed.
+    Conflict,
+}
+
+impl Attempt {
+    pub(crate) fn is_committed(self) -> bool {
+        self == Self::Committed
     }
 }
 

@@ -4,53 +4,53 @@ use std::any::Any;
 use std::fmt;
 use std::time::Duration;
 
-use crate::error::panic_text;
+use crate::base::panic_text;
 use crate::message::transition::Verdict;
 
 /// An error can name itself as its source.
 const MAX_SOURCES: usize = 64;
 
-type Cause = Box<dyn std::error::Error + Send + Sync>;
+type FailureCause = Box<dyn std::error::Error + Send + Sync>;
 
 /// Why a handler did not complete its message. Any error converts into it with `?`, and any text with `.into()`:
 /// that spends an attempt, and the message is retried after a back-off, or dead if no attempt is left.
 #[derive(Debug)]
-pub struct Failure(Kind);
+pub struct Failure(FailureKind);
 
 #[derive(Debug)]
-enum Kind {
-    Passing(Cause),
-    Permanent(Cause),
+enum FailureKind {
+    Passing(FailureCause),
+    Permanent(FailureCause),
     Snooze(Duration),
     Release,
 }
 
 impl Failure {
     /// Trying again would not help: the message is dead at once.
-    pub fn permanent(cause: impl Into<Cause>) -> Self {
-        Self(Kind::Permanent(cause.into()))
+    pub fn permanent(cause: impl Into<FailureCause>) -> Self {
+        Self(FailureKind::Permanent(cause.into()))
     }
 
     /// Not now: the message is scheduled for later, with no attempt spent.
     pub fn snooze(delay: Duration) -> Self {
-        Self(Kind::Snooze(delay))
+        Self(FailureKind::Snooze(delay))
     }
 
     /// Not here: the message is ready again at once, in its old place, with no attempt spent. Unless the worker then
     /// stops, it will most likely get the message again.
     pub fn release() -> Self {
-        Self(Kind::Release)
+        Self(FailureKind::Release)
     }
 
     /// Whether it was made by [`permanent`](Self::permanent).
     pub fn is_permanent(&self) -> bool {
-        matches!(self.0, Kind::Permanent(_))
+        matches!(self.0, FailureKind::Permanent(_))
     }
 
     /// The delay, if it was made by [`snooze`](Self::snooze).
     pub fn snoozed_for(&self) -> Option<Duration> {
         match self.0 {
-            Kind::Snooze(delay) => Some(delay),
+            FailureKind::Snooze(delay) => Some(delay),
             _ => None,
         }
     }
@@ -59,20 +59,19 @@ impl Failure {
         format!("the handler panicked: {}", panic_text(&*panic)).into()
     }
 
-    /// `None` is a release.
-    pub(super) fn verdict(&self, backoff: Option<Duration>) -> Option<Verdict> {
-        Some(match self.0 {
-            Kind::Release => return None,
-            Kind::Passing(_) => Verdict::Fail { error: self.to_string(), backoff },
-            Kind::Permanent(_) => Verdict::Reject { error: self.to_string() },
-            Kind::Snooze(delay) => Verdict::Snooze { delay },
-        })
+    pub(super) fn verdict(&self, backoff: Option<Duration>) -> Verdict {
+        match self.0 {
+            FailureKind::Release => Verdict::Release,
+            FailureKind::Passing(_) => Verdict::Fail { error: self.to_string(), backoff },
+            FailureKind::Permanent(_) => Verdict::Reject { error: self.to_string() },
+            FailureKind::Snooze(delay) => Verdict::Snooze { delay },
+        }
     }
 }
 
-impl<E: Into<Cause>> From<E> for Failure {
+impl<E: Into<FailureCause>> From<E> for Failure {
     fn from(cause: E) -> Self {
-        Self(Kind::Passing(cause.into()))
+        Self(FailureKind::Passing(cause.into()))
     }
 }
 
@@ -80,9 +79,9 @@ impl<E: Into<Cause>> From<E> for Failure {
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match &self.0 {
-            Kind::Passing(cause) | Kind::Permanent(cause) => cause,
-            Kind::Release => return f.write_str("released"),
-            Kind::Snooze(delay) => return write!(f, "snoozed for {}", humantime::format_duration(*delay)),
+            FailureKind::Passing(cause) | FailureKind::Permanent(cause) => cause,
+            FailureKind::Release => return f.write_str("released"),
+            FailureKind::Snooze(delay) => return write!(f, "snoozed for {}", humantime::format_duration(*delay)),
         };
         let mut text = cause.to_string();
         for source in std::iter::successors(cause.source(), |cause| cause.source()).take(MAX_SOURCES) {

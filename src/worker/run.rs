@@ -1,8 +1,10 @@
 //! One run of a worker: filling its slots, and winding down.
 
 use std::collections::VecDeque;
+use std::future::poll_fn;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -10,32 +12,33 @@ use futures::future::OptionFuture;
 use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
-use tracing::Span;
+use tracing::{Instrument, Span};
 
-use super::supervise::{Ended, supervise};
-use super::{Pace, Route, Rule, WorkLog};
-use crate::consume::{Claim, Consumer, Start, Task};
+use super::failure::Failure;
+use super::plan::{Handling, Pace, Route, StopRule, WorkLog};
+use crate::base::{Error, ErrorKind, Result, panic_text};
+use crate::consume::{Claim, ClaimGuard, Consumer, Start};
 use crate::engine::Engine;
-use crate::error::{Error, ErrorKind, Result, panic_text};
+use crate::message::transition::Verdict;
 
 /// After a shutdown timeout, the releases get this long on top.
 const LAST_WRITES: Duration = Duration::from_secs(2);
 /// Longer than any process lives, and short enough to add to an `Instant`.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1 << 30);
 
-pub(super) struct Run {
+pub(super) struct WorkerRun {
     engine: Arc<Engine>,
     routes: Vec<Route>,
     pace: Pace,
-    rule: Option<Rule>,
+    rule: Option<StopRule>,
     handlers: JoinSet<Ended>,
     /// When each slot that is resting is free again.
     resting: VecDeque<Instant>,
     log: WorkLog,
 }
 
-impl Run {
-    pub(super) fn new(engine: Arc<Engine>, mut routes: Vec<Route>, pace: Pace, rule: Option<Rule>) -> Self {
+impl WorkerRun {
+    pub(super) fn new(engine: Arc<Engine>, mut routes: Vec<Route>, pace: Pace, rule: Option<StopRule>) -> Self {
         // A handler for certain kinds comes before one for all.
         routes.sort_by_key(|route| route.queue.kinds.are_all());
         Self { engine, routes, pace, rule, handlers: JoinSet::new(), resting: VecDeque::new(), log: WorkLog::default() }
@@ -104,11 +107,11 @@ impl Run {
         }
     }
 
-    fn start(&mut self, claim: Claim, stop: &CancellationToken) {
-        let (name, kind) = (&claim.task.queue, claim.task.message.record.kind.as_deref());
+    fn start(&mut self, claim: ClaimGuard, stop: &CancellationToken) {
+        let (name, kind) = (&claim.queue, claim.message.record.kind.as_deref());
         let route = self.routes.iter().find(|Route { queue, .. }| queue.name == *name && queue.kinds.take(kind));
         let Some(Route { handler, .. }) = route else { return };
-        let (span, pace) = (self.span(&claim.task), self.pace);
+        let (span, pace) = (self.span(&claim), self.pace);
         match claim.start() {
             Start::Now(claim) => {
                 if let Some((claim, handling)) = handler(claim) {
@@ -133,7 +136,7 @@ impl Run {
     }
 
     /// It has no parent but what the message brings.
-    fn span(&self, Task { message, queue, .. }: &Task) -> Span {
+    fn span(&self, Claim { message, queue, .. }: &Claim) -> Span {
         let (kind, attempt) = (message.record.kind.as_deref(), message.record.attempts.saturating_add(1));
         let span =
             tracing::info_span!(parent: None, "handle", queue = queue.as_str(), id = %message.id(), kind, attempt);
@@ -154,4 +157,65 @@ impl Run {
             Ended::Cancelled => self.log.cancelled += 1,
         }
     }
+}
+
+/// How one run of a handler ended.
+enum Ended {
+    Settled,
+    Failed,
+    Cancelled,
+    /// The message was made dead or released before its handler began.
+    Skipped,
+}
+
+/// Runs one handler, and settles its message by what the handler returns. However this ends, the handler is dropped before
+/// the claim, so the handler has stopped before its message is released.
+async fn supervise(claim: ClaimGuard, handler: Handling, span: Span, pace: Pace) -> Ended {
+    // Other handlers may have kept this task from its thread for a while.
+    let Some(claim) = claim.unless_expired() else { return Ended::Skipped };
+    let handler = if span.is_disabled() { handler } else { handler.instrument(span).boxed() };
+    let handler = match pace.timeout {
+        Some(limit) => Box::pin(timeout(limit, handler).map(move |returned| {
+            returned.unwrap_or_else(|_| Err(format!("timed out after {}", humantime::format_duration(limit)).into()))
+        })),
+        None => handler,
+    };
+    let returned = while_valid(&claim, AssertUnwindSafe(handler).catch_unwind()).await;
+    let (queue, message) = (&claim.queue, &claim.message);
+    let Some(returned) = returned else {
+        let why = if claim.is_cancelled() { "message is cancelled" } else { "claim is in doubt" };
+        tracing::warn!(?queue, id = %message.id(), "stopped a handler whose {why}");
+        return Ended::Cancelled;
+    };
+    let returned = returned.unwrap_or_else(|panic| Err(Failure::from_panic(panic)));
+    let verdict = returned.unwrap_or_else(|failure| failure.verdict(pace.backoff));
+    let ended = match &verdict {
+        // Dropping the claim releases it.
+        Verdict::Release => return Ended::Cancelled,
+        Verdict::Fail { error, .. } | Verdict::Reject { error } => {
+            let attempt = message.record.attempts.saturating_add(1);
+            tracing::warn!(?queue, id = %message.id(), attempt, ?error, "a handler failed");
+            Ended::Failed
+        }
+        _ => Ended::Settled,
+    };
+    claim.settle_unawaited(verdict);
+    ended
+}
+
+/// Returns `None` if the claim comes into doubt, or the message is cancelled, before `work` is done.
+async fn while_valid<T>(claim: &Claim, mut work: impl Future<Output = T> + Unpin) -> Option<T> {
+    // Boxed and made on demand, because most handlers never wait.
+    let mut halted = None;
+    poll_fn(move |cx| {
+        // Before every poll, so that a handler does not run on for a moment after its process was frozen.
+        if !claim.validity.holds() {
+            return Poll::Ready(None);
+        }
+        match work.poll_unpin(cx) {
+            Poll::Pending => halted.get_or_insert_with(|| Box::pin(claim.halted())).poll_unpin(cx).map(|()| None),
+            returned => returned.map(Some),
+        }
+    })
+    .await
 }

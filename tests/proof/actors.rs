@@ -1,6 +1,7 @@
 //! Programs that use the queue at random, through the public API, and record what they see.
 
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::history::{Answer, Cause, Ending, Number, Process, Recorder, Style, What, has_result};
-use crate::sync::Lock;
+use crate::base::MutexExt;
 use crate::{
     Client, Delivery, ErrorKind, Failure, Job, MessageInfo, Queue, ReapLimits, Receipt, Result, State, StreamExt,
     Unique,
@@ -293,7 +294,7 @@ impl Actor {
         if let Some(by) = job.payload().expires_at.and_then(|expiry| self.now().duration_since(expiry).ok()) {
             (self.record)(What::StartedLate { message, by });
         }
-        if job.task.message.parents().is_some() {
+        if job.claim.message.parents().is_some() {
             let results = job.parent_results().map_ok(|(_, result)| result.is_some()).try_collect().await;
             // So few results are kept that many have gone before their child came.
             if let Ok(are_there) = results {

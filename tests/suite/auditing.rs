@@ -6,9 +6,10 @@ use futures::TryStreamExt;
 
 use super::common::eventually;
 use super::site::{Site, close, counts, drain, publish_numbers, seconds};
-use crate::message::Lock;
+use crate::message::LockRecord;
+use crate::schema::codec;
 use crate::store::{Op, Path};
-use crate::{Client, ErrorKind, Job, Liveness, MessageId, Raw, State, codec};
+use crate::{Client, ErrorKind, Job, Liveness, MessageId, Raw, State};
 
 on_every_store!(
     what_was_removed_by_hand_is_found_and_mended,
@@ -37,12 +38,15 @@ async fn what_was_removed_by_hand_is_found_and_mended(site: Site) {
     let (unmoved, stuck) = (queue.publish([0; 2000]).await.unwrap().id(), queue.publish("stuck").await.unwrap().id());
     assert_eq!(checks(&queue.client, false).await, []);
 
-    let generation = queue.find_or_create().await.unwrap();
-    let locks = generation.bucket(stuck.origin).locks;
+    let queue_id = queue.find_or_create().await.unwrap();
+    let locks = queue_id.bucket(stuck.origin).locks;
     let meddling = [
         Op::Delete { path: node_of(&site, moved).await, version: None },
         Op::Delete { path: node_of(&site, unmoved).await, version: None },
-        Op::Create { path: locks.join(node_of(&site, stuck).await.split().1), data: codec::encode(&Lock::default()) },
+        Op::Create {
+            path: locks.join(node_of(&site, stuck).await.split().1),
+            data: codec::encode(&LockRecord::default()),
+        },
     ];
     site.store.commit(&meddling).await.unwrap();
     let tree = site.tree().await;
@@ -97,11 +101,11 @@ async fn a_busy_queue_is_found_sound_and_its_quiet_states_are_still_recounted(si
 }
 
 async fn workers_are_listed_with_their_messages_and_what_is_left_of_their_grace(site: Site) {
-    let (rig, observer) = (site.rig("orphan_grace=10m").await, site.client().await);
-    assert!(observer.workers().await.unwrap().is_empty());
+    let (rig, orphan_monitor) = (site.rig("orphan_grace=10m").await, site.client().await);
+    assert!(orphan_monitor.workers().await.unwrap().is_empty());
     let id = rig.queue().publish("").delay(Duration::from_millis(1)).await.unwrap().id();
     let _running = rig.queue().poll_timeout(seconds(60)).await.unwrap().unwrap();
-    let only = async || observer.workers().await.unwrap().pop().unwrap();
+    let only = async || orphan_monitor.workers().await.unwrap().pop().unwrap();
     let worker = only().await;
     assert_eq!(
         (worker.liveness, worker.pid, worker.name.as_deref()),
@@ -111,7 +115,7 @@ async fn workers_are_listed_with_their_messages_and_what_is_left_of_their_grace(
 
     rig.faults.kill().await;
     eventually("it is a suspect", async || only().await.liveness == Liveness::Suspect { grace_left: None }).await;
-    assert!(observer.raw_queue("q").unwrap().poll().await.unwrap().is_none());
+    assert!(orphan_monitor.raw_queue("q").unwrap().poll().await.unwrap().is_none());
     let is_running_down = |left: Duration| (seconds(500)..seconds(599)).contains(&left);
     eventually(
         "its grace runs down",

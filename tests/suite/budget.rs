@@ -6,7 +6,7 @@ use futures::future::join_all;
 use super::common::{eventually, soon};
 use super::moving::import;
 use super::site::{Kind, Site, close, drain, info, next, publish_numbers, seconds};
-use crate::owner::Census;
+use crate::counts::QueueCounts;
 use crate::{Budget, ErrorKind, Queue, Raw, Result};
 
 on_every_store!(
@@ -178,9 +178,9 @@ async fn results_for_a_child_wait_far_over_the_budget_and_small_settles_pass_the
     queue.publish("plain").await.unwrap();
     let mut subscription = queue.subscribe().await.unwrap();
     // The first consumer has to see the child before the parts' ends are noted for it.
-    let generation = queue.find_or_create().await.unwrap();
-    let census = async || Census::take(&queue.client.engine.ctx, generation).await.unwrap().unwrap();
-    eventually("the child is in line", async || census().await.rules.notices.has_dependents).await;
+    let queue_id = queue.find_or_create().await.unwrap();
+    let queue_counts = async || QueueCounts::take(&queue.client.engine.ctx, queue_id).await.unwrap().unwrap();
+    eventually("the child is in line", async || queue_counts().await.control.notices.has_dependents).await;
     let mut acks = Vec::new();
     for _ in 0..12 {
         acks.push(next(&mut subscription).await.ack_with(Raw::from(vec![0; 400_000])));

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::common::{eventually, soon};
 use super::site::{Kind, Site, close, counts, drain, info, publish_numbers, seconds};
-use crate::rules::Rules;
+use crate::schema::QueueControl;
 use crate::{Amended, ErrorKind, Job, Raw, State};
 
 on_every_store!(
@@ -38,10 +38,10 @@ async fn a_running_handler_reports_and_is_stopped(site: Site) {
     );
 
     close(&queue).await;
-    let generation = operator.find_or_create().await.unwrap();
-    assert!(Rules::read(&*operator.client.engine.ctx.store, generation).await.unwrap().is_some());
+    let queue_id = operator.find_or_create().await.unwrap();
+    assert!(QueueControl::read(&*operator.client.engine.ctx.store, queue_id).await.unwrap().is_some());
     eventually("it is forgotten", async || {
-        Rules::read(&*site.store, generation).await.unwrap().unwrap().notices.cancels.is_empty()
+        QueueControl::read(&*site.store, queue_id).await.unwrap().unwrap().notices.cancels.is_empty()
     })
     .await;
     assert_eq!(operator.retry(id).await.unwrap(), Amended::Done);

@@ -322,6 +322,6 @@ async fn dropping_the_last_handle_closes_the_client(site: Site) {
     drop(queue);
     sleep(Duration::from_millis(200)).await;
     delivery.ack().await.unwrap();
-    eventually("its owner goes", async || site.children(&crate::layout::owners()).await.is_empty()).await;
+    eventually("its owner goes", async || site.children(&crate::schema::layout::owners()).await.is_empty()).await;
     site.assert_tidy().await;
 }

@@ -1,7 +1,8 @@
 //! Which message is blamed when a consumer dies.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use tokio::time::sleep;
@@ -128,7 +129,7 @@ async fn messages_that_were_only_prefetched_do_not_die(site: Site) {
 async fn is_noted_as_alone(site: &Site, rig: &Rig) -> bool {
     let path = site.locks().await.remove(0);
     let node = rig.faults.inner.read(&path, Freshness::Latest).await.unwrap().unwrap();
-    crate::codec::decode::<crate::message::Lock>(&path, &node).unwrap().is_alone
+    crate::schema::codec::decode::<crate::message::LockRecord>(&path, &node).unwrap().is_alone
 }
 
 async fn at_one_crash_a_long_job_that_ran_alone_is_not_run_again(site: Site) {

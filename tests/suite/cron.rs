@@ -10,10 +10,11 @@ use tokio_util::sync::CancellationToken;
 use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, next, seconds};
-use crate::env::time_from_ms;
+use crate::base::env::time_from_ms;
 use crate::message::Schedule;
+use crate::schema::codec;
 use crate::store::Op;
-use crate::{ErrorKind, Queue, Raw, codec};
+use crate::{ErrorKind, Queue, Raw};
 
 on_every_store!(
     each_tick_is_one_message_though_a_scheduler_stalls,

@@ -9,8 +9,9 @@ use tokio::time::sleep;
 use super::common::eventually;
 use super::faulty::Faulty;
 use super::site::{Kind, Site, counts, next, publish_numbers, seconds};
+use crate::Client;
+use crate::schema::layout;
 use crate::store::{Freshness, Op};
-use crate::{Client, layout};
 
 on_every_store!(
     a_publish_and_stats_read_no_more_in_a_crowd,
@@ -32,7 +33,7 @@ async fn the_ephemeral_nodes_of_one_client_fit_the_transaction_that_ends_its_ses
     }
     queue(1599).publish("").kind("7").await.unwrap();
     next(&mut subscriptions[1599]).await.ack().await.unwrap();
-    let bytes: usize = site.nodes("seats", 5).await.iter().map(|seat| seat.as_str().len()).sum();
+    let bytes: usize = site.nodes("seats", 5).await.iter().map(|registration| registration.as_str().len()).sum();
     assert!((800 << 10..900 << 10).contains(&bytes), "{bytes}");
 }
 
@@ -191,7 +192,7 @@ async fn an_owner_of_the_first_release_is_counted_beside_a_stale_mark(site: Site
         .await
         .into_iter()
         .filter(|mark| mark.as_str().contains(&owner.to_string()));
-    let stale = crate::token::OwnerId::random(&*old.client.engine.ctx.env).index_mark();
+    let stale = crate::schema::OwnerId::random(&*old.client.engine.ctx.env).index_mark();
     let removals = marks.chain([owner.index_mark()]).map(|path| Op::Delete { path, version: None });
     site.store.commit(&Vec::from_iter(removals.chain([Op::create_dir(stale.clone())]))).await.unwrap();
 

@@ -6,7 +6,7 @@ use bytes::Bytes;
 
 use super::common::{eventually, soon};
 use super::site::{Site, drain, next, publish_numbers};
-use crate::layout;
+use crate::schema::layout;
 use crate::store::{Freshness, Op, Path};
 use crate::{ErrorKind, Job, Queue, Raw, State};
 

@@ -256,8 +256,8 @@ async fn parts_published_with_their_child_keep_their_results_from_the_start(site
         soon(rig.faults.sprung.cancelled()).await;
         let double = async |job: Job<Raw>| Ok(2 * number(job.payload()));
         soon(queue.client.worker().handle(&queue, double).run_until_empty()).await.unwrap();
-        let generation = queue.find_or_create().await.unwrap();
-        assert_eq!(crate::upkeep::evict(&queue.client.engine.ctx, generation, 0).await.unwrap(), 0);
+        let queue_id = queue.find_or_create().await.unwrap();
+        assert_eq!(crate::maintenance::evict(&queue.client.engine.ctx, queue_id, 0).await.unwrap(), 0);
         gate.cancel();
     };
     let (family, ()) = tokio::join!(publish.into_future(), finish_the_parts_first);
@@ -301,7 +301,7 @@ async fn tombstones_are_bounded_and_what_is_forgotten_does_not_pass_for_complete
 
     // To a client whose clock is an hour ahead, the tombstones are old enough to forget.
     let later = site.client_ahead_by(seconds(3600)).await;
-    later.engine.trimmer.note_tombstones(queue.find_or_create().await.unwrap());
+    later.engine.chores.add(queue.find_or_create().await.unwrap(), crate::maintenance::Chore::TrimTombstones);
     later.close().await.unwrap();
     let is_of_tombstones = |path: &&crate::store::Path| !["seats", "allowance"].contains(&path.split().1);
     let kept = site.nodes("totals", 4).await.iter().filter(is_of_tombstones).count();
@@ -397,7 +397,7 @@ async fn a_child_is_not_imported_ahead_of_its_results(site: Site) {
     for line in &lines {
         importing.add(line.as_bytes()).unwrap();
         importing.flush().await.unwrap();
-        crate::upkeep::evict(&new.client.engine.ctx, new.find_or_create().await.unwrap(), 0).await.unwrap();
+        crate::maintenance::evict(&new.client.engine.ctx, new.find_or_create().await.unwrap(), 0).await.unwrap();
         if let Some(delivery) = new.poll().await.unwrap() {
             let results = delivery.parent_results().map_ok(|(_, result)| result.map(|raw| number(&raw)));
             deliveries.push((results.try_collect::<Vec<_>>().await.unwrap(), delivery));
@@ -443,7 +443,7 @@ async fn tombstones_are_bounded_though_imported_ids_all_name_one_bucket() {
         site.store.commit(&[group.write(queue, &[id.uid; 500], &*client.engine.ctx.env)]).await.unwrap();
     }
     for _ in 0..2 {
-        client.engine.trimmer.note_tombstones(queue);
+        client.engine.chores.add(queue, crate::maintenance::Chore::TrimTombstones);
         tokio::time::sleep(seconds(200)).await;
     }
     let nodes = site.store.read_all(&site.nodes("totals", 4).await, crate::store::Freshness::Latest).await.unwrap();

@@ -1,6 +1,7 @@
 //! A store that passes everything on to a real one, except where a test says otherwise.
 
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -8,12 +9,11 @@ use async_trait::async_trait;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use crate::error::{Error, Result};
+use crate::base::{Error, MutexExt, Result};
 use crate::store::{
     CommitError, Committed, Freshness, Insistence, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version,
     Watch,
 };
-use crate::sync::Lock;
 
 #[derive(Clone, Debug)]
 pub enum Fault {

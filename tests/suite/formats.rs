@@ -5,11 +5,10 @@ use proptest::test_runner::RngSeed;
 
 use crate::MessageId;
 use crate::config::Config;
-use crate::layout::{Log, Place};
 use crate::message::{KindHash, Label};
-use crate::name::{Name, Priority};
 use crate::parsers::parse_as_everything;
-use crate::token::{Digest, Generation, Serials, Uid};
+use crate::schema::layout::{Log, Place};
+use crate::schema::{Digest, Name, Priority, QueueId, Serials, Uid};
 
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
@@ -69,8 +68,9 @@ proptest! {
 
 #[test]
 fn an_id_with_any_one_digit_wrong_is_not_its_queues() {
-    let (queue, other, mut serials) = (Generation(0x12_3456_789a), Generation(0x77_0000_1234), Serials::default());
-    let ids = Vec::from_iter((0..100).map(|_| MessageId::issue(serials.next(&crate::env::System), queue, Log::Held)));
+    let (queue, other, mut serials) = (QueueId(0x12_3456_789a), QueueId(0x77_0000_1234), Serials::default());
+    let ids =
+        Vec::from_iter((0..100).map(|_| MessageId::issue(serials.next(&crate::base::env::System), queue, Log::Held)));
     for (&previous, &id) in ids.iter().zip(&ids[1..]) {
         assert!(id.was_issued_by(queue) && id.uid.follows(previous.uid));
         assert!(!id.was_issued_by(other));

@@ -1,5 +1,7 @@
 //! Counting, listing, deleting and destroying.
 
+use std::time::{Duration, SystemTime};
+
 use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, counts, drain, next, number, publish_numbers, text};
@@ -14,6 +16,8 @@ on_every_store!(
     destroying_ends_subscribers_and_leaves_nothing,
     nothing_from_before_a_destroy_reaches_the_new_queue,
     an_interrupted_destroy_is_finished_by_the_next,
+    a_change_as_seen_spares_a_message_that_has_moved_since,
+    a_serialized_message_has_the_members_of_a_listing,
 );
 
 async fn looking_at_a_missing_queue_makes_nothing(site: Site) {
@@ -32,18 +36,18 @@ async fn looking_at_a_missing_queue_makes_nothing(site: Site) {
 }
 
 async fn counts_add_up_across_clients_open_and_closed(site: Site) {
-    let (publisher, consumer, observer) = (site.queue().await, site.queue().await, site.queue().await);
+    let (publisher, consumer, orphan_monitor) = (site.queue().await, site.queue().await, site.queue().await);
     publish_numbers(&publisher, 0..10).await;
     consumer.poll().await.unwrap().unwrap().ack().await.unwrap();
     let held = consumer.poll().await.unwrap().unwrap();
-    assert_eq!(counts(&observer).await, (8, 1, 1));
+    assert_eq!(counts(&orphan_monitor).await, (8, 1, 1));
     close(&publisher).await;
-    let stats = observer.stats().await.unwrap();
+    let stats = orphan_monitor.stats().await.unwrap();
     assert_eq!((stats.ready, stats.running, stats.bytes, stats.oldest_ready.is_some()), (8, 1, 9, true));
     held.ack().await.unwrap();
     drain(&consumer).await;
     close(&consumer).await;
-    assert_eq!(observer.stats().await.unwrap(), Stats { published: 10, completed: 10, ..Stats::default() });
+    assert_eq!(orphan_monitor.stats().await.unwrap(), Stats { published: 10, completed: 10, ..Stats::default() });
 }
 
 async fn a_listing_shows_each_message_in_the_order_of_delivery(site: Site) {
@@ -135,4 +139,45 @@ async fn an_interrupted_destroy_is_finished_by_the_next(site: Site) {
     assert!(rig.queue().destroy().await.unwrap_err().to_string().contains("destroy it again"));
     assert!(!site.queue().await.destroy().await.unwrap());
     site.assert_has_no_queue().await;
+}
+
+async fn a_change_as_seen_spares_a_message_that_has_moved_since(site: Site) {
+    let queue = site.queue().await;
+    let id = queue.publish("x").await.unwrap().id();
+    let long_ago = SystemTime::UNIX_EPOCH;
+    let much_later = SystemTime::now() + Duration::from_secs(3600);
+
+    let in_another_state = queue.as_seen(State::Dead, much_later).delete(id).await.unwrap();
+    assert_eq!(in_another_state, Amended::Unchanged);
+    let before_it_was_ready = queue.as_seen(State::Ready, long_ago).delete(id).await.unwrap();
+    assert_eq!(before_it_was_ready, Amended::Unchanged);
+    let as_it_is = queue.as_seen(State::Ready, much_later).delete(id).await.unwrap();
+    assert_eq!(as_it_is, Amended::Done);
+}
+
+async fn a_serialized_message_has_the_members_of_a_listing(site: Site) {
+    let queue = site.queue().await;
+    let id = queue.publish([0xff]).title("report").await.unwrap().id();
+    let json = serde_json::to_value(queue.get(id).await.unwrap().unwrap()).unwrap();
+    assert_eq!(json["id"], id.to_string());
+    assert_eq!(json["state"], "ready");
+    assert_eq!(json["title"], "report");
+    assert_eq!(json["payload_base64"], "/w==");
+}
+
+/// A debug build copies a future on the stack several times, and a thread of Tokio's has only 2 MiB.
+#[tokio::test]
+async fn the_futures_of_common_calls_are_small() {
+    let queue = crate::Client::connect("memory://").await.unwrap().raw_queue("q").unwrap();
+    let sizes = [
+        ("poll", size_of_val(&queue.poll())),
+        ("poll_timeout", size_of_val(&queue.poll_timeout(Duration::ZERO))),
+        ("subscribe", size_of_val(&queue.subscribe())),
+        ("stats", size_of_val(&queue.stats())),
+        ("destroy", size_of_val(&queue.destroy())),
+        ("run_until_empty", size_of_val(&queue.client.worker().run_until_empty())),
+    ];
+    for (call, bytes) in sizes {
+        assert!(bytes <= 16 << 10, "the future of {call} takes {bytes} bytes");
+    }
 }

@@ -8,8 +8,8 @@ use futures::future::join_all;
 
 use super::common::{eventually, soon};
 use super::site::{Site, close, drain, info, next, number, seconds, text};
+use crate::base::MutexExt;
 use crate::store::Op;
-use crate::sync::Lock;
 use crate::{Amended, Job, MessageId, Queue, Raw, State, StreamExt};
 
 on_every_store!(

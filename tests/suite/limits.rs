@@ -8,8 +8,8 @@ use tokio::time::sleep;
 use super::common::{PATIENCE, eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, drain, next, number, publish_numbers, seconds, text};
+use crate::base::MutexExt;
 use crate::store::Space;
-use crate::sync::Lock;
 use crate::{Amended, ErrorKind, Settings, State, Unique};
 
 on_every_store!(

@@ -5,8 +5,9 @@ use std::collections::BTreeSet;
 use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Site, close, counts, drain, next, publish_numbers, text};
+use crate::schema::layout;
 use crate::store::Op;
-use crate::{Amended, ErrorKind, Queue, Raw, Result, State, layout};
+use crate::{Amended, ErrorKind, Queue, Raw, Result, State};
 
 on_every_store!(
     a_lost_reply_to_any_write_changes_nothing,

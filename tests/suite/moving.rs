@@ -5,8 +5,8 @@ use serde_json::json;
 
 use super::faulty::Fault;
 use super::site::{Kind, Site, close, drain, info, publish_numbers, seconds};
+use crate::schema::{QueueId, Uid};
 use crate::store::Op;
-use crate::token::{Generation, Uid};
 use crate::{ErrorKind, Imported, MAX_PAYLOAD_BYTES, Queue, Raw, Result, State, Unique};
 
 on_every_store!(
@@ -249,7 +249,7 @@ async fn an_unfinished_import_of_the_first_release_is_taken_up(site: Site) {
     let queue = rig.queue();
     import(&queue, &lines_of(&["other"])).await.unwrap();
     let uid = Uid::digest(&[&[0; 16], lines[0].as_bytes()].concat());
-    let path = queue.find_or_create().await.unwrap().imports().join(&format!("{}-{uid}", Generation::of(uid)));
+    let path = queue.find_or_create().await.unwrap().imports().join(&format!("{}-{uid}", QueueId::of(uid)));
     // Format 1, and a field 1 of ten bytes.
     let data = [vec![1, 0x0a, 10], Uid::pack([uid])].concat().into();
     rig.faults.inner.commit(&[Op::Create { path, data }]).await.unwrap();

@@ -10,7 +10,7 @@ use tracing_subscriber::registry::LookupSpan;
 
 use super::common::soon;
 use super::site::{Site, counts, drain, info, number, publish_numbers, seconds};
-use crate::sync::Lock;
+use crate::base::MutexExt;
 use crate::{Amended, Client, ErrorKind, Job, MessageId, Propagator, Raw, Result, State};
 
 on_every_store!(

@@ -4,20 +4,19 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
+use crate::base::env::System;
+use crate::base::{format_duration, parse_duration};
 use crate::config::Config;
-use crate::duration::{format_duration, parse_duration};
-use crate::env::System;
-use crate::layout::{Log, Place};
-use crate::message::portable::Line;
+use crate::counts::{LaneCounts, add_to_totals};
+use crate::message::portable::ExportLine;
 use crate::message::transition::{self, Grip, Occasion, Verdict};
-use crate::message::{Label, Lock, Pointer, Record, RunLock, Schedule, Slot, Stored, Tally, TallyRecord, fields};
-use crate::name::Name;
-use crate::owner::OwnerRecord;
-use crate::owner::ledger::{Ledger, add_to_totals};
-use crate::rules::Rules;
+use crate::message::{
+    Address, Label, LockRecord, MessageRecord, Pointer, RunLock, Schedule, Stored, Tally, TallyRecord, fields,
+};
+use crate::schema::layout::{Log, Place};
+use crate::schema::{Name, OwnerId, OwnerRecord, QueueControl, QueueId, Uid, codec};
 use crate::store::{Node, Path};
-use crate::token::{Generation, OwnerId, Uid};
-use crate::{MessageId, Rate, codec};
+use crate::{MessageId, Rate};
 
 /// Panics if a parser does, or if what it accepts does not read back the same.
 pub fn parse_as_everything(data: &[u8]) {
@@ -49,8 +48,8 @@ fn parse_text(text: &str) {
     let _ = OwnerId::parse_alive(text);
     parse_times(text);
     let id = MessageId { origin: Place { log: Log::Dead, bucket: 0 }, uid: Uid::new(0_u8) };
-    if let Ok(Line::Message(message)) = Line::parse(text.as_bytes(), id, 0) {
-        transition::restore(Generation(0), &message, u16::MAX, false, 0);
+    if let Ok(ExportLine::Message(message)) = ExportLine::parse(text.as_bytes(), id, 0) {
+        transition::restore(QueueId(0), None, &message, u16::MAX, false, 0);
     }
 }
 
@@ -74,22 +73,25 @@ fn parse_times(text: &str) {
 }
 
 fn parse_record(path: &Path, node: &Node) {
-    let bucket = Arc::new(Generation(0).bucket(Place { log: Log::Dead, bucket: 0 }));
-    if let Ok(message) = Stored::decode(Slot::labelled(&bucket, "", Label::new(Uid::new(0_u8))), node) {
+    let bucket = Arc::new(QueueId(0).bucket(Place { log: Log::Dead, bucket: 0 }));
+    if let Ok(message) = Stored::decode(Address::labelled(&bucket, "", Label::new(Uid::new(0_u8))), node) {
         let again = Node { data: codec::encode(&message.record), ..node.clone() };
-        assert_eq!(codec::decode::<Record>(path, &again).unwrap(), message.record);
+        assert_eq!(codec::decode::<MessageRecord>(path, &again).unwrap(), message.record);
         move_every_way(&message, node);
     }
-    let _ = (crate::message::parents::decode(path, Some(node)), codec::decode::<crate::message::Note>(path, node));
+    let _ = (
+        crate::message::parents::decode(path, Some(node)),
+        codec::decode::<crate::message::FinishedEvents>(path, node),
+    );
     let _ = codec::decode(path, node).and_then(Schedule::checked);
-    if let Ok(rules) = Rules::decode(Generation(1), node) {
-        let again = Rules::decode(Generation(1), &Node { data: rules.encode(), ..node.clone() }).unwrap();
-        assert_eq!((again.settings, again.notices), (rules.settings.clone(), rules.notices));
-        let settings = rules.settings;
+    if let Ok(control) = QueueControl::decode(QueueId(1), node) {
+        let again = QueueControl::decode(QueueId(1), &Node { data: control.encode(), ..node.clone() }).unwrap();
+        assert_eq!((again.settings, again.notices), (control.settings.clone(), control.notices));
+        let settings = control.settings;
         assert!(settings.backoff(u32::MAX, 999) >= settings.min_backoff);
     }
-    if let Ok((_, mut ledger)) = Ledger::decode(path, node) {
-        ledger.merge(&ledger.clone());
+    if let Ok((_, mut lane_counts)) = LaneCounts::decode(path, node) {
+        lane_counts.merge(&lane_counts.clone());
     }
     if let Ok(tally) = codec::decode::<TallyRecord>(path, node).map(Tally::from) {
         let _ = (tally.total(), add_to_totals(path.clone(), node, tally));
@@ -103,7 +105,7 @@ fn parse_record(path: &Path, node: &Node) {
 fn move_every_way(message: &Stored, node: &Node) {
     let _ = (message.id(), message.payload(None), fields::merge(&message.record.fields, Default::default()));
     let _ = (transition::delete(message), transition::retry(message, 0), transition::promote(message, &[], node, 0));
-    let _ = (transition::crash(message, &Lock::default()), transition::merge(message, "{}".into()));
+    let _ = (transition::crash(message, &LockRecord::default()), transition::merge(message, "{}".into()));
     let fail = Verdict::Fail { error: "error".into(), backoff: None };
     for verdict in [Verdict::Complete { result: None }, fail] {
         let occasion = Occasion {

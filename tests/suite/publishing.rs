@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::common::{eventually, soon};
 use super::site::{BUCKET_SIZE, Site, close, counts, drain, publish_numbers, text};
+use crate::schema::layout;
 use crate::store::Freshness;
-use crate::{ErrorKind, MAX_PAYLOAD_BYTES, layout};
+use crate::{ErrorKind, MAX_PAYLOAD_BYTES};
 
 on_every_store!(
     payloads_arrive_byte_for_byte,
@@ -170,8 +171,8 @@ async fn a_publish_that_times_out_unsent_is_never_stored(site: Site) {
 }
 
 async fn publishes_keep_their_order_across_being_fenced(site: Site) {
-    let (rig, observer) = (site.rig("session_timeout=2s&orphan_grace=0s").await, site.queue().await);
-    let (queue, subscription) = (rig.queue(), observer.subscribe().await.unwrap());
+    let (rig, orphan_monitor) = (site.rig("session_timeout=2s&orphan_grace=0s").await, site.queue().await);
+    let (queue, subscription) = (rig.queue(), orphan_monitor.subscribe().await.unwrap());
     publish_numbers(&queue, 0..1).await;
     rig.cut();
     eventually("it is recovered", async || site.children(&layout::owners()).await.len() == 1).await;
@@ -189,7 +190,7 @@ async fn publishes_keep_their_order_across_being_fenced(site: Site) {
     static CALLS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
     join_all(calls).await;
     subscription.unsubscribe().await.unwrap();
-    assert!(drain(&observer).await.iter().map(|text| text.parse::<usize>().unwrap()).is_sorted());
+    assert!(drain(&orphan_monitor).await.iter().map(|text| text.parse::<usize>().unwrap()).is_sorted());
 }
 
 async fn closing_in_an_outage_fails_what_is_waiting(site: Site) {
@@ -231,14 +232,14 @@ async fn counts_survive_more_queues_than_a_lane_holds(site: Site) {
 
 async fn order_holds_across_bucket_number_two_to_the_31(site: Site) {
     let queue = site.queue().await;
-    let generation = queue.find_or_create().await.unwrap();
+    let queue_id = queue.find_or_create().await.unwrap();
     let log = layout::Log::Ready(Default::default());
-    let mut tail = crate::log::Tail::open(&*site.store, generation, log).await.unwrap().unwrap();
+    let mut tail = crate::log::Tail::open(&*site.store, queue_id, log).await.unwrap().unwrap();
     tail.bucket.place.bucket = (1 << 31) - 3;
     site.store.commit(&tail.roll().0).await.unwrap();
 
     publish_numbers(&queue, 0..80).await;
-    let last = generation.bucket(layout::Place { log, bucket: (1 << 31) + 2 }).messages;
+    let last = queue_id.bucket(layout::Place { log, bucket: (1 << 31) + 2 }).messages;
     assert_eq!(site.store.list(&last, Freshness::Latest).await.unwrap().len(), 16);
     assert!(drain(&queue).await.into_iter().eq((0..80).map(|number| number.to_string())));
 }

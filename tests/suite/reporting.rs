@@ -9,7 +9,7 @@ use tracing_subscriber::layer::{Context, Layer, SubscriberExt};
 
 use super::common::eventually;
 use super::site::{Kind, Site, next, text};
-use crate::sync::Lock;
+use crate::base::MutexExt;
 use crate::{Client, ErrorKind, Space};
 
 #[derive(Clone, Default)]

@@ -7,8 +7,8 @@ use futures::FutureExt;
 
 use super::site::{Kind, Rig, Site, close, counts, drain, next};
 use crate::ErrorKind;
+use crate::base::MutexExt;
 use crate::store::memory::MemoryServer;
-use crate::sync::Lock;
 
 /// Returns the function that restores the backup, and breaks a client's connection as a restart of the servers would.
 fn back_up(site: &Site) -> impl FnOnce(&Rig) + use<> {

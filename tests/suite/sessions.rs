@@ -2,7 +2,8 @@
 
 use std::future::pending;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use futures::FutureExt;
 use tokio::sync::mpsc;
@@ -12,8 +13,9 @@ use tokio_util::sync::CancellationToken;
 use super::common::{eventually, soon};
 use super::faulty::Fault;
 use super::site::{Kind, Site, close, counts, drain, next, number, publish_numbers, seconds};
+use crate::schema::layout;
 use crate::store::Op;
-use crate::{ErrorKind, Job, Raw, StreamExt, layout};
+use crate::{ErrorKind, Job, Raw, StreamExt};
 
 on_every_store!(
     a_job_that_outlasts_ten_timeouts_and_graces_starts_once,
@@ -175,13 +177,13 @@ async fn polls_alone_recover_a_dead_owner_after_its_grace(site: Site) {
 async fn an_observer_that_was_cut_off_too_starts_its_wait_afresh(site: Site) {
     publish_numbers(&site.queue().await, 0..1).await;
     die_holding(&site, "orphan_grace=6s", 1).await;
-    let observer = site.rig("").await;
-    let mut waiting = observer.queue().subscribe().await.unwrap();
+    let orphan_monitor = site.rig("").await;
+    let mut waiting = orphan_monitor.queue().subscribe().await.unwrap();
     eventually("the wait has begun", async || !site.nodes("owners", 3).await.is_empty()).await;
     assert!(timeout(seconds(1), waiting.next()).await.is_err());
-    observer.cut();
+    orphan_monitor.cut();
     sleep(seconds(6)).await;
-    observer.heal();
+    orphan_monitor.heal();
     let back = Instant::now();
     drop(next(&mut waiting).await);
     assert!(back.elapsed() >= seconds(6));

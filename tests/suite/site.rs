@@ -8,13 +8,13 @@ use tokio_util::task::AbortOnDropHandle;
 use super::common::proxy::{Mode, Proxy};
 use super::common::{fresh_root, hosts, soon};
 use super::faulty::Faulty;
+use crate::base::MutexExt;
+use crate::base::env::Env;
 use crate::config::Config;
 use crate::context::Context;
-use crate::env::Env;
-use crate::layout;
+use crate::schema::layout;
 use crate::store::memory::{Memory, MemoryServer};
 use crate::store::{self, Freshness, Path, Store};
-use crate::sync::Lock;
 use crate::{Client, Delivery, Error, Queue, Raw, StreamExt, Subscription};
 
 /// Small, so that every test crosses bucket boundaries.

@@ -173,7 +173,7 @@ async fn one_of_racing_conditional_writers_wins(site: Site) {
     let rigs = join_all((0..6).map(|_| site.rig(""))).await;
     let ops = [update("prize", "mine", &node)];
     let outcomes = join_all(rigs.iter().map(|rig| rig.faults.inner.try_commit(&ops))).await;
-    assert_eq!(outcomes.into_iter().filter(|outcome| *outcome.as_ref().unwrap()).count(), 1);
+    assert_eq!(outcomes.into_iter().filter(|outcome| outcome.as_ref().unwrap().is_committed()).count(), 1);
 }
 
 async fn watches_fire_for_their_target(site: Site) {
@@ -235,13 +235,26 @@ async fn roots_do_not_see_each_other(site: Site) {
 }
 
 /// The publishing lane would otherwise lose every second transaction.
+/// A store that predicts versions gets all eight updates at once. Any other store gets them one by one, as a lane sends them.
 async fn pipelined_transactions_commit_in_order(site: Site) {
+    const UPDATES: usize = 8;
     let (store, path) = (&site.store, Path::root().join("node"));
     store.create_root().await.unwrap();
-    let first = store.commit(&[Op::create_dir(path.clone())]).await.unwrap().created;
-    let versions = std::iter::successors(Some(first), |&version| store.next_version(version)).take(8);
-    let update = async |version| {
-        store.commit(&[Op::Update { path: path.clone(), data: "".into(), version: Some(version) }]).await
-    };
-    futures::future::try_join_all(versions.map(update)).await.unwrap();
+    let mut version = store.commit(&[Op::create_dir(path.clone())]).await.unwrap().created;
+    let mut commits = Vec::new();
+    while commits.len() < UPDATES {
+        let versions = std::iter::successors(Some(version), |&version| store.next_version(version));
+        let update = async |(number, version): (usize, _)| {
+            store
+                .commit(&[Op::Update { path: path.clone(), data: number.to_string().into(), version: Some(version) }])
+                .await
+        };
+        let committed =
+            futures::future::try_join_all((commits.len()..UPDATES).zip(versions).map(update)).await.unwrap();
+        commits.extend(committed.iter().map(|committed| committed.number));
+        let node = store.read(&path, Freshness::Latest).await.unwrap().unwrap();
+        assert_eq!(node.data, (commits.len() - 1).to_string());
+        version = node.version;
+    }
+    assert!(commits.is_sorted_by(|earlier, later| earlier < later), "{commits:?}");
 }

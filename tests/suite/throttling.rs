@@ -1,6 +1,7 @@
 //! Fleet-wide limits.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,7 +10,7 @@ use tokio::time::{Instant, sleep};
 
 use super::common::soon;
 use super::site::{Kind, Site, counts, next, publish_numbers};
-use crate::sync::Lock;
+use crate::base::MutexExt;
 use crate::{Job, Queue, Rate, Raw};
 
 on_every_store!(

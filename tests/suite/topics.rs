@@ -33,6 +33,7 @@ async fn a_publish_reaches_the_queues_that_are_bound_just_then(site: Site) {
     for (outcome, payload) in one_by_one.into_iter().chain(together).zip(&numbers).step_by(9) {
         assert_eq!(text(&info(&a, outcome.unwrap()["a"].id()).await.payload), *payload);
     }
+    assert!(rig.faults.sprung.is_cancelled(), "no reply was lost");
     assert!(drain(&a).await[1..] == numbers && drain(&b).await[1..] == numbers);
 
     assert!(a.destroy().await.unwrap());

@@ -6,7 +6,7 @@ use tokio_util::sync::CancellationToken;
 use super::common::soon;
 use super::faulty::Fault;
 use super::site::{Kind, Rig, Site, counts, drain, info, number, publish_numbers, text};
-use crate::layout::key_guard;
+use crate::schema::layout::key_guard;
 use crate::store::{Op, Path};
 use crate::{Client, ErrorKind, Failure, Job, Raw, Result, Transaction, Unique};
 

@@ -1,7 +1,8 @@
 //! Running handlers.
 
 use std::future::pending;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -12,7 +13,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::common::{eventually, soon};
 use super::site::{Site, close, counts, number, publish_numbers, seconds, text};
-use crate::sync::Lock;
+use crate::base::MutexExt;
 use crate::{ErrorKind, Failure, Job, Queue, Raw, Worker};
 
 on_every_store!(

@@ -1,58 +1,28 @@
 //! The `coordq` command. It uses only the library's public API.
 
-mod adopt;
-mod amend;
-mod bench;
-mod bulk;
-mod config;
-mod consent;
-mod cron;
-mod digests;
-mod doctor;
+mod commands;
 mod exec;
-mod existing;
-mod exit;
-mod export;
-mod filters;
-mod get;
 mod help;
-mod import;
-mod lines;
-mod log;
-mod ls;
-mod maybe;
-mod message;
-mod options;
-mod outcomes;
+mod input;
 mod output;
-mod parse;
-mod poll;
-mod progress;
-mod publish;
-mod publishing;
-mod remove;
-mod shutdown;
-mod signal;
-mod stats;
-mod subscribe;
-mod telemetry;
-mod text;
-mod topic;
-mod trace;
-mod transact;
+mod process;
 mod web;
-mod work;
-mod workers;
 
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use coordq::Client;
 
-use crate::exit::{Code, Exit, Result};
-use crate::log::Manner;
-use crate::output::Output;
-use crate::shutdown::{Limits, Shutdown};
+use crate::commands::{
+    amend, bench, bulk, config, cron, digests, doctor, export, get, import, ls, poll, publish, remove, stats,
+    subscribe, topic, transact, work, workers,
+};
+use crate::exec::trace;
+use crate::output::exit::{Code, Exit, Result};
+use crate::output::log::Manner;
+use crate::output::stdout::Output;
+use crate::output::{log, text};
+use crate::process::shutdown::{Limits, Shutdown};
 
 /// A work queue on ZooKeeper or etcd.
 #[derive(Parser)]

@@ -1,10 +1,12 @@
 //! Changes to messages that nobody is running.
 
-use super::{Grip, discard, guard, log_by_time, pass_turn, put, take};
-use crate::codec;
-use crate::layout::Log;
+use super::parts::{Grip, discard, guard, log_by_time, pass_turn, put, remove, take};
+use crate::message::change::Change;
+use crate::message::record::{MessageRecord, Pointer};
+use crate::message::stored::Stored;
 use crate::message::tombstone::{Loss, Tombstone};
-use crate::message::{Change, Pointer, Record, Stored};
+use crate::schema::codec;
+use crate::schema::layout::Log;
 use crate::store::{Node, Op};
 
 pub(crate) fn delete(message: &Stored) -> Change {
@@ -12,18 +14,18 @@ pub(crate) fn delete(message: &Stored) -> Change {
     discard(&mut change, message);
     let loss =
         if message.log() == Log::Completed { message.result().map(|_| Loss::Result) } else { Some(Loss::Message) };
-    change.tombstone = loss.map(|loss| Box::new(Tombstone { id: message.id(), loss }));
+    change.signals.tombstones.extend(loss.map(|loss| Tombstone { id: message.id(), loss }));
     change
 }
 
-fn relocate(message: &Stored, log: Log, record: Record, now_ms: u64) -> Change {
+fn relocate(message: &Stored, log: Log, record: MessageRecord, now_ms: u64) -> Change {
     let mut change = take(message, Grip::None);
     put(&mut change, message, log, record, now_ms);
     change
 }
 
-fn rewrite(message: &Stored, record: &Record) -> Change {
-    let (mut change, path) = (guard(message), message.slot.path.clone());
+fn rewrite(message: &Stored, record: &MessageRecord) -> Change {
+    let (mut change, path) = (guard(message), message.address.path.clone());
     change.ops.push(Op::Update { path, data: codec::encode(record), version: Some(message.version) });
     change.tally.note(message.log(), -1, &message.record);
     change.tally.note(message.log(), 1, record);
@@ -34,7 +36,7 @@ fn rewrite(message: &Stored, record: &Record) -> Change {
 pub(crate) fn hold(message: &Stored, now_ms: u64) -> Option<Change> {
     let (record, is_held) = (message.record.clone(), message.record.next_log().unwrap_or(message.log()) == Log::Held);
     (!is_held && !message.has_ended()).then(|| match message.log() {
-        Log::Waiting => rewrite(message, &Record { bound_for: Some(Log::Held.to_string()), ..record }),
+        Log::Waiting => rewrite(message, &record.bound_for(Some(Log::Held))),
         _ => relocate(message, Log::Held, record, now_ms),
     })
 }
@@ -42,7 +44,7 @@ pub(crate) fn hold(message: &Stored, now_ms: u64) -> Option<Change> {
 pub(crate) fn unhold(message: &Stored, now_ms: u64) -> Option<Change> {
     let mut record = message.record.clone();
     if record.next_log() == Some(Log::Held) {
-        return Some(rewrite(message, &Record { bound_for: None, ..record }));
+        return Some(rewrite(message, &record.bound_for(None)));
     }
     (message.log() == Log::Held).then(|| relocate(message, log_by_time(&mut record, now_ms), record, now_ms))
 }
@@ -51,7 +53,7 @@ pub(crate) fn unhold(message: &Stored, now_ms: u64) -> Option<Change> {
 pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
     let (ready, mut record) = (
         Log::Ready(message.record.priority()),
-        Record { due_at_ms: None, is_cancelled: false, ..message.record.clone() },
+        MessageRecord { due_at_ms: None, is_cancelled: false, ..message.record.clone() },
     );
     if message.log() != Log::Dead {
         return message.log().is_timed().then(|| relocate(message, ready, record, now_ms));
@@ -67,13 +69,13 @@ pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
 
 /// Sets its fields, where it is.
 pub(crate) fn merge(message: &Stored, fields: String) -> Change {
-    rewrite(message, &Record { fields, ..message.record.clone() })
+    rewrite(message, &MessageRecord { fields, ..message.record.clone() })
 }
 
 /// Lets the key of a dead message move on without it.
 pub(crate) fn free_key(message: &Stored) -> Option<Change> {
     message.record.turn.map(|_| {
-        let mut change = rewrite(message, &Record { turn: None, ..message.record.clone() });
+        let mut change = rewrite(message, &MessageRecord { turn: None, ..message.record.clone() });
         pass_turn(&mut change, message);
         change
     })
@@ -81,29 +83,28 @@ pub(crate) fn free_key(message: &Stored) -> Option<Change> {
 
 /// The same for a dead message that has since expired. It is appended again, so that its name no longer calls for this.
 pub(crate) fn unblock_expired(message: &Stored, now_ms: u64) -> Change {
-    let mut change = relocate(message, Log::Dead, Record { turn: None, ..message.record.clone() }, now_ms);
+    let mut change = relocate(message, Log::Dead, MessageRecord { turn: None, ..message.record.clone() }, now_ms);
     pass_turn(&mut change, message);
     change
 }
 
 /// Ends a message's wait: it has `turn` on its key, or else its parents have ended. The caller guards the waiting log.
 pub(crate) fn admit(message: &Stored, turn: Option<u64>, now_ms: u64) -> Change {
-    let mut record = Record { turn, ..message.record.clone() };
+    let mut record = MessageRecord { turn, ..message.record.clone() };
     let log = record.next_log().unwrap_or_else(|| log_by_time(&mut record, now_ms));
     end_wait(message, log, record, now_ms)
 }
 
 /// Like [`admit`], for a message that must not run. It gets no turn, and once retried it waits for no parent.
 pub(crate) fn bury_waiting(message: &Stored, reason: &str, host: &str, now_ms: u64) -> Change {
-    let mut record = Record { due_at_ms: None, ended_at_ms: Some(now_ms), ..message.record.clone() };
+    let mut record = MessageRecord { due_at_ms: None, ended_at_ms: Some(now_ms), ..message.record.clone() };
     record.add_error(now_ms, host, reason);
     end_wait(message, Log::Dead, record, now_ms)
 }
 
-fn end_wait(message: &Stored, log: Log, mut record: Record, now_ms: u64) -> Change {
+fn end_wait(message: &Stored, log: Log, mut record: MessageRecord, now_ms: u64) -> Change {
     let mut change = Change::new(message.queue());
-    change.ops.push(Op::DeleteOwned { path: message.slot.path.clone() });
-    change.tally.note(Log::Waiting, -1, &message.record);
+    remove(&mut change, message, Op::DeleteOwned { path: message.address.path.clone() });
     record.dependency.iter_mut().for_each(|dependency| dependency.is_met = true);
     put(&mut change, message, log, record, now_ms);
     change
@@ -113,12 +114,11 @@ fn end_wait(message: &Stored, log: Log, mut record: Record, now_ms: u64) -> Chan
 /// them. Every other change to a message there touches it, so this one condition stands for one on each.
 pub(crate) fn promote(first: &Stored, more: &[Stored], bucket: &Node, now_ms: u64) -> Change {
     let mut change = Change::new(first.queue());
-    let path = first.slot.bucket.messages.clone();
+    let path = first.address.bucket.messages.clone();
     change.ops.push(Op::Update { path, data: bucket.data.clone(), version: Some(bucket.version) });
     for message in std::iter::once(first).chain(more) {
-        change.ops.push(Op::DeleteOwned { path: message.slot.path.clone() });
-        change.tally.note(message.log(), -1, &message.record);
-        let record = Record { due_at_ms: None, ..message.record.clone() };
+        remove(&mut change, message, Op::DeleteOwned { path: message.address.path.clone() });
+        let record = MessageRecord { due_at_ms: None, ..message.record.clone() };
         put(&mut change, message, Log::Ready(record.priority()), record, now_ms);
     }
     change

@@ -1,63 +1,60 @@
 //! Taking and giving up locks. The message stays where it is.
 
-use crate::codec;
-use crate::message::{Change, Lock, Record, Row, RunLock, Slot, Stored};
+use super::parts::unlock;
+use crate::message::change::Change;
+use crate::message::record::{LockRecord, MessageRecord, RunLock};
+use crate::message::stored::{Address, Stored};
+use crate::message::tally::Row;
+use crate::schema::{QueueId, codec};
 use crate::store::Op;
-use crate::token::Generation;
 
 /// From this many crashes on, every release says in the lock when the message starts.
 const CRASHES_TO_NOTE_START: u32 = 2;
 
 /// Locks all of `slots` or none. The listing may be stale, and etcd takes few conditions at once.
 /// So this checks the first, the likeliest to be gone, and the caller proves the rest by reading them after.
-pub(crate) fn claim(queue: Generation, slots: &[Slot], lock: &Lock) -> Change {
+pub(crate) fn claim(queue: QueueId, addresses: &[Address], lock: &LockRecord) -> Change {
     let (mut change, lock) = (Change::new(queue), codec::encode(lock));
-    change.ops.extend(slots.first().map(|first| Op::exists(first.path.clone())));
-    let runs = slots.chunk_by(|a, b| b.label.follows(&a.label));
+    change.ops.extend(addresses.first().map(|first| Op::exists(first.path.clone())));
+    let runs = addresses.chunk_by(|a, b| b.label.follows(&a.label));
     change
         .ops
-        .extend(runs.map(|run| Op::CreateRun { paths: run.iter().map(Slot::lock).collect(), data: lock.clone() }));
-    for (slot, path) in slots.iter().filter_map(|slot| Some((slot, slot.run_lock()?))) {
-        let holder = RunLock { place: slot.bucket.place.to_string(), name: slot.name().to_owned() };
-        change.ops.push(Op::Create { path, data: codec::encode(&holder) });
+        .extend(runs.map(|run| Op::CreateRun { paths: run.iter().map(Address::lock).collect(), data: lock.clone() }));
+    for (address, path) in addresses.iter().filter_map(|address| Some((address, address.run_lock()?))) {
+        change
+            .ops
+            .push(Op::Create { path, data: codec::encode(&RunLock::held_by(address.bucket.place, address.name())) });
     }
-    change.tally.add(Row::Locks, slots.len() as i64);
+    change.tally.add(Row::Locks, addresses.len() as i64);
     change
 }
 
-/// Gives up the lock of a message that is leaving, or turned out to be gone. Its equals may then run.
-pub(crate) fn unlock(slot: &Slot) -> Change {
-    let mut change = Change::new(slot.bucket.queue);
-    change.ops.reserve_exact(2);
-    change.ops.extend([Some(slot.lock()), slot.run_lock()].into_iter().flatten().map(|path| Op::DeleteOwned { path }));
-    change.tally.add(Row::Locks, -1);
-    change.wakes = slot.label.exclusive.is_some();
+/// Makes the message ready again, in its old place.
+pub(crate) fn release(address: &Address) -> Change {
+    let mut change = unlock(address);
+    change.signals.wakes = true;
     change
-}
-
-pub(crate) fn release(slot: &Slot) -> Change {
-    Change { wakes: true, ..unlock(slot) }
 }
 
 /// Releases a message whose owner died. It keeps its place.
-pub(crate) fn crash(message: &Stored, lock: &Lock) -> Change {
-    let mut change = release(&message.slot);
+pub(crate) fn crash(message: &Stored, lock: &LockRecord) -> Change {
+    let mut change = release(&message.address);
     if !(message.record.crashes >= CRASHES_TO_NOTE_START && lock.is_waiting_if_suspect) {
-        let mut record = Record { crashes: message.record.crashes.saturating_add(1), ..message.record.clone() };
-        if lock.shows_start_of(message) {
+        let mut record = MessageRecord { crashes: message.record.crashes.saturating_add(1), ..message.record.clone() };
+        if lock.shows_start_of(&message.record) {
             (record.crashes_running, record.has_crashed_alone) =
                 (record.crashes_running.saturating_add(1), lock.is_alone);
         }
-        let path = message.slot.path.clone();
+        let path = message.address.path.clone();
         change.ops.push(Op::Update { path, data: codec::encode(&record), version: Some(message.version) });
     }
     change
 }
 
 /// For the lock's owner, to say that the message has started and how far it has come.
-pub(crate) fn rewrite_lock(message: &Stored, lock: &Lock) -> Change {
+pub(crate) fn rewrite_lock(message: &Stored, lock: &LockRecord) -> Change {
     let mut change = Change::new(message.queue());
-    change.ops.push(Op::WriteOwned { path: message.slot.lock(), data: codec::encode(lock), is_new: false });
+    change.ops.push(Op::WriteOwned { path: message.address.lock(), data: codec::encode(lock), is_new: false });
     change
 }
 
@@ -68,7 +65,7 @@ pub(crate) fn free_digest(message: &mut Stored) -> Option<Change> {
     let (mut change, before) = (Change::new(message.queue()), message.record.clone());
     message.record.unique = None;
     change.tally.note_rewrite(&before, &message.record);
-    let (path, data) = (message.slot.path.clone(), codec::encode(&message.record));
+    let (path, data) = (message.address.path.clone(), codec::encode(&message.record));
     change.ops.extend([Op::DeleteOwned { path: digest }, Op::WriteOwned { path, data, is_new: false }]);
     Some(change)
 }

@@ -2,16 +2,22 @@
 
 use bytes::Bytes;
 
-use super::{delete, enter, log_by_time};
-use crate::codec;
-use crate::env::ms_after;
-use crate::layout::{Log, Place};
+use super::amending::delete;
+use super::parts::{enter, log_by_time};
+use crate::base::env::ms_after;
+use crate::message::change::Change;
+use crate::message::draft::{Draft, Unique};
+use crate::message::id::MessageId;
 use crate::message::kinds::hash_of;
+use crate::message::label::Label;
+use crate::message::parents;
 use crate::message::portable::Portable;
-use crate::message::{Change, Draft, Label, MessageId, Pointer, Record, Row, Stored, Unique, Uniqueness, parents};
-use crate::name::Priority;
+use crate::message::record::{MessageRecord, Pointer, Uniqueness};
+use crate::message::stored::Stored;
+use crate::message::tally::Row;
+use crate::schema::layout::{Log, Place};
+use crate::schema::{Digest, Priority, QueueId, Serial, Uid, codec};
 use crate::store::{Op, Version};
-use crate::token::{Digest, Generation, Serial, Uid};
 
 /// A digest that a new message takes over, because it has expired or because its message is replaced.
 pub(crate) struct Supersedes {
@@ -26,18 +32,18 @@ pub(crate) struct Supersedes {
 /// Conflicts on the digest if the message is unique and an equal has that. Also returns its id, in which the
 /// bucket is 0 until the commit says which.
 pub(crate) fn publish(
-    queue: Generation,
+    queue: QueueId,
     draft: &Draft,
     serial: Serial,
     now_ms: u64,
     old: Option<&Supersedes>,
 ) -> (Change, MessageId) {
     let (options, uniqueness) = (&*draft.options, draft.uniqueness());
-    let past = Record {
+    let past = MessageRecord {
         published_at_ms: now_ms,
         due_at_ms: options.due.map(|due| due.ms(now_ms)),
         expires_at_ms: options.expires.map(|expiry| expiry.ms(now_ms)),
-        ..Record::default()
+        ..MessageRecord::default()
     };
     let mut record = record_of(draft, uniqueness, past);
     let log = if options.is_held { Log::Held } else { log_by_time(&mut record, now_ms) };
@@ -70,16 +76,18 @@ pub(crate) fn publish(
 /// Stores a message as it was exported. It has left the place that its id names, so it has an index node, which the caller
 /// must know to be free. `salt` keeps it from having a name that it had in this queue before.
 ///
-/// If it `is_large`, also returns a change that writes its body ahead.
+/// `source` is the queue that the message was exported from. If the message `is_large`, this also returns a change that writes its body ahead.
 pub(crate) fn restore(
-    queue: Generation,
+    queue: QueueId,
+    source: Option<QueueId>,
     message: &Portable,
     salt: u16,
     is_large: bool,
     now_ms: u64,
 ) -> (Change, Option<Change>) {
     let (Portable { id, log, draft, past, result, .. }, mut change) = (message, Change::new(queue));
-    let past = Record { origin: Some(id.origin.to_string()), moved_at_ms: Some(now_ms), ..past.clone() };
+    let mut past = MessageRecord { moved_at_ms: Some(now_ms), ..past.clone() };
+    past.set_origin(id.origin);
     let (record, label) = (record_of(draft, message.uniqueness(), past), label_of(draft, id.uid, message.uniqueness()));
     let data = codec::encode(&Pointer::to(MessageId { origin: Place { log: *log, bucket: 0 }, uid: id.uid }));
     let index = Op::WriteOwned { path: queue.index(id.uid), data, is_new: true };
@@ -94,31 +102,32 @@ pub(crate) fn restore(
     change.ops.extend(result.clone().map(|data| Op::WriteOwned { path: queue.result(id.uid), data, is_new: true }));
     change.ops.extend(dependency_parts(queue, draft, id.uid));
     (change.tally.published, change.tally.completed) = (1, (*log == Log::Completed).into());
+    change.tally.checked = source.is_some_and(|source| id.was_issued_by(source)).into();
     let Some(body) = body(queue, draft, &label) else { return (change, None) };
-    let ahead = is_large.then(|| Change { ops: vec![body.clone()], makes_dirs: true, ..Change::new(queue) });
+    let ahead = is_large.then(|| Change::of_ops(queue, [body.clone()]).making_dirs());
     change.ops.push(if is_large { Op::exists(body.path().clone()) } else { body });
     (change, ahead)
 }
 
 /// Stores a digest that lasts for a period.
-pub(crate) fn restore_digest(queue: Generation, digest: Digest, pointer: &Pointer) -> Change {
+pub(crate) fn restore_digest(queue: QueueId, digest: Digest, pointer: &Pointer) -> Change {
     let create = Op::Create { path: queue.digest(digest), data: codec::encode(pointer) };
-    let mut change = Change { ops: vec![create], makes_dirs: true, ..Change::new(queue) };
+    let mut change = Change::of_ops(queue, [create]).making_dirs();
     change.tally.add(Row::LastingDigests, 1);
     change
 }
 
 /// What a draft does not say comes from `past`.
-fn record_of(draft: &Draft, uniqueness: Option<(Unique, Digest)>, past: Record) -> Record {
+fn record_of(draft: &Draft, uniqueness: Option<(Unique, Digest)>, past: MessageRecord) -> MessageRecord {
     let (options, has_body) = (&*draft.options, draft.has_body());
     let tied = uniqueness.filter(|(unique, _)| matches!(unique, Unique::UntilStarted | Unique::UntilEnded));
-    Record {
+    MessageRecord {
         payload: if has_body { Bytes::new() } else { draft.payload.clone() },
         body_bytes: if has_body { draft.payload.len() as u32 } else { 0 },
         title: options.title.as_ref().map(|title| title.as_str().to_owned()),
         kind: options.kind.as_ref().map(|kind| kind.as_str().to_owned()),
         key: options.key.as_ref().map(|key| key.as_str().to_owned()),
-        dependency: parents::describe(options).map(|(dependency, _)| Box::new(dependency)),
+        dependency: parents::describe(&options.parents, options.losses).map(|(dependency, _)| Box::new(dependency)),
         priority_level: (options.priority != Priority::default()).then_some(options.priority.level().into()),
         headers: options.headers.clone(),
         max_attempts: options.max_attempts,
@@ -136,13 +145,18 @@ fn label_of(draft: &Draft, uid: Uid, uniqueness: Option<(Unique, Digest)>) -> La
     Label { kind, has_body, exclusive, ..Label::new(uid) }
 }
 
-fn body(queue: Generation, draft: &Draft, label: &Label) -> Option<Op> {
+fn body(queue: QueueId, draft: &Draft, label: &Label) -> Option<Op> {
     label.has_body.then(|| Op::WriteOwned { path: queue.body(label.uid), data: draft.payload.clone(), is_new: true })
 }
 
 /// The list of its parents, and the pins that keep their results.
-fn dependency_parts(queue: Generation, draft: &Draft, uid: Uid) -> Vec<Op> {
-    let Some((dependency, list)) = parents::describe(&draft.options) else { return Vec::new() };
-    let parts = dependency.pins(queue, uid).map(|pin| (pin, Bytes::new())).chain([(queue.parents(uid), list)]);
+fn dependency_parts(queue: QueueId, draft: &Draft, uid: Uid) -> Vec<Op> {
+    let Some((dependency, list)) = parents::describe(&draft.options.parents, draft.options.losses) else {
+        return Vec::new();
+    };
+    let parts = dependency
+        .result_refs(queue, uid)
+        .map(|result_ref| (result_ref, Bytes::new()))
+        .chain([(queue.parents(uid), list)]);
     parts.map(|(path, data)| Op::WriteOwned { path, data, is_new: true }).collect()
 }

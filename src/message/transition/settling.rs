@@ -5,18 +5,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use super::{Grip, discard, finish, pass_turn, put, take};
-use crate::env::{Env, ms_after};
-use crate::layout::Log;
-use crate::message::{Change, Record, RunRecord, Stored};
-use crate::settings::Settings;
+use super::claiming::release;
+use super::parts::{Grip, discard, finish, pass_turn, put, take};
+use crate::base::env::{Env, ms_after};
+use crate::message::change::Change;
+use crate::message::record::{MessageRecord, RunRecord};
+use crate::message::stored::Stored;
+use crate::schema::Settings;
+use crate::schema::layout::Log;
 use crate::store::Op;
 
-pub(crate) const KEPT_ERRORS: usize = 5;
 pub(crate) const EXPIRED: &str = "it expired before it could be started";
-const MAX_ERROR_BYTES: usize = 1024;
-const MAX_ERROR_BYTES_OVER_BUDGET: usize = 128;
-
+/// How a message is settled.
 #[derive(Clone, Debug)]
 pub(crate) enum Verdict {
     Complete {
@@ -44,8 +44,11 @@ pub(crate) enum Verdict {
     Snooze {
         delay: Duration,
     },
+    /// Makes a claimed message ready again, unchanged and in its old place.
+    Release,
 }
 
+/// The circumstances of a settle.
 pub(crate) struct Occasion<'a> {
     pub env: &'a dyn Env,
     pub settings: &'a Settings,
@@ -58,93 +61,123 @@ pub(crate) struct Occasion<'a> {
     pub is_over_budget: bool,
 }
 
-pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: Occasion<'_>) -> Change {
-    let mut change = take(message, grip);
-    let Occasion { env, settings, host, run, fields, is_over_budget } = occasion;
-    if let Verdict::Complete { result } = &verdict {
-        change.tally.completed = 1;
-        let has_news = result.is_some() || fields.is_some() || !message.record.fields.is_empty();
-        if !(has_news || settings.keep_completed || message.record.is_kept) {
-            discard(&mut change, message);
-            return change;
-        }
+impl Verdict {
+    pub(crate) fn spends_attempt(&self) -> bool {
+        matches!(self, Self::Fail { .. } | Self::Reject { .. })
     }
 
-    let now_ms = env.now_ms();
-    let mut record = Record { due_at_ms: None, ..message.record.clone() };
-    record.fields = fields.unwrap_or(record.fields);
-    if let Some((worker, started)) = run {
-        let started_at_ms = now_ms.saturating_sub(started.elapsed().as_millis() as u64);
-        let (host, worker) = (host.to_owned(), worker.to_owned());
-        record.last_run = Some(Box::new(RunRecord { host, worker, started_at_ms, ended_at_ms: now_ms }));
+    fn error(&self) -> Option<&str> {
+        match self {
+            Self::Fail { error, .. } | Self::Reject { error } => Some(error),
+            Self::Bury { reason } | Self::Cancel { reason } => Some(reason),
+            Self::Expire => Some(EXPIRED),
+            Self::Complete { .. } | Self::Snooze { .. } | Self::Release => None,
+        }
     }
-    record.attempts =
-        record.attempts.saturating_add(matches!(verdict, Verdict::Fail { .. } | Verdict::Reject { .. }).into());
+}
+
+impl<'a> Occasion<'a> {
+    /// For a message that has not run here.
+    pub(crate) fn new(env: &'a dyn Env, settings: &'a Settings, host: &'a str) -> Self {
+        Self { env, settings, host, run: None, fields: None, is_over_budget: false }
+    }
+}
+
+pub(crate) fn settle(message: &Stored, grip: Grip, verdict: Verdict, occasion: Occasion<'_>) -> Change {
+    match verdict {
+        Verdict::Release => release(&message.address),
+        Verdict::Complete { result } => complete(message, grip, result, occasion),
+        _ => retry_or_bury(message, grip, &verdict, occasion),
+    }
+}
+
+/// A completed message is deleted, unless there is a reason to keep it.
+fn complete(message: &Stored, grip: Grip, result: Option<Bytes>, occasion: Occasion<'_>) -> Change {
+    let mut change = take(message, grip);
+    change.tally.completed = 1;
+    let has_output = result.is_some() || occasion.fields.is_some() || !message.record.fields.is_empty();
+    if !(has_output || occasion.settings.keep_completed || message.record.is_kept) {
+        discard(&mut change, message);
+        return change;
+    }
+    let now_ms = occasion.env.now_ms();
+    let mut record = record_after_run(message, &occasion, now_ms);
+    record.result_bytes = result.as_ref().map(|result| result.len() as u32);
+    (record.turn, record.dependency) = (None, None);
+    let path = change.queue.result(message.address.label.uid);
+    change.ops.extend(result.map(|data| Op::WriteOwned { path, data, is_new: true }));
+    finish(&mut change, message);
+    store_in(Log::Completed, &mut change, message, record, &occasion, now_ms);
+    change
+}
+
+/// The message gets a time for its next attempt, or is dead.
+fn retry_or_bury(message: &Stored, grip: Grip, verdict: &Verdict, occasion: Occasion<'_>) -> Change {
+    let (mut change, now_ms) = (take(message, grip), occasion.env.now_ms());
+    let mut record = record_after_run(message, &occasion, now_ms);
+    record.attempts = record.attempts.saturating_add(verdict.spends_attempt().into());
     record.is_cancelled = matches!(verdict, Verdict::Cancel { .. });
-    if let Verdict::Fail { error, .. }
-    | Verdict::Reject { error }
-    | Verdict::Bury { reason: error }
-    | Verdict::Cancel { reason: error } = &verdict
-    {
-        record.add_error(now_ms, host, error);
+    if let Some(error) = verdict.error() {
+        record.add_error(now_ms, occasion.host, error);
     }
-    let is_expiry = matches!(verdict, Verdict::Expire);
-    let (mut log, delay) = match verdict {
-        Verdict::Complete { result } => {
-            record.result_bytes = result.as_ref().map(|result| result.len() as u32);
-            let path = change.queue.result(message.slot.label.uid);
-            change.ops.extend(result.map(|data| Op::WriteOwned { path, data, is_new: true }));
-            finish(&mut change, message);
-            (record.turn, record.dependency) = (None, None);
-            (Log::Completed, None)
-        }
-        Verdict::Fail { backoff, .. } if record.attempts < record.max_attempts.unwrap_or(settings.max_attempts) => {
-            (Log::Retrying, Some(backoff.unwrap_or_else(|| settings.backoff(record.attempts, env.random()))))
-        }
-        Verdict::Fail { .. }
-        | Verdict::Reject { .. }
-        | Verdict::Bury { .. }
-        | Verdict::Cancel { .. }
-        | Verdict::Expire => (Log::Dead, None),
-        Verdict::Snooze { delay } => (Log::Scheduled, Some(delay)),
-    };
-    record.due_at_ms = delay.map(|delay| ms_after(now_ms, delay));
-    let is_too_late = record.due_at_ms.is_some_and(|due_ms| record.has_expired(due_ms));
+    let next = next_attempt(verdict, &record, &occasion).map(|(log, delay)| (log, ms_after(now_ms, delay)));
+    let is_too_late = next.is_some_and(|(_, due_ms)| record.has_expired(due_ms));
     if is_too_late {
-        (log, record.due_at_ms) = (Log::Dead, None);
         let reason = match record.errors.last().filter(|error| error.at_ms == now_ms) {
             Some(error) => format!("it would have expired before its next attempt, after: {}", error.text),
             None => "it would have expired before its next attempt".to_owned(),
         };
-        record.add_error(now_ms, host, &reason);
-    } else if is_expiry {
-        record.add_error(now_ms, host, EXPIRED);
+        record.add_error(now_ms, occasion.host, &reason);
     }
-    // Its publisher has said that it is of no use once expired, so the rest of its key does not wait for it.
-    if log == Log::Dead && (is_too_late || is_expiry || record.has_expired(now_ms) || !settings.dead_blocks_key) {
+    let (log, due_at_ms) = next.filter(|_| !is_too_late).map_or((Log::Dead, None), |(log, due_ms)| (log, Some(due_ms)));
+    record.due_at_ms = due_at_ms;
+    // Its publisher has said that the message is of no use once expired, so the rest of its key does not wait for it.
+    let has_expired = is_too_late || matches!(verdict, Verdict::Expire) || record.has_expired(now_ms);
+    if log == Log::Dead && (has_expired || !occasion.settings.dead_blocks_key) {
         pass_turn(&mut change, message);
         record.turn = None;
     }
-    if is_over_budget && let Some(mut last) = record.errors.pop() {
-        last.text = shorten_to(&last.text, MAX_ERROR_BYTES_OVER_BUDGET);
-        record.errors = vec![last];
-    }
-    record.ended_at_ms = log.has_ended().then_some(now_ms);
-    put(&mut change, message, log, record, now_ms);
+    store_in(log, &mut change, message, record, &occasion, now_ms);
     change
 }
 
-pub(crate) fn shorten(text: &str) -> String {
-    shorten_to(text, MAX_ERROR_BYTES)
+/// The log in which the message waits for its next attempt, and for how long. `None` if it gets no further attempt.
+fn next_attempt(
+    verdict: &Verdict,
+    record: &MessageRecord,
+    Occasion { settings, env, .. }: &Occasion<'_>,
+) -> Option<(Log, Duration)> {
+    match *verdict {
+        Verdict::Fail { backoff, .. } if record.attempts < record.max_attempts.unwrap_or(settings.max_attempts) => {
+            Some((Log::Retrying, backoff.unwrap_or_else(|| settings.backoff(record.attempts, env.random()))))
+        }
+        Verdict::Snooze { delay } => Some((Log::Scheduled, delay)),
+        _ => None,
+    }
 }
 
-/// Keeps both ends: what failed is usually at the start, and why at the end.
-fn shorten_to(text: &str, max_bytes: usize) -> String {
-    if text.len() <= max_bytes {
-        return text.to_owned();
+fn record_after_run(message: &Stored, occasion: &Occasion<'_>, now_ms: u64) -> MessageRecord {
+    let mut record = MessageRecord { due_at_ms: None, is_cancelled: false, ..message.record.clone() };
+    record.fields = occasion.fields.clone().unwrap_or(record.fields);
+    if let Some((worker, started)) = occasion.run {
+        let started_at_ms = now_ms.saturating_sub(started.elapsed().as_millis() as u64);
+        let (host, worker) = (occasion.host.to_owned(), worker.to_owned());
+        record.last_run = Some(Box::new(RunRecord { host, worker, started_at_ms, ended_at_ms: now_ms }));
     }
-    let half = (max_bytes - '…'.len_utf8()) / 2;
-    let head = (0..=half).rfind(|&end| text.is_char_boundary(end)).unwrap_or(0);
-    let tail = (text.len() - half..).find(|&start| text.is_char_boundary(start)).unwrap_or(text.len());
-    format!("{}…{}", &text[..head], &text[tail..])
+    record
+}
+
+fn store_in(
+    log: Log,
+    change: &mut Change,
+    message: &Stored,
+    mut record: MessageRecord,
+    occasion: &Occasion<'_>,
+    now_ms: u64,
+) {
+    if occasion.is_over_budget {
+        record.keep_least_of_errors();
+    }
+    record.ended_at_ms = log.has_ended().then_some(now_ms);
+    put(change, message, log, record, now_ms);
 }

@@ -1,6 +1,6 @@
 //! etcd uses one status code for errors with different meanings, so they are told apart by their text.
 
-use crate::error::{Error, ErrorKind};
+use crate::base::{Error, ErrorKind};
 use crate::store::Space;
 use crate::store::credentials::Credentials;
 

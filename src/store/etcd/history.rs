@@ -8,11 +8,10 @@ use tokio::time::{sleep, timeout};
 
 use super::errors::says_any;
 use super::member::Member;
+use crate::base::{ErrorKind, MutexExt, Result};
 use crate::config::Config;
-use crate::error::{ErrorKind, Result};
 use crate::store::Space;
-use crate::store::keeper::Keeper;
-use crate::sync::Lock;
+use crate::store::shared_connection::SharedConnection;
 
 /// How long to wait for a compaction, which on a large store goes on for much longer, or after one has failed.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -74,7 +73,11 @@ pub(super) async fn is_compacted(member: &Member, any_key: &str, revision: i64) 
 }
 
 /// Keeps between one and two times `age` of history. With no new revisions it writes nothing.
-pub(super) async fn compact_regularly(keeper: Arc<Keeper<Arc<Member>>>, probe_key: String, age: Duration) {
+pub(super) async fn compact_regularly(
+    connection: Arc<SharedConnection<Arc<Member>>>,
+    probe_key: String,
+    age: Duration,
+) {
     let (mut old, mut compacted, probe_key) = (0, 0, probe_key.as_str());
     loop {
         let step = |member: Arc<Member>| async move {
@@ -85,7 +88,7 @@ pub(super) async fn compact_regularly(keeper: Arc<Keeper<Arc<Member>>>, probe_ke
             }
             Ok(now) as Result<i64>
         };
-        match keeper.call(step).await {
+        match connection.call(step).await {
             Ok(Ok(now)) => (compacted, old) = (old, now),
             _ => {
                 sleep(age.min(PATIENCE)).await;

@@ -3,7 +3,7 @@
 //! The node `/a/b` is the key `ROOT/a/:b`. The colon keeps a directory's children in a range of their own, apart
 //! from their descendants, so a listing walks nothing else.
 
-use crate::store::Path;
+use crate::store::path::Path;
 
 pub(super) struct Keys {
     root: String,

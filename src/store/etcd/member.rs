@@ -1,7 +1,8 @@
 //! A connection to one member of the cluster, and the login that goes with it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicI64, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicI64, AtomicU64};
 use std::time::Duration;
 
 use etcd_client::{
@@ -13,10 +14,12 @@ use tonic::transport::{Endpoint, Uri};
 use super::errors::{says_any, translate};
 use super::metrics::MetricsPage;
 use super::refusals::Refusals;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
+use crate::store::Space;
 use crate::store::credentials::Credentials;
+use crate::store::host::Host;
 use crate::store::probe::Greeter;
-use crate::store::{CommitError, Host, Space};
+use crate::store::txn::CommitError;
 
 /// Callers keep their replies far smaller; the library's own 4 MiB is not enough for a batch of large payloads.
 const MAX_REPLY_BYTES: usize = 256 << 20;
@@ -40,12 +43,12 @@ pub(super) struct Member {
 }
 
 /// The error of a request, which may be that its token was refused before anything was done.
-pub(super) trait Failure {
+pub(super) trait RequestError {
     fn is_of_token(&self) -> bool;
     fn unsent(cause: Error) -> Self;
 }
 
-impl Failure for Error {
+impl RequestError for Error {
     fn is_of_token(&self) -> bool {
         self.kind() == ErrorKind::LoginFailed
     }
@@ -55,7 +58,7 @@ impl Failure for Error {
     }
 }
 
-impl Failure for CommitError {
+impl RequestError for CommitError {
     fn is_of_token(&self) -> bool {
         matches!(self, Self::NotApplied(cause) if cause.is_of_token())
     }
@@ -93,7 +96,7 @@ impl Member {
 
     /// Makes a request, and again after a new login for as long as its token is refused. Tokens expire, and also lapse
     /// whenever a user or a role changes, which the client library's own renewal misses.
-    pub(super) async fn authorised<T, E: Failure, F>(&self, request: impl Fn() -> F) -> Result<T, E>
+    pub(super) async fn authorised<T, E: RequestError, F>(&self, request: impl Fn() -> F) -> Result<T, E>
     where
         F: Future<Output = Result<T, E>>,
     {

@@ -19,6 +19,15 @@ pub(super) struct Metrics {
     /// The size at which Go will next collect the heap. The process grows to about this.
     pub heap_goal: Option<u64>,
     pub raft_index: Option<u64>,
+    pub compactions: Option<Compactions>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Compactions {
+    /// The revision of the latest compaction that was asked for, which may not have started.
+    pub requested_revision: u64,
+    pub started: u64,
+    pub finished: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -36,6 +45,11 @@ pub(super) struct MetricsPage {
 impl MetricsPage {
     pub(super) fn new(greeter: Greeter) -> Self {
         Self { greeter, last: Mutex::new(None) }
+    }
+
+    /// The last reading, without waiting for a reading that is under way.
+    pub(super) fn last(&self) -> Option<Metrics> {
+        self.last.try_lock().ok()?.map(|(_, metrics)| metrics)
     }
 
     /// Reads the page again if the last reading is older than `max_age`. Each reading costs the member a few milliseconds.
@@ -57,7 +71,15 @@ impl Metrics {
         let number = |name: &str| field(page, &format!("{name} "))?.parse::<f64>().ok();
         let count = |name: &str| number(name).map(|number| number as u64);
         let quota = number("etcd_server_quota_backend_bytes").filter(|&bytes| bytes != 0.0);
+        let compactions = || {
+            Some(Compactions {
+                requested_revision: count("etcd_debugging_mvcc_compact_revision")?,
+                started: count("etcd_debugging_mvcc_index_compaction_pause_duration_milliseconds_count")?,
+                finished: count("etcd_debugging_mvcc_db_compaction_total_duration_milliseconds_count")?,
+            })
+        };
         Self {
+            compactions: compactions(),
             quota: quota.map(|bytes| if bytes < 0.0 { Quota::Off } else { Quota::Bytes(bytes as u64) }),
             bytes_in_use: count("etcd_mvcc_db_total_size_in_use_in_bytes"),
             file_bytes: count("etcd_mvcc_db_total_size_in_bytes"),

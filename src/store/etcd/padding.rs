@@ -11,8 +11,8 @@ use futures::{StreamExt, TryStreamExt, stream};
 
 use super::member::Member;
 use super::metrics::Metrics;
-use super::write::Size;
-use crate::sync::Lock;
+use super::size::Size;
+use crate::base::MutexExt;
 
 /// How far the heap may grow above what the member needs for other things, before padding begins.
 const HEAP_ALLOWANCE: u64 = 448 << 20;

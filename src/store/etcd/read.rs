@@ -5,11 +5,12 @@ use std::sync::atomic::Ordering;
 use etcd_client::{GetOptions, KeyValue, Txn, TxnOp, TxnOpResponse, TxnResponse};
 use futures::future::try_join_all;
 
-use super::Etcd;
 use super::member::Member;
-use super::write::POSITION_BITS;
-use crate::error::Result;
-use crate::store::{Child, Freshness, Node, Path, Snapshot, Version, appended_number, in_order};
+use super::size::POSITION_BITS;
+use super::state::Etcd;
+use crate::base::Result;
+use crate::store::path::Path;
+use crate::store::{Child, Freshness, Node, Snapshot, Version, appended_number, in_order};
 
 impl Etcd {
     pub(super) async fn read(

@@ -1,15 +1,15 @@
 //! What a client makes of a password that etcd refuses.
 
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use tokio::time::Instant;
 
-use crate::error::{Error, Result};
-use crate::security::Secret;
+use crate::base::{Error, MutexExt, Result};
+use crate::config::Secret;
 use crate::store::credentials::Login;
-use crate::store::keeper::REFUSAL_PAUSE;
-use crate::sync::Lock;
+use crate::store::shared_connection::REFUSAL_PAUSE;
 
 /// Shared by all of a client's connections.
 #[derive(Default)]

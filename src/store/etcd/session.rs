@@ -8,10 +8,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::member::{Member, NO_LEASE, REFUSED_LEASE};
 use super::refusals::Refusals;
-use crate::error::{Error, ErrorKind, Result};
+use crate::base::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
-use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
-use crate::store::{Host, Session};
+use crate::store::host::Host;
+use crate::store::session::Session;
+use crate::store::shared_connection::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// Checking a password is slow by design, and slower when a whole fleet reconnects.

@@ -4,44 +4,15 @@ use std::collections::HashSet;
 
 use etcd_client::{Compare, CompareOp, DeleteOptions, GetOptions, KeyValue, PutOptions, Txn, TxnOp, TxnOpResponse};
 
-use super::keys::Keys;
+use super::errors;
 use super::member::Member;
 use super::read::{keys_of, node};
-use super::{Etcd, errors};
-use crate::error::Error;
-use crate::store::{CommitError, Committed, Load, Op, Path, Version};
-
-/// An appended node's order is its revision, then its position among the appends of its transaction.
-pub(super) const POSITION_BITS: u32 = 14;
-
-/// Whether compares and writes fit a server that takes `limit` of either in one transaction.
-pub(super) fn fits(load: Load, limit: usize) -> bool {
-    let writes = load.steps + load.appended_dirs * (POSITION_BITS as usize + 1);
-    let width = nesting_width(load.conditions, limit);
-    load.conditions <= limit
-        && load.steps < 1 << POSITION_BITS
-        && writes <= limit.max((width - 1) * limit.saturating_sub(width))
-}
-
-/// About how large a request is, and so its entry in the raft log.
-#[derive(Clone, Copy)]
-pub(super) struct Size {
-    pub bytes: usize,
-    pub steps: usize,
-}
-
-impl Size {
-    pub(super) fn of(keys: &Keys, ops: &[Op], then_read: &[Path]) -> Self {
-        const FRAMING: usize = 12;
-        let load = ops.iter().map(Op::load).fold(Load::of_reads(then_read), |sum, load| sum + load);
-        Self { bytes: load.bytes_with_framing(keys.root().len() + FRAMING), steps: load.steps }
-    }
-}
-
-/// A nested transaction may hold the limit less the size of its parent, so half of the limit holds the most.
-fn nesting_width(compares: usize, limit: usize) -> usize {
-    compares.max(limit / 2)
-}
+use super::size::{POSITION_BITS, nesting_width};
+use super::state::Etcd;
+use crate::base::Error;
+use crate::store::Version;
+use crate::store::path::Path;
+use crate::store::txn::{CommitError, Committed, Op};
 
 impl Etcd {
     pub(super) async fn write(
@@ -50,7 +21,7 @@ impl Etcd {
         ops: &[Op],
         then_read: &[Path],
     ) -> Result<Committed, CommitError> {
-        let mut plan = Plan { etcd: self, compares: Vec::new(), writes: Vec::new(), appends: Vec::new() };
+        let mut plan = TxnBuilder { etcd: self, compares: Vec::new(), writes: Vec::new(), appends: Vec::new() };
         plan.require_dirs(ops);
         for op in ops {
             plan.add(op, member).map_err(CommitError::NotApplied)?;
@@ -84,14 +55,14 @@ impl Etcd {
     }
 }
 
-struct Plan<'a> {
+struct TxnBuilder<'a> {
     etcd: &'a Etcd,
     compares: Vec<Compare>,
     writes: Vec<TxnOp>,
     appends: Vec<(&'a Path, u32)>,
 }
 
-impl<'a> Plan<'a> {
+impl<'a> TxnBuilder<'a> {
     fn require_dirs(&mut self, ops: &'a [Op]) {
         let mut needed: Vec<&str> = ops.iter().filter_map(Op::needed_dir).collect();
         needed.dedup();

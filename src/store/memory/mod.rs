@@ -12,12 +12,16 @@ use futures::FutureExt;
 use tokio::sync::watch;
 use tokio::time::Instant;
 
-pub(crate) use self::server::MemoryServer;
-use super::{CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Store, Target, Version, Watch};
+use super::load::Load;
+use super::path::Path;
+use super::session::Session;
+use super::txn::{CommitError, Committed, Op};
+use super::{Freshness, Snapshot, Store, Target, Version, Watch};
+use crate::base::env::TokioClock;
+use crate::base::{Error, ErrorKind, MutexExt, Result};
 use crate::config::Config;
-use crate::env::TokioClock;
-use crate::error::{Error, ErrorKind, Result};
-use crate::sync::Lock;
+
+pub(crate) use self::server::MemoryServer;
 
 /// No more than either server takes.
 const MAX_STEPS: usize = 1200;

@@ -7,9 +7,11 @@ use std::time::{Duration, SystemTime};
 use tokio::sync::oneshot;
 use tokio::time::Instant;
 
-use super::tree::{Event, Tree};
-use crate::store::{Committed, Op, Path, Snapshot, Target};
-use crate::sync::Lock;
+use super::tree::{Tree, TreeEvent};
+use crate::base::MutexExt;
+use crate::store::path::Path;
+use crate::store::txn::{Committed, Op};
+use crate::store::{Snapshot, Target};
 
 /// A named store lasts as long as the process, as a server outlasts its clients.
 static NAMED: Mutex<BTreeMap<String, Arc<Mutex<MemoryServer>>>> = Mutex::new(BTreeMap::new());
@@ -68,8 +70,8 @@ impl MemoryServer {
             }
         };
         self.tree.commit(ops, session, |path, event| {
-            fire(path.as_str(), &|target| event == Event::Deleted || matches!(target, Target::Node(_)));
-            if event != Event::Updated {
+            fire(path.as_str(), &|target| event == TreeEvent::Deleted || matches!(target, Target::Node(_)));
+            if event != TreeEvent::Updated {
                 // Like ZooKeeper, this cannot leave out the deletions.
                 fire(path.split().0, &|target| !matches!(target, Target::Node(_)));
             }

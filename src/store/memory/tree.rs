@@ -7,7 +7,9 @@ use std::ops::Bound;
 use bytes::Bytes;
 use foldhash::HashMap;
 
-use crate::store::{Child, Committed, Node, Op, Path, Version, appended_number, in_order};
+use crate::store::path::Path;
+use crate::store::txn::{Committed, Op};
+use crate::store::{Child, Node, Version, appended_number, in_order};
 
 /// Counters start just below 2^31, so that every use of the memory store takes them across it.
 const FIRST_VERSION: i32 = i32::MAX - 2;
@@ -16,12 +18,12 @@ const FIRST_COMMIT: u64 = i32::MAX as u64 - 20;
 #[cfg_attr(test, derive(Clone))]
 pub(crate) struct Tree {
     /// The children of each directory that has any, by name.
-    dirs: HashMap<Path, BTreeMap<Box<str>, Entry>>,
+    dirs: HashMap<Path, BTreeMap<Box<str>, TreeNode>>,
     commits: u64,
 }
 
 #[cfg_attr(test, derive(Clone))]
-struct Entry {
+struct TreeNode {
     data: Bytes,
     version: i32,
     commit: u64,
@@ -32,7 +34,7 @@ struct Entry {
 
 /// What a commit did to a node, for the watches.
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Event {
+pub(super) enum TreeEvent {
     Created,
     Updated,
     Deleted,
@@ -60,7 +62,7 @@ impl Tree {
     }
 
     pub(crate) fn ephemerals(&self, session: u64) -> Vec<Path> {
-        let owned = |(dir, children): (&Path, &BTreeMap<Box<str>, Entry>)| {
+        let owned = |(dir, children): (&Path, &BTreeMap<Box<str>, TreeNode>)| {
             let names = children.iter().filter(|(_, entry)| entry.session == Some(session));
             names.map(|(name, _)| dir.join(name)).collect::<Vec<_>>()
         };
@@ -73,7 +75,7 @@ impl Tree {
         &mut self,
         ops: &[Op],
         session: u64,
-        mut notify: impl FnMut(&Path, Event),
+        mut notify: impl FnMut(&Path, TreeEvent),
     ) -> Option<Committed> {
         let mut created = BTreeSet::new();
         for op in ops {
@@ -115,16 +117,16 @@ impl Tree {
         }
     }
 
-    fn apply(&mut self, op: &Op, session: u64, committed: &mut Committed, notify: &mut impl FnMut(&Path, Event)) {
+    fn apply(&mut self, op: &Op, session: u64, committed: &mut Committed, notify: &mut impl FnMut(&Path, TreeEvent)) {
         let commit = self.commits;
         let mut create = |tree: &mut Self, path: &Path, data: &Bytes, session| {
-            let entry = Entry { data: data.clone(), version: FIRST_VERSION, commit, appended: 0, session };
+            let entry = TreeNode { data: data.clone(), version: FIRST_VERSION, commit, appended: 0, session };
             let (parent, name) = path.split();
             match tree.dirs.get_mut(parent) {
                 Some(children) => drop(children.insert(name.into(), entry)),
                 None => drop(tree.dirs.insert(path.parent(), BTreeMap::from([(name.into(), entry)]))),
             }
-            notify(path, Event::Created);
+            notify(path, TreeEvent::Created);
         };
         match op {
             Op::Create { path, data } | Op::WriteOwned { path, data, is_new: true } => create(self, path, data, None),
@@ -141,7 +143,7 @@ impl Tree {
                 let Some(entry) = self.entry_mut(path) else { return };
                 (entry.data, entry.version, entry.commit) = (data.clone(), entry.version.wrapping_add(1), commit);
                 committed.updated.extend(matches!(op, Op::Update { .. }).then_some(Version(entry.version.into())));
-                notify(path, Event::Updated);
+                notify(path, TreeEvent::Updated);
             }
             Op::Delete { path, .. } | Op::DeleteOwned { path } | Op::DeleteDir { path, .. } => {
                 let (parent, name) = path.split();
@@ -150,18 +152,18 @@ impl Tree {
                 if children.is_empty() {
                     self.dirs.remove(parent);
                 }
-                notify(path, Event::Deleted);
+                notify(path, TreeEvent::Deleted);
             }
             Op::Check { .. } | Op::Absent { .. } | Op::Vouch { .. } => {}
         }
     }
 
-    fn entry(&self, path: &str) -> Option<&Entry> {
+    fn entry(&self, path: &str) -> Option<&TreeNode> {
         let (parent, name) = path.rsplit_once('/')?;
         self.dirs.get(parent)?.get(name)
     }
 
-    fn entry_mut(&mut self, path: &Path) -> Option<&mut Entry> {
+    fn entry_mut(&mut self, path: &Path) -> Option<&mut TreeNode> {
         let (parent, name) = path.split();
         self.dirs.get_mut(parent)?.get_mut(name)
     }

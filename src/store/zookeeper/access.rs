@@ -5,11 +5,11 @@ use std::sync::OnceLock;
 use futures::future::join_all;
 use zookeeper_client as zk;
 
-use super::route::Route;
+use super::route::ServerAddresses;
 use super::sasl::refuses_digest_md5;
-use crate::error::{Error, ErrorKind, Result};
-use crate::store::Host;
+use crate::base::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
+use crate::store::host::Host;
 use crate::store::probe::Greeter;
 
 /// The server's log holds the creator's identities in full, and a certificate's name can be long.
@@ -117,7 +117,7 @@ impl Access {
     pub(super) async fn connect(
         &self,
         connector: zk::Connector,
-        route: &Route,
+        route: &ServerAddresses,
         credentials: &Credentials,
     ) -> Result<zk::Client> {
         let connect = async {

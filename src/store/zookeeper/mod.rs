@@ -19,15 +19,17 @@ use zookeeper_client as zk;
 use self::access::{Access, EPHEMERAL_ON_LOCAL_SESSION};
 use self::reach::{Reach, unconfined};
 use super::credentials::Credentials;
-use super::keeper::Keeper;
+use super::host::Host;
+use super::load::Load;
+use super::path::Path;
 use super::probe::{Greeter, field, seconds_ahead};
-use super::{
-    CommitError, Committed, Description, Freshness, Host, Insistence, Load, Op, Path, Session, Snapshot, Store, Target,
-    Version, Watch,
-};
+use super::session::{Insistence, Session};
+use super::shared_connection::SharedConnection;
+use super::txn::{CommitError, Committed, Op};
+use super::{Description, Freshness, Snapshot, Store, Target, Version, Watch};
+use crate::base::Result;
+use crate::base::env::time_from_ms;
 use crate::config::{Cluster, Config, Server};
-use crate::env::time_from_ms;
-use crate::error::Result;
 
 /// The server drops the connection, with no error code, on a request of 1 MiB. Its own log record of a multi is a
 /// little larger than the request and has the same limit, so this leaves a margin.
@@ -44,7 +46,7 @@ const HUMONGOUS_BYTES: usize = 500 * 1024;
 
 pub(super) struct ZooKeeper {
     /// Lends a client that is confined to the root.
-    keeper: Keeper<zk::Client>,
+    connection: SharedConnection<zk::Client>,
     access: Arc<Access>,
     root: String,
     greeter: Greeter,
@@ -53,14 +55,14 @@ pub(super) struct ZooKeeper {
 
 impl ZooKeeper {
     pub(super) fn start(hosts: &[Host], cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
-        let (keeper, reporter) = Keeper::new(config.request_timeout);
+        let (connection, reporter) = SharedConnection::new(config.request_timeout);
         let access = Arc::new(Access::new(&credentials));
         let greeter = Greeter { host: hosts[0].clone(), tls: credentials.tls.clone() };
         let (hosts, root) = (hosts.to_vec(), cluster.root.clone());
         let insistence = Insistence::default();
         let prover = session::Prover { access: access.clone(), insistence: insistence.clone(), reporter };
         tokio::spawn(prover.keep(hosts, root, credentials, config.session_timeout));
-        Self { keeper, access, greeter, insistence, root: cluster.root.clone() }
+        Self { connection, access, greeter, insistence, root: cluster.root.clone() }
     }
 
     /// Fails if the session may not make ephemeral nodes. The server looks at that before it finds that a node below
@@ -91,7 +93,7 @@ impl Store for ZooKeeper {
             }
             Ok(Committed { read: read.ok().map(|snapshot| snapshot.nodes), ..committed? })
         };
-        self.keeper.call(transact).await?
+        self.connection.call(transact).await?
     }
 
     fn fits(&self, load: Load) -> bool {
@@ -109,12 +111,12 @@ impl Store for ZooKeeper {
             }
             multi::read(&Reach::to(client, &self.root, nodes.iter().chain(dirs)), nodes, dirs).await
         };
-        self.keeper.call(read).await?.map_err(|error| self.access.translate(error))
+        self.connection.call(read).await?.map_err(|error| self.access.translate(error))
     }
 
     async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>> {
         let count = |client: zk::Client| async move { multi::count(&client, dirs).await };
-        self.keeper.call(count).await?.map_err(|error| self.access.translate(error))
+        self.connection.call(count).await?.map_err(|error| self.access.translate(error))
     }
 
     async fn watch(&self, target: Target) -> Result<Watch> {
@@ -122,7 +124,7 @@ impl Store for ZooKeeper {
             let watcher = arm(client, &self.root, &target).await.map_err(|error| self.access.translate(error))?;
             Ok(watcher.changed().map(|_| Vec::new()).boxed())
         };
-        self.keeper.watch(arm).await
+        self.connection.watch(arm).await
     }
 
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
@@ -137,24 +139,24 @@ impl Store for ZooKeeper {
                 Err(error) => Err(error),
             }
         };
-        match self.keeper.call(stamp).await? {
+        match self.connection.call(stamp).await? {
             Err(zk::Error::NoNode) => Ok(false),
             outcome => outcome.map_err(|error| self.access.translate(error)),
         }
     }
 
     async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>> {
-        let stat = self.keeper.call(|client| async move { client.check_stat(path.as_str()).await }).await?;
+        let stat = self.connection.call(|client| async move { client.check_stat(path.as_str()).await }).await?;
         let made =
             stat.map_err(|error| self.access.translate(error))?.map(|stat| time_from_ms(stat.ctime.max(0) as u64));
         Ok(made.map(|made| age.saturating_sub(made.elapsed().unwrap_or_default())))
     }
 
     async fn describe(&self, spare: &Path) -> Result<Description> {
-        self.keeper.call(|client| async move { self.check_ephemerals(&client, spare).await }).await??;
+        self.connection.call(|client| async move { self.check_ephemerals(&client, spare).await }).await??;
         let (reply, asked) = (self.greeter.greet(Server::ZooKeeper).await, SystemTime::now());
         let touched =
-            self.keeper.call(|client| async move { client.set_data(spare.as_str(), &[], None).await }).await?;
+            self.connection.call(|client| async move { client.set_data(spare.as_str(), &[], None).await }).await?;
         Ok(Description {
             version: field(&reply, "Zookeeper version:")
                 .and_then(|text| text.split(['-', ',']).next())
@@ -194,15 +196,15 @@ impl Store for ZooKeeper {
                 created => created.map(drop),
             }
         };
-        self.keeper.call(create).await?.map_err(|error| self.access.translate(error))
+        self.connection.call(create).await?.map_err(|error| self.access.translate(error))
     }
 
     fn session(&self) -> watch::Receiver<Session> {
-        self.keeper.session()
+        self.connection.session()
     }
 
     fn replace_session(&self) {
-        self.keeper.replace_session();
+        self.connection.replace_session();
     }
 
     fn insist_on_quorum(&self) -> Insistence {
@@ -210,14 +212,14 @@ impl Store for ZooKeeper {
     }
 
     async fn close(&self) {
-        self.keeper.close().await;
+        self.connection.close().await;
     }
 }
 
 /// Follows a large transaction with some that do nothing, which keep the average size down. They are not awaited, since
 /// they can miss the large transaction's write to the disk, and would then hold up its caller for a second one.
 fn pad(client: &zk::Client, root: &str, ops: &[Op]) {
-    let load = ops.iter().map(Op::load).fold(Load::default(), |sum, load| sum + load);
+    let load: Load = ops.iter().map(Op::load).sum();
     let bytes = load.bytes_with_framing(root.len() + FRAMING_BYTES);
     let in_heap = if bytes < HUMONGOUS_BYTES { bytes } else { 1 << 20 };
     (0..in_heap / AVERAGE_BYTES).for_each(|_| drop(multi::write_nothing(client)));

@@ -4,7 +4,9 @@ use zookeeper_client as zk;
 
 use super::access::Access;
 use super::reach::Reach;
-use crate::store::{Child, CommitError, Committed, Node, Op, Path, Snapshot, Version, appended_number, in_order};
+use crate::store::path::Path;
+use crate::store::txn::{CommitError, Committed, Op};
+use crate::store::{Child, Node, Snapshot, Version, appended_number, in_order};
 
 /// Versions wrap round, and a check for -1 matches anything. So an update from here writes twice, to step over it.
 const BEFORE_WILDCARD: Version = Version(-2);

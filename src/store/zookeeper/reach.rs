@@ -4,8 +4,8 @@ use std::borrow::Cow;
 
 use zookeeper_client as zk;
 
-use crate::error::{Error, Result};
-use crate::store::Path;
+use crate::base::{Error, Result};
+use crate::store::path::Path;
 
 /// A client that can name all the paths of one request. It stays confined to the root unless one is outside.
 pub(super) struct Reach<'a> {

@@ -3,19 +3,19 @@
 use zookeeper_client as zk;
 
 use super::tunnel::Tunnels;
-use crate::error::{Error, Result};
-use crate::store::Host;
+use crate::base::{Error, Result};
 use crate::store::credentials::Tls;
+use crate::store::host::Host;
 
 /// It must outlive the session.
-pub(super) struct Route {
+pub(super) struct ServerAddresses {
     pub members: Vec<Host>,
     root: String,
     tls: Option<Tls>,
     tunnels: Option<Tunnels>,
 }
 
-impl Route {
+impl ServerAddresses {
     pub(super) async fn find(hosts: &[Host], root: &str, tls: Option<&Tls>) -> Result<Self> {
         let mut members = Host::members_of(hosts).await;
         // The library keeps its list for the whole session. It looks a name up for each connection, so with the names

@@ -9,11 +9,12 @@ use zookeeper_client as zk;
 use super::access::Access;
 use super::multi::write_nothing;
 use super::reach::unconfined;
-use super::route::Route;
-use crate::error::Error;
+use super::route::ServerAddresses;
+use crate::base::Error;
 use crate::store::credentials::Credentials;
-use crate::store::keeper::{GOODBYE_TIMEOUT, Reporter, pause_after};
-use crate::store::{Host, Insistence};
+use crate::store::host::Host;
+use crate::store::session::Insistence;
+use crate::store::shared_connection::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
 /// The store and the prover hold the insistence even when nobody insists.
@@ -33,7 +34,7 @@ impl Prover {
         let sessions = async {
             loop {
                 let connector = zk::Client::connector().with_session_timeout(asked).with_fail_eagerly();
-                let connected = match Route::find(&hosts, &root, credentials.tls.as_ref()).await {
+                let connected = match ServerAddresses::find(&hosts, &root, credentials.tls.as_ref()).await {
                     Ok(found) => access.connect(connector, route.insert(found), &credentials).await,
                     Err(error) => Err(error),
                 };

@@ -19,9 +19,9 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, CertificateRevocationListD
 use tokio_rustls::rustls::server::WebPkiClientVerifier;
 use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 
-use crate::security::Secret;
-use crate::store::Host;
+use crate::config::Secret;
 use crate::store::credentials::Tls;
+use crate::store::host::Host;
 use crate::store::probe::Greeter;
 
 const HANDSHAKES_TIMEOUT: Duration = Duration::from_secs(10);

@@ -133,7 +133,7 @@ impl Chaos {
         self.cluster.back_up().await;
         let store = crate::store::open(&Config::parse(&self.cluster.url("")).unwrap()).await.unwrap();
         // No earlier than the backup's last commit, so every claim after this one is undone.
-        let last_commit = store.commit(&[Op::touch(crate::layout::queues())]).await.unwrap().number;
+        let last_commit = store.commit(&[Op::touch(crate::schema::layout::queues())]).await.unwrap().number;
         store.close().await;
         self.carry_on(delay).await;
         let since = self.stage.now();
@@ -177,10 +177,10 @@ impl Chaos {
         stage.cast(Role::Founder, &cluster.url(options)).finish().await;
 
         let (mut players, mut proxies) = (Vec::new(), Vec::new());
-        for (seat, role) in CAST.into_iter().enumerate() {
+        for (registration, role) in CAST.into_iter().enumerate() {
             let mut hosts = cluster.hosts();
-            hosts.rotate_left(seat % 3);
-            hosts.truncate(if seat == 0 { 1 } else { 3 });
+            hosts.rotate_left(registration % 3);
+            hosts.truncate(if registration == 0 { 1 } else { 3 });
             let own = futures::future::join_all(hosts.into_iter().map(Proxy::to)).await;
             let via: Vec<&str> = own.iter().map(|proxy| proxy.address.as_str()).collect();
             players.push(stage.cast(role, &cluster.url(options).replace(&cluster.hosts().join(","), &via.join(","))));
@@ -215,10 +215,17 @@ impl Chaos {
             }
             Fault::DropReplies | Fault::GoSilent => {
                 // A worker and a publisher.
-                let (seats, mode) = ([worker, 4], if fault == Fault::GoSilent { Mode::Silent } else { Mode::Deaf });
-                seats.iter().flat_map(|&seat| &self.proxies[seat]).for_each(|proxy| proxy.set(mode));
+                let (registrations, mode) =
+                    ([worker, 4], if fault == Fault::GoSilent { Mode::Silent } else { Mode::Deaf });
+                registrations
+                    .iter()
+                    .flat_map(|&registration| &self.proxies[registration])
+                    .for_each(|proxy| proxy.set(mode));
                 self.carry_on(lasts).await;
-                seats.iter().flat_map(|&seat| &self.proxies[seat]).for_each(|proxy| proxy.set(Mode::Open));
+                registrations
+                    .iter()
+                    .flat_map(|&registration| &self.proxies[registration])
+                    .for_each(|proxy| proxy.set(Mode::Open));
                 self.stage.record(since, self.players[worker].process, What::Disturbed { until: self.stage.now() });
             }
             _ => {

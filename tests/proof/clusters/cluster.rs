@@ -1,7 +1,8 @@
 //! A cluster that one test starts with `scripts/dev-cluster`, and that ends with it.
 
 use std::process::Command;
-use std::sync::atomic::{AtomicU16, Ordering::Relaxed};
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use rustix::process::{Pid, Signal, kill_process};

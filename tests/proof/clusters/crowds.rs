@@ -8,10 +8,11 @@ use futures::{StreamExt, stream};
 use super::cluster::Cluster;
 use crate::config::{Config, Server};
 use crate::context::Context;
+use crate::schema::layout;
 use crate::suite::common::eventually;
 use crate::suite::faulty::Faulty;
 use crate::suite::site::counts;
-use crate::{Client, layout, store};
+use crate::{Client, store};
 
 on_own_clusters!(long_ten_thousand_clients_alive_or_dead_stop_nothing);
 

@@ -52,7 +52,7 @@ async fn long_five_million_messages_leave_everything_flat(server: Server) {
             let watches = total(["zk_watch_count", "etcd_debugging_mvcc_watcher_total "]).await;
             let nodes = crate::suite::site::tree(&*queue.client.engine.ctx.store).await;
             // Shards are made on first use, and there are only so many.
-            let nodes = nodes.iter().filter(|path| !crate::layout::is_shard(path)).count() as u64;
+            let nodes = nodes.iter().filter(|path| !crate::schema::layout::is_shard(path)).count() as u64;
             let all = total(["zk_znode_count", "etcd_debugging_mvcc_keys_total "]).await / 3;
             samples.push([nodes, watches, resident_kib()]);
             println!(

@@ -85,7 +85,7 @@ async fn an_etcd_user_needs_only_the_root_path_and_outlasts_its_tokens() {
     }
     tokio::time::sleep(seconds(3)).await;
     let store = &queue.client.engine.ctx.store;
-    assert!(store.watch(crate::store::Target::Node(crate::layout::queues())).await.is_ok());
+    assert!(store.watch(crate::store::Target::Node(crate::schema::layout::queues())).await.is_ok());
     queue.client.close().await.unwrap();
 
     let file = cluster.dir.path().join("password");

@@ -7,10 +7,10 @@ use etcd_client::{AlarmAction, AlarmOptions, AlarmType};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::Cluster;
+use crate::base::MutexExt;
 use crate::config::Server;
 use crate::suite::common::{eventually, soon};
 use crate::suite::site::{counts, seconds};
-use crate::sync::Lock;
 use crate::{Client, ErrorKind, Job, MessageId, Queue, Raw, Result};
 
 const QUOTA: usize = 16 << 20;

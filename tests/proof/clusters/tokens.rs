@@ -1,7 +1,8 @@
 //! A worker in the middle of a job, through all that makes etcd refuse its token.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use etcd_client::{ConnectOptions, Permission};
 use tokio::sync::Semaphore;
@@ -10,10 +11,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::cluster::Cluster;
 use crate::config::Server;
+use crate::schema::layout;
 use crate::store::{Session, Target};
 use crate::suite::common::{eventually, soon};
 use crate::suite::site::{counts, seconds};
-use crate::{Client, Job, Queue, Raw, Result, WorkLog, layout};
+use crate::{Client, Job, Queue, Raw, Result, WorkLog};
 
 /// Users `root` and `app`, both with the password `secret`. Authentication is still off.
 pub async fn etcd_with_users(cluster: Cluster, flag: String) -> Cluster {

@@ -34,7 +34,7 @@ pub const RARE: &[&str] = &[
     "a publish takes over a digest",
     "removed kept completions to make room in a full queue",
     "not claiming until the store has room",
-    "a settle goes by newer rules",
+    "a settle is planned again under newer settings",
     "claimed a message that was cancelled",
     "lost a race to usher",
     "lost a race for a tick",

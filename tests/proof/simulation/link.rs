@@ -1,6 +1,7 @@
 //! A simulated client's end of its connection: a [`Store`] that leaves each request for the world to deal with.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -9,11 +10,10 @@ use futures::FutureExt;
 use tokio::sync::{oneshot, watch};
 
 use super::plan::Habits;
-use crate::error::{Error, Result};
+use crate::base::{Error, MutexExt, Result};
 use crate::store::{
     Child, CommitError, Committed, Freshness, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version, Watch,
 };
-use crate::sync::Lock;
 
 pub struct Link {
     pub outbox: Mutex<Vec<Request>>,

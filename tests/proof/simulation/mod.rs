@@ -14,7 +14,7 @@ use std::sync::Mutex;
 
 use self::storm::simulate;
 use super::checker::Checker;
-use crate::sync::Lock;
+use crate::base::MutexExt;
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
 /// Any change deals the seeds anew, so the default goes on up to here until each rare branch is reached.

@@ -1,6 +1,7 @@
 //! A simulated process. Each has a runtime and a paused clock of its own, so it can be frozen or killed whole.
 
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, SystemTime};
 
@@ -13,13 +14,12 @@ use tokio_util::sync::CancellationToken;
 use super::link::Link;
 use super::plan::Plan;
 use crate::Client;
+use crate::base::MutexExt;
+use crate::base::env::Env;
 use crate::config::Config;
-use crate::context::Context;
-use crate::crowd::Crowd;
-use crate::env::Env;
+use crate::context::{Context, Crowd};
 use crate::proof::actors::{Actor, Role};
 use crate::proof::history::{self, Event};
-use crate::sync::Lock;
 
 pub type Journal = Arc<Mutex<Vec<Event>>>;
 

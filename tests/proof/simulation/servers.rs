@@ -3,18 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use tokio::sync::oneshot::{self, error::TryRecvError};
+use tokio::sync::oneshot;
+use tokio::sync::oneshot::error::TryRecvError;
 
-use crate::codec;
-use crate::layout::Log;
-use crate::message::{Label, Record};
+use crate::message::{Label, MessageRecord};
 use crate::proof::actors::Payload;
 use crate::proof::history::What;
-use crate::rules::Rules;
+use crate::schema::layout::Log;
+use crate::schema::{QueueControl, QueueId, Uid, codec};
 use crate::store::memory::MemoryServer;
 use crate::store::{Child, Committed, Node, Op, Path, Target, Version};
 use crate::suite::site::text;
-use crate::token::{Generation, Uid};
 
 pub struct Leader {
     pub server: MemoryServer,
@@ -120,9 +119,9 @@ impl Leader {
             self.starts.pop();
         }
         let (queues, tree) =
-            (taken.iter().filter_map(|lock| Generation::parse(lock.as_str().split('/').nth(2)?)), &self.server.tree);
+            (taken.iter().filter_map(|lock| QueueId::parse(lock.as_str().split('/').nth(2)?)), &self.server.tree);
         for queue in BTreeSet::from_iter(queues) {
-            let settings = Rules::decode(queue, &tree.read(&queue.settings()).unwrap()).unwrap().settings;
+            let settings = QueueControl::decode(queue, &tree.read(&queue.settings()).unwrap()).unwrap().settings;
             let locks: usize =
                 tree.list(&queue.locks()).iter().map(|dir| tree.list(&queue.locks().join(&dir.name)).len()).sum();
             let own = taken.iter().filter(|lock| lock.as_str().starts_with(queue.dir().as_str()));
@@ -174,7 +173,7 @@ impl Leader {
 }
 
 fn number_or_tag(dir: &Path, data: &bytes::Bytes, label: Label, ops: &[Op]) -> Result<u64, String> {
-    let record: Record =
+    let record: MessageRecord =
         codec::decode(dir, &Node { data: data.clone(), version: Version::default(), commit: 0 }).unwrap();
     let uid = label.uid.to_string();
     let body = ops.iter().find_map(|op| match op {

@@ -7,14 +7,14 @@ use fastrand::Rng;
 
 use super::plan::{Fault, Plan};
 use super::world::World;
-use crate::codec;
+use crate::base::MutexExt;
 use crate::message::{Tally, TallyRecord};
 use crate::proof::actors::Role;
 use crate::proof::checker::Terms;
 use crate::proof::history::{EVERYONE, Event, What};
+use crate::schema::codec;
 use crate::store::{Path, Space};
 use crate::suite::site::leftovers;
-use crate::sync::Lock;
 
 const DAY_MS: i64 = 24 * 3600 * 1000;
 /// A little over the time after which every wait looks anyway.
@@ -72,14 +72,14 @@ impl World {
         // The longest that anything from the storm goes on for.
         self.run(6000, |_| false);
         *self.space.locked() = None;
-        for seat in &mut self.seats {
-            seat.follower.lag_ms = 0;
-            seat.occupant.iter().for_each(|(process, _)| process.clock.error_ms.store(0, Relaxed));
+        for registration in &mut self.registrations {
+            registration.follower.lag_ms = 0;
+            registration.occupant.iter().for_each(|(process, _)| process.clock.error_ms.store(0, Relaxed));
         }
         self.stop(|role| !matches!(role, Role::Worker { .. }));
         if !self.plan.terms.is_orderly {
-            let seat = self.dice.usize(..self.seats.len());
-            self.strike(Fault::Kill, seat);
+            let registration = self.dice.usize(..self.registrations.len());
+            self.strike(Fault::Kill, registration);
             self.start(Role::Worker { slots: 64 });
         }
         self.record(EVERYONE, What::Calm);
@@ -89,8 +89,11 @@ impl World {
 
     fn idle(&mut self) {
         // It comes by all that others left, at a time when every digest has lapsed.
-        let seat = self.start(Role::Worker { slots: 1 });
-        self.seats[seat].occupant.iter().for_each(|(process, _)| process.clock.error_ms.store(2 * DAY_MS, Relaxed));
+        let registration = self.start(Role::Worker { slots: 1 });
+        self.registrations[registration]
+            .occupant
+            .iter()
+            .for_each(|(process, _)| process.clock.error_ms.store(2 * DAY_MS, Relaxed));
         self.run(if self.plan.script.pauses { 2 * LOOK_MS } else { 4000 }, |_| false);
         if self.plan.script.pauses && self.last_write.1 + LOOK_MS > self.now_ms {
             self.record(EVERYONE, What::WroteWhileIdle { path: self.last_write.0.clone() });
@@ -118,27 +121,27 @@ impl World {
         let gap_ms = self.dice.u64(..2 * self.plan.fault_gap_ms);
         self.after(gap_ms, |world| {
             if let Some(&fault) = world.dice.choice(&world.plan.faults).filter(|_| world.is_stormy) {
-                let seat = world.dice.usize(..world.seats.len());
-                world.strike(fault, seat);
+                let registration = world.dice.usize(..world.registrations.len());
+                world.strike(fault, registration);
                 world.strike_now_and_then();
             }
         });
     }
 
     /// Chance alone would seldom strike while a write is on its way.
-    pub fn tempt_fate(&mut self, seat: usize) {
+    pub fn tempt_fate(&mut self, registration: usize) {
         if self.is_stormy
             && self.dice.u64(..self.plan.fault_gap_ms / 30) == 0
             && let Some(&fault) = self.dice.choice(&self.plan.faults)
         {
             let delay_ms = self.dice.u64(..=4 * self.plan.latency_ms);
-            self.after(delay_ms, move |world| world.strike(fault, seat));
+            self.after(delay_ms, move |world| world.strike(fault, registration));
         }
     }
 
-    fn strike(&mut self, fault: Fault, seat: usize) {
+    fn strike(&mut self, fault: Fault, registration: usize) {
         let Terms { session_timeout, grace, is_orderly, .. } = self.plan.terms;
-        let Some((process, connection)) = &mut self.seats[seat].occupant else { return };
+        let Some((process, connection)) = &mut self.registrations[registration].occupant else { return };
         let (id, is_spared) = (process.id, is_orderly && matches!(process.role, Role::Worker { .. }));
         let (session_ms, grace_ms) = (session_timeout.as_millis() as u64, grace.as_millis() as u64);
         let length_ms = match self.dice.u8(..4) {
@@ -153,7 +156,7 @@ impl World {
             Fault::Outage if is_orderly => {}
             Fault::Kill => {
                 self.record(id, What::Killed);
-                self.vacate(seat);
+                self.vacate(registration);
             }
             Fault::Freeze => {
                 process.frozen_until_ms = process.frozen_until_ms.max(until_ms);
@@ -172,8 +175,10 @@ impl World {
                 let longest_ms = [2000, DAY_MS][self.dice.usize(..2)];
                 process.clock.error_ms.store(self.dice.i64(-longest_ms..longest_ms), Relaxed);
             }
-            Fault::StaleReads => self.seats[seat].follower.lag_ms = [30, 300, 3000][self.dice.usize(..3)],
-            Fault::SpuriousWatches => self.seats[seat].follower.fire_all(),
+            Fault::StaleReads => {
+                self.registrations[registration].follower.lag_ms = [30, 300, 3000][self.dice.usize(..3)]
+            }
+            Fault::SpuriousWatches => self.registrations[registration].follower.fire_all(),
             Fault::FullStore => {
                 let used = [75, 95][self.dice.usize(..2)] << 20;
                 *self.space.locked() = Some(Space::known(used, 100 << 20));

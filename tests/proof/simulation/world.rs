@@ -14,11 +14,10 @@ use super::link::{Link, Request};
 use super::plan::{Mishap, Plan};
 use super::process::{Birth, Journal, Process};
 use super::servers::{Follower, Leader};
-use crate::error::Error;
+use crate::base::{Error, MutexExt};
 use crate::proof::actors::Role;
 use crate::proof::history::{self, EVERYONE, Event, What};
 use crate::store::{CommitError, Committed, Freshness, Op, Session, Snapshot, Space};
-use crate::sync::Lock;
 
 type Action = Box<dyn FnOnce(&mut World)>;
 
@@ -31,7 +30,7 @@ pub struct World {
     is_verbose: bool,
     pub leader: Leader,
     /// Each process in a seat reads from that seat's follower.
-    pub seats: Vec<Seat>,
+    pub registrations: Vec<Seat>,
     /// The sessions that are open, and when each was last heard from.
     pub sessions: BTreeMap<u64, u64>,
     pub down_until_ms: u64,
@@ -65,7 +64,7 @@ pub struct Connection {
 /// Who sent a request, as things were then.
 #[derive(Clone, Copy)]
 struct Sender {
-    seat: usize,
+    registration: usize,
     process: history::Process,
     session: u64,
     seen: usize,
@@ -82,7 +81,7 @@ impl World {
             is_stormy: false,
             is_verbose,
             leader: Leader::new(),
-            seats: Vec::new(),
+            registrations: Vec::new(),
             sessions: BTreeMap::new(),
             down_until_ms: 0,
             space: Arc::default(),
@@ -123,18 +122,19 @@ impl World {
         let birth = Birth { id, role, now_ms: self.now_ms, plan: &self.plan, link: link.clone(), journal, dice };
         let connection = Connection { link, session: 0, cut_until_ms: 0, seen: 0, era: self.era };
         let occupant = Some((Process::start(birth), connection));
-        let seat = self.seats.iter().position(|seat| seat.occupant.is_none()).unwrap_or_else(|| {
-            self.seats.push(Seat { follower: Follower::new(), occupant: None });
-            self.seats.len() - 1
-        });
-        self.seats[seat].occupant = occupant;
-        self.keep_session(seat);
-        seat
+        let registration =
+            self.registrations.iter().position(|registration| registration.occupant.is_none()).unwrap_or_else(|| {
+                self.registrations.push(Seat { follower: Follower::new(), occupant: None });
+                self.registrations.len() - 1
+            });
+        self.registrations[registration].occupant = occupant;
+        self.keep_session(registration);
+        registration
     }
 
     /// Ends the process in a seat. While the storm lasts, another takes up its role.
-    pub fn vacate(&mut self, seat: usize) {
-        let Some((process, _)) = self.seats[seat].occupant.take() else { return };
+    pub fn vacate(&mut self, registration: usize) {
+        let Some((process, _)) = self.registrations[registration].occupant.take() else { return };
         let (role, delay_ms) = (process.role, self.dice.u64(..1000));
         if self.is_stormy {
             self.after(delay_ms, move |world| _ = world.is_stormy.then(|| world.start(role)));
@@ -144,12 +144,12 @@ impl World {
     /// Replaces the store with what it was after so many commits, when those `sessions` were open.
     pub fn restore(&mut self, position: usize, sessions: BTreeMap<u64, u64>) {
         (self.leader, self.sessions, self.era) = (self.leader.as_of(position), sessions, self.era + 1);
-        self.seats.iter_mut().for_each(|seat| seat.follower = Follower::new());
+        self.registrations.iter_mut().for_each(|registration| registration.follower = Follower::new());
         self.record(EVERYONE, What::Restored { last_commit: self.leader.last_commit });
     }
 
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.seats.iter().filter_map(|seat| Some(&seat.occupant.as_ref()?.0))
+        self.registrations.iter().filter_map(|registration| Some(&registration.occupant.as_ref()?.0))
     }
 
     /// Runs until `is_done`, and says whether that was before the time was up.
@@ -168,9 +168,9 @@ impl World {
             is_busy = true;
         }
         self.expire_sessions();
-        for seat in 0..self.seats.len() {
-            self.keep_session(seat);
-            is_busy |= self.send_events(seat);
+        for registration in 0..self.registrations.len() {
+            self.keep_session(registration);
+            is_busy |= self.send_events(registration);
         }
         for what in std::mem::take(&mut self.leader.news) {
             self.record(EVERYONE, what);
@@ -180,12 +180,12 @@ impl World {
         let quiet_ms = if self.is_stormy { 40 } else { 150 };
         let next_ms = self.agenda.first_key_value().map_or(u64::MAX, |(key, _)| key.0 - self.now_ms);
         let stretch_ms = if is_busy { 2 } else { next_ms.clamp(1, quiet_ms) };
-        for (process, _) in self.seats.iter_mut().filter_map(|seat| seat.occupant.as_mut()) {
+        for (process, _) in self.registrations.iter_mut().filter_map(|registration| registration.occupant.as_mut()) {
             process.run(self.now_ms, self.now_ms + stretch_ms);
         }
         self.now_ms += stretch_ms;
-        for seat in 0..self.seats.len() {
-            self.collect(seat);
+        for registration in 0..self.registrations.len() {
+            self.collect(registration);
         }
     }
 
@@ -205,9 +205,9 @@ impl World {
     }
 
     /// Does what a store's client does in the background: notices a break, reconnects, and proves its session alive.
-    fn keep_session(&mut self, seat: usize) {
+    fn keep_session(&mut self, registration: usize) {
         let (now_ms, fresh) = (self.now_ms, self.next_serial());
-        let Some((process, connection)) = &mut self.seats[seat].occupant else { return };
+        let Some((process, connection)) = &mut self.registrations[registration].occupant else { return };
         let (session, timeout) = (&connection.link.session, self.plan.terms.session_timeout);
         let trouble = session.borrow().trouble.clone();
         if process.frozen_until_ms > now_ms || trouble.as_ref().is_some_and(|trouble| !trouble.is_transient()) {
@@ -247,9 +247,9 @@ impl World {
         }
     }
 
-    fn send_events(&mut self, seat: usize) -> bool {
-        self.seats[seat].follower.catch_up(&self.leader, 0, self.now_ms);
-        let fired = std::mem::take(&mut self.seats[seat].follower.fired);
+    fn send_events(&mut self, registration: usize) -> bool {
+        self.registrations[registration].follower.catch_up(&self.leader, 0, self.now_ms);
+        let fired = std::mem::take(&mut self.registrations[registration].follower.fired);
         let has_any = !fired.is_empty();
         for (client, added) in fired {
             let delay_ms = self.dice.u64(..=self.plan.latency_ms);
@@ -265,10 +265,10 @@ impl World {
         strikes.then(|| self.dice.choice(&self.plan.mishaps).copied()).flatten()
     }
 
-    fn collect(&mut self, seat: usize) {
-        let Some((process, connection)) = &self.seats[seat].occupant else { return };
+    fn collect(&mut self, registration: usize) {
+        let Some((process, connection)) = &self.registrations[registration].occupant else { return };
         let Connection { session, seen, era, .. } = *connection;
-        let sender = Sender { seat, process: process.id, session, seen, era, mishap: None };
+        let sender = Sender { registration, process: process.id, session, seen, era, mishap: None };
         let (has_ended, requests) = (process.has_ended(), std::mem::take(&mut *connection.link.outbox.locked()));
         for mut request in requests {
             let is_write = matches!(request, Request::Transact { .. });
@@ -300,11 +300,11 @@ impl World {
             }
             self.after(delay_ms, move |world| world.serve(Sender { mishap, ..sender }, request));
             if is_write {
-                self.tempt_fate(seat);
+                self.tempt_fate(registration);
             }
         }
         if has_ended {
-            self.vacate(seat);
+            self.vacate(registration);
         }
     }
 
@@ -326,7 +326,7 @@ impl World {
             return;
         }
         let (now_ms, head) = (self.now_ms, self.leader.position());
-        let follower = &mut self.seats[sender.seat].follower;
+        let follower = &mut self.registrations[sender.registration].follower;
         match request {
             Request::Transact { mut ops, then_read, reply } => {
                 self.last_write = (format!("{:?}", ops[0].path()), now_ms);
@@ -389,7 +389,7 @@ impl World {
             _ => self.dice.u64(..=self.plan.latency_ms / 2),
         };
         self.after(delay_ms, move |world| {
-            if let Some((process, connection)) = &mut world.seats[sender.seat].occupant
+            if let Some((process, connection)) = &mut world.registrations[sender.registration].occupant
                 && process.id == sender.process
                 && world.era == sender.era
                 && reply.send(value).is_ok()

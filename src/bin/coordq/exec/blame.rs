@@ -7,7 +7,7 @@ use std::process::ExitStatus;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use crate::shutdown::Shutdown;
+use crate::process::shutdown::Shutdown;
 
 const WAIT_AFTER_FAILURE: Duration = Duration::from_millis(250);
 const WAIT_AFTER_SHUTDOWN_SIGNAL: Duration = Duration::from_secs(1);

@@ -7,6 +7,9 @@ use std::sync::LazyLock;
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 
+/// Between looks at processes that are ending.
+pub const LOOK_AGAIN: std::time::Duration = std::time::Duration::from_millis(5);
+
 /// How many PID namespaces this process is below the namespace whose ids /proc shows, as after `unshare --pid`.
 static NAMESPACE_DEPTH: LazyLock<usize> =
     LazyLock::new(|| ids_by_namespace(Path::new("/proc/self")).len().saturating_sub(1));

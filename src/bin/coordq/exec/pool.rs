@@ -16,11 +16,11 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::unix::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::family::{self, Process};
+use super::family::{self, LOOK_AGAIN, Process};
+use super::launch::{Event, Launch};
 use super::protocol::{Order, Receiver, Report, SUPERVISOR};
-use super::{Event, LOOK_AGAIN, Launch};
-use crate::log;
-use crate::shutdown::Shutdown;
+use crate::output::log;
+use crate::process::shutdown::Shutdown;
 
 /// Between SIGTERM and SIGKILL for a run that is dropped. When claims are in doubt, the library leaves 250 ms before
 /// others may take them.

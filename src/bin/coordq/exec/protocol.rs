@@ -8,7 +8,7 @@ use prost::{Message, Oneof};
 use tokio::io::AsyncRead;
 use tokio_util::codec::{FramedRead, LengthDelimitedCodec};
 
-use super::{Exited, Launch};
+use super::launch::{Exited, Launch};
 
 /// The argument that makes `coordq` a supervisor, and the name of such a process.
 pub const SUPERVISOR: &str = "supervise-cmd";

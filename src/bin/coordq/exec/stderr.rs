@@ -2,7 +2,7 @@
 
 use coordq::{Job, Raw};
 
-use crate::log;
+use crate::output::log;
 
 /// Begins a line that reports progress.
 const PROGRESS: &str = "coordq-progress:";

@@ -23,7 +23,7 @@ use tokio_util::sync::CancellationToken;
 use super::protocol::{Ended, Order, Receiver, Report, SUPERVISOR, Start};
 use super::tree::Tree;
 use super::{family, stdin};
-use crate::signal::shutdown_signal;
+use crate::process::signal::shutdown_signal;
 
 /// Between SIGTERM and SIGKILL when the worker has gone. It is within any session timeout that a server grants, so the
 /// command ends before its message can run again.

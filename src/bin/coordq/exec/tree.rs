@@ -13,8 +13,7 @@ use rustix::process::{test_kill_process, test_kill_process_group};
 use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{sleep, timeout};
 
-use super::LOOK_AGAIN;
-use super::family::{self, Process};
+use super::family::{self, LOOK_AGAIN, Process};
 
 const SEES_DESCENDANTS: bool = cfg!(target_os = "linux");
 /// Data on its way from one process to the next can make both look idle once.

@@ -8,8 +8,8 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio_util::task::TaskTracker;
 
-use super::{Event, Exited, Launch};
-use crate::shutdown::Shutdown;
+use super::launch::{Event, Exited, Launch};
+use crate::process::shutdown::Shutdown;
 
 pub struct Pool(TaskTracker);
 

@@ -13,10 +13,11 @@ use futures::{TryFutureExt, TryStreamExt};
 use serde::Deserialize;
 
 use super::page::{Fault, Page};
-use super::queue::Selection;
-use super::{Shared, links, show};
-use crate::bulk::entered_by;
-use crate::maybe::Maybe;
+use super::selection::Selection;
+use super::site::Shared;
+use super::{links, show};
+use crate::commands::bulk::entered_by;
+use crate::input::maybe::Maybe;
 
 const CHANGES_AT_ONCE: usize = 16;
 const CANCEL_REASON: &str = "cancelled from the dashboard";
@@ -113,21 +114,8 @@ impl Action {
         Self::ALL.into_iter().find(|action| action.label().eq_ignore_ascii_case(label))
     }
 
-    /// Whether it changed the message, which must have stayed in the state in which it was `shown` since it was `asked` about.
-    async fn on_one(
-        self,
-        queue: Queue<Raw>,
-        id: MessageId,
-        shown: State,
-        asked: Option<SystemTime>,
-    ) -> coordq::Result<bool> {
-        if queue
-            .get(id)
-            .await?
-            .is_none_or(|message| message.state != shown || asked.is_some_and(|asked| message.entered_at > asked))
-        {
-            return Ok(false);
-        }
+    /// Whether it changed the message.
+    async fn is_done_on_one(self, queue: Queue<Raw>, id: MessageId) -> coordq::Result<bool> {
         let amended = match self {
             Self::Retry => queue.retry(id).await,
             Self::Hold => queue.hold(id).await,
@@ -198,10 +186,13 @@ pub async fn act(site: Shared, Query(selection): Query<Selection>, body: Bytes) 
             stream::once(switch.map_ok(|()| true)).boxed()
         }
         _ if form.is_for_all => action.on_all(selection.list(&queue)?.maybe(asked, entered_by)),
-        _ => stream::iter(form.ids.clone())
-            .map(move |id| action.on_one(queue.clone(), id, state, asked))
-            .buffered(CHANGES_AT_ONCE)
-            .boxed(),
+        _ => {
+            let shown = queue.as_seen(state, asked.unwrap_or_else(SystemTime::now));
+            stream::iter(form.ids.clone())
+                .map(move |id| action.is_done_on_one(shown.clone(), id))
+                .buffered(CHANGES_AT_ONCE)
+                .boxed()
+        }
     };
     // A task of its own, so that leaving the page does not stop it halfway.
     let counted = tokio::spawn(count(changes)).await;
@@ -243,10 +234,10 @@ async fn ask(
     let state = selection.state()?;
     // Before counting, so that the count takes in all that the answer will.
     let now_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
-    let count = queue.stats().await?.count(state);
+
     let what = match (form.is_for_all, selection.is_filtered()) {
         (false, _) => show::some(form.ids.len() as u64, "message"),
-        (true, false) => format!("all {}", show::some(count, &format!("{state} message"))),
+        (true, false) => format!("all {}", show::some(queue.stats().await?.count(state), &format!("{state} message"))),
         (true, true) => format!("every {state} message{}", selection.describe()),
     };
     let still = Question { action, what, form, selection, now_ms }.render()?;

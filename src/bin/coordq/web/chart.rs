@@ -48,7 +48,7 @@ impl Chart {
         let points = Vec::from_iter(&series.points);
         let (top, span) = (top(&points, measures), std::time::Duration::from_secs_f64(span_s(&points)));
         let curves = measures.iter().map(|&(name, measure)| Curve::new(name, &points, measure, top)).collect();
-        Self { title, top: show::count(top as u64), span: crate::text::age(span.min(HISTORY)), curves }
+        Self { title, top: show::count(top as u64), span: crate::output::text::age(span.min(HISTORY)), curves }
     }
 }
 

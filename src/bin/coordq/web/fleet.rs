@@ -5,8 +5,9 @@ use coordq::{CronInfo, Liveness, Raw, StreamExt, WorkerInfo};
 use futures::{TryStreamExt, stream};
 
 use super::page::{Fault, Page, Rendered};
-use super::{Shared, links, show};
-use crate::text::age;
+use super::site::Shared;
+use super::{links, show};
+use crate::output::text::age;
 
 const READS_AT_ONCE: usize = 16;
 const SHOWN_RUNNING: usize = 3;

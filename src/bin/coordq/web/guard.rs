@@ -9,7 +9,7 @@ use axum::http::{HeaderMap, HeaderValue, Method, StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
-use crate::exit::{Exit, Result};
+use crate::output::exit::{Exit, Result};
 
 const HEADERS: [(&str, &str); 5] = [
     (

@@ -17,7 +17,7 @@ use url::form_urlencoded;
 use super::guard::is_loopback;
 use super::links;
 use super::page::Fault;
-use crate::exit::{Exit, Result};
+use crate::output::exit::{Exit, Result};
 
 /// The name of the token in a link's query.
 const PARAMETER: &str = "token";

@@ -9,8 +9,9 @@ use serde::Deserialize;
 
 use super::actions::{Action, Report};
 use super::page::{Fault, Page, Rendered};
-use super::{Shared, links, show};
-use crate::text::{moment, size};
+use super::site::Shared;
+use super::{links, show};
+use crate::output::text::{moment, size};
 
 const SHOWN_BYTES: usize = 32 * 1024;
 const SHOWN_AWAITED: usize = 10;
@@ -82,12 +83,12 @@ impl View {
         let facts = [
             ("Title", message.title.clone()),
             ("Kind", message.kind.clone()),
-            ("Key", crate::message::key_of(message)),
+            ("Key", crate::output::message::key_of(message)),
             ("Priority", Some(message.priority.to_string())),
             ("Attempts spent", Some(message.attempts.to_string())),
             ("Crashes", count(message.crashes as usize)),
             ("Parents", count(message.parents.len())),
-            ("Progress", message.progress.as_ref().map(crate::message::plain)),
+            ("Progress", message.progress.as_ref().map(crate::output::message::plain)),
             ("Host", message.host.clone()),
             ("Worker", message.worker.clone()),
             ("Published", Some(moment(message.published_at))),

@@ -14,14 +14,15 @@ mod overview;
 mod page;
 mod queue;
 mod sampler;
+mod selection;
 mod show;
+mod site;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use axum::Router;
-use axum::extract::State;
 use axum::http::Uri;
 use axum::http::header::CONTENT_TYPE;
 use axum::middleware::from_fn_with_state;
@@ -35,9 +36,11 @@ pub use self::demo::URL as DEMO_URL;
 use self::guard::Guard;
 use self::login::Login;
 use self::sampler::Sampler;
-use crate::exit::{Exit, Result};
-use crate::output::Output;
-use crate::{parse, telemetry};
+use self::site::{Shared, Site};
+use crate::input::parse;
+use crate::output::exit::{Exit, Result};
+use crate::output::stdout::Output;
+use crate::process::telemetry;
 
 /// Serve a dashboard, with Prometheus metrics at /metrics and a check at /health
 #[derive(clap::Args)]
@@ -62,16 +65,6 @@ pub struct Args {
     #[arg(long)]
     pub demo: bool,
 }
-
-/// What all requests share.
-struct Site {
-    client: Client,
-    sampler: Sampler,
-    cache: Cache,
-    is_read_only: bool,
-}
-
-type Shared = State<Arc<Site>>;
 
 impl Args {
     pub async fn run(&self, url: &str, output: &mut Output) -> Result {
@@ -104,7 +97,7 @@ impl Args {
         output.flush().await?;
         let served = tokio::select! {
             served = axum::serve(listener, routes) => served.map_err(|error| Exit::io("cannot serve", error)),
-            () = crate::signal::shutdown_signal() => Ok(()),
+            () = crate::process::signal::shutdown_signal() => Ok(()),
         };
         let _ = client.close().await.inspect_err(|error| tracing::warn!("{error}"));
         served

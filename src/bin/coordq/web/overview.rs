@@ -8,8 +8,10 @@ use coordq::{Space, State, Stats};
 use super::chart::Chart;
 use super::page::{Page, Rendered};
 use super::sampler::{Sample, Series};
-use super::{Shared, links, show};
-use crate::text::{age, size};
+use super::site::Shared;
+use super::{links, show};
+use crate::output::fullness::{WARN_AT_PERCENT_OF_BUDGET, WARN_AT_PERCENT_OF_QUOTA};
+use crate::output::text::{age, size};
 
 /// In the order of a message's life.
 pub const STATES: [State; 8] = [
@@ -22,9 +24,7 @@ pub const STATES: [State; 8] = [
     State::Dead,
     State::Completed,
 ];
-/// On etcd, publishing stops at 70.
-const WARN_AT_PERCENT: u64 = 55;
-const WARN_AT_PERCENT_OF_BUDGET: u64 = 80;
+
 const PASSED_OVER_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Template)]
@@ -72,10 +72,11 @@ fn want_of_room(space: Space) -> Option<Warning> {
     let [used, allocated] = [space.used, space.allocated].map(|bytes| bytes / (space.quota / 100).max(1));
     let (is_grave, text) = if space.is_alarmed {
         (true, "etcd has raised its NOSPACE alarm, and takes no writes from anyone. Run coordq doctor.".into())
-    } else if used >= WARN_AT_PERCENT {
+    } else if used >= WARN_AT_PERCENT_OF_QUOTA {
+        let limit = Space::MOST_USED_PERCENT;
         (
-            used >= 70,
-            format!("The store is {used}% full, and publishing stops at 70%. Compact it, or clear some backlog."),
+            used >= limit,
+            format!("The store is {used}% full, and publishing stops at {limit}%. Compact it, or clear some backlog."),
         )
     } else if allocated >= Space::MOST_ALLOCATED_PERCENT {
         (true, "etcd's file is near its quota, so values of over 2 KiB are not written. Defragment it.".into())
@@ -137,7 +138,8 @@ impl Overview<'_> {
 
     /// In use, the limit on publishing, and that in words. Of the store's quota and the root's budget, the nearer counts.
     fn room(&self) -> Option<(u64, u64, String)> {
-        let of_quota = self.sample.space.map(|Space { used, quota, .. }| (used, quota / 100 * 70, quota));
+        let of_quota =
+            self.sample.space.map(|Space { used, quota, .. }| (used, quota / 100 * Space::MOST_USED_PERCENT, quota));
         let of_budget = self.sample.budget.map(|(used, limit)| (used, limit, limit));
         let left = |&(used, limit, _): &(u64, u64, u64)| limit.saturating_sub(used);
         let nearer @ (used, limit, whole) = of_quota.into_iter().chain(of_budget).min_by_key(left)?;

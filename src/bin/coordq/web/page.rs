@@ -1,14 +1,12 @@
 //! The frame of every page, and the page that is shown in place of one that cannot be.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::OnceLock;
 
 use askama::Template;
 use axum::http::StatusCode;
 use axum::response::{Html, IntoResponse, Response};
-use coordq::{ErrorKind, Queue, Raw};
+use coordq::ErrorKind;
 
-use super::Site;
-use super::sampler::Sample;
 use super::show::text;
 
 pub type Rendered = Result<Html<String>, Fault>;
@@ -53,18 +51,6 @@ impl Page {
 
     pub fn html(self) -> Rendered {
         Ok(Html(self.render()?))
-    }
-}
-
-impl Site {
-    /// Every page begins with this, so that none shows old figures during an outage.
-    pub(super) fn sample(&self) -> Result<Arc<Sample>, Fault> {
-        self.sampler.latest().map_err(Fault::unreachable)
-    }
-
-    pub(super) fn queue(&self, name: &str) -> Result<Queue<Raw>, Fault> {
-        self.sample()?;
-        Ok(self.client.raw_queue(name)?)
     }
 }
 

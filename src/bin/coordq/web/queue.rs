@@ -2,35 +2,17 @@
 
 use askama::Template;
 use axum::extract::Query;
-use coordq::{Bookmark, List, MessageId, MessageInfo, Queue, Raw, State};
-use serde::Deserialize;
+use coordq::{Bookmark, MessageId, MessageInfo, Queue, Raw, State};
 
 use super::actions::{Action, Report};
 use super::chart::Chart;
 use super::overview::{STATES, Warning, warnings};
 use super::page::{Fault, Page, Rendered};
-use super::{Shared, links, show};
-use crate::maybe::Maybe;
+use super::selection::{BLOCKING, Selection, given};
+use super::site::Shared;
+use super::{links, show};
 
 const PAGE_SIZE: usize = 50;
-/// Stands where a state does, for the dead that block their keys.
-const BLOCKING: &str = "blocking";
-
-/// Which messages, as an address says it.
-#[derive(Clone, Default, Deserialize)]
-#[serde(default)]
-pub struct Selection {
-    pub queue: String,
-    state: String,
-    kind: String,
-    key: String,
-    error: String,
-    /// An id or a title.
-    find: String,
-    from: String,
-    /// Only the counts, for a page that is keeping those up to date.
-    head: bool,
-}
 
 #[derive(Template)]
 #[template(path = "queue_head.html")]
@@ -54,77 +36,6 @@ struct Listing {
     actions: Vec<Action>,
 }
 
-impl Selection {
-    pub fn state(&self) -> Result<State, Fault> {
-        let name = match &*self.state {
-            "" => "ready",
-            BLOCKING => "dead",
-            name => name,
-        };
-        STATES
-            .into_iter()
-            .find(|state| state.as_str() == name)
-            .ok_or_else(|| Fault::wrong(format_args!("{name:?} is not a state.")))
-    }
-
-    pub fn list(&self, queue: &Queue<Raw>) -> Result<List, Fault> {
-        let list = queue
-            .list()
-            .state(self.state()?)
-            .maybe(given(&self.kind), List::kind)
-            .maybe(given(&self.key), List::key)
-            .maybe(given(&self.error), List::error_contains);
-        Ok(if self.state == BLOCKING { list.blocking() } else { list })
-    }
-
-    pub fn is_filtered(&self) -> bool {
-        [&self.kind, &self.key, &self.error, &self.find].iter().any(|text| !text.is_empty()) || self.state == BLOCKING
-    }
-
-    /// Its filters, in words.
-    pub fn describe(&self) -> String {
-        let filters = [("of the kind", &self.kind), ("with the key", &self.key), ("whose last error has", &self.error)];
-        let filters = filters
-            .into_iter()
-            .filter(|(_, text)| !text.is_empty())
-            .map(|(what, text)| format!(" {what} “{}”", show::text(text)));
-        filters.chain((self.state == BLOCKING).then(|| " that blocks its key".to_owned())).collect()
-    }
-
-    pub fn link(&self, page: &str) -> String {
-        self.link_from(page, &self.from)
-    }
-
-    fn link_from(&self, page: &str, from: &str) -> String {
-        let Self { queue, state, kind, key, error, find, .. } = self;
-        links::to(
-            page,
-            [
-                ("queue", &**queue),
-                ("state", state),
-                ("kind", kind),
-                ("key", key),
-                ("error", error),
-                ("find", find),
-                ("from", from),
-            ],
-        )
-    }
-
-    fn is_on(&self, tab: &str) -> bool {
-        self.state == tab || self.state.is_empty() && tab == "ready"
-    }
-
-    fn tab(&self, tab: &str) -> String {
-        links::to("queue", [("queue", &*self.queue), ("state", tab)])
-    }
-}
-
-/// A form sends a field that was left empty too.
-fn given(field: &str) -> Option<&str> {
-    (!field.is_empty()).then_some(field)
-}
-
 pub async fn show(site: Shared, Query(selection): Query<Selection>, Query(report): Query<Report>) -> Rendered {
     let (queue, state, is_read_only) = (site.queue(&selection.queue)?, selection.state()?, site.is_read_only);
     if !site.sample()?.queues.contains_key(queue.name()) && queue.exists().await? {
@@ -142,9 +53,11 @@ pub async fn show(site: Shared, Query(selection): Query<Selection>, Query(report
         "blocked keys",
         stats.blocked_keys,
     )));
-    let oldest =
-        stats.oldest_ready.map(|oldest| format!(" · oldest ready {}", crate::text::age(oldest))).unwrap_or_default();
-    let (consumers, bytes) = (show::some(stats.consumers as u64, "consumer"), crate::text::size(stats.bytes));
+    let oldest = stats
+        .oldest_ready
+        .map(|oldest| format!(" · oldest ready {}", crate::output::text::age(oldest)))
+        .unwrap_or_default();
+    let (consumers, bytes) = (show::some(stats.consumers as u64, "consumer"), crate::output::text::size(stats.bytes));
     let facts = format!("{consumers} · {bytes} · {} completed ever{oldest}", show::count(stats.completed));
     let warnings = warnings(queue.name(), stats).into_iter().filter(|warning| warning.is_grave).collect();
     let head = Head {

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use coordq::{Budget, Client, Space, Stats};
+use coordq::{Budget, Client, ErrorKind, Space, Stats};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::sync::{Notify, watch};
 use tokio::time::{Instant, timeout};
 
-use crate::telemetry;
+use crate::process::telemetry;
 
 pub const INTERVAL: Duration = Duration::from_secs(2);
 pub const HISTORY: Duration = Duration::from_secs(300);
@@ -133,12 +133,17 @@ struct Counts {
 }
 
 async fn count(client: &Client) -> coordq::Result<Counts> {
-    let (mut missing, queues) = (client.queue_names().await?, client.stats().await?);
-    missing.retain(|name| queues.iter().all(|(counted, _)| counted != name));
-    if !missing.is_empty() {
-        // One may have been destroyed meanwhile.
-        let remaining = client.queue_names().await?;
-        missing.retain(|name| remaining.contains(name));
+    let count_one = async |name: String| match client.raw_queue(&name)?.stats().await {
+        Err(error) if error.kind() != ErrorKind::Unreadable => Err(error),
+        stats => Ok((name, stats.ok())),
+    };
+    let counts = Vec::from_iter(client.queue_names().await?.into_iter().map(count_one));
+    let (mut queues, mut unreadable) = (Vec::new(), Vec::new());
+    for (name, stats) in stream::iter(counts).buffered(READS_AT_ONCE).try_collect::<Vec<_>>().await? {
+        match stats {
+            Some(stats) => queues.push((name, stats)),
+            None => unreadable.push(name),
+        }
     }
     let if_overdue = async |name: String| {
         let crons = client.raw_queue(&name)?.crons().await?;
@@ -147,7 +152,7 @@ async fn count(client: &Client) -> coordq::Result<Counts> {
     let unattended = queues.iter().filter(|(_, stats)| stats.consumers == 0 && !stats.paused);
     let checks = Vec::from_iter(unattended.map(|(name, _)| if_overdue(name.clone())));
     let overdue: Vec<_> = stream::iter(checks).buffered(READS_AT_ONCE).try_collect().await?;
-    Ok(Counts { queues, unreadable: missing, overdue: overdue.into_iter().flatten().collect() })
+    Ok(Counts { queues, unreadable, overdue: overdue.into_iter().flatten().collect() })
 }
 
 impl Series {

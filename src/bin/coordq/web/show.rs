@@ -1,8 +1,7 @@
 //! Values as the pages show them. The templates escape HTML; this deals with what would not show at all.
 
-use std::time::SystemTime;
-
-use crate::text::{age, printable};
+use crate::output::text::printable;
+pub use crate::output::text::{distance, some};
 
 /// Characters that would reorder the text around them.
 const BIDI: [std::ops::RangeInclusive<char>; 2] = ['\u{202a}'..='\u{202e}', '\u{2066}'..='\u{2069}'];
@@ -35,13 +34,4 @@ pub fn count(count: u64) -> String {
 
 pub fn rate(rate: f64) -> String {
     if rate > 0.0 && rate < 10.0 { format!("{rate:.1}") } else { count(rate.round() as u64) }
-}
-
-/// With the noun in the number that it needs.
-pub fn some(number: u64, noun: &str) -> String {
-    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
-}
-
-pub fn distance(time: &SystemTime) -> String {
-    time.elapsed().map_or_else(|ahead| format!("in {}", age(ahead.duration())), |ago| format!("{} ago", age(ago)))
 }

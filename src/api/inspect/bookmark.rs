@@ -1,0 +1,32 @@
+//! Where a listing goes on from.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::base::{Error, Result};
+use crate::schema::layout::Place;
+
+/// A place in a queue's listing, which stays good when the messages around it go. Print it with `Display` and read it
+/// back with `FromStr`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bookmark {
+    pub(super) place: Place,
+    /// The order in that bucket of the last message before the bookmark.
+    pub(super) after: u64,
+}
+
+impl fmt::Display for Bookmark {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.place, self.after)
+    }
+}
+
+impl FromStr for Bookmark {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let parse =
+            |(place, after): (&str, &str)| Some(Self { place: Place::parse(place)?, after: after.parse().ok()? });
+        text.split_once('.').and_then(parse).ok_or_else(|| Error::invalid(format_args!("{text:?} is not a bookmark")))
+    }
+}

@@ -1,0 +1,241 @@
+//! Acks, publishes and writes to the user's own keys that happen together or not at all.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use super::own_keys::{OwnKeys, outside};
+use crate::api::client::Client;
+use crate::api::consume::Job;
+use crate::api::key_guards::conflict;
+use crate::api::payload::sealed::{Encode, EncodeResult};
+use crate::api::payload::{IntoResult, Raw};
+use crate::api::publish::Publish;
+use crate::base::{Error, ErrorKind, Result};
+use crate::commit::{Rejection, WriteOutcome, WriteRequest};
+use crate::consume::{Claim, TransactionalAck};
+use crate::message::Draft;
+use crate::publish::{PendingReceipts, Receipt};
+use crate::schema::Name;
+use crate::store::Freshness;
+
+/// With the same limits on every store, what works on one works on all.
+const MAX_KEYS: usize = 64;
+const MAX_PUBLISHES: usize = 1000;
+
+/// Some work that [`commit`](Self::commit) does all of or none of: acking a message, publishing to any queues, and
+/// writing keys of your own in the same cluster. With the ack in it, each of its effects happens exactly once.
+///
+/// A *key* here is an etcd key or a ZooKeeper path outside coordq's root, as the store's own tools show it.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
+/// let client = coordq::Client::connect("memory://").await?;
+/// let (orders, emails) = (client.raw_queue("orders")?, client.raw_queue("emails")?);
+/// orders.publish("a book").await?;
+///
+/// let order = orders.poll().await?.unwrap();
+/// let mut transaction = client.transaction();
+/// let is_first = transaction.get("/shop/last-order").await?.is_none();
+/// transaction.set("/shop/last-order", order.payload());
+/// transaction.publish(emails.publish(if is_first { "welcome" } else { "thanks" }));
+/// transaction.ack(&order);
+/// transaction.commit().await?;
+/// # assert_eq!((orders.stats().await?.completed, emails.stats().await?.ready), (1, 1));
+/// # client.close().await }
+/// ```
+#[must_use = "nothing happens until this is committed"]
+pub struct Transaction {
+    client: Client,
+    keys: OwnKeys,
+    publishes: Vec<(Name, Draft)>,
+    /// With its result.
+    ack: Option<(Arc<Claim>, Option<Bytes>)>,
+    /// The first thing that was wrong.
+    fault: Option<Error>,
+}
+
+impl Client {
+    /// Begins a transaction.
+    pub fn transaction(&self) -> Transaction {
+        let (keys, publishes, ack, fault) = Default::default();
+        Transaction { client: self.clone(), keys, publishes, ack, fault }
+    }
+}
+
+impl Transaction {
+    /// The latest value of a key, or what this transaction has read or set it to. The commit then fails if anyone has
+    /// changed the key since, or has deleted it and made it again. Dropping the future has no effect.
+    ///
+    /// ZooKeeper can miss one case: a program that does not use this root's transactions deletes the key and makes it
+    /// again, up to the same version, while `commit` is under way.
+    pub async fn get(&mut self, key: &str) -> Result<Option<Raw>> {
+        let ctx = self.client.context()?;
+        let path = outside(ctx, key)?;
+        if let Some(written) = self.keys.writes.get(&path) {
+            return Ok(written.clone().map(Raw));
+        }
+        if !self.keys.reads.contains_key(&path) {
+            let node = ctx.retry_transient(|| ctx.store.read(&path, Freshness::Latest)).await?;
+            self.keys.reads.insert(path.clone(), node);
+        }
+        Ok(self.keys.reads[&path].as_ref().map(|node| Raw(node.data.clone())))
+    }
+
+    /// Sets a key to a value of at most 512 KiB. On ZooKeeper, missing ancestors are made with it.
+    pub fn set(&mut self, key: &str, value: impl AsRef<[u8]>) -> &mut Self {
+        self.write(key, Encode::<Raw>::encode(value).map(Some))
+    }
+
+    /// Deletes a key, if it is there. On ZooKeeper, all that is under it must be deleted too.
+    pub fn delete(&mut self, key: &str) -> &mut Self {
+        self.write(key, Ok(None))
+    }
+
+    /// Adds a publish, with any options, to a queue of the same client. It does not wait for room.
+    pub fn publish(&mut self, publish: Publish) -> &mut Self {
+        let parts = publish.into_parts().and_then(|(client, queue, draft)| {
+            match Arc::ptr_eq(&client.engine, &self.client.engine) {
+                true => Ok((queue, draft)),
+                false => Err(Error::invalid(format_args!(
+                    "the queue {queue:?} belongs to another client than the transaction"
+                ))),
+            }
+        });
+        self.keep(parts, |this, parts| this.publishes.push(parts))
+    }
+
+    /// Completes the message of a job or a delivery. The commit then needs its claim. Afterwards, settling it in any
+    /// other way does nothing; if the commit fails, it is still claimed.
+    pub fn ack<T>(&mut self, job: &Job<T>) -> &mut Self {
+        self.ack_with(job, ())
+    }
+
+    /// Like [`ack`](Self::ack), with a result.
+    pub fn ack_with<T>(&mut self, job: &Job<T>, result: impl IntoResult) -> &mut Self {
+        let is_own = job
+            .claim
+            .validity
+            .control_cache
+            .as_ref()
+            .is_some_and(|book| Arc::ptr_eq(&book.ctx, &self.client.engine.ctx));
+        let result = match self.ack {
+            _ if !is_own => Err(Error::invalid("the message was not claimed by the transaction's client")),
+            Some(_) => Err(Error::invalid("a transaction acks at most one message")),
+            None => EncodeResult::encode_result(result),
+        };
+        self.keep(result, |this, result| this.ack = Some((job.claim.clone(), result)))
+    }
+
+    fn write(&mut self, key: &str, value: Result<Option<Bytes>>) -> &mut Self {
+        let write = outside(&self.client.engine.ctx, key).and_then(|path| Ok((path, value?)));
+        self.keep(write, |this, (path, value)| drop(this.keys.writes.insert(path, value)))
+    }
+
+    fn keep<T>(&mut self, checked: Result<T>, keep: impl FnOnce(&mut Self, T)) -> &mut Self {
+        match checked {
+            Ok(value) => keep(self, value),
+            Err(error) => drop(self.fault.get_or_insert(error)),
+        }
+        self
+    }
+
+    /// Does all of it, and gives a receipt for each publish. `OutcomeUnknown`, or dropping the future, means that all
+    /// or none was done. Every other error means none.
+    ///
+    /// # Errors
+    /// `Conflict` if a key that was read has changed: make the transaction afresh. `ClaimLost` or `Cancelled` if the
+    /// message can no longer be acked. `TooLarge` for more than 64 keys or 1,000 publishes, or more than the store takes
+    /// at once. Whatever was wrong with a key, a value or a publish.
+    pub async fn commit(self) -> Result<Vec<Receipt>> {
+        self.try_until_timeout().await.map_err(|error| error.during("cannot commit the transaction"))
+    }
+
+    async fn try_until_timeout(self) -> Result<Vec<Receipt>> {
+        let (ctx, bundler, start) = (self.client.context()?, &self.client.bundler, Instant::now());
+        self.fault.clone().map_or(Ok(()), Err)?;
+        for (what, count, most) in
+            [("keys", self.keys.len(), MAX_KEYS), ("publishes", self.publishes.len(), MAX_PUBLISHES)]
+        {
+            if count > most {
+                return Err(Error::new(
+                    ErrorKind::TooLarge,
+                    format_args!("it has {count} {what}, over the limit of {most}"),
+                ));
+            }
+        }
+        if self.keys.writes.values().any(Option::is_some) {
+            let bytes = self.keys.writes.values().flatten().map(Bytes::len).sum();
+            ctx.retry_transient(|| ctx.take_space_to_move(self.keys.writes.len(), bytes)).await?;
+        }
+        let freed = self.ack.as_ref().and_then(|(claim, _)| claim.message.digest());
+        let mut is_retry = false;
+        while start.elapsed() < ctx.config.request_timeout {
+            let (has_read_keys, deletes_keys) =
+                (self.keys.reads.values().any(Option::is_some), self.keys.writes.values().any(Option::is_none));
+            let _turn = ctx.in_time(self.client.deletions.enter(ctx, has_read_keys, deletes_keys, is_retry)).await?;
+            is_retry = true;
+            let (ops, mut bundle) = (
+                ctx.retry_transient(|| self.keys.ops(ctx)).await?,
+                bundler.plan(&self.client.engine, &self.publishes, freed.as_ref()).await?,
+            );
+            let mut ack =
+                self.ack.as_ref().map(|(claim, result)| claim.ack_in_transaction(result.clone())).transpose()?;
+            let added = ack.as_mut().map(TransactionalAck::plan).transpose()?.map_or(Ok(()), |ack| bundle.add_ack(ack));
+            let (request, pending) = bundle.into_request(ops);
+            let outcome = match added {
+                Ok(()) => self.send(request, ack).await?,
+                Err(rejection) => Err(rejection),
+            };
+            if let Some(receipts) = self.conclude(pending, outcome).await? {
+                return Ok(receipts);
+            }
+        }
+        Err(Error::unavailable("what it depends on kept changing"))
+    }
+
+    /// An ack goes through the lane of the owner that has the claim, and is seen to its end whoever is still waiting.
+    async fn send(&self, request: WriteRequest, ack: Option<TransactionalAck>) -> Result<WriteOutcome> {
+        let engine = &self.client.engine;
+        let Some(ack) = ack else { return Ok(engine.owner().await?.amend(request).answer(&engine.ctx).await) };
+        let mut ticket = ack.owner().amend(request);
+        let sent = tokio::spawn(async move {
+            let outcome = ticket.outcome().await;
+            if outcome.is_ok() {
+                ack.committed();
+            }
+            outcome
+        });
+        let answered = engine.ctx.in_time(sent).await.and_then(|sent| sent.map_err(|_| Error::closed()));
+        Ok(answered.unwrap_or_else(|cause| Err(Rejection::unknown(cause))))
+    }
+
+    async fn conclude(&self, pending: PendingReceipts, outcome: WriteOutcome) -> Result<Option<Vec<Receipt>>> {
+        let (engine, control_cache) =
+            (&self.client.engine, self.ack.as_ref().and_then(|(claim, _)| claim.validity.control_cache.as_ref()));
+        match (&outcome, control_cache) {
+            (Err(Rejection::Conflict { path, .. }), _) if self.keys.reads.contains_key(path) => {
+                return Err(conflict(path));
+            }
+            (Err(Rejection::Fenced), Some(_)) => {
+                engine.ensure_open()?;
+                return Err(Error::claim_lost());
+            }
+            (Err(Rejection::Outdated | Rejection::QueueGone), Some(control_cache)) => {
+                engine.ctx.retry_transient(|| control_cache.refresh()).await?;
+            }
+            _ => {}
+        }
+        self.client.bundler.conclude(engine, pending, outcome)
+    }
+}
+
+impl fmt::Debug for Transaction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut transaction = f.debug_struct("Transaction");
+        transaction.field("reads", &self.keys.reads.keys()).field("writes", &self.keys.writes.keys());
+        transaction.field("publishes", &self.publishes.len()).finish_non_exhaustive()
+    }
+}

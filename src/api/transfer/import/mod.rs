@@ -1,0 +1,9 @@
+//! Reading an export into a queue, in a way that can be cut off and run again.
+
+mod backlog;
+mod importer;
+mod journal;
+mod parents;
+mod run;
+
+pub use self::importer::{Import, Imported};

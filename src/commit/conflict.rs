@@ -1,0 +1,170 @@
+//! Finds out which requests a conflict was about.
+//!
+//! A store names one failed step at most, and dropping requests one at a time would cost a write for each. So this reads
+//! everything that the requests depend on at once.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::sizing;
+use super::ticket::{PendingWrite, Rejection};
+use crate::base::Result;
+use crate::schema::layout::{is_shard, shards};
+use crate::schema::{QueueControl, QueueId};
+use crate::store::{Attempt, Freshness, Node, Op, Path, Store};
+
+/// After this many conflicts with no cause found, a request goes alone, and even the nodes that it owns are checked.
+pub(super) const STRIKES_TO_GO_ALONE: u8 = 2;
+
+/// The nodes that some requests depend on, as they were read after a conflict.
+pub(super) struct Evidence(pub BTreeMap<Path, Option<Node>>);
+
+/// What the evidence says of one request.
+pub(super) enum Diagnosis {
+    /// Its conditions hold, so the conflict was about something else.
+    Sound,
+    /// It could commit once these directories are made.
+    NeedsDirs(Vec<(QueueId, Path)>),
+    /// It can commit, now that it goes by new settings or allows for nodes that someone had changed by hand.
+    Mended,
+    Rejected(Rejection),
+}
+
+/// The nodes to read in order to diagnose `member`.
+pub(super) fn dependencies(write: &PendingWrite) -> impl Iterator<Item = Path> {
+    let checked = write.request.all_ops().filter(|op| is_checked(op, write.strikes));
+    let nodes = checked.flat_map(|op| op.paths().iter().cloned().chain(op.needed_dir().map(|_| op.path().parent())));
+    nodes.chain(write.request.changes.iter().map(|change| change.queue().settings()))
+}
+
+/// What a request owns is there unless someone has meddled, and may be large, so it is read only as a last resort.
+fn is_checked(op: &Op, strikes: u8) -> bool {
+    !matches!(op, Op::DeleteOwned { .. } | Op::WriteOwned { is_new: false, .. }) || strikes >= STRIKES_TO_GO_ALONE
+}
+
+/// What is amiss with some steps, short of a condition that does not hold.
+#[derive(Default)]
+struct Flaws {
+    missing_dirs: Vec<Path>,
+    /// Nodes that the steps own, and that are not as the steps left them.
+    meddled: Vec<Path>,
+}
+
+impl Evidence {
+    pub(super) async fn read(store: &(dyn Store + 'static), paths: BTreeSet<Path>) -> Result<Self> {
+        let paths = Vec::from_iter(paths);
+        let nodes = store.read_all(&paths, Freshness::Monotonic).await?;
+        Ok(Self(paths.into_iter().zip(nodes).collect()))
+    }
+
+    pub(super) fn node(&self, path: &Path) -> Option<&Node> {
+        self.0.get(path)?.as_ref()
+    }
+
+    pub(super) fn holds(&self, op: &Op) -> bool {
+        let found = self.node(op.path());
+        match op {
+            Op::Create { .. } | Op::Ephemeral { .. } | Op::Absent { .. } => found.is_none(),
+            Op::CreateRun { paths, .. } => paths.iter().all(|path| self.node(path).is_none()),
+            Op::WriteOwned { is_new, .. } => found.is_none() == *is_new,
+            Op::Append { .. } | Op::Vouch { .. } | Op::DeleteOwned { .. } => found.is_some(),
+            Op::Update { version, .. }
+            | Op::Delete { version, .. }
+            | Op::DeleteDir { version, .. }
+            | Op::Check { version, .. } => {
+                found.is_some_and(|node| version.is_none_or(|version| version == node.version))
+            }
+        }
+    }
+
+    /// Mends the request where it can.
+    pub(super) fn diagnose(&self, write: &mut PendingWrite) -> Diagnosis {
+        self.diagnose_settings(write).unwrap_or_else(|| self.diagnose_steps(write).unwrap_or_else(Diagnosis::Rejected))
+    }
+
+    /// Returns `None` if the request's queues are there, with the settings that it was planned under.
+    fn diagnose_settings(&self, write: &mut PendingWrite) -> Option<Diagnosis> {
+        let mut outdated = None;
+        for change in &write.request.changes {
+            let Some(node) = self.node(&change.queue().settings()) else {
+                return Some(Diagnosis::Rejected(Rejection::QueueGone));
+            };
+            if change.settings_version().is_some_and(|planned| planned != node.version) {
+                outdated = Some((change.queue(), node));
+            }
+        }
+        let (queue, node) = outdated?;
+        // Settings that cannot be read must not keep a settle from committing.
+        let control = QueueControl::decode(queue, node)
+            .unwrap_or_else(|_| QueueControl { version: node.version, ..QueueControl::default() });
+        Some(if write.replan(&control) { Diagnosis::Mended } else { Diagnosis::Rejected(Rejection::Outdated) })
+    }
+
+    fn diagnose_steps(&self, PendingWrite { request, strikes, .. }: &mut PendingWrite) -> Result<Diagnosis, Rejection> {
+        let Flaws { missing_dirs, meddled } = self.flaws_of(&request.ops, *strikes)?;
+        if let Some(path) = missing_dirs.iter().chain(&meddled).next() {
+            return Err(self.conflict(path));
+        }
+        let (mut dirs, mut is_mended) = (Vec::new(), false);
+        for change in &mut request.changes {
+            let Flaws { missing_dirs, meddled } = self.flaws_of(change.ops(), *strikes)?;
+            if let Some(dir) = missing_dirs.first().filter(|_| !change.makes_dirs()) {
+                return Err(self.conflict(dir));
+            }
+            meddled.iter().for_each(|path| change.allow_for_meddling(path));
+            is_mended |= !meddled.is_empty();
+            dirs.extend(missing_dirs.into_iter().map(|dir| (change.queue(), dir)));
+        }
+        Ok(if !dirs.is_empty() {
+            Diagnosis::NeedsDirs(dirs)
+        } else if is_mended {
+            Diagnosis::Mended
+        } else {
+            Diagnosis::Sound
+        })
+    }
+
+    /// Fails if a condition of `ops` does not hold.
+    fn flaws_of(&self, ops: &[Op], strikes: u8) -> Result<Flaws, Rejection> {
+        let mut flaws = Flaws::default();
+        for op in ops.iter().filter(|op| is_checked(op, strikes)) {
+            match op {
+                // What stands in the way of a run of locks need not be one of the run's own nodes.
+                Op::CreateRun { .. } if strikes >= STRIKES_TO_GO_ALONE => return Err(self.conflict(op.path())),
+                _ if self.holds(op) => {}
+                Op::DeleteOwned { path } | Op::WriteOwned { path, .. } => flaws.meddled.push(path.clone()),
+                _ => return Err(self.conflict(op.path())),
+            }
+            flaws
+                .missing_dirs
+                .extend(op.needed_dir().map(|_| op.path().parent()).filter(|dir| self.node(dir).is_none()));
+        }
+        Ok(flaws)
+    }
+
+    fn conflict(&self, path: &Path) -> Rejection {
+        Rejection::Conflict { path: path.clone(), found: self.node(path).cloned() }
+    }
+}
+
+/// Makes directories that requests were found to need. The result is a conflict if not even one could be made.
+pub(super) async fn make_dirs(store: &(dyn Store + 'static), mut dirs: BTreeSet<(QueueId, Path)>) -> Result<Attempt> {
+    // Each discovery costs a failed transaction, so a load that needs several shards at once gets them all.
+    let mut missing_shards: BTreeMap<(QueueId, Path), usize> = BTreeMap::new();
+    for (queue, dir) in dirs.iter().filter(|(_, dir)| is_shard(dir)) {
+        *missing_shards.entry((*queue, dir.parent())).or_default() += 1;
+    }
+    for ((queue, parent), _) in missing_shards.into_iter().filter(|&(_, count)| count > 1) {
+        let listing = store.list(&parent, Freshness::Monotonic).await?;
+        let made = BTreeSet::from_iter(listing.iter().map(|shard| parent.join(&shard.name)));
+        dirs.extend(shards(&parent).map(|shard| (queue, shard)));
+        dirs.retain(|(_, dir)| !made.contains(dir));
+    }
+    let (dirs, at_once) = (Vec::from_iter(dirs), sizing::items_at_once(store, sizing::CONDITIONAL_STEP));
+    let mut has_progressed = dirs.is_empty();
+    for dirs in dirs.chunk_by(|a, b| a.0 == b.0).flat_map(|dirs| dirs.chunks(at_once)) {
+        let creates = dirs.iter().map(|(_, dir)| Op::create_dir(dir.clone()));
+        let ops: Vec<Op> = creates.chain([Op::exists(dirs[0].0.wake())]).collect();
+        has_progressed |= store.try_commit(&ops).await?.is_committed();
+    }
+    Ok(if has_progressed { Attempt::Committed } else { Attempt::Conflict })
+}

@@ -1,0 +1,7 @@
+//! What a URL says: which store, where, with which timeouts, and how to log in.
+
+mod security;
+mod url;
+
+pub(crate) use self::security::{Secret, Security};
+pub(crate) use self::url::{Cluster, Config, Location, MAX_ROOT_BYTES, Server};

@@ -1,0 +1,176 @@
+//! Keeps a client from filling the store: publishing stops well short of the quota, and claiming a little short.
+//!
+//! The store's figure lags its writes. So a client takes a share of what is free, spends that by a generous estimate,
+//! and asks again no sooner than the figure can have caught up. The more the store grows by others' writes, the smaller
+//! the share, so that many clients together take no more than one would.
+
+use std::sync::Mutex;
+use std::time::Duration;
+
+use bytesize::ByteSize;
+use tokio::time::{Instant, sleep_until};
+
+use crate::base::{Error, ErrorKind, MutexExt, Result};
+use crate::store::{Freshness, Space, Store};
+
+/// etcd commits to its file every 100 ms.
+const FIGURE_LAGS: Duration = Duration::from_millis(200);
+/// Others write too, so a share that is not used up lapses. So does a refusal.
+const SHARE_LASTS: Duration = Duration::from_secs(1);
+/// A client that writes alone takes this fraction of what is free.
+const SHARES: u64 = 8;
+/// How many clients one allows for before it has seen any write, and at most.
+const WRITERS_AT_FIRST: u64 = 8;
+const MOST_WRITERS: u64 = 32;
+/// Beside its data, with what settling it will write.
+const BYTES_PER_MESSAGE: u64 = 512;
+
+/// A larger value needs adjacent pages in etcd's file, and a settle that stores more was not allowed for by its claim.
+pub(crate) const LARGE_BYTES: usize = 2048;
+
+pub(crate) struct SpaceLimit {
+    limit_percent: u64,
+    /// The figure that is held to the limit.
+    figure: fn(Space) -> u64,
+    refusal: fn(Space, u64) -> Error,
+    share: Mutex<GrantedSpace>,
+}
+
+#[derive(Clone)]
+struct GrantedSpace {
+    bytes: u64,
+    spent: u64,
+    taken: Option<Instant>,
+    /// What the store had in use then.
+    used: u64,
+    /// Among how many writers like this one it was divided.
+    writers: u64,
+    refusal: Option<Error>,
+}
+
+impl SpaceLimit {
+    fn up_to(limit_percent: u64) -> Self {
+        let share = GrantedSpace { bytes: 0, spent: 0, taken: None, used: 0, writers: WRITERS_AT_FIRST, refusal: None };
+        Self { limit_percent, figure: |space| space.used, refusal: nearly_full, share: Mutex::new(share) }
+    }
+
+    pub(crate) fn for_publishing() -> Self {
+        Self::up_to(Space::MOST_USED_PERCENT)
+    }
+
+    /// Kept results take new room, and those that are running must still fit when publishing has stopped.
+    pub(crate) fn for_large_settles() -> Self {
+        Self::up_to(85)
+    }
+
+    /// What is above its limit is left for settling what runs, and for the store's other users.
+    pub(crate) fn for_claiming() -> Self {
+        Self::up_to(90)
+    }
+
+    /// The alarm goes by the size of the file, which a large value makes grow if the free pages are scattered.
+    pub(crate) fn for_large_values() -> Self {
+        Self { figure: |space| space.allocated, refusal: fragmented, ..Self::up_to(Space::MOST_ALLOCATED_PERCENT) }
+    }
+
+    /// Results that children wait for cannot be evicted. Its figures are the root's budget and the use of that.
+    pub(crate) fn for_kept_results() -> Self {
+        Self { refusal: far_over_budget, ..Self::up_to(125) }
+    }
+
+    pub(crate) fn is_open(&self, now: Instant) -> bool {
+        let GrantedSpace { bytes, spent, taken, .. } = *self.share.locked();
+        spent < bytes && taken.is_some_and(|taken| now < taken + SHARE_LASTS)
+    }
+
+    pub(crate) fn is_spent(&self) -> bool {
+        let GrantedSpace { bytes, spent, .. } = *self.share.locked();
+        spent >= bytes
+    }
+
+    /// Returns once there is something to spend, or fails with `StoreFull`. Safe to cancel.
+    pub(crate) async fn open(&self, store: &dyn Store) -> Result<()> {
+        self.open_by(|freshness| store.space(freshness)).await
+    }
+
+    /// The same, with figures from elsewhere than the store.
+    pub(crate) async fn open_by<F>(&self, measure: impl Fn(Freshness) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<Option<Space>>>,
+    {
+        if self.is_open(Instant::now()) {
+            return Ok(());
+        }
+        let last = self.share.locked().clone();
+        match (last.taken, &last.refusal) {
+            (Some(taken), Some(refusal)) if taken.elapsed() < SHARE_LASTS => return Err(refusal.clone()),
+            (Some(taken), _) if taken.elapsed() < FIGURE_LAGS => sleep_until(taken + FIGURE_LAGS).await,
+            _ => {}
+        }
+        let mut next = last.next(measure(Freshness::Monotonic).await?, self);
+        if next.refusal.is_some() {
+            next = last.next(measure(Freshness::Latest).await?, self);
+        }
+        let refusal = next.refusal.clone();
+        *self.share.locked() = next;
+        refusal.map_or(Ok(()), Err)
+    }
+
+    /// For messages that are published, claimed or moved, with `bytes` to be written in all.
+    pub(crate) fn spend(&self, messages: usize, bytes: usize) {
+        // Pages are never full, and a large value wastes part of its last.
+        self.share.locked().spent += messages as u64 * BYTES_PER_MESSAGE + 2 * bytes as u64;
+    }
+}
+
+impl GrantedSpace {
+    fn next(&self, space: Option<Space>, limit: &SpaceLimit) -> Self {
+        let mut next = Self { bytes: u64::MAX, spent: 0, taken: Some(Instant::now()), refusal: None, ..*self };
+        let Some(space) = space else { return next };
+        let (used, quota, limit_percent) = ((limit.figure)(space), space.quota, limit.limit_percent);
+        if self.taken.is_some() {
+            let growth = used.saturating_sub(self.used);
+            // Falling by half at most, because a compaction hides what the others have written.
+            next.writers = growth.div_ceil(self.spent.max(1)).max(self.writers / 2).clamp(1, MOST_WRITERS);
+        }
+        next.used = used;
+        match (quota / 100).saturating_mul(limit_percent).checked_sub(used) {
+            _ if space.is_alarmed => (next.bytes, next.refusal) = (0, Some(Space::alarm())),
+            // Not less, or the limit would only ever be approached.
+            Some(free) => next.bytes = ((free / SHARES).max(quota / 64) / next.writers).max(1),
+            None => (next.bytes, next.refusal) = (0, Some((limit.refusal)(space, limit_percent))),
+        }
+        next
+    }
+}
+
+fn fragmented(space: Space, limit_percent: u64) -> Error {
+    let (file, quota) = (ByteSize(space.allocated), ByteSize(space.quota));
+    let cause = format!(
+        "etcd's file has grown to {file}, over {limit_percent}% of its quota of {quota}, and a value of over 2 KiB could make \
+         it grow further. Compact etcd, and then run `etcdctl defrag --cluster`"
+    );
+    Error::new(ErrorKind::StoreFull, cause)
+}
+
+fn far_over_budget(space: Space, limit_percent: u64) -> Error {
+    let (used, budget) = (ByteSize(space.used), ByteSize(space.quota));
+    let cause = format!(
+        "the root's queues take {used}, over {limit_percent}% of its budget of {budget}, and results that children wait for \
+         cannot be evicted. Clear some messages, or raise the budget with `coordq config max_bytes=SIZE`"
+    );
+    Error::new(ErrorKind::StoreFull, cause)
+}
+
+fn nearly_full(space: Space, limit_percent: u64) -> Error {
+    let (used, quota) = (ByteSize(space.used), ByteSize(space.quota));
+    let doubt = space.doubt().map(|doubt| format!(". {doubt}")).unwrap_or_default();
+    Error::new(
+        ErrorKind::StoreFull,
+        format_args!(
+            "the store has {used} in use, over {limit_percent}% of its quota of {quota}. Compact it: run etcd with \
+             --auto-compaction-retention, or add compact=5m to the URL. If it is the backlog that fills it, consume or \
+             clear some first{doubt}"
+        ),
+    )
+}

@@ -1,0 +1,139 @@
+//! The tidying that a client's own writes leave to be done. The [janitor](super::janitor) does it in the background.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
+use smallvec::SmallVec;
+use tokio::sync::Notify;
+
+use super::result_refs::ResultRefs;
+use crate::base::{MutexExt, Result};
+use crate::context::{Context, QueueMeters};
+use crate::log;
+use crate::message::{Change, NODE_BYTES};
+use crate::schema::QueueId;
+use crate::schema::layout::{Bucket, Log, Place};
+
+/// A consumer looks at the root's budget about once for so many bytes that its settles add.
+const GROWTH_PER_LOOK: u64 = 256 << 10;
+
+/// Something to do in one queue. The janitor does them in this order.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Chore {
+    KeepToBudget,
+    EvictCompleted,
+    TrimTombstones,
+    ForgetCancels,
+    /// Delete the bucket if it is closed and empty.
+    RemoveBucket(Place),
+    /// Let waiting messages move on, if the queue has no consumer to do that.
+    MoveWaiting,
+}
+
+/// What is left to do and to report once a change has committed. Take it before the change is sent.
+#[derive(Debug)]
+pub(crate) struct FollowUp {
+    pub queue: QueueId,
+    /// The log that the message goes to, if it is stored again.
+    pub goes_to: Option<Log>,
+    pub wakes: bool,
+    completes: bool,
+    stirs_waiting: bool,
+    leaves_tombstones: bool,
+    vacated: SmallVec<[Place; 1]>,
+}
+
+/// One client's. If the client dies first, the queue's first consumer [adds them all](Chores::add_all) within a minute.
+pub(crate) struct Chores {
+    ctx: Arc<Context>,
+    undone: Mutex<BTreeSet<(Chore, QueueId)>>,
+    added: Notify,
+}
+
+impl FollowUp {
+    pub(crate) fn of(change: &Change) -> Self {
+        Self {
+            queue: change.queue(),
+            goes_to: change.log(),
+            wakes: change.signals().wakes,
+            completes: change.tally().completed > 0,
+            stirs_waiting: change.stirs_waiting(),
+            leaves_tombstones: !change.signals().tombstones.is_empty(),
+            vacated: change.vacated().into(),
+        }
+    }
+
+    pub(crate) fn count_in(&self, meters: &QueueMeters) {
+        meters.completed.increment(self.completes.into());
+        meters.dead.increment((self.goes_to == Some(Log::Dead)).into());
+    }
+}
+
+impl Chores {
+    pub(crate) fn new(ctx: Arc<Context>) -> Self {
+        Self { ctx, undone: Mutex::default(), added: Notify::new() }
+    }
+
+    pub(crate) fn add(&self, queue: QueueId, chore: Chore) {
+        if self.undone.locked().insert((chore, queue)) {
+            self.added.notify_one();
+        }
+    }
+
+    /// Something has left this bucket, or the bucket was seen empty.
+    pub(crate) fn note_vacated(&self, bucket: &Bucket) {
+        self.add(bucket.queue, Chore::RemoveBucket(bucket.place));
+    }
+
+    /// Harmless if the change has not committed, so call this whenever the change may have.
+    pub(crate) fn follow_up(&self, follow_up: &FollowUp) {
+        let needed = [
+            (follow_up.goes_to == Some(Log::Completed)).then_some(Chore::EvictCompleted),
+            follow_up.leaves_tombstones.then_some(Chore::TrimTombstones),
+            follow_up.stirs_waiting.then_some(Chore::MoveWaiting),
+        ];
+        let buckets = follow_up.vacated.iter().copied().map(Chore::RemoveBucket);
+        needed.into_iter().flatten().chain(buckets).for_each(|chore| self.add(follow_up.queue, chore));
+    }
+
+    /// A consumer's settle has made a message larger by `bytes`. Whether that leads to a look at the budget is left to
+    /// chance, so that clients which settle one message each take their part.
+    pub(crate) fn note_growth(&self, queue: QueueId, bytes: u64) {
+        // Over the budget, a settle that shrinks a message counts too, so that this client learns when the root has room again.
+        let bytes = if self.ctx.is_over_budget() { bytes.max(NODE_BYTES) } else { bytes };
+        if bytes > 0 && self.ctx.env.random() % GROWTH_PER_LOOK < bytes {
+            self.add(queue, Chore::KeepToBudget);
+        }
+    }
+
+    /// Adds all that a client which died may have left undone.
+    pub(crate) async fn add_all(&self, queue: QueueId) -> Result<()> {
+        const BUCKETS_AT_ONCE: usize = 8;
+        for chore in [Chore::EvictCompleted, Chore::TrimTombstones, Chore::ForgetCancels] {
+            self.add(queue, chore);
+        }
+        ResultRefs::new(queue).remove_lapsed_reservations(&self.ctx).await?;
+        // No consumer reads these logs, so nobody would come by a bucket there that a dead client has emptied.
+        for log in [Log::Held, Log::Dead, Log::Waiting] {
+            let buckets = log::buckets(&*self.ctx.store, queue, log).await?;
+            let (closed, first) = (buckets.iter().rev().skip(1), self.ctx.env.random() as usize % buckets.len().max(1));
+            for &bucket in closed.cycle().skip(first).take(BUCKETS_AT_ONCE) {
+                self.add(queue, Chore::RemoveBucket(Place { log, bucket }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Completes once a chore has been added since the last call.
+    pub(super) async fn added(&self) {
+        self.added.notified().await;
+    }
+
+    /// Takes the chores that `picks`, in their order.
+    pub(super) fn take(&self, picks: impl Fn(Chore) -> bool) -> BTreeSet<(Chore, QueueId)> {
+        let mut undone = self.undone.locked();
+        let (taken, left) = std::mem::take(&mut *undone).into_iter().partition(|&(chore, _)| picks(chore));
+        *undone = left;
+        taken
+    }
+}

@@ -1,0 +1,88 @@
+//! What the background duties of a queue have in common. Every consumer runs each duty, and any number may do so at once.
+//! The consumers that are ranked earlier get a head start, so that usually only one of them does the work.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use super::chores::Chores;
+use super::retry::Retrier;
+use crate::base::Result;
+use crate::context::Context;
+use crate::owner::Presence;
+use crate::schema::{Name, QueueId};
+
+/// What a duty works with, in one queue.
+#[derive(Clone, Copy)]
+pub(crate) struct QueueContext<'a> {
+    pub ctx: &'a Context,
+    pub presence: &'a Presence,
+    pub chores: &'a Chores,
+    pub queue: QueueId,
+}
+
+pub(crate) trait Duty: Send {
+    /// What the duty does, as it follows "cannot" in a warning.
+    const WHAT: &'static str;
+
+    /// Does what is due, and returns when there may be more to do.
+    fn work_and_wait(&mut self, rank: &Rank) -> impl Future<Output = Result<()>> + Send;
+}
+
+/// What one pass of a duty has come to.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum DutyPass {
+    /// Another pass may find more.
+    FoundWork,
+    Idle,
+}
+
+/// How many of a queue's consumers come before this consumer.
+pub(crate) struct Rank {
+    ahead: AtomicUsize,
+    is_known: CancellationToken,
+}
+
+impl DutyPass {
+    pub(crate) fn found_work_if(condition: bool) -> Self {
+        if condition { Self::FoundWork } else { Self::Idle }
+    }
+}
+
+impl Default for Rank {
+    /// A consumer that is not registered comes second.
+    fn default() -> Self {
+        Self { ahead: AtomicUsize::new(1), is_known: CancellationToken::new() }
+    }
+}
+
+impl Rank {
+    pub(crate) fn set(&self, ahead: usize) {
+        self.ahead.store(ahead, Relaxed);
+        self.is_known.cancel();
+    }
+
+    /// Completes once the consumer has registered and seen the others.
+    pub(crate) async fn known(&self) {
+        self.is_known.cancelled().await;
+    }
+
+    pub(crate) fn is_first(&self) -> bool {
+        self.ahead.load(Relaxed) == 0
+    }
+
+    /// How long to leave work to the consumers ahead: `each` for every one of them, up to three.
+    pub(crate) fn lag(&self, each: Duration) -> Duration {
+        each * self.ahead.load(Relaxed).min(3) as u32
+    }
+
+    /// Performs `duty` for ever, through any errors.
+    pub(crate) async fn perform<D: Duty>(&self, mut duty: D, ctx: &Context, queue: &Name) {
+        let mut retrier = Retrier::new(ctx, D::WHAT, Some(queue));
+        loop {
+            retrier.note(duty.work_and_wait(self).await).await;
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! The orphan-grace timer.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::base::BoundedCache;
+
+/// One observer's waits for owners that have lost their ephemeral nodes. It reads no clock and touches no store.
+pub(crate) struct GraceTimer<K> {
+    ends: BoundedCache<K, Instant>,
+}
+
+impl<K: Ord + Clone> GraceTimer<K> {
+    /// Past this many owners all waits start over, which delays recovery and never hastens it.
+    pub(crate) const CAPACITY: usize = 10_000;
+
+    pub(crate) fn new() -> Self {
+        Self { ends: BoundedCache::new(Self::CAPACITY) }
+    }
+
+    /// Whether `owner` is still within its wait, which starts at `now` if it has not started.
+    pub(crate) fn is_waiting(&mut self, owner: K, grace: Duration, now: Instant) -> bool {
+        let end = self.ends.get(&owner).copied().unwrap_or(now + grace);
+        self.ends.insert(owner, end);
+        now < end
+    }
+
+    pub(crate) fn forget(&mut self, owner: &K) {
+        self.ends.remove(owner);
+    }
+
+    /// Removes and returns the owners whose wait is over.
+    pub(crate) fn take_over(&mut self, now: Instant) -> Vec<K> {
+        let over: Vec<K> = self.ends.iter().filter(|&(_, &end)| end <= now).map(|(owner, _)| owner.clone()).collect();
+        over.iter().for_each(|owner| self.forget(owner));
+        over
+    }
+
+    /// How long until the next wait is over.
+    pub(crate) fn time_to_next(&self, now: Instant) -> Option<Duration> {
+        self.ends.values().min().map(|end| end.saturating_duration_since(now))
+    }
+
+    #[cfg(test)]
+    fn len(&self) -> usize {
+        self.ends.len()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const SECOND: Duration = Duration::from_secs(1);
+
+    #[test]
+    fn a_wait_runs_from_the_first_sighting() {
+        let (mut timer, start) = (GraceTimer::new(), Instant::now());
+        assert!(timer.is_waiting("a", 6 * SECOND, start));
+        assert!(timer.is_waiting("a", 6 * SECOND, start + 5 * SECOND));
+        assert!(!timer.is_waiting("a", 6 * SECOND, start + 6 * SECOND));
+    }
+
+    #[test]
+    fn no_grace_means_no_wait() {
+        let (mut timer, start) = (GraceTimer::new(), Instant::now());
+        assert!(!timer.is_waiting("a", Duration::ZERO, start));
+        assert_eq!(timer.take_over(start), ["a"]);
+    }
+
+    #[test]
+    fn a_forgotten_owner_waits_afresh() {
+        let (mut timer, start) = (GraceTimer::new(), Instant::now());
+        timer.is_waiting("a", SECOND, start);
+        timer.forget(&"a");
+        assert_eq!((timer.len(), timer.time_to_next(start)), (0, None));
+        assert!(timer.is_waiting("a", SECOND, start + 9 * SECOND));
+    }
+
+    #[test]
+    fn each_owner_is_taken_once_when_its_own_wait_ends() {
+        let (mut timer, start) = (GraceTimer::new(), Instant::now());
+        timer.is_waiting("slow", 9 * SECOND, start);
+        timer.is_waiting("quick", 2 * SECOND, start + SECOND);
+        assert_eq!(timer.time_to_next(start + SECOND), Some(2 * SECOND));
+        assert!(timer.take_over(start + 2 * SECOND).is_empty());
+        assert_eq!(timer.time_to_next(start + 4 * SECOND), Some(Duration::ZERO));
+        assert_eq!(timer.take_over(start + 4 * SECOND), ["quick"]);
+        assert!(timer.take_over(start + 4 * SECOND).is_empty());
+        assert_eq!((timer.len(), timer.time_to_next(start + 4 * SECOND)), (1, Some(5 * SECOND)));
+    }
+
+    #[test]
+    fn overflowing_only_delays() {
+        let (mut timer, start) = (GraceTimer::new(), Instant::now());
+        let capacity = GraceTimer::<usize>::CAPACITY;
+        (0..capacity).for_each(|owner| assert!(timer.is_waiting(owner, SECOND, start)));
+        assert!(!timer.is_waiting(0, SECOND, start + SECOND));
+        timer.is_waiting(capacity, SECOND, start + SECOND);
+        assert_eq!(timer.len(), 1);
+        assert!(timer.is_waiting(0, SECOND, start + SECOND));
+    }
+}

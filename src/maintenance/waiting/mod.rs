@@ -1,0 +1,11 @@
+//! Ending the wait of messages that have a key or parents.
+
+mod arrivals;
+mod children;
+mod lists;
+mod round;
+mod scheduler;
+mod turns;
+
+pub(crate) use self::lists::{awaited_parent, key_holder};
+pub(crate) use self::scheduler::WaitScheduler;

@@ -1,0 +1,41 @@
+//! What this client remembers about how full etcd is.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use crate::store::Space;
+
+#[derive(Default)]
+pub(super) struct Usage {
+    /// From the URL.
+    pub(super) stated_quota: Option<u64>,
+    has_warned: AtomicBool,
+    pub(super) is_use_told: AtomicBool,
+    pub(super) written: AtomicU64,
+    /// Revisions, each with how much this client had written by then. The first is the last that was found compacted.
+    pub(super) marks: Mutex<VecDeque<(i64, u64)>>,
+}
+
+impl Usage {
+    pub(super) fn new(stated_quota: Option<u64>) -> Self {
+        Self { stated_quota, marks: Mutex::new([(0, 0)].into()), ..Self::default() }
+    }
+
+    pub(super) fn note_written(&self, bytes: usize) {
+        self.written.fetch_add(bytes as u64, SeqCst);
+    }
+
+    pub(super) fn is_use_told(&self) -> bool {
+        self.is_use_told.load(SeqCst)
+    }
+
+    pub(super) fn warn_once(&self, space: &Space) {
+        if let Some(doubt) = space.doubt()
+            && !self.has_warned.swap(true, SeqCst)
+        {
+            tracing::warn!("{doubt}");
+        }
+    }
+}
