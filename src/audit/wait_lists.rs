@@ -67,14 +67,14 @@ impl Auditor<'_> {
         let paths: Vec<Path> = notes.iter().map(|note| queue.finished_events().join(&note.name)).collect();
         let mut is_noted = false;
         for (path, node) in paths.iter().zip(self.read(&paths).await?) {
-            let names_it = |note: FinishedEvents| note.ends.iter().any(|end| end.wait_list() == Some(wait_list));
+            let names_it = |note: FinishedEvents| note.events.iter().any(|end| end.wait_list() == Some(wait_list));
             is_noted |= node.is_none_or(|node| codec::decode(path, &node).is_ok_and(names_it));
         }
         if is_awaited || is_noted || later.as_ref() != Some(&guard) {
             return Ok(None);
         }
         let mut ops = Vec::from_iter(
-            FinishedEvents { ends: vec![FinishedEvent::new(wait_list, 0)], ..FinishedEvents::default() }
+            FinishedEvents { events: vec![FinishedEvent::new(wait_list, 0)], ..FinishedEvents::default() }
                 .leave(queue, &*self.ctx.env),
         );
         ops.push(Op::Update { path: queue.finished_events(), data: guard.data, version: Some(guard.version) });

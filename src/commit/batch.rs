@@ -201,7 +201,7 @@ impl<'a> Batch<'a> {
     /// The check of the queue's settings, and the change's signals, as far as the transaction does not have them yet.
     /// `earlier` are the changes before this one in its request.
     fn load_of_signals(&self, change: &Change, earlier: &[Change]) -> Load {
-        let (queue, Signals { wakes, touches, ends, tombstones }) = (change.queue(), change.signals());
+        let (queue, Signals { wakes, touches, events, tombstones }) = (change.queue(), change.signals());
         let (guard, mut load) = (self.queues.get(&queue), Load::default());
         if guard.is_none() && earlier.iter().all(|earlier| earlier.queue() != queue) {
             load = load + Op::exists(queue.settings()).load();
@@ -212,9 +212,9 @@ impl<'a> Batch<'a> {
         for path in touches.iter().filter(|path| !self.touched.contains(*path)) {
             load = load + Op::touch(path.clone()).load();
         }
-        if !ends.is_empty() {
-            load = load + NOTE * usize::from(guard.is_none_or(|guard| guard.note.ends.is_empty()));
-            load.bytes += END_BYTES * ends.len();
+        if !events.is_empty() {
+            load = load + NOTE * usize::from(guard.is_none_or(|guard| guard.note.events.is_empty()));
+            load.bytes += END_BYTES * events.len();
         }
         for tombstone in tombstones {
             load = load + Load::DIR * usize::from(guard.is_none_or(|guard| guard.tombstones.is_empty()));
@@ -248,11 +248,11 @@ impl<'a> Batch<'a> {
 
     /// Returns the bucket that the change's appends go to, if it has any.
     fn push(&mut self, change: &Change) -> Option<(LogKey, u64)> {
-        let (queue, first, Signals { wakes, touches, ends, tombstones }) =
+        let (queue, first, Signals { wakes, touches, events, tombstones }) =
             (change.queue(), self.ops.len(), change.signals());
         self.push_ops(change.ops());
         let guard = self.queues.entry(queue).or_default();
-        guard.note.ends.extend_from_slice(ends);
+        guard.note.events.extend_from_slice(events);
         tombstones.iter().for_each(|&tombstone| guard.tombstones.add(queue, tombstone));
         (guard.wakes, guard.settings) = (guard.wakes || *wakes, guard.settings.or(change.settings_version()));
         self.touched.extend(touches.iter().cloned());

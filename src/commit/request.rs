@@ -15,7 +15,7 @@ pub(crate) type LogKey = (QueueId, Log);
 pub(crate) struct WriteRequest {
     /// Steps on the root's own nodes, or on a user's keys.
     pub(super) ops: Vec<Op>,
-    pub(super) changes: SmallVec<[Change; 1]>,
+    pub(super) changes: SmallVec<Change, 1>,
     /// Nodes to read once it has committed.
     pub(super) then_read: Vec<Path>,
     pub(super) company: Company,
@@ -77,6 +77,6 @@ impl WriteRequest {
 
 impl From<Change> for WriteRequest {
     fn from(change: Change) -> Self {
-        Self { changes: SmallVec::from_buf([change]), ..Self::default() }
+        Self { changes: SmallVec::from([change]), ..Self::default() }
     }
 }

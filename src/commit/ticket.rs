@@ -27,7 +27,7 @@ pub(crate) struct Applied {
 
 /// For each log that a request has appended to, the bucket that the appends went to.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Buckets(pub(super) SmallVec<[(LogKey, u64); 1]>);
+pub(crate) struct Buckets(pub(super) SmallVec<(LogKey, u64), 1>);
 
 impl Buckets {
     /// The full id of a message that the request has published. Its bucket is not known until the commit.

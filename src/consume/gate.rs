@@ -89,28 +89,28 @@ impl Gate {
     pub(super) async fn ask(&mut self, source: &Source, settings: &Settings, waits: bool) -> Result<Option<Permit>> {
         let (store, queue, path) = (source.store(), source.queue(), source.queue().gate());
         let node = store.read(&path, Freshness::Monotonic).await?.ok_or_else(|| source.destroyed())?;
-        let mut pass = Permit { most: usize::MAX, version: node.version, last_start_us: 0, interval_us: 0, path };
+        let mut permit = Permit { most: usize::MAX, version: node.version, last_start_us: 0, interval_us: 0, path };
         if let Some(rate) = settings.rate {
             let (now, now_us, interval_us) =
                 (Instant::now(), source.engine.ctx.env.now_ms() * 1000, rate.interval_us());
             let since = self.seen.filter(|&(commit, _)| commit == node.commit).map_or(now, |(_, since)| since);
             self.seen = Some((node.commit, since));
-            let stored = codec::decode::<GateRecord>(&pass.path, &node).unwrap_or_default().last_start_us;
+            let stored = codec::decode::<GateRecord>(&permit.path, &node).unwrap_or_default().last_start_us;
             // The last start was before this consumer heard of it, whatever a clock that is ahead has said.
             let last_us = stored.min(now_us.saturating_sub((now - since).as_micros() as u64));
-            (pass.last_start_us, pass.interval_us) =
+            (permit.last_start_us, permit.interval_us) =
                 (last_us.max(now_us.saturating_sub(interval_us.max(BURST_US))), interval_us);
-            pass.most = ((now_us - pass.last_start_us) / interval_us) as usize;
-            if pass.most == 0 {
-                self.shut_until = Some(now + Duration::from_micros(pass.last_start_us + interval_us - now_us));
+            permit.most = ((now_us - permit.last_start_us) / interval_us) as usize;
+            if permit.most == 0 {
+                self.shut_until = Some(now + Duration::from_micros(permit.last_start_us + interval_us - now_us));
                 return Ok(None);
             }
         }
         if let Some(limit) = settings.max_running {
             let queue_counts = QueueCounts::take(&source.engine.ctx, queue).await?.ok_or_else(|| source.destroyed())?;
-            pass.most =
-                pass.most.min(i64::from(limit).saturating_sub(queue_counts.tally.count(Row::Locks)).max(0) as usize);
-            if pass.most == 0 {
+            permit.most =
+                permit.most.min(i64::from(limit).saturating_sub(queue_counts.tally.count(Row::Locks)).max(0) as usize);
+            if permit.most == 0 {
                 tracing::trace!("every permit is taken");
                 match self.vacancy {
                     // Only a count made after the watch is armed misses nothing.
@@ -125,6 +125,6 @@ impl Gate {
                 return Ok(None);
             }
         }
-        Ok(Some(pass))
+        Ok(Some(permit))
     }
 }

@@ -40,7 +40,7 @@ pub(crate) struct FollowUp {
     completes: bool,
     stirs_waiting: bool,
     leaves_tombstones: bool,
-    vacated: SmallVec<[Place; 1]>,
+    vacated: SmallVec<Place, 1>,
 }
 
 /// One client's. If the client dies first, the queue's first consumer [adds them all](Chores::add_all) within a minute.

@@ -27,9 +27,9 @@ pub(crate) struct Change {
     /// Whether a directory that it needs is to be made if that is missing, as a shard is on first use.
     makes_dirs: bool,
     /// The messages that it completes or deletes.
-    pub(super) finished: SmallVec<[Uid; 1]>,
+    pub(super) finished: SmallVec<Uid, 1>,
     /// The buckets from which it removes a message or a lock.
-    pub(super) vacated: SmallVec<[Place; 1]>,
+    pub(super) vacated: SmallVec<Place, 1>,
 }
 
 /// Nodes to add to whichever bucket of `log` is open when the change is sent.
@@ -50,7 +50,7 @@ pub(crate) struct Signals {
     /// Nodes to touch, because another client's write or watch depends on their versions.
     pub touches: Vec<Path>,
     /// The wait lists that can move on.
-    pub ends: Vec<FinishedEvent>,
+    pub events: Vec<FinishedEvent>,
     /// For removed messages that a child would need to know of.
     pub tombstones: Vec<Tombstone>,
 }
@@ -84,7 +84,7 @@ impl Change {
     pub(crate) fn under(mut self, control: &QueueControl) -> Self {
         self.settings_version = Some(control.version);
         if control.notices.has_dependents {
-            self.signals.ends.extend(self.finished.iter().map(|&uid| FinishedEvent::new(WaitListId::Parent(uid), 0)));
+            self.signals.events.extend(self.finished.iter().map(|&uid| FinishedEvent::new(WaitListId::Parent(uid), 0)));
         }
         if control.settings.max_running.is_some() && self.tally.count(Row::Locks) < 0 {
             self.signals.touches.push(self.queue.vacancy());
@@ -207,18 +207,18 @@ impl Change {
 
     /// Whether a waiting message may be able to go on because of it.
     pub(crate) fn stirs_waiting(&self) -> bool {
-        !self.signals.ends.is_empty() || self.log() == Some(Log::Waiting)
+        !self.signals.events.is_empty() || self.log() == Some(Log::Waiting)
     }
 
     /// Whether another message or another client may be held up until it commits.
     pub(crate) fn is_awaited_by_others(&self) -> bool {
-        let Signals { wakes, touches, ends, .. } = &self.signals;
-        *wakes || !touches.is_empty() || !ends.is_empty() || self.appends.is_some()
+        let Signals { wakes, touches, events, .. } = &self.signals;
+        *wakes || !touches.is_empty() || !events.is_empty() || self.appends.is_some()
     }
 
     /// Whether it keeps a completed message whose result a child may be waiting for.
     pub(crate) fn may_keep_a_result(&self) -> bool {
-        let is_signalled = |&uid: &Uid| self.signals.ends.contains(&FinishedEvent::new(WaitListId::Parent(uid), 0));
+        let is_signalled = |&uid: &Uid| self.signals.events.contains(&FinishedEvent::new(WaitListId::Parent(uid), 0));
         self.log() == Some(Log::Completed) && self.finished.iter().any(is_signalled)
     }
 
@@ -251,10 +251,10 @@ impl Change {
 }
 
 impl Signals {
-    fn merge(&mut self, Self { wakes, touches, ends, tombstones }: Self) {
+    fn merge(&mut self, Self { wakes, touches, events, tombstones }: Self) {
         self.wakes |= wakes;
         self.touches.extend(touches);
-        self.ends.extend(ends);
+        self.events.extend(events);
         self.tombstones.extend(tombstones);
     }
 }

@@ -87,7 +87,7 @@ pub(crate) struct Waiter {
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct FinishedEvents {
     #[prost(message, repeated, tag = "1")]
-    pub ends: Vec<FinishedEvent>,
+    pub events: Vec<FinishedEvent>,
     /// Messages whose parents are to be looked at.
     #[prost(message, repeated, tag = "2")]
     pub dependents: Vec<Waiter>,

@@ -57,7 +57,7 @@ impl EphemeralNode {
         self.leave();
         let path = self.dir.join(&format!("{}-{}", self.name, self.presence.ctx.env.random() as u32));
         let (bytes, taken) = (self.bytes_of(&path), &self.presence.ephemeral_bytes);
-        if taken.fetch_update(Relaxed, Relaxed, |sum| Some(sum + bytes).filter(|&sum| sum <= MAX_PATH_BYTES)).is_err() {
+        if taken.try_update(Relaxed, Relaxed, |sum| Some(sum + bytes).filter(|&sum| sum <= MAX_PATH_BYTES)).is_err() {
             let cause = "one client has too many consumers for the store to list them all, so this consumer works without \
                          being counted; spread the queues over more clients";
             return Err(Error::new(ErrorKind::TooLarge, cause));

@@ -75,7 +75,7 @@ async fn a_busy_queue_is_found_sound_and_its_quiet_states_are_still_recounted(si
     let handler = |job: Job<Raw>| async move { if job.attempt() == 1 { Err("again".into()) } else { Ok(()) } };
     let work = queue.client.worker().handle(&queue, handler).concurrency(8).backoff(Duration::ZERO);
     let publish = async {
-        for number in 0.. {
+        for number in 0..u64::MAX {
             queue.publish([0; 1500]).title(&number.to_string()).await.unwrap();
             publish_numbers(&queue, 0..3).await;
             tokio::time::sleep(Duration::from_millis(2)).await;

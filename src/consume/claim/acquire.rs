@@ -26,7 +26,7 @@ pub(crate) struct ClaimAttempt {
     pub active_owner: ActiveOwner,
     pub control: Arc<QueueControl>,
     /// Needed if the queue has a `max_running` or a `rate`.
-    pub pass: Option<Permit>,
+    pub permit: Option<Permit>,
     pub addresses: Vec<Address>,
     /// Whether the consumer is waiting for all of these, so that none is claimed ahead.
     pub are_awaited: bool,
@@ -54,8 +54,8 @@ impl ClaimAttempt {
         };
         let nodes = self.read(&grant, &paths, read).await?;
         let (locked, acquired) = (self.addresses.len(), sort_out(&grant, std::mem::take(&mut self.addresses), nodes));
-        if let Some(pass) = self.pass.take().filter(|_| acquired.claims.len() < locked) {
-            let _ = pass.refund(self.source.store(), grant.token, acquired.claims.len()).await;
+        if let Some(permit) = self.permit.take().filter(|_| acquired.claims.len() < locked) {
+            let _ = permit.refund(self.source.store(), grant.token, acquired.claims.len()).await;
         }
         self.count_attempt(acquired.is_stale);
         Ok(acquired)
@@ -80,7 +80,7 @@ impl ClaimAttempt {
             ..LockRecord::default()
         };
         let mut change = transition::claim(source.queue(), addresses, &lock).under(control);
-        change.extend(self.pass.as_ref().map(|pass| pass.op(addresses.len())));
+        change.extend(self.permit.as_ref().map(|permit| permit.op(addresses.len())));
         let is_small = addresses.iter().map(|address| address.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES;
         let request = WriteRequest::from(change).then_reading(if is_small { paths.to_vec() } else { Vec::new() });
 

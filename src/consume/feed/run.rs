@@ -146,10 +146,10 @@ impl Feed {
         ctx.space_to_claim.open(&*ctx.store).await?;
         let active_owner = self.source.active_owner().await?;
         let Some(cursor) = self.find_candidates(true).await? else { return Ok(()) };
-        let mut pass = None;
+        let mut permit = None;
         if self.control.settings.is_limited() {
-            pass = self.gate.ask(&self.source, &self.control.settings, self.is_waiting()).await?;
-            let Some(most) = pass.as_ref().map(|pass| pass.most) else { return Ok(()) };
+            permit = self.gate.ask(&self.source, &self.control.settings, self.is_waiting()).await?;
+            let Some(most) = permit.as_ref().map(|permit| permit.most) else { return Ok(()) };
             reservation.resize(reservation.messages.min(most), reservation.bytes);
         }
         let addresses = self.cursors[cursor].take(&self.source, reservation.messages, self.max_runs, reservation.bytes);
@@ -161,7 +161,7 @@ impl Feed {
             counter: self.inbox.clone(),
             active_owner,
             control: self.control.clone(),
-            pass,
+            permit,
             addresses,
             are_awaited: reservation.is_awaited(),
         };

@@ -67,7 +67,7 @@ impl Arrivals {
             self.list(queue_ctx).await?;
         }
         let count = self.groups.len().min(GROUPS_AT_ONCE);
-        if count == 0 || round.work.ends.len() + round.work.dependents.len() >= 2 * ENDS_AT_ONCE {
+        if count == 0 || round.work.events.len() + round.work.dependents.len() >= 2 * ENDS_AT_ONCE {
             return Ok(None);
         }
         let ids: Vec<WaitListId> =
@@ -88,7 +88,7 @@ impl Arrivals {
             for (waiter, order) in waiters.into_iter().filter(|(waiter, order)| Some((waiter.bucket, *order)) > last) {
                 wait_lists.push(id, waiter, order, &mut round.size);
             }
-            round.work.ends.extend(last.is_none().then(|| FinishedEvent::new(id, 0)));
+            round.work.events.extend(last.is_none().then(|| FinishedEvent::new(id, 0)));
         }
         let next = self
             .groups

@@ -38,7 +38,7 @@ impl Dependent {
 /// Calls up a page of the line of each parent that has ended.
 pub(super) fn call_up(wait_lists: &mut WaitLists, WaitRound { work, size, .. }: &mut WaitRound<'_>) {
     let mut seen = BTreeSet::new();
-    work.ends.retain(|end| match end.wait_list() {
+    work.events.retain(|end| match end.wait_list() {
         Some(id @ WaitListId::Parent(_)) => {
             let Some(wait_list) = wait_lists.get(id).filter(|_| seen.insert(id)) else { return false };
             if work.dependents.len() >= DEPENDENTS_AT_ONCE || !size.is_under_half() {

@@ -107,16 +107,16 @@ impl WaitLists {
     }
 
     /// Reads what moving on those lines needs.
-    pub(super) async fn load_for(&mut self, store: &(dyn Store + 'static), ends: &[FinishedEvent]) -> Result<()> {
-        let ends: Vec<_> = ends.iter().filter_map(|end| Some((end.wait_list()?, end.next_turn))).collect();
-        self.load(store, ends.iter().map(|&(id, _)| (id, 0)).collect()).await?;
+    pub(super) async fn load_for(&mut self, store: &(dyn Store + 'static), events: &[FinishedEvent]) -> Result<()> {
+        let events: Vec<_> = events.iter().filter_map(|end| Some((end.wait_list()?, end.next_turn))).collect();
+        self.load(store, events.iter().map(|&(id, _)| (id, 0)).collect()).await?;
         let next_page = |&(id, turn): &(WaitListId, u64)| {
             let wait_list = self
                 .get(id)
                 .filter(|wait_list| matches!(id, WaitListId::Parent(_)) || wait_list.from(turn).is_empty())?;
             Some((id, wait_list.next_page()?))
         };
-        self.load(store, ends.iter().filter_map(next_page).collect()).await
+        self.load(store, events.iter().filter_map(next_page).collect()).await
     }
 
     fn change(&mut self, id: WaitListId, page: u64, size: &mut RoundSize<'_>) -> &mut Option<WaitListRecord> {

@@ -53,7 +53,7 @@ impl<'a> WaitRound<'a> {
     }
 
     pub(super) fn has_enough_work(&self) -> bool {
-        self.work.ends.len() + self.work.dependents.len() >= ENDS_AT_ONCE
+        self.work.events.len() + self.work.dependents.len() >= ENDS_AT_ONCE
     }
 
     pub(super) fn admit(&mut self, queue_ctx: QueueContext<'_>, message: &Stored, turn: Option<u64>) {

@@ -118,7 +118,7 @@ impl<'a> WaitScheduler<'a> {
             self.known_at = Some(guard.commit);
             return Ok(DutyPass::Idle);
         }
-        self.wait_lists.load_for(&*ctx.store, &round.work.ends).await?;
+        self.wait_lists.load_for(&*ctx.store, &round.work.events).await?;
         children::call_up(&mut self.wait_lists, &mut round);
         children::review(self.queue_ctx, &mut self.wait_lists, &mut round).await?;
         turns::pass(self.queue_ctx, &mut self.wait_lists, &mut round, &mut self.appetite).await?;
@@ -130,7 +130,7 @@ impl<'a> WaitScheduler<'a> {
     async fn commit(&mut self, round: WaitRound<'_>, guard: Node, cursor: Option<Bytes>) -> Result<()> {
         let (QueueContext { ctx, queue, presence, .. }, WaitRound { mut ops, moves: mut request, work, buried, .. }) =
             (self.queue_ctx, round);
-        self.is_skipping = request.changes().is_empty() && !work.ends.is_empty();
+        self.is_skipping = request.changes().is_empty() && !work.events.is_empty();
         ops.push(Op::Update { path: queue.finished_events(), data: guard.data, version: Some(guard.version) });
         ops.extend(cursor.map(|data| Op::WriteOwned { path: queue.wait_lists(), data, is_new: false }));
         ops.extend(self.wait_lists.flush().into_iter().chain(work.leave(queue, &*ctx.env)));
@@ -157,8 +157,8 @@ impl<'a> WaitScheduler<'a> {
                 let note = node
                     .filter(|_| !round.has_enough_work())
                     .and_then(|node| codec::or_report(codec::decode::<FinishedEvents>(path, &node)));
-                let Some(FinishedEvents { ends, dependents }) = note else { continue };
-                round.work.ends.extend(ends);
+                let Some(FinishedEvents { events, dependents }) = note else { continue };
+                round.work.events.extend(events);
                 round.work.dependents.extend(dependents);
                 let delete = Op::DeleteOwned { path: path.clone() };
                 round.size.0.add_op(&delete);

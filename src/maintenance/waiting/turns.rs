@@ -35,7 +35,7 @@ pub(super) async fn pass(
     appetite: &mut usize,
 ) -> Result<()> {
     let (mut nexts, mut seen, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
-    round.work.ends.retain(|end| {
+    round.work.events.retain(|end| {
         let Some(wait_list @ WaitListId::Key(_)) = end.wait_list() else { return true };
         if nexts.len() >= *appetite || bytes >= BYTES_AT_ONCE {
             return true;
@@ -63,7 +63,7 @@ pub(super) async fn pass(
     let mut admitted = 0;
     for NextTurn { wait_list, turn, rest, found } in nexts {
         if !round.size.has_room() {
-            round.work.ends.push(FinishedEvent::new(wait_list, turn));
+            round.work.events.push(FinishedEvent::new(wait_list, turn));
             *appetite = admitted + admitted / 8 + 8;
             continue;
         }
@@ -71,7 +71,7 @@ pub(super) async fn pass(
         match found {
             Some(Ok(message)) if message.has_expired(round.now_ms) => {
                 round.bury(queue_ctx, &message, transition::EXPIRED.to_owned());
-                round.work.ends.push(FinishedEvent::new(wait_list, turn.wrapping_add(1)));
+                round.work.events.push(FinishedEvent::new(wait_list, turn.wrapping_add(1)));
                 admitted += 1;
             }
             // One that cannot be read is not overtaken. A repair tries it again.
@@ -80,7 +80,7 @@ pub(super) async fn pass(
                 admitted += 1;
             }
             None if goes_on => {
-                round.work.ends.push(FinishedEvent::new(wait_list, turn.wrapping_add(rest.len() as u64)))
+                round.work.events.push(FinishedEvent::new(wait_list, turn.wrapping_add(rest.len() as u64)))
             }
             None => {}
         }

@@ -115,7 +115,7 @@ pub(super) fn finish(change: &mut Change, message: &Stored) {
 
 pub(super) fn pass_turn(change: &mut Change, message: &Stored) {
     if let Some((key, turn)) = message.record.key.as_ref().zip(message.record.turn) {
-        change.signals.ends.push(FinishedEvent::new(WaitListId::Key(KeyHash::of(key)), turn.saturating_add(1)));
+        change.signals.events.push(FinishedEvent::new(WaitListId::Key(KeyHash::of(key)), turn.saturating_add(1)));
     }
 }
 

@@ -44,7 +44,7 @@ pub async fn start() -> coordq::Result<()> {
     let worker = clerk.worker().handle(&clerk.queue("thumbnails")?, resize).handle(&clerk.queue("ledger")?, book);
     tokio::spawn(worker.concurrency(8).run_until(pending()));
     tokio::spawn(async move {
-        for tick in 0.. {
+        for tick in 0..u64::MAX {
             // A queue that is paused fills up, and the others go on.
             let _ = trade(&shop, tick).await;
             sleep(SECOND / 5).await;
