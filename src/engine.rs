@@ -15,12 +15,13 @@ use crate::maintenance::{Chores, Janitor, Locks, OrphanMonitor, QueueContext, di
 use crate::owner::{Owner, Presence};
 use crate::schema::QueueId;
 
-/// Closing rides out a failover, but not an outage: what it leaves behind is recovered like a crash.
+/// How long closing waits for an unreachable store. This rides out a failover, but not an outage. Other clients recover
+/// whatever is left behind, as after a crash.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
-/// For the ushering that closing does as a courtesy.
+/// The time limit for the last, optional round of the wait scheduler when a client closes.
 const LAST_ROUND: Duration = Duration::from_secs(2);
 
-/// Closes the client when the last handle to it is dropped.
+/// The state and background tasks that all handles to one client share. Dropping the engine closes the client.
 pub(crate) struct Engine {
     pub ctx: Arc<Context>,
     pub presence: Arc<Presence>,
@@ -29,7 +30,7 @@ pub(crate) struct Engine {
     pub closing: CancellationToken,
     /// Tasks that end by themselves once closing begins, and may write until they do.
     pub tasks: TaskTracker,
-    /// For calls that may come from threads of the user's own.
+    /// For spawning tasks from calls that may come from the user's own threads, outside the runtime.
     pub runtime: tokio::runtime::Handle,
     orphan_monitor: Mutex<Weak<OrphanMonitor>>,
     closed: watch::Receiver<Option<Result<()>>>,
@@ -66,7 +67,7 @@ impl Engine {
         if self.closing.is_cancelled() { Err(Error::closed()) } else { Ok(()) }
     }
 
-    /// This client as an owner, registered within the request timeout if need be.
+    /// Returns this client's owner. If the client has none, registers one within the request timeout.
     pub(crate) async fn owner(&self) -> Result<Arc<Owner>> {
         self.ctx.in_time(self.presence.owner()).await?
     }
@@ -91,6 +92,7 @@ impl Engine {
     }
 }
 
+/// The task that runs a client's background work, and then closes the client.
 struct Supervisor {
     ctx: Arc<Context>,
     presence: Arc<Presence>,

@@ -59,7 +59,7 @@ pub struct JobBuilder<T> {
 }
 
 impl<T> JobBuilder<T> {
-    /// A first attempt at a message of the queue `test`.
+    /// Starts building the first attempt at a message of the queue `test`.
     pub fn new(payload: T) -> Self {
         let record = MessageRecord { published_at_ms: System.now_ms(), ..MessageRecord::default() };
         Self { payload, record, fields: Ok(String::new()), is_lost: false }
@@ -106,6 +106,8 @@ impl<T> JobBuilder<T> {
         Self { is_lost: true, ..self }
     }
 
+    /// Builds the job.
+    ///
     /// # Errors
     /// As for [`Job::merge`], if the fields could not be merged.
     pub fn build(self) -> Result<Job<T>> {
@@ -136,8 +138,9 @@ impl<T> JobBuilder<T> {
     }
 }
 
-/// Ends the session of a client on `memory://`, and keeps the client out of touch until [`reconnect`]. If that is not
-/// within its orphan grace, it loses its claims as a dead worker does. Others can see that on `memory://name`.
+/// Ends the session of a client on `memory://`, and keeps the client disconnected until [`reconnect`]. Unless the client is
+/// reconnected within its orphan grace, it loses its claims as a dead worker does. To see this from another client, connect
+/// both to the same `memory://name`.
 ///
 /// # Errors
 /// `Unsupported` on any other store.
@@ -148,7 +151,7 @@ pub fn expire_session(client: &Client) -> Result<()> {
     Ok(())
 }
 
-/// Gives a new session to a client whose last one was [expired](expire_session).
+/// Gives a new session to a client whose last session was [expired](expire_session).
 ///
 /// # Errors
 /// `Unsupported` on any other store than `memory://`.

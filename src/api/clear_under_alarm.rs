@@ -1,8 +1,8 @@
-//! Deleting messages while etcd's NOSPACE alarm is raised, when a transaction commits only if it writes nothing.
+//! Deleting messages while etcd's NOSPACE alarm is raised, when a transaction commits only if it does nothing but delete.
 //!
-//! So there is no lane, and no count, tombstone or note. Each transaction deletes the queue's [seal](QueueId::seal)
-//! instead. Until a repair has made up for all that, the queue is counted by reading it, and no absent parent is taken
-//! to have completed.
+//! These transactions cannot go through a lane, and cannot write counts, tombstones or finished events. Each deletes the
+//! queue's [seal](QueueId::seal) instead, to record those omissions. Until a repair has made up for them, the queue is
+//! counted by reading it, and an absent parent is not taken to have completed.
 
 use crate::base::{Error, ErrorKind, Result};
 use crate::commit::sizing::TxnSize;
@@ -17,7 +17,8 @@ pub(super) async fn is_alarmed(ctx: &Context) -> Result<bool> {
     Ok(ctx.retry_transient(|| ctx.store.space(Freshness::Monotonic)).await?.is_some_and(|space| space.is_alarmed))
 }
 
-/// Commits the deletions in `changes`, one for each of `messages`, which are of one log. Returns the ids of those that went.
+/// Commits the deletions in `changes`, one for each of `messages`, which are all in the same log. Returns the ids of the
+/// messages that were deleted.
 pub(super) async fn delete(engine: &Engine, messages: &[&Stored], changes: Vec<Change>) -> Result<Vec<MessageId>> {
     let (ctx, Some(first)) = (&*engine.ctx, messages.first()) else { return Ok(Vec::new()) };
     let queue = first.queue();
@@ -39,7 +40,7 @@ pub(super) async fn delete(engine: &Engine, messages: &[&Stored], changes: Vec<C
         if ctx.store.try_commit(&ops).await.map_err(Error::in_doubt)?.is_committed() {
             deleted.extend(messages[piece.clone()].iter().map(|message| message.id()));
         } else if piece.len() > 1 {
-            // One of them was claimed or removed first.
+            // A message in this piece was claimed or removed first. Try again with smaller pieces, to find which.
             most = piece.len() / 2;
             continue;
         }

@@ -1,4 +1,4 @@
-//! Connecting, and what is done with a connection as a whole.
+//! The client: connecting, checking the store's health, and closing.
 
 use std::fmt;
 use std::future::IntoFuture;
@@ -19,8 +19,8 @@ use crate::store::{self, Freshness, Space};
 
 /// A connection to a store, with one session however many queues and workers use it. Cheap to clone.
 ///
-/// It fails over between the URL's hosts and replaces an expired session by itself. Call [`close`](Self::close) before
-/// the program exits. Dropping the last handle does the same, but in the background.
+/// The client fails over between the URL's hosts and replaces an expired session by itself. Call [`close`](Self::close)
+/// before the program exits. Dropping the last handle also closes the client, but in the background.
 #[derive(Clone)]
 pub struct Client {
     pub(crate) engine: Arc<Engine>,
@@ -30,7 +30,7 @@ pub struct Client {
     pub(super) deletions: Arc<super::key_guards::DeletionGate>,
 }
 
-/// A connection about to be made: await it. Dropping the future gives up and leaves nothing behind.
+/// A builder for a connection: add options, then await it. Dropping the future gives up and leaves nothing behind.
 #[must_use = "nothing happens until this is awaited"]
 #[derive(Debug)]
 pub struct Connect {
@@ -43,7 +43,7 @@ pub struct Connect {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Health {
-    /// How long a read took that the cluster's leader had a part in.
+    /// How long a read through the cluster's leader took.
     pub round_trip: Duration,
     /// The session timeout that the server granted, which may differ from the one in the URL.
     pub session_timeout: Duration,
@@ -78,28 +78,28 @@ impl Client {
         Ok(names.iter().map(|name| name.as_str().to_owned()).collect())
     }
 
-    /// Checks that the store answers and has a leader. It writes nothing, and tries once: during an outage it says
-    /// why at once. Dropping the future has no effect.
+    /// Checks that the store answers and has a leader. The check writes nothing and is not retried, so during an outage it
+    /// returns the cause at once. Dropping the future has no effect.
     pub async fn health(&self) -> Result<Health> {
         let (store, sent) = (&self.context()?.store, Instant::now());
         store.read(&layout::queues(), Freshness::Latest).await?;
         Ok(Health { round_trip: sent.elapsed(), session_timeout: store.session().borrow().timeout })
     }
 
-    /// How full the store is, if it tells that. Only etcd does. Dropping the future has no
+    /// How full the store is, or `None` if the store does not report that. Only etcd does. Dropping the future has no
     /// effect.
     pub async fn space(&self) -> Result<Option<Space>> {
         let ctx = self.context()?;
         ctx.retry_transient(|| ctx.store.space(Freshness::Monotonic)).await
     }
 
-    /// Closes this client and all its clones. Publishes and settles under way are finished, subscriptions and workers
-    /// end, deliveries still out are released, and the client's own nodes are removed. Dropping the future leaves that
-    /// going on in the background.
+    /// Closes this client and all its clones. Publishes and settles under way are finished, subscriptions and workers end,
+    /// unsettled deliveries are released, and the client's own nodes are removed. If the future is dropped, closing
+    /// continues in the background.
     ///
     /// # Errors
-    /// `Unavailable` if the store is out of reach for 3 s, or all that takes longer than the request timeout. The
-    /// client is closed all the same, and other clients recover what it held as they would after a crash.
+    /// `Unavailable` if the store is unreachable for 3 s, or if closing takes longer than the request timeout. The client is
+    /// still closed, and other clients recover its messages as they would after a crash.
     pub async fn close(&self) -> Result<()> {
         self.engine.close().await
     }
@@ -122,7 +122,7 @@ impl Connect {
         self
     }
 
-    /// Has trace context travel from each publish to its handler.
+    /// Uses `propagator` to carry trace context from each publish to the message's handler.
     pub fn propagate(mut self, propagator: impl Propagator) -> Self {
         self.propagator = Some(Arc::new(propagator));
         self

@@ -1,10 +1,10 @@
-//! Shows a transaction that a key was deleted and made again, on a store whose versions then start over.
+//! Lets a transaction detect that a user's key was deleted and created again, on a store whose versions then restart.
 //!
-//! A commit can only be conditional on versions, and the new key may have the old one's. So each key belongs to one of a
-//! few *guard* nodes under the root, which are never deleted, and a transaction that deletes a key changes its guard.
-//! Just before it commits, a transaction reads its keys again together with their guards, compares the keys' commit
-//! numbers, which never repeat, and makes the commit conditional on the guards. Unrelated keys share guards, so a guard
-//! that has changed is no conflict: it only makes the transaction look at its keys again.
+//! A commit can only be conditional on versions, and the new key may have the same version as the old key. So each key
+//! belongs to one of a few *guard* nodes under the root, which are never deleted, and a transaction that deletes a key
+//! changes that key's guard. Just before it commits, a transaction reads its keys again together with their guards, compares
+//! the keys' commit numbers, which never repeat, and makes the commit conditional on the guards. Unrelated keys share
+//! guards, so a changed guard is not a conflict: it only makes the transaction read its keys again.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,13 +17,14 @@ use crate::context::Context;
 use crate::schema::{create_top_dirs, layout};
 use crate::store::{Freshness, Node, Op, Path, Store};
 
-/// Holds back a client's own deletions while one of its transactions makes another attempt. They queue in the same lane,
-/// so in a busy client some would change a guard between every read of it and the commit.
+/// A lock that holds back a client's own key deletions while one of the client's transactions is retried. The deletions
+/// queue in the same lane as the retry, so in a busy client a deletion would otherwise always change a guard between the
+/// retry's read and its commit.
 #[derive(Default)]
 pub(super) struct DeletionGate(RwLock<()>);
 
 impl DeletionGate {
-    /// Waits for an attempt's turn, which lasts until the result is dropped.
+    /// Waits until an attempt at a transaction may go ahead. The attempt holds the lock until the result is dropped.
     pub(super) async fn enter(
         &self,
         ctx: &Context,
@@ -47,13 +48,13 @@ pub(super) fn conflict(key: &Path) -> Error {
     Error::new(ErrorKind::Conflict, format_args!("{key:?} has changed since it was read"))
 }
 
-/// The steps on the guards, for a transaction that made `reads` and has the steps `key_ops`. Fails with `Conflict` if a
-/// key that was read has changed already, whoever changed it.
+/// Returns the checks and updates of the guards, for a transaction that read `reads` and will commit `key_ops`. Fails with
+/// `Conflict` if a key that was read has changed already, whoever changed it.
 pub(super) async fn ops(ctx: &Context, reads: &BTreeMap<Path, Option<Node>>, key_ops: &[Op]) -> Result<Vec<Op>> {
     if !ctx.store.reuses_versions() {
         return Ok(Vec::new());
     }
-    // A key that was missing has no version to mistake.
+    // A key that was missing when it was read has no version that could be reused, so it needs no guard.
     let found = Vec::from_iter(reads.iter().filter_map(|(key, node)| Some((key, node.as_ref()?))));
     let deleted = key_ops.iter().filter(|op| matches!(op, Op::Delete { .. })).map(Op::path);
     let to_check = BTreeSet::from_iter(found.iter().map(|(key, _)| layout::key_guard(key)));
@@ -86,7 +87,7 @@ pub(super) async fn ops(ctx: &Context, reads: &BTreeMap<Path, Option<Node>>, key
     guards.into_iter().zip(nodes).map(step).collect()
 }
 
-/// Creates all that are missing, so that a root pays for this once.
+/// Creates all the missing guards together, so that this happens only once for each root.
 async fn create_guards(store: &(dyn Store + 'static)) -> Result<()> {
     create_top_dirs(store).await?;
     let paths = Vec::from_iter(layout::key_guard_nodes());
@@ -94,7 +95,7 @@ async fn create_guards(store: &(dyn Store + 'static)) -> Result<()> {
     let missing = paths.into_iter().zip(nodes).filter(|(_, node)| node.is_none());
     let creates = Vec::from_iter(missing.map(|(path, _)| Op::create_dir(path)));
     if !creates.is_empty() {
-        // A conflict means that someone else got there first.
+        // A conflict means that another client created the guards first.
         store.try_commit(&creates).await?;
     }
     Ok(())

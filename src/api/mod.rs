@@ -1,4 +1,4 @@
-//! The public verbs.
+//! The public types and their methods, in a folder for each task.
 
 mod clear_under_alarm;
 mod client;

@@ -1,4 +1,4 @@
-//! How values become payloads and back.
+//! Encoding values as payloads and results, and decoding payloads.
 
 use bytes::Bytes;
 use serde::Serialize;
@@ -31,18 +31,18 @@ impl AsRef<[u8]> for Raw {
     }
 }
 
-/// What can be published to a `Queue<T>`: a `&T` that serde can write or, for a raw queue, anything that is bytes.
+/// A value that can be published to a `Queue<T>`: a `&T` that serde can serialize or, for a raw queue, any bytes.
 pub trait IntoPayload<T>: sealed::Encode<T> {}
 
 impl<T, P: sealed::Encode<T>> IntoPayload<T> for P {}
 
-/// What a queue can deliver: any type that serde can read, or [`Raw`].
+/// A type that a queue can deliver: any type that serde can deserialize, or [`Raw`].
 pub trait FromPayload: sealed::Decode {}
 
 impl<T: sealed::Decode> FromPayload for T {}
 
-/// What a message can be completed with: anything that serde can write, which is stored as JSON, or [`Raw`] bytes.
-/// `()`, `None` and whatever else is JSON's `null` mean no result.
+/// A value that can be a message's result: anything that serde can serialize, which is stored as JSON, or [`Raw`] bytes.
+/// `()`, `None` and any other value that serializes to JSON's `null` mean no result.
 pub trait IntoResult: sealed::EncodeResult {}
 
 impl<R: sealed::EncodeResult> IntoResult for R {}
@@ -66,7 +66,7 @@ pub(crate) mod sealed {
 impl<T: Serialize> sealed::Encode<T> for &T {
     fn encode(self) -> Result<Bytes> {
         let json = serde_json::to_vec(self).map_err(|cause| {
-            Error::new(ErrorKind::Encode, format_args!("cannot write it as JSON: {cause}")).caused_by(cause)
+            Error::new(ErrorKind::Encode, format_args!("cannot write the value as JSON: {cause}")).caused_by(cause)
         })?;
         Draft::check_size(json.len()).map(|()| json.into())
     }

@@ -14,8 +14,8 @@ use crate::schema::{Name, QueueId};
 
 /// A handle to a queue whose payloads are `T`. Cheap to clone.
 ///
-/// The queue is made by the first publish or the first consumer that waits on it. Looking at a queue that does not
-/// exist finds it empty, and makes nothing.
+/// The queue is created by the first publish, or by the first consumer that waits on it. A queue that does not exist reads
+/// as empty, and reading it does not create it.
 pub struct Queue<T> {
     pub(crate) client: Client,
     pub(crate) name: Name,
@@ -27,7 +27,7 @@ pub struct Queue<T> {
     payload: PhantomData<fn(T) -> T>,
 }
 
-/// What a person was shown of some messages.
+/// The state in which a person saw some messages, and when. See [`Queue::as_seen`].
 #[derive(Clone, Copy)]
 pub(super) struct AsSeen {
     pub state: State,
@@ -35,7 +35,7 @@ pub(super) struct AsSeen {
 }
 
 impl Client {
-    /// A handle to the queue `name`, whose payloads are `T` as JSON. The queue itself is made on first use.
+    /// A handle to the queue `name`, whose payloads are `T` as JSON. The queue itself is created on first use.
     ///
     /// # Errors
     /// `InvalidName` unless the name is 1 to 200 bytes long. Any text will do.
@@ -66,8 +66,8 @@ impl<T> Queue<T> {
         self.name.as_str()
     }
 
-    /// A handle that polls, subscribes to, handles and lists only messages of these kinds. The rest stay ready for
-    /// someone else. With no kinds, it takes all.
+    /// A handle that polls, subscribes to, handles and lists only messages of these kinds. Other messages stay ready for
+    /// other consumers. If `kinds` is empty, the handle takes every kind.
     ///
     /// # Errors
     /// `InvalidName` unless each kind is 1 to 200 bytes long.
@@ -79,17 +79,19 @@ impl<T> Queue<T> {
         Ok(queue)
     }
 
-    /// A handle whose changes by id, such as [`delete`](Self::delete), apply only to a message that is in `state` and has been
-    /// since `seen_at`. Any other message is [`Unchanged`](crate::Amended::Unchanged). Use it to act on what a person was shown.
+    /// A handle whose changes by id, such as [`delete`](Self::delete), apply only to a message that is in `state` and
+    /// entered that state no later than `seen_at`. Any other message is [`Unchanged`](crate::Amended::Unchanged). Use this
+    /// handle to act on messages that a person was shown, and that may have changed since.
     pub fn as_seen(&self, state: State, seen_at: std::time::SystemTime) -> Self {
         Self { as_seen: Some(AsSeen { state, at: seen_at }), ..self.clone() }
     }
 
-    /// Removes the queue and all its messages, running ones too, with its schedules and bindings, and says whether it existed. Its subscriptions and
-    /// workers end with `QueueDestroyed`. A later publish makes a new, empty queue of the same name.
+    /// Removes the queue with all its messages, including running ones, and its schedules and topic bindings. Returns
+    /// whether the queue existed. Its subscriptions and workers end with `QueueDestroyed`. A later publish creates a new,
+    /// empty queue of the same name.
     ///
-    /// The queue goes in one step, and then its nodes are deleted. If the future is dropped during that, the next
-    /// `destroy` of any queue finishes it.
+    /// The queue disappears atomically, and then its nodes are deleted. If the future is dropped during the deletion, the
+    /// next `destroy` of any queue finishes the job.
     pub async fn destroy(&self) -> Result<bool> {
         let ctx = self.client.context()?;
         let found = self.find().await?;
@@ -104,9 +106,11 @@ impl<T> Queue<T> {
                 .map_err(Error::in_doubt)?;
             tracing::info!(queue = ?self.name, "destroyed the queue");
         }
-        // Not under one time limit, since the work grows with the queue.
+        // The deletion as a whole has no time limit, since the work grows with the size of the queue.
         while let Err(error) = empty_trash(&*ctx.store).await {
-            let explain = |error: Error| error.during("the queue is gone, but destroy it again to free its room");
+            let explain = |error: Error| {
+                error.during("the queue is destroyed, but some of its data remains; destroy it again to free the space")
+            };
             if !error.is_transient() {
                 return Err(explain(error));
             }
@@ -125,7 +129,7 @@ impl<T> Queue<T> {
         ctx.retry_transient(|| queues::find_or_create(ctx, &self.name)).await
     }
 
-    /// What a consumer of this handle takes. The queue is made if need be.
+    /// Describes the messages that a consumer of this handle takes. Creates the queue if it does not exist.
     pub(crate) async fn select(&self) -> Result<Selection> {
         let ctx = self.client.context()?;
         Ok(self.selection(ctx.retry_transient(|| queues::find_or_create_for_consumer(ctx, &self.name)).await?))

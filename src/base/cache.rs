@@ -1,8 +1,9 @@
-//! A map for things that can be looked up again.
+//! A bounded map, for values that can be looked up again.
 
 use std::collections::BTreeMap;
 
-/// When it is full it forgets everything, so it does not grow with the number of queues that a client has ever used.
+/// A map that forgets all its entries when it is full, so it does not grow with the number of queues that a client has ever
+/// used.
 #[derive(Debug)]
 pub(crate) struct BoundedCache<K, V> {
     entries: BTreeMap<K, V>,

@@ -29,7 +29,7 @@ pub fn parse_duration(text: &str) -> Result<Duration> {
     read(text.trim()).map_err(Error::invalid)
 }
 
-/// In a form that [`parse_duration`] reads, with no spaces.
+/// Formats a duration with no spaces, in a form that [`parse_duration`] reads.
 pub(crate) fn format_duration(duration: Duration) -> String {
     humantime::format_duration(duration).to_string().replace(' ', "")
 }

@@ -4,6 +4,7 @@ use std::time::{Duration, SystemTime};
 
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 
+/// A source of wall-clock time and random numbers.
 pub(crate) trait Env: Send + Sync {
     fn now(&self) -> SystemTime;
     fn random(&self) -> u64;
@@ -12,7 +13,7 @@ pub(crate) trait Env: Send + Sync {
         self.now().duration_since(SystemTime::UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
     }
 
-    /// Pauses between tries at a request that failed.
+    /// Returns a new sequence of pauses, for retrying a request that failed.
     fn backoff(&self) -> Backoff {
         let delays = ExponentialBuilder::new()
             .with_min_delay(Duration::from_millis(5))
@@ -24,6 +25,7 @@ pub(crate) trait Env: Send + Sync {
     }
 }
 
+/// The operating system's clock and randomness.
 pub(crate) struct System;
 
 impl Env for System {
@@ -47,7 +49,8 @@ impl Backoff {
     }
 }
 
-/// For the memory store: the time follows Tokio's clock, so that a test which pauses that controls delays too.
+/// The clock for the memory store. Wall-clock time follows Tokio's clock, so a test that pauses Tokio's clock controls
+/// message delays too.
 pub(crate) struct TokioClock {
     pub started: (SystemTime, tokio::time::Instant),
 }
@@ -69,13 +72,13 @@ pub(crate) fn time_from_ms(ms: u64) -> SystemTime {
     SystemTime::UNIX_EPOCH + Duration::from_millis(ms.min(LATEST_MS))
 }
 
-/// Rounded up, so that nothing is due early.
+/// Converts a time to Unix milliseconds, rounded up so that nothing is due early.
 pub(crate) fn ms_of(time: SystemTime) -> u64 {
     let since = time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
     since.as_nanos().div_ceil(1_000_000).min(LATEST_MS.into()) as u64
 }
 
-/// `now_ms` was rounded down, so a delay counts from the millisecond after it.
+/// The time `delay` after `now_ms`. Since `now_ms` was rounded down, a delay counts from the next millisecond.
 pub(crate) fn ms_after(now_ms: u64, delay: Duration) -> u64 {
     let delay_ms = delay.as_nanos().div_ceil(1_000_000) + u128::from(!delay.is_zero());
     (u128::from(now_ms) + delay_ms).min(LATEST_MS.into()) as u64

@@ -17,7 +17,7 @@ pub struct Error {
     source: Option<Cause>,
 }
 
-/// Shared, because one failure can be the outcome of many calls.
+/// An error's source. It is shared, because one failure can be the outcome of many calls.
 #[derive(Clone, Debug)]
 struct Cause(Arc<dyn std::error::Error + Send + Sync>);
 
@@ -30,7 +30,7 @@ impl std::ops::Deref for Cause {
     }
 }
 
-// It is never changed, so a panic cannot leave it broken.
+// A cause is never changed, so a panic cannot leave it broken.
 impl std::panic::UnwindSafe for Cause {}
 impl std::panic::RefUnwindSafe for Cause {}
 
@@ -39,7 +39,7 @@ impl std::panic::RefUnwindSafe for Cause {}
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// The URL is malformed, has an option that is unknown or out of range, or names a file that is of no use.
+    /// The URL is malformed, has an option that is unknown or out of range, or names a file that cannot be used.
     InvalidUrl,
     /// A queue name, title or other name is empty or longer than 200 bytes.
     InvalidName,
@@ -61,7 +61,8 @@ pub enum ErrorKind {
     LoginFailed,
     /// The store does not let this client read or write under the root.
     PermissionDenied,
-    /// The store is at or near its quota, or the root is at its [budget](crate::Budget). Nothing is lost, and work resumes once it has room.
+    /// The store is at or near its quota, or the root is at its [budget](crate::Budget). Nothing is lost, and work resumes
+    /// once enough has been freed.
     StoreFull,
     /// The store refused the request for some other reason.
     Refused,
@@ -71,17 +72,17 @@ pub enum ErrorKind {
     ClaimLost,
     /// The message is running, so it cannot be changed.
     Running,
-    /// The message was cancelled while it ran, so it is dead, whatever it was to be settled as.
+    /// The message was cancelled while it ran, so it is dead, however the consumer tried to settle it.
     Cancelled,
-    /// A key that the transaction read has changed since. Make the transaction afresh.
+    /// A key that the transaction read has changed since. Build the transaction again.
     Conflict,
     /// No queue is bound to the topic.
     Unbound,
-    /// A parent's result is not there to be read: it was evicted or deleted, or the parent was removed or is unfinished.
+    /// A parent's result cannot be read: the result was evicted or deleted, or the parent was removed or is unfinished.
     ResultMissing,
     /// The queue is at its limit of messages or bytes.
     QueueFull,
-    /// A dead message cannot be retried, because an equal one has been published since.
+    /// A dead message cannot be retried, because an equal unique message has been published since it died.
     Duplicate,
     /// The queue was destroyed while in use.
     QueueDestroyed,
@@ -130,13 +131,14 @@ impl Error {
         Self { message: format!("{operation}: {}", self.message).into(), ..self }
     }
 
-    /// Puts the text of an `earlier` error before its own.
+    /// Combines two errors. The result has the kind and source of `earlier`, and both texts, with the earlier text first.
     #[cfg(any(feature = "zookeeper", feature = "etcd"))]
     pub(crate) fn beside(self, earlier: Self) -> Self {
         Self { message: format!("{earlier}; {}", self.message).into(), ..earlier }
     }
 
-    /// For a write that was repeated until time ran out, and may have landed on any of the tries.
+    /// Turns a transient error into `OutcomeUnknown`, for a write that was retried until time ran out and may have committed
+    /// on any of the tries.
     pub(crate) fn in_doubt(self) -> Self {
         if self.is_transient() {
             Self { kind: ErrorKind::OutcomeUnknown, ..self.during("it may or may not have happened") }
@@ -150,7 +152,7 @@ impl Error {
         self.kind == ErrorKind::Unavailable
     }
 
-    /// Whether a publish that failed so may succeed once there is room.
+    /// Whether a publish that failed with this error may succeed later, once the queue or the store is less full.
     pub(crate) fn is_for_want_of_room(&self) -> bool {
         matches!(self.kind, ErrorKind::QueueFull | ErrorKind::StoreFull)
     }

@@ -6,7 +6,7 @@ use tokio::sync::oneshot;
 use tokio::task::coop::{Unconstrained, unconstrained};
 
 pub(crate) trait MutexExt<T> {
-    /// Ignores poisoning, since `Drop` takes some of these locks, where a second panic would abort.
+    /// Locks the mutex and ignores poisoning. Some of these locks are taken in `Drop`, where a second panic would abort.
     fn locked(&self) -> MutexGuard<'_, T>;
 }
 
@@ -16,8 +16,8 @@ impl<T> MutexExt<T> for Mutex<T> {
     }
 }
 
-/// Waits for an answer outside Tokio's budget. Callers await thousands of these in one task, and once its budget is spent
-/// each of them would be polled and woken again for every few that complete.
+/// Waits for an answer without using Tokio's cooperative scheduling budget. Callers await thousands of answers in one task.
+/// Once that task's budget was spent, every pending answer would be polled and woken again for each few that complete.
 pub(crate) fn answered<T>(answer: oneshot::Receiver<T>) -> Unconstrained<oneshot::Receiver<T>> {
     unconstrained(answer)
 }

@@ -1,7 +1,7 @@
 //! Which queues are bound to each topic.
 //!
-//! A node that is made again is back at its first version. So every change also changes the directory of topics, and it
-//! is that which a publish is conditional on.
+//! A topic's node that is deleted and created again can be back at its first version. So every change to a topic also
+//! changes the directory of topics, and a publish is conditional on the directory's version.
 
 use bytes::Bytes;
 
@@ -10,7 +10,8 @@ use crate::context::Context;
 use crate::schema::{Name, codec, layout};
 use crate::store::{Freshness, Op, Version};
 
-/// The most queues that one transaction publishes to, and so that a topic can have. So many fit a transaction on every store.
+/// The most queues that one transaction publishes to, and so the most that a topic can have. This many fit in a transaction
+/// on every store.
 pub(crate) const MAX_BUNDLED_QUEUES: usize = 32;
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -19,11 +20,12 @@ struct TopicRecord {
     queues: Vec<String>,
 }
 
+/// The queues that were bound to one topic when it was read.
 #[derive(Clone, Default)]
 pub(crate) struct Bindings {
     /// Sorted.
     pub queues: Vec<Name>,
-    /// Of the directory, if there is one.
+    /// The version of the directory of topics, if that directory exists.
     version: Option<Version>,
 }
 
@@ -36,7 +38,7 @@ impl Bindings {
         Ok(Self { queues: record.queues.iter().map(name).collect::<Result<_>>()?, version: dir.map(|dir| dir.version) })
     }
 
-    /// Holds while no topic has changed.
+    /// A condition that holds as long as no topic has changed since these bindings were read.
     pub(crate) fn guard(&self) -> Op {
         Op::Check { path: layout::topics(), version: self.version }
     }
@@ -49,7 +51,7 @@ pub(crate) async fn topics(ctx: &Context) -> Result<Vec<Name>> {
     Ok(names)
 }
 
-/// Returns whether that was a change.
+/// Binds or unbinds a queue. Returns whether the binding changed.
 pub(crate) async fn set(ctx: &Context, topic: &Name, queue: &Name, is_bound: bool) -> Result<bool> {
     loop {
         let Bindings { mut queues, version } = Bindings::read(ctx, topic).await?;
@@ -82,7 +84,8 @@ pub(crate) async fn set(ctx: &Context, topic: &Name, queue: &Name, is_bound: boo
     }
 }
 
-/// For a queue that is destroyed while the store takes nothing but deletions.
+/// Warns of each topic that `queue` is bound to. A queue that is destroyed while the store takes nothing but deletions
+/// cannot be unbound.
 pub(crate) async fn warn_if_bound(ctx: &Context, queue: &Name) -> Result<()> {
     for topic in topics(ctx).await? {
         if codec::unless_unreadable(Bindings::read(ctx, &topic).await)?
@@ -98,7 +101,7 @@ pub(crate) async fn warn_if_bound(ctx: &Context, queue: &Name) -> Result<()> {
     Ok(())
 }
 
-/// For a queue that is being destroyed, so that no publish to a topic makes it again.
+/// Unbinds a queue that is being destroyed from every topic, so that no publish to a topic creates the queue again.
 pub(crate) async fn unbind_from_all(ctx: &Context, queue: &Name) -> Result<()> {
     for topic in topics(ctx).await? {
         codec::unless_unreadable(set(ctx, &topic, queue, false).await)?;

@@ -1,4 +1,4 @@
-//! Which queues exist, and which generation each name stands for.
+//! Finding, creating and discarding queues: the mapping from each queue's name to its queue id.
 
 use bytes::Bytes;
 
@@ -9,14 +9,15 @@ use crate::message::TallyRecord;
 use crate::schema::{Name, QueueControl, QueueId, codec, create_top_dirs, layout};
 use crate::store::{Freshness, Op, Version};
 
-/// What a queue's named node holds.
+/// The value of the node `queues/NAME`.
 #[derive(Clone, PartialEq, prost::Message)]
 struct QueueRecord {
     #[prost(fixed64, tag = "1")]
     queue_id: u64,
 }
 
-/// Reads the latest state, so whatever this client reads afterwards is at least as new as the call.
+/// Returns the id of the queue with this name. This reads the latest state, so whatever this client reads afterwards is at
+/// least as new as the call.
 pub(crate) async fn find(ctx: &Context, name: &Name) -> Result<Option<QueueId>> {
     Ok(read(ctx, name).await?.map(|(queue, _)| queue))
 }
@@ -32,12 +33,13 @@ pub(crate) async fn find_or_create(ctx: &Context, name: &Name) -> Result<QueueId
     find_or_create_with(ctx, name, |queue| admit_queue(ctx, queue)).await
 }
 
-/// Whatever the budget, or a worker of several queues could not start, and so could not drain those that are full.
+/// Like [`find_or_create`], but ignores the budget. Otherwise a worker of several queues could fail to start, and so could
+/// not drain the queues that are full.
 pub(crate) async fn find_or_create_for_consumer(ctx: &Context, name: &Name) -> Result<QueueId> {
     find_or_create_with(ctx, name, |_| std::future::ready(Ok(Vec::new()))).await
 }
 
-/// `admit` gives further steps for the transaction that makes the queue, or refuses that.
+/// `admit` returns further operations for the transaction that creates the queue, or an error to refuse the new queue.
 async fn find_or_create_with<F>(ctx: &Context, name: &Name, admit: impl Fn(QueueId) -> F) -> Result<QueueId>
 where
     F: Future<Output = Result<Vec<Op>>>,
@@ -64,11 +66,11 @@ where
     }
 }
 
-/// Frees the name and closes the generation to all writes, in one step. Its nodes are left, and are
-/// named in the trash unless the store `takes_only_deletes`.
+/// Frees the name and closes the queue id to all writes, in one transaction. The queue's other nodes are left, and its id is
+/// recorded in the trash unless the store `takes_only_deletes`.
 pub(crate) async fn discard(ctx: &Context, name: &Name, queue: QueueId, takes_only_deletes: bool) -> Result<()> {
     while let Some((_, version)) = read(ctx, name).await?.filter(|&(current, _)| current == queue) {
-        // The generation's own node is what shows that the name has not been given to another since.
+        // Deleting the nodes under the queue id also proves that the name has not been given to another queue since.
         let mut ops = vec![
             Op::Delete { path: layout::queue(name), version: Some(version) },
             Op::Delete { path: queue.wake(), version: None },
@@ -82,7 +84,7 @@ pub(crate) async fn discard(ctx: &Context, name: &Name, queue: QueueId, takes_on
     Ok(())
 }
 
-/// Each queue that can be read, in the order of the names.
+/// The name and id of each queue that can be read, sorted by name.
 pub(crate) async fn all(ctx: &Context) -> Result<Vec<(Name, QueueId)>> {
     let mut queues = Vec::new();
     for names in names(ctx).await?.chunks(1000) {

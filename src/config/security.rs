@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use percent_encoding::percent_decode_str;
 
-/// Every node carries the list, so it counts towards the size of every transaction.
+/// Every node carries the list of identities in `share`, so the list counts towards the size of every transaction.
 const MAX_SHARE_BYTES: usize = 512;
 
+/// A URL's login, TLS and access control options.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) struct Security {
     pub user: Option<String>,
@@ -33,9 +34,9 @@ impl fmt::Debug for Secret {
     }
 }
 
-/// An error is the cause, and never quotes anything that could be a password.
+/// Each error of these methods is a text that names the cause, and never quotes anything that could be a password.
 impl Security {
-    /// `userinfo` is all that comes before a URL's last `@`.
+    /// Reads the login from `userinfo`, which is the part of a URL between `://` and the last `@`.
     pub(crate) fn of_userinfo(userinfo: &str) -> Result<Self, String> {
         if userinfo.contains(['/', '?']) {
             return Err("write / and ? in a password as %2F and %3F, and an @ after the hosts as %40".into());
@@ -48,7 +49,7 @@ impl Security {
         Ok(Self { user: decode(user)?, password: decode(password)?.map(Secret), ..Self::default() })
     }
 
-    /// `false` if the option is none of these.
+    /// Sets a login or TLS option. Returns `false` if `option` is not one that this store has.
     pub(crate) fn set(&mut self, option: &str, value: &str, is_zookeeper: bool) -> Result<bool, String> {
         let path =
             || if value.is_empty() { Err(format!("{option} takes a file's path")) } else { Ok(Some(value.into())) };
@@ -88,11 +89,12 @@ impl Security {
     }
 }
 
+/// Parses a value of `share` into a ZooKeeper scheme and id.
 fn identity(text: &str) -> Result<(String, String), &'static str> {
     const HASH_DIGITS: usize = 28;
     let (scheme, id) = text.split_once(':').unwrap_or_default();
     let id = match (scheme, id.rsplit_once(':')) {
-        // A query reads the + of base 64 as a space.
+        // Decoding the URL's query has turned each + of the base 64 into a space.
         ("digest", Some((user, hash))) if hash.len() == HASH_DIGITS && hash.ends_with('=') => {
             format!("{user}:{}", hash.replace(' ', "+"))
         }

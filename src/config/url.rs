@@ -1,4 +1,4 @@
-//! What a URL says: which store, where, and with which timeouts.
+//! Parsing a URL into the store's location, the timeouts and the other options.
 
 use std::time::Duration;
 
@@ -7,6 +7,7 @@ use percent_encoding::percent_decode_str;
 use super::security::Security;
 use crate::base::{Error, ErrorKind, Result, parse_duration};
 
+/// A parsed URL, with defaults for the options that it leaves out.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Config {
     pub location: Location,
@@ -169,7 +170,7 @@ fn check_one_scheme(scheme: &str, rest: &str) -> Result<()> {
     if !is_http && !before_options.contains("://") {
         return Ok(());
     }
-    // Only hosts that parse are repeated, and none if a part of a login could pass for one.
+    // The error repeats the hosts only if they all parse, and only if no part of a login could be mistaken for a host.
     let host = |endpoint: &str| parse_host(endpoint.rsplit("://").next()?.split('/').next()?.trim(), server).ok();
     let hosts = before_options.split(',').map(host).collect::<Option<Vec<_>>>().filter(|_| !rest.contains('@'));
     let hosts = hosts.map_or_else(|| format!("host:{}", server.default_port()), |hosts| hosts.join(","));

@@ -1,4 +1,4 @@
-//! Running handlers on messages.
+//! The `Worker` builder: its handlers, its options, and the methods that run it.
 
 use std::fmt;
 use std::sync::Arc;
@@ -17,14 +17,14 @@ use crate::consume::{Consumer, ConsumerMode, Ending, Selection, Until};
 
 const QUEUES_AT_ONCE: usize = 16;
 
-/// Runs handlers on the messages of one or more queues, which share its slots fairly.
+/// A consumer that runs handlers on the messages of one or more queues. The queues share the worker's slots fairly.
 ///
-/// A handler that returns `Ok` completes its message, with the value as its [result](IntoResult). One that returns a
-/// [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its claim
-/// is in doubt or someone [cancels](Queue::cancel) its message.
+/// A handler that returns `Ok` completes its message, with the value as the message's [result](IntoResult). A handler that
+/// returns a [`Failure`], panics or runs out of time has failed. A handler is cancelled, by dropping its future, when its
+/// claim is in doubt or someone [cancels](Queue::cancel) its message.
 ///
-/// A message that has been through a crash, and that one more would make dead, runs with no other beside it. So a
-/// message that kills its process becomes dead, and its neighbours do not.
+/// If a message has been through a crash, and one more crash would make it dead, the worker runs that message alone. So a
+/// message that kills its process becomes dead, and the messages that ran beside it do not.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -76,7 +76,7 @@ impl Client {
 }
 
 impl Worker {
-    /// Runs `handler` on the messages of `queue`, but for the kinds that have a handler of their own.
+    /// Runs `handler` on the messages of `queue`, except for the kinds that have a handler of their own.
     pub fn handle<T, H, F, R>(mut self, queue: &Queue<T>, handler: H) -> Self
     where
         T: FromPayload + Send + 'static,
@@ -119,13 +119,13 @@ impl Worker {
         self
     }
 
-    /// The time limit of each run of a handler. When it has passed, the handler is cancelled and has failed.
+    /// Limits how long each run of a handler may take. A handler that takes longer is cancelled, and counts as failed.
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.pace.timeout = Some(timeout);
         self
     }
 
-    /// A fixed wait before a failed message is retried, in place of the queue's growing one.
+    /// Sets a fixed wait before a failed message is retried, in place of the queue's growing back-off.
     pub fn backoff(mut self, backoff: Duration) -> Self {
         self.pace.backoff = Some(backoff);
         self
@@ -150,13 +150,14 @@ impl Worker {
         self
     }
 
-    /// Also stops when no message that it could take is ready, running, retrying or waiting behind one of those, here or anywhere else.
+    /// Also stops when no message that the worker could take is ready, running, retrying, or waiting behind a message in one
+    /// of those states. Messages that are running in other workers count too.
     pub fn stop_when_empty(mut self) -> Self {
         self.ending.until = Some(Until::Empty);
         self
     }
 
-    /// Also stops when it has nothing to do right now, whatever is running elsewhere.
+    /// Also stops when the worker has nothing to do right now, whatever is running elsewhere.
     pub fn stop_when_idle(mut self) -> Self {
         self.ending.until = Some(Until::Idle);
         self
@@ -167,8 +168,8 @@ impl Worker {
         self.limit(1).run_until(std::future::pending()).await
     }
 
-    /// Works for as long as `rule` says so, which is asked at the start and after each message. Otherwise like
-    /// [`run_until`](Self::run_until): handlers that are running when it says no are finished.
+    /// Works for as long as `rule` returns `true`. The rule is called at the start and after each message. Otherwise like
+    /// [`run_until`](Self::run_until): when the rule returns `false`, the running handlers are allowed to finish.
     pub async fn run_while(self, rule: impl FnMut(&WorkLog) -> bool + Send + 'static) -> Result<WorkLog> {
         Self { rule: Some(Box::new(rule)), ..self }.run_until(std::future::pending()).await
     }
@@ -178,14 +179,14 @@ impl Worker {
         self.stop_when_empty().run_until(std::future::pending()).await
     }
 
-    /// Works until `shutdown` completes, waiting out any outage. Then it stops claiming, lets the running handlers
+    /// Works until `shutdown` completes, waiting out any outage. Then the worker stops claiming, lets the running handlers
     /// finish, and returns once their acks are confirmed.
     ///
     /// Dropping the future cancels the handlers at once and releases their messages.
     ///
     /// # Errors
-    /// `InvalidArgument` if it has no handler, no slot, or two handlers for the same messages. `QueueDestroyed` if one
-    /// of its queues is. `OutcomeUnknown` if the last acks could not be confirmed.
+    /// `InvalidArgument` if the worker has no handler, a concurrency of 0, or two handlers for the same messages.
+    /// `QueueDestroyed` if one of its queues is destroyed. `OutcomeUnknown` if the last acks could not be confirmed.
     pub async fn run_until(self, shutdown: impl Future<Output = ()>) -> Result<WorkLog> {
         let routes = self.routes?;
         if routes.is_empty() || self.pace.slots == 0 {
@@ -201,7 +202,8 @@ impl Worker {
         let consumer = Consumer::start(&engine, selections, ConsumerMode::Registered, self.ending);
         let stop = CancellationToken::new();
         let run = WorkerRun::new(engine, routes, self.pace, self.rule);
-        // A task of its own: handing each message over from the thread of `block_on` would cost more than running it.
+        // The run gets its own task, because handing each message over from the thread of `block_on` would cost more than
+        // running the message.
         let mut run = AbortOnDropHandle::new(tokio::spawn(run.work(consumer, stop.clone())));
         let finished = tokio::select! {
             biased;
@@ -218,7 +220,8 @@ impl Worker {
     }
 }
 
-/// One selection for each queue, with the kinds of all its routes.
+/// Returns one selection for each queue, with the kinds of all that queue's routes. An unreadable queue is reported and left
+/// out, unless no other queue remains.
 async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
     let (mut selections, mut unreadable): (Vec<Selection>, _) = (Vec::new(), None);
     let finds = Vec::from_iter(routes.iter().map(|route| route.queue.select()));
@@ -229,7 +232,7 @@ async fn select(routes: &[Route]) -> Result<Vec<Selection>> {
             None => match found {
                 Ok(found) => selections.push(Selection { set_aside: Default::default(), ..found }),
                 Err(error) if error.kind() == ErrorKind::Unreadable => {
-                    tracing::error!(queue = ?queue.name, %error, "leaving a queue out");
+                    tracing::error!(queue = ?queue.name, %error, "cannot read this queue, so the worker skips it");
                     unreadable = Some(error);
                 }
                 Err(error) => return Err(error),

@@ -7,47 +7,48 @@ use std::time::Duration;
 use crate::base::panic_text;
 use crate::message::transition::Verdict;
 
-/// An error can name itself as its source.
+/// A bound on the chain of sources, because an error can name itself as its source.
 const MAX_SOURCES: usize = 64;
 
 type FailureCause = Box<dyn std::error::Error + Send + Sync>;
 
-/// Why a handler did not complete its message. Any error converts into it with `?`, and any text with `.into()`:
-/// that spends an attempt, and the message is retried after a back-off, or dead if no attempt is left.
+/// The reason that a handler did not complete its message. Any error converts into a `Failure` with `?`, and any text with
+/// `.into()`. Such a failure spends an attempt, and the message is retried after a back-off, or is dead if no attempt is
+/// left.
 #[derive(Debug)]
 pub struct Failure(FailureKind);
 
 #[derive(Debug)]
 enum FailureKind {
-    Passing(FailureCause),
+    Retryable(FailureCause),
     Permanent(FailureCause),
     Snooze(Duration),
     Release,
 }
 
 impl Failure {
-    /// Trying again would not help: the message is dead at once.
+    /// A failure that trying again would not fix. The message is dead at once.
     pub fn permanent(cause: impl Into<FailureCause>) -> Self {
         Self(FailureKind::Permanent(cause.into()))
     }
 
-    /// Not now: the message is scheduled for later, with no attempt spent.
+    /// Schedules the message to run again after `delay`, with no attempt spent.
     pub fn snooze(delay: Duration) -> Self {
         Self(FailureKind::Snooze(delay))
     }
 
-    /// Not here: the message is ready again at once, in its old place, with no attempt spent. Unless the worker then
-    /// stops, it will most likely get the message again.
+    /// Makes the message ready again at once, at its old position in the queue, with no attempt spent. Unless the worker
+    /// then stops, it will most likely get the message again.
     pub fn release() -> Self {
         Self(FailureKind::Release)
     }
 
-    /// Whether it was made by [`permanent`](Self::permanent).
+    /// Whether this failure was made by [`permanent`](Self::permanent).
     pub fn is_permanent(&self) -> bool {
         matches!(self.0, FailureKind::Permanent(_))
     }
 
-    /// The delay, if it was made by [`snooze`](Self::snooze).
+    /// The delay, if this failure was made by [`snooze`](Self::snooze).
     pub fn snoozed_for(&self) -> Option<Duration> {
         match self.0 {
             FailureKind::Snooze(delay) => Some(delay),
@@ -62,7 +63,7 @@ impl Failure {
     pub(super) fn verdict(&self, backoff: Option<Duration>) -> Verdict {
         match self.0 {
             FailureKind::Release => Verdict::Release,
-            FailureKind::Passing(_) => Verdict::Fail { error: self.to_string(), backoff },
+            FailureKind::Retryable(_) => Verdict::Fail { error: self.to_string(), backoff },
             FailureKind::Permanent(_) => Verdict::Reject { error: self.to_string() },
             FailureKind::Snooze(delay) => Verdict::Snooze { delay },
         }
@@ -71,15 +72,15 @@ impl Failure {
 
 impl<E: Into<FailureCause>> From<E> for Failure {
     fn from(cause: E) -> Self {
-        Self(FailureKind::Passing(cause.into()))
+        Self(FailureKind::Retryable(cause.into()))
     }
 }
 
-/// The error, followed by those of its sources that it does not quote.
+/// Shows the error, followed by each of its sources whose text is not shown already.
 impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let cause = match &self.0 {
-            FailureKind::Passing(cause) | FailureKind::Permanent(cause) => cause,
+            FailureKind::Retryable(cause) | FailureKind::Permanent(cause) => cause,
             FailureKind::Release => return f.write_str("released"),
             FailureKind::Snooze(delay) => return write!(f, "snoozed for {}", humantime::format_duration(*delay)),
         };

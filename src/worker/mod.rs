@@ -1,4 +1,4 @@
-//! Running handlers on messages.
+//! Workers, which run handlers on messages and shut down gracefully.
 
 mod builder;
 mod failure;

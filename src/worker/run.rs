@@ -21,11 +21,12 @@ use crate::consume::{Claim, ClaimGuard, Consumer, Start};
 use crate::engine::Engine;
 use crate::message::transition::Verdict;
 
-/// After a shutdown timeout, the releases get this long on top.
+/// The extra time, after the shutdown timeout, in which the cancelled handlers' messages can be released.
 const LAST_WRITES: Duration = Duration::from_secs(2);
 /// Longer than any process lives, and short enough to add to an `Instant`.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1 << 30);
 
+/// The state of a running worker.
 pub(super) struct WorkerRun {
     engine: Arc<Engine>,
     routes: Vec<Route>,
@@ -82,7 +83,7 @@ impl WorkerRun {
                 biased;
                 () = &mut stopping => break,
                 Some(ended) = self.handlers.join_next() => {
-                    self.note(ended);
+                    self.count_ended(ended);
                     goes_on = self.goes_on() && !consumer.is_spent();
                     self.resting.extend((!self.pace.pause.is_zero()).then(|| Instant::now() + self.pace.pause.min(LONGEST_PAUSE)));
                 }
@@ -103,7 +104,7 @@ impl WorkerRun {
     /// Waits for the handlers. Safe to cancel.
     async fn finish(&mut self) {
         while let Some(ended) = self.handlers.join_next().await {
-            self.note(ended);
+            self.count_ended(ended);
         }
     }
 
@@ -135,7 +136,7 @@ impl WorkerRun {
         }
     }
 
-    /// It has no parent but what the message brings.
+    /// The tracing span for one run of a handler. Its only parent is the trace context that the message carries.
     fn span(&self, Claim { message, queue, .. }: &Claim) -> Span {
         let (kind, attempt) = (message.record.kind.as_deref(), message.record.attempts.saturating_add(1));
         let span =
@@ -149,7 +150,7 @@ impl WorkerRun {
         span
     }
 
-    fn note(&mut self, ended: Result<Ended, JoinError>) {
+    fn count_ended(&mut self, ended: Result<Ended, JoinError>) {
         match ended.unwrap_or_else(|error| if error.is_panic() { Ended::Failed } else { Ended::Cancelled }) {
             Ended::Skipped => {}
             Ended::Settled => self.log.processed += 1,
@@ -208,7 +209,7 @@ async fn while_valid<T>(claim: &Claim, mut work: impl Future<Output = T> + Unpin
     // Boxed and made on demand, because most handlers never wait.
     let mut halted = None;
     poll_fn(move |cx| {
-        // Before every poll, so that a handler does not run on for a moment after its process was frozen.
+        // Checked before every poll, so that a handler does not run on for a moment after its process was frozen.
         if !claim.validity.holds() {
             return Poll::Ready(None);
         }

@@ -1,6 +1,6 @@
 //! The signals by which a process is asked to stop.
 
-/// Completes on Ctrl-C or, on Unix, SIGTERM. From its first poll on, those signals no longer end the process by
+/// Completes on Ctrl-C or, on Unix, SIGTERM. Once the future has been polled, those signals do not end the process by
 /// themselves, even if the future is dropped.
 pub async fn shutdown_signal() {
     #[cfg(unix)]

@@ -1,4 +1,4 @@
-//! A message in a consumer's hands.
+//! `Job` and `Delivery`: a claimed message, as the user's code sees it.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,10 +16,10 @@ use crate::consume::{Claim, ClaimGuard};
 use crate::message::transition::Verdict;
 use crate::message::{MessageId, MessageRecord, State, fields};
 
-/// It is in the lock, which recovery reads with many others.
+/// Progress is stored in the message's lock, and recovery reads many locks at once, so it must be small.
 const MAX_PROGRESS_BYTES: usize = 1024;
 
-/// A claimed message, as a handler gets it. The worker settles it by what the handler returns.
+/// A claimed message, as passed to a handler. The worker settles the message according to what the handler returns.
 pub struct Job<T> {
     pub(crate) payload: T,
     pub(crate) claim: Arc<Claim>,
@@ -27,12 +27,16 @@ pub struct Job<T> {
 
 /// A claimed message that the caller settles. It has all the accessors of a [`Job`].
 ///
-/// It stays claimed for as long as it is held and the client is healthy. Dropping it is a [`fail`](Self::fail), so an
-/// early return cannot wedge the queue.
+/// The message stays claimed for as long as the delivery is held and the client is healthy. Dropping the delivery counts as
+/// a [`fail`](Self::fail), so an early return cannot leave the message stuck.
 ///
-/// Each settle is sent by the call itself, and goes on if its future is dropped; await that to know that it happened.
-/// Settles that overlap share transactions. They fail with `ClaimLost`, `QueueDestroyed` or `Closed` if they changed
-/// nothing, with `Cancelled` if the message is dead by a cancel instead, and with `OutcomeUnknown` if the store did not answer in time; the client then keeps trying.
+/// Calling a method that settles, such as [`ack`](Self::ack), sends the request at once, and the request continues even if
+/// the future is dropped. Await the future to know that the settle happened. Concurrent settles share transactions.
+///
+/// A settle can fail with:
+/// - `ClaimLost`, `QueueDestroyed` or `Closed`, if it changed nothing.
+/// - `Cancelled`, if the message was cancelled and is dead instead.
+/// - `OutcomeUnknown`, if the store did not answer in time. The client then keeps trying.
 #[must_use = "a delivery that is dropped has failed"]
 pub struct Delivery<T> {
     job: Job<T>,
@@ -40,7 +44,7 @@ pub struct Delivery<T> {
 }
 
 impl<T: FromPayload> Job<T> {
-    /// `None` if the payload is not a `T`. The message is then dead.
+    /// Returns `None`, and makes the message dead, if the payload is not a `T`.
     pub(crate) fn decode(claim: ClaimGuard) -> Option<(Self, ClaimGuard)> {
         let decoded = catch_unwind(AssertUnwindSafe(|| T::decode(claim.payload.clone())));
         let cause = match decoded {
@@ -92,8 +96,8 @@ impl<T> Delivery<T> {
         self.settle("snooze", Verdict::Snooze { delay })
     }
 
-    /// Makes the message ready again at once, in its old place and as it was: no attempt is spent, and fields that
-    /// were merged are not stored.
+    /// Makes the message ready again at once, unchanged and at its old position in the queue. No attempt is spent, and
+    /// fields merged during this delivery are not stored.
     pub fn release(self) -> impl Future<Output = Result<()>> + Send + use<T> {
         self.settle("release", Verdict::Release)
     }
@@ -104,7 +108,9 @@ impl<T> Delivery<T> {
     }
 }
 
-/// A result is never silently dropped, and running the message again would not make it storable.
+/// The verdict that completes a message with `result`. If the result cannot be stored, the verdict makes the message dead
+/// instead, and the error is returned too. A result is never silently dropped, and running the message again would not make
+/// the result storable.
 pub(crate) fn completion(result: impl IntoResult) -> (Verdict, Result<()>) {
     match result.encode_result().map_err(|error| error.during("cannot store the result")) {
         Ok(result) => (Verdict::Complete { result }, Ok(())),
@@ -125,17 +131,17 @@ impl<T> Job<T> {
         &self.claim.message.record
     }
 
-    /// What was published.
+    /// The payload that was published.
     pub fn payload(&self) -> &T {
         &self.payload
     }
 
-    /// Takes what was published.
+    /// Consumes the job and returns its payload.
     pub fn into_payload(self) -> T {
         self.payload
     }
 
-    /// The id that the publisher's receipt gave.
+    /// The message's id, as given in the publisher's receipt.
     pub fn id(&self) -> MessageId {
         self.claim.message.id()
     }
@@ -145,52 +151,52 @@ impl<T> Job<T> {
         self.claim.queue.as_str()
     }
 
-    /// The title that makes it unique, if it has one.
+    /// The title that makes the message unique, if it has one.
     pub fn title(&self) -> Option<&str> {
         self.record().title.as_deref()
     }
 
-    /// Its kind, if it has one.
+    /// The message's kind, if it has one.
     pub fn kind(&self) -> Option<&str> {
         self.record().kind.as_deref()
     }
 
-    /// The key that orders it, if it has one.
+    /// The message's ordering key, if it has one.
     pub fn key(&self) -> Option<&str> {
         self.record().key.as_deref()
     }
 
-    /// From 0 to 9.
+    /// The message's priority, from 0 to 9.
     pub fn priority(&self) -> u8 {
         self.record().priority().level()
     }
 
-    /// The headers that it was published with.
+    /// The headers that the message was published with.
     pub fn headers(&self) -> &BTreeMap<String, String> {
         &self.record().headers
     }
 
-    /// When it was published, by the publisher's clock.
+    /// When the message was published, by the publisher's clock.
     pub fn published_at(&self) -> SystemTime {
         time_from_ms(self.record().published_at_ms)
     }
 
-    /// Which attempt this is, from 1. Only a failure spends one.
+    /// The number of this attempt, starting at 1. Only a failure spends an attempt.
     pub fn attempt(&self) -> u32 {
         self.record().attempts.saturating_add(1)
     }
 
-    /// If this attempt or a later one fails, the message is dead.
+    /// The number of attempts allowed. When the attempt with this number, or a later one, fails, the message is dead.
     pub fn max_attempts(&self) -> u32 {
         self.claim.max_attempts
     }
 
-    /// How many times a consumer has died while holding it, whether or not it had started.
+    /// How many times a consumer has died while holding the message, whether or not the message had started.
     pub fn crashes(&self) -> u32 {
         self.record().crashes
     }
 
-    /// The fields that were merged into it: by this run, by earlier ones, and by operators.
+    /// The fields that were merged into the message by this run, by earlier runs and by operators.
     pub fn fields(&self) -> Map<String, Value> {
         fields::parse(self.claim.fields.locked().as_deref().unwrap_or(&self.record().fields))
     }
@@ -199,22 +205,22 @@ impl<T> Job<T> {
     /// a success or a failure, and a completed message that has fields is kept.
     ///
     /// # Errors
-    /// `InvalidArgument` if it is not an object, and `TooLarge` if the fields would come to more than 16 KiB.
+    /// `InvalidArgument` if `fields` is not an object, and `TooLarge` if the merged fields would exceed 16 KiB.
     pub fn merge(&self, fields: &impl Serialize) -> Result<()> {
         let (fields, mut merged) = (fields::to_object(fields)?, self.claim.fields.locked());
         *merged = Some(fields::merge(merged.as_deref().unwrap_or(&self.record().fields), fields)?);
         Ok(())
     }
 
-    /// The fencing token, which is higher for each claim of this message. Send it with writes to other systems, and
-    /// have them refuse a token that is lower than one they have seen for the same message. That stops a frozen worker from
+    /// The fencing token, which is higher for each claim of this message. Send the token with writes to other systems, and
+    /// have them refuse a token that is lower than one they have seen for the same message. This stops a frozen worker from
     /// undoing its successor's work.
     pub fn token(&self) -> u64 {
         self.claim.token
     }
 
-    /// Completes when the claim is lost or in doubt, which is before anyone else may start the message, or when the
-    /// message is [cancelled](crate::Queue::cancel). Work on it should then stop. Dropping the future has no effect.
+    /// Completes when the claim is lost or in doubt, which is before anyone else may start the message, or when the message
+    /// is [cancelled](crate::Queue::cancel). Work on the message should then stop. Dropping the future has no effect.
     pub fn lost(&self) -> impl Future<Output = ()> + Send + use<T> {
         let claim = self.claim.clone();
         async move { claim.halted().await }
@@ -225,7 +231,8 @@ impl<T> Job<T> {
     /// future to another task rather than await it. Dropping the future has no effect.
     ///
     /// # Errors
-    /// As for the settles of a [`Delivery`], but it waits through any outage. `Unsupported` for a job that a test has built.
+    /// The same as for settling a [`Delivery`], except that this future waits through any outage. `Unsupported` for a job
+    /// from [`JobBuilder`](crate::testing::JobBuilder).
     pub fn settled(&self) -> impl Future<Output = Result<State>> + Send + use<T> {
         let claim = self.claim.clone();
         async move {
@@ -236,13 +243,14 @@ impl<T> Job<T> {
         }
     }
 
-    /// Whether a cancel is why [`lost`](Self::lost) has completed.
+    /// Whether [`lost`](Self::lost) has completed because the message was cancelled.
     pub fn is_cancelled(&self) -> bool {
         self.claim.is_cancelled()
     }
 
-    /// Says how far it has come, as any JSON of up to 1 KiB, for [`MessageInfo::progress`](crate::MessageInfo::progress).
-    /// It does not wait and can be called as often as you like: the latest is written up to four times a second.
+    /// Reports the job's progress as any JSON of up to 1 KiB, shown in
+    /// [`MessageInfo::progress`](crate::MessageInfo::progress). The call does not wait and can be made as often as you like:
+    /// the latest value is written up to four times a second.
     ///
     /// # Errors
     /// `Encode` or `TooLarge`.
@@ -250,14 +258,14 @@ impl<T> Job<T> {
         let json =
             serde_json::to_string(progress).map_err(|cause| Error::new(ErrorKind::Encode, &cause).caused_by(cause))?;
         if json.len() > MAX_PROGRESS_BYTES {
-            return Err(Error::new(ErrorKind::TooLarge, "a report of progress is at most 1 KiB"));
+            return Err(Error::new(ErrorKind::TooLarge, "a progress report must be at most 1 KiB of JSON"));
         }
         self.claim.report(json);
         Ok(())
     }
 }
 
-/// A clone stands for the same run: fields merged through either are stored.
+/// A clone refers to the same run, so fields merged through either copy are stored.
 impl<T: Clone> Clone for Job<T> {
     fn clone(&self) -> Self {
         Self { payload: self.payload.clone(), claim: self.claim.clone() }

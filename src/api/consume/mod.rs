@@ -1,4 +1,4 @@
-//! Polling and subscribing, and the message in a consumer's hands.
+//! Polling and subscribing, and the claimed messages that consumers receive.
 
 mod delivery;
 mod subscribe;

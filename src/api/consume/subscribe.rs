@@ -18,7 +18,7 @@ use crate::base::{ErrorKind, Result};
 use crate::consume::{ClaimGuard, Consumer, ConsumerMode, Ending, Selection, Start, Starting, Until, duties};
 use crate::maintenance::recover_stamped;
 
-/// A subscription about to begin: add options, then await it. Dropping the future claims nothing.
+/// A builder for a subscription: add options, then await it. Dropping the future claims nothing.
 #[must_use = "nothing happens until this is awaited"]
 #[derive(Debug)]
 pub struct Subscribe<T> {
@@ -28,8 +28,9 @@ pub struct Subscribe<T> {
 
 /// A [`Stream`] of deliveries, which wakes on watches and waits out any outage.
 ///
-/// An error is the last item: `QueueDestroyed`, `Closed`, or the store's refusal. While deliveries are settled quickly
-/// it claims some ahead, and it hands those back when they are not. Dropping it releases them.
+/// An error is always the last item: `QueueDestroyed`, `Closed`, or a refusal by the store. While deliveries are settled
+/// quickly, the subscription prefetches messages, and it releases them if settling slows down. Dropping the subscription
+/// also releases the prefetched messages.
 #[must_use = "a subscription claims nothing unless it is polled"]
 pub struct Subscription<T> {
     client: Client,
@@ -39,30 +40,30 @@ pub struct Subscription<T> {
 }
 
 impl<T: FromPayload> Queue<T> {
-    /// Claims the next ready message, or gives `None` if there is none. This is the consumer for programs that run
-    /// now and then: it also makes due messages ready and recovers those of dead owners. If the future is dropped,
-    /// nothing stays claimed.
+    /// Claims the next ready message, or returns `None` if there is none. Polling suits programs that run only occasionally:
+    /// it also makes due messages ready and recovers the messages of dead clients. If the future is dropped, nothing stays
+    /// claimed.
     ///
-    /// A payload that is not a `T` makes its message dead, with the reason, and the next one is taken.
+    /// If a payload is not a `T`, its message is made dead with that reason, and the next message is taken.
     pub async fn poll(&self) -> Result<Option<Delivery<T>>> {
         let ctx = self.client.context()?;
-        let glance = async {
+        let poll_once = async {
             let Some(queue) = self.find().await? else { return Ok(None) };
             if let Err(error) = recover_stamped(ctx).await {
-                tracing::warn!(%error, "could not look for dead owners");
+                tracing::warn!(%error, "could not check for messages held by dead clients");
             }
             loop {
                 let duties = ctx.retry_transient(|| duties::Glance::with_sweeping(&self.client.engine, queue)).await?;
                 match self.take_one(self.selection(queue), ConsumerMode::Poll).await {
                     Err(error) if error.kind() == ErrorKind::QueueDestroyed => return Ok(None),
-                    // Those promoted so far were of other kinds.
+                    // The due messages that were made ready so far were of other kinds, and more work remains.
                     Ok(None) if ctx.retry_transient(|| duties.is_worth_repeating()).await? => {}
                     outcome => return outcome,
                 }
             }
         };
         // Boxed, because a debug build copies a caller's future on the stack several times.
-        ctx.in_time(Box::pin(glance)).await?
+        ctx.in_time(Box::pin(poll_once)).await?
     }
 
     /// Like [`poll`](Self::poll), but waits on a watch for up to `wait` if nothing is ready.
@@ -73,7 +74,7 @@ impl<T: FromPayload> Queue<T> {
         }
         tokio::select! {
             biased;
-            // An outage must not pass for an empty queue.
+            // An outage must not be mistaken for an empty queue.
             () = waited => self.client.engine.ctx.store.session().borrow().trouble.clone().map_or(Ok(None), |cause| Err(cause.during("the store is out of reach"))),
             outcome = Box::pin(async { self.take_one(self.select().await?, ConsumerMode::LongPoll).await }) => outcome,
         }
@@ -86,7 +87,7 @@ impl<T: FromPayload> Queue<T> {
             .transpose()
     }
 
-    /// Subscribes to the queue, making it if need be.
+    /// Subscribes to the queue, creating the queue if it does not exist.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -117,7 +118,8 @@ impl<T> Subscribe<T> {
         self
     }
 
-    /// Ends the stream when no message that it could take is ready, running, retrying or waiting behind one of those.
+    /// Ends the stream when no message that the subscription could take is ready, running, retrying, or waiting behind a
+    /// message in one of those states.
     pub fn until_empty(mut self) -> Self {
         self.ending.until = Some(Until::Empty);
         self
@@ -142,8 +144,8 @@ impl<T> Subscription<T> {
         Self { client: client.clone(), consumer, starting: None, payload: PhantomData }
     }
 
-    /// Stops claiming, and waits until what was claimed ahead is released and the acks under way have committed.
-    /// Deliveries that are still out mode claimed. Dropping the future is like dropping the subscription.
+    /// Stops claiming, and waits until prefetched messages are released and the acks under way have committed. Deliveries
+    /// that you still hold stay claimed. Dropping the future is like dropping the subscription.
     pub async fn unsubscribe(self) -> Result<()> {
         if let Some(starting) = self.starting {
             starting.abort();

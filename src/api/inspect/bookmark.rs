@@ -1,4 +1,4 @@
-//! Where a listing goes on from.
+//! The position from which a paged listing continues.
 
 use std::fmt;
 use std::str::FromStr;
@@ -6,12 +6,12 @@ use std::str::FromStr;
 use crate::base::{Error, Result};
 use crate::schema::layout::Place;
 
-/// A place in a queue's listing, which stays good when the messages around it go. Print it with `Display` and read it
-/// back with `FromStr`.
+/// A position in a queue's listing, which stays valid when the messages around it are removed. Print it with `Display` and
+/// read it back with `FromStr`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bookmark {
     pub(super) place: Place,
-    /// The order in that bucket of the last message before the bookmark.
+    /// The position, within that bucket, of the last message before the bookmark.
     pub(super) after: u64,
 }
 

@@ -1,4 +1,4 @@
-//! Checking the cluster's members, and the tree.
+//! Checking the health of the cluster's members, and auditing and repairing the stored data.
 
 use std::time::Duration;
 
@@ -12,29 +12,30 @@ use crate::config::{Cluster, Config, Location};
 use crate::schema::layout;
 use crate::store::{self, Description, Freshness, Host, Space};
 
-/// A member that is well answers far sooner, and several may be down.
+/// How long to wait for each member. A healthy member answers far sooner, and several members may be down.
 const PATIENCE: Duration = Duration::from_secs(5);
 
-/// What one member of a cluster says. It leaves out what its kind of server cannot tell, or will not tell this client.
+/// The status of one member of a cluster. A field is `None` if that kind of server cannot report it, or will not report it
+/// to this client.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MemberInfo {
     /// The server's version.
     pub version: Option<String>,
-    /// Whether it leads the cluster.
+    /// Whether the member is the cluster's leader.
     pub is_leader: Option<bool>,
-    /// The shortest of three reads that the leader had a part in.
+    /// The time of the fastest of three reads through the leader.
     pub round_trip: Duration,
     /// The session timeout that the URL asks for.
     pub session_timeout_asked: Duration,
-    /// The one that the member grants.
+    /// The session timeout that the member grants.
     pub session_timeout: Duration,
-    /// By how many seconds its clock is ahead of this machine's. On etcd that is to half a second. On ZooKeeper it is the
-    /// leader's clock, which is known once the root exists.
+    /// By how many seconds the member's clock is ahead of this machine's. On etcd this is accurate to half a second. On
+    /// ZooKeeper it is measured on the leader's clock, and is known only once the root exists.
     pub clock_ahead_s: Option<f64>,
-    /// On etcd, how full it is.
+    /// On etcd, how full the member is.
     pub space: Option<Space>,
-    /// On etcd, whether its history has ever been compacted.
+    /// On etcd, whether the member's history has ever been compacted.
     pub is_compacted: Option<bool>,
     /// On etcd, whether this client has the right to compact.
     pub may_compact: Option<bool>,
@@ -43,9 +44,9 @@ pub struct MemberInfo {
 }
 
 impl Connect {
-    /// In place of connecting, asks each of the URL's hosts how it is, and each address of a name that has several. This
-    /// works however many are down, and gives each with its answer or the reason for none. It stores nothing, and
-    /// dropping the future has no effect.
+    /// Asks each of the URL's hosts for its status, instead of connecting. If a host name has several addresses, each
+    /// address is asked. Returns each host with its status or its error, however many hosts are down. This stores nothing,
+    /// and dropping the future has no effect.
     pub async fn members(self) -> Result<Vec<(String, Result<MemberInfo>)>> {
         let config = self.config?;
         let Location::Cluster(cluster) = &config.location else { return Ok(Vec::new()) };
@@ -61,7 +62,8 @@ impl Connect {
     }
 }
 
-/// A name can have IPv6 addresses that this machine has no route to, or IPv4 ones. Those are not members that are down.
+/// Whether only addresses of the other IP version answered for this host's name. A name can have IPv6 or IPv4 addresses that
+/// this machine has no route to, and those addresses are not members that are down.
 fn is_in_unused_family(host: &Host, well: &[&Host]) -> bool {
     let is_ipv4 = |host: &Host| host.address.map(|address| address.is_ipv4());
     let mut of_same_name = well.iter().filter(|other| other.name == host.name).peekable();
@@ -101,11 +103,12 @@ async fn examine(host: &Host, cluster: &Cluster, config: &Config, is_asked_to_co
     answer
 }
 
-/// These read every message's header, and hold 40 bytes or so for each of one queue. They are safe on busy queues, and
-/// report only what work under way cannot explain. If the future is dropped, each repair is made whole or not at all.
+/// These methods read every message's header, one queue at a time, and keep about 40 bytes in memory for each message of
+/// that queue. They are safe on busy queues, and report only what work under way cannot explain. If the future is dropped,
+/// each repair is made whole or not at all.
 impl Client {
-    /// Looks through all that is under the root for what should not be: locks with no owner or no message, digests and
-    /// payloads whose message is gone, counts that a recount disagrees with, and nodes that cannot be read.
+    /// Searches everything under the root for damage: locks with no client or no message, digests and payloads whose message
+    /// is gone, counts that disagree with a recount, and nodes that cannot be read.
     pub async fn audit(&self) -> Result<Vec<Finding>> {
         self.run_audit(false).await
     }

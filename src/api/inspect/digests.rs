@@ -14,17 +14,17 @@ use crate::message::{MessageId, Pointer};
 use crate::schema::codec;
 use crate::store::{Freshness, Path};
 
-/// What keeps the equals of one message from being published.
+/// A digest: the record of a unique message, which keeps equal messages from being published.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct DigestInfo {
     /// A hash of the title, or of the kind, payload, key and parents.
     pub digest: String,
-    /// The message that it stands for.
+    /// The message that the digest belongs to.
     pub id: MessageId,
-    /// When it was made.
+    /// When the digest was created.
     pub made_at: SystemTime,
-    /// When it lapses, if it is [for a period](crate::Unique::For).
+    /// When the digest expires, if the message is unique [for a period](crate::Unique::For).
     pub expires_at: Option<SystemTime>,
     pub(crate) is_scoped: bool,
 }
@@ -47,8 +47,8 @@ impl<T> Queue<T> {
         shards.and_then(read).map_ok(|digests| stream::iter(digests).map(Ok)).try_flatten().boxed()
     }
 
-    /// Makes one pass of the reaper, which removes digests that have expired, and digests and run locks whose message
-    /// was removed by hand. It goes on from where the last call, by any client, stopped. Consumers also reap by
+    /// Makes one pass of the reaper, which removes digests that have expired, and digests and run locks whose message was
+    /// removed by hand. The pass continues from where the last call, by any client, stopped. Consumers also reap by
     /// themselves, about once a minute. If the future is dropped, the next pass goes over the same digests.
     pub async fn reap_digests(&self, limits: &ReapLimits) -> Result<Reaped> {
         let ctx = self.client.context()?;

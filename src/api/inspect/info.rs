@@ -1,4 +1,4 @@
-//! A message as an observer sees it.
+//! `MessageInfo`: a message as listings and lookups show it.
 
 use std::collections::BTreeMap;
 use std::time::SystemTime;
@@ -12,63 +12,63 @@ use crate::message::{ErrorJson, MessageId, MessageJson, State};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MessageInfo {
-    /// The name of its queue.
+    /// The name of the message's queue.
     pub queue: String,
-    /// The id that the publisher's receipt gave.
+    /// The message's id, as given in the publisher's receipt.
     pub id: MessageId,
-    /// Where it is in its life.
+    /// The message's state.
     pub state: State,
-    /// The title that makes it unique.
+    /// The title that makes the message unique.
     pub title: Option<String>,
-    /// The kind that routes it.
+    /// The kind that routes the message.
     pub kind: Option<String>,
-    /// The key that orders it.
+    /// The message's ordering key.
     pub key: Option<String>,
-    /// Whether it is dead, and keeps the later messages of its key waiting.
+    /// Whether the message is dead and blocks its key, so that later messages with that key wait.
     pub blocks_key: bool,
-    /// Whether it is held, or will be once it has waited for its key or its parents.
+    /// Whether the message is held, or will be held once it has waited for its key or its parents.
     pub is_held: bool,
-    /// The messages that it waits or waited for, until it is completed.
+    /// The parents that the message waits or waited for. Empty once the message is completed.
     pub parents: Vec<MessageId>,
-    /// Whether it is dead because it was cancelled.
+    /// Whether the message is dead because it was cancelled.
     pub is_cancelled: bool,
-    /// What its handler has last [reported](crate::Job::report), while it is running.
+    /// The progress that the handler last [reported](crate::Job::report), while the message is running.
     pub progress: Option<Value>,
-    /// From 0 to 9.
+    /// The message's priority, from 0 to 9.
     pub priority: u8,
-    /// The headers that it was published with.
+    /// The headers that the message was published with.
     pub headers: BTreeMap<String, String>,
-    /// How many attempts it has spent.
+    /// How many attempts the message has spent.
     pub attempts: u32,
-    /// How many times a consumer has died while holding it.
+    /// How many times a consumer has died while holding the message.
     pub crashes: u32,
-    /// The last five, oldest first. For a dead message, the last says why it is dead.
+    /// The last five errors, oldest first. For a dead message, the last error says why it is dead.
     pub errors: Vec<ErrorInfo>,
-    /// When it was published.
+    /// When the message was published.
     pub published_at: SystemTime,
-    /// When it came into its present state. A run that ended in a release or a crash does not count.
+    /// When the message entered its present state. A run that ended in a release or a crash does not count.
     pub entered_at: SystemTime,
-    /// When it becomes ready, if it waits for a time.
+    /// When the message becomes ready, if it waits for a time.
     pub due_at: Option<SystemTime>,
-    /// When it becomes dead if it has not started.
+    /// When the message becomes dead if it has not started.
     pub expires_at: Option<SystemTime>,
-    /// When its present or last run began.
+    /// When the message's present or last run began.
     pub started_at: Option<SystemTime>,
-    /// When it became dead or completed, or else when its last run ended.
+    /// When the message became dead or completed, or else when its last run ended.
     pub ended_at: Option<SystemTime>,
-    /// The host of its present or last run.
+    /// The host of the message's present or last run.
     pub host: Option<String>,
     /// The [name](crate::Connect::name) of the client of that run.
     pub worker: Option<String>,
-    /// What handlers and operators have merged into it.
+    /// The fields that handlers and operators have merged into the message.
     pub fields: Map<String, Value>,
-    /// What it was completed with: JSON, unless that was [`Raw`].
+    /// The result that the message was completed with. It is JSON, unless it was given as [`Raw`].
     pub result: Option<Raw>,
-    /// As stored: for a typed queue, JSON.
+    /// The payload as it is stored, which is JSON for a typed queue.
     pub payload: Raw,
 }
 
-/// In the shape that `coordq ls --json` prints, which `coordq import` also takes.
+/// Serializes in the shape that `coordq ls --json` prints, which `coordq import` also takes.
 impl serde::Serialize for MessageInfo {
     fn serialize<S: serde::Serializer>(&self, serializer: S) -> std::result::Result<S::Ok, S::Error> {
         self.clone().into_json().serialize(serializer)
@@ -121,10 +121,10 @@ impl MessageInfo {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct ErrorInfo {
-    /// When it was recorded.
+    /// When the failure was recorded.
     pub at: SystemTime,
-    /// On which host.
+    /// The host that recorded the failure.
     pub host: String,
-    /// At most 1 KiB: the middle of a longer one is left out.
+    /// The error's text, of at most 1 KiB. The middle of a longer text is left out.
     pub text: String,
 }

@@ -22,22 +22,23 @@ use crate::schema::codec::unless_unreadable;
 
 type Times = (Bound<SystemTime>, Bound<SystemTime>);
 
-/// A query about to be made: add filters, then call [`stream`](Self::stream) or await it for a `Vec`. Dropping either
-/// has no effect. [`retry`](Self::retry), [`delete`](Self::delete) and the like change what it finds.
+/// A query for messages: add filters, then call [`stream`](Self::stream) or await the query for a `Vec`. Dropping the stream
+/// or the future has no effect. [`retry`](Self::retry), [`delete`](Self::delete) and similar methods change the messages
+/// that the query finds.
 ///
-/// Ready and running messages come first, in the order of delivery, and then each other state in the order in which
-/// they entered it. It reads a bucket at a time, so it is not a snapshot: a message that moves meanwhile may be missed
-/// or come twice. The state and the kind narrow what is read; the other filters are applied to that.
+/// Ready and running messages come first, in the order of delivery. The messages of each other state follow, in the order in
+/// which they entered that state. The query reads in batches, so it is not a snapshot: a message that moves meanwhile may be
+/// missed or listed twice. Filtering by state or kind reduces how much is read. The other filters are applied after reading.
 #[must_use = "nothing is read until this is streamed or awaited"]
 #[derive(Debug)]
 pub struct List {
     pub(crate) client: Client,
-    /// `None` means all.
+    /// `None` means all queues.
     queue: Option<Name>,
-    /// The handle's, within which `kinds` must stay.
+    /// The kinds that the queue's handle takes. `kinds` must stay within these.
     allowed: Kinds,
     kinds: Result<Kinds>,
-    /// Empty means all.
+    /// Empty means all states.
     pub(crate) states: Vec<State>,
     pub(crate) filters: Filters,
 }
@@ -75,7 +76,7 @@ impl Client {
 }
 
 impl<T> Queue<T> {
-    /// Lists the queue's messages. One that cannot be read is reported through `tracing` and left out.
+    /// Lists the queue's messages. A message that cannot be read is reported through `tracing` and left out.
     pub fn list(&self) -> List {
         List { queue: Some(self.name.clone()), allowed: self.kinds.clone(), ..self.client.list() }
     }
@@ -95,7 +96,7 @@ impl<T> Queue<T> {
                 if let Some(info) = reading::read(&*ctx.store, &self.name, &[address]).await?.pop() {
                     return Ok(Some((info, found)));
                 }
-                // Either it has moved on, or this is the second time at the same place.
+                // The message may have moved since it was located. Failing twice at the same address means damage.
                 if unread.replace(found.message.address.path.clone()).as_ref() == Some(&found.message.address.path) {
                     return Err(crate::schema::codec::unreadable(
                         &found.message.address.path,
@@ -110,14 +111,14 @@ impl<T> Queue<T> {
 }
 
 impl List {
-    /// Only those in this state, or in any of the states if called more than once.
+    /// Only messages in this state, or in any of the states if called more than once.
     pub fn state(mut self, state: State) -> Self {
         self.states.push(state);
         self
     }
 
-    /// Only those of this kind, or of any of the kinds if called more than once. One that the queue's handle does not
-    /// take is an error.
+    /// Only messages of this kind, or of any of the kinds if called more than once. It is an error to name a kind that the
+    /// queue's handle does not take.
     pub fn kind(self, kind: &str) -> Self {
         if !self.allowed.take(Some(kind)) {
             let error = Error::invalid(format_args!("this handle of the queue does not take the kind {kind:?}"));
@@ -128,7 +129,7 @@ impl List {
         Self { kinds, ..self }
     }
 
-    /// Only those with this key.
+    /// Only messages with this key.
     pub fn key(self, key: &str) -> Self {
         self.filter(Filter::Key(key.to_owned()))
     }
@@ -139,49 +140,49 @@ impl List {
         self.filter(Filter::BlocksKey)
     }
 
-    /// Only those whose present or last run was on this host.
+    /// Only messages whose present or last run was on this host.
     pub fn host(self, host: &str) -> Self {
         self.filter(Filter::Host(host.to_owned()))
     }
 
-    /// Only those whose present or last run was by the client of this [name](crate::Connect::name).
+    /// Only messages whose present or last run was by a client with this [name](crate::Connect::name).
     pub fn worker(self, worker: &str) -> Self {
         self.filter(Filter::Worker(worker.to_owned()))
     }
 
-    /// Only those that have met an error, or only those that have not.
+    /// Only messages that have a recorded error or, with `false`, only messages that have none.
     pub fn has_errors(self, has_errors: bool) -> Self {
         self.filter(Filter::HasErrors(has_errors))
     }
 
-    /// Only those whose last error has this text in it.
+    /// Only messages whose last error contains this text.
     pub fn error_contains(self, text: &str) -> Self {
         self.filter(Filter::ErrorContains(text.to_owned()))
     }
 
-    /// Only those in which this field has this value. The merged fields are looked at first, and then the payload, if
-    /// that is a JSON object. A name that begins with `/` is a JSON Pointer, such as `/customer/country`.
+    /// Only messages in which this field has this value. The field is looked for in the merged fields first, and then in the
+    /// payload, if the payload is a JSON object. A name that begins with `/` is a JSON Pointer, such as `/customer/country`.
     pub fn field(self, name: &str, value: impl Into<Value>) -> Self {
         self.filter(Filter::Field(name.to_owned(), value.into()))
     }
 
-    /// Only those published at these times.
+    /// Only messages published within these times.
     pub fn published(self, times: impl RangeBounds<SystemTime>) -> Self {
         self.filter(Filter::Published(bounds(times)))
     }
 
-    /// Only those that came into their present state within these times. A change that a person has agreed to can so leave
-    /// alone what came after the question.
+    /// Only messages that entered their present state within these times. When you ask a person to confirm a change, use
+    /// this filter to leave out the messages that arrived after the question.
     pub fn entered(self, times: impl RangeBounds<SystemTime>) -> Self {
         self.filter(Filter::Entered(bounds(times)))
     }
 
-    /// Only those whose present or last run began at these times.
+    /// Only messages whose present or last run began within these times.
     pub fn started(self, times: impl RangeBounds<SystemTime>) -> Self {
         self.filter(Filter::Started(bounds(times)))
     }
 
-    /// Only those that [ended](MessageInfo::ended_at) at these times.
+    /// Only messages that [ended](MessageInfo::ended_at) within these times.
     pub fn ended(self, times: impl RangeBounds<SystemTime>) -> Self {
         self.filter(Filter::Ended(bounds(times)))
     }
@@ -195,7 +196,7 @@ impl List {
         self.queue.is_none()
     }
 
-    /// A handle to each queue that is asked about, with the kinds.
+    /// A handle to each queue that the query covers, restricted to the query's kinds.
     pub(crate) fn queues(self) -> BoxStream<'static, Result<Queue<()>>> {
         let Self { client, queue, allowed, kinds, .. } = self;
         let handles = async move {
@@ -245,12 +246,12 @@ impl Filters {
         self.0.is_empty()
     }
 
-    /// Whether [`pass_stored`](Self::pass_stored) can decide, so that no payload need be read.
+    /// Whether [`pass_stored`](Self::pass_stored) applies all the filters, so that no payload has to be read.
     pub(crate) fn go_by_headers(&self) -> bool {
         self.0.iter().all(|filter| matches!(filter, Filter::Entered(_)))
     }
 
-    /// Leaves out the filters that need more than the message's own node.
+    /// Whether the message passes the filters that need only its own node. The other filters are ignored.
     pub(crate) fn pass_stored(&self, message: &Stored) -> bool {
         let entered = time_from_ms(message.record.entered_at_ms());
         self.0.iter().all(|filter| !matches!(filter, Filter::Entered(times) if !times.contains(&entered)))

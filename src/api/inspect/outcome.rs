@@ -11,12 +11,12 @@ use crate::store::{Freshness, Target};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Outcome {
-    /// It was completed. Its result, if it has one, is in [`MessageInfo::result`].
+    /// The message was completed. Its result, if it has one, is in [`MessageInfo::result`].
     Completed(MessageInfo),
-    /// It is dead. The last of [`MessageInfo::errors`] says why.
+    /// The message is dead. The last of [`MessageInfo::errors`] says why.
     Dead(MessageInfo),
-    /// It is not in the queue: it was completed and not kept, or removed, or never there. To tell those apart, publish
-    /// it with [`keep`](crate::Publish::keep).
+    /// The message is not in the queue: it was completed and not kept, or was removed, or never existed. To tell a
+    /// completion from the other cases, publish the message with [`keep`](crate::Publish::keep).
     Gone,
 }
 
@@ -34,7 +34,7 @@ impl<T> Queue<T> {
         }
     }
 
-    /// `None` once it is worth looking again.
+    /// Returns the outcome if the message has ended. Otherwise waits until it is worth looking again, and returns `None`.
     async fn outcome_or_move(&self, id: MessageId) -> Result<Option<Outcome>> {
         let (store, path) = match self.get_with_place(id).await? {
             None => return Ok(Some(Outcome::Gone)),

@@ -1,4 +1,4 @@
-//! A listing in pages, each of which costs the same however far in it is.
+//! Listing in pages. A page costs the same however far into the queue it is.
 
 use std::time::Duration;
 
@@ -12,7 +12,8 @@ use super::reading;
 use super::walk::Walk;
 use crate::base::{Error, Result};
 
-/// Filters that few messages pass would otherwise read the whole queue for one page.
+/// The time after which a page is cut short. Filters that few messages pass would otherwise read the whole queue for one
+/// page.
 const SEARCH_TIME: Duration = Duration::from_millis(60);
 const MAX_BYTES: usize = 4 << 20;
 
@@ -20,28 +21,29 @@ const MAX_BYTES: usize = 4 << 20;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Page {
-    /// It may be short, or even empty, and yet not be the last.
+    /// The page's messages. A page may be short, or even empty, and yet not be the last.
     pub messages: Vec<MessageInfo>,
-    /// Where the next page begins. `None` is the end.
+    /// Where the next page begins, or `None` if this page is the last.
     pub next: Option<Bookmark>,
 }
 
 impl List {
-    /// Up to `limit` messages from `start` on, or from the beginning. It gives what it has after about 60 ms of searching
-    /// or 4 MiB of payloads. Dropping the future has no effect.
+    /// Reads up to `limit` messages from `start` on, or from the beginning. The page is cut short after about 60 ms of
+    /// searching or 4 MiB of payloads. Dropping the future has no effect.
     ///
     /// # Errors
     /// `InvalidArgument` for a listing of all queues.
     pub async fn page(self, start: Option<Bookmark>, limit: usize) -> Result<Page> {
         if self.is_of_all() {
-            return Err(Error::invalid("only the listing of one queue has pages"));
+            return Err(Error::invalid("a listing of all queues cannot be paged; list one queue instead"));
         }
         let (states, filters, began) = (self.states.clone(), self.filters.clone(), Instant::now());
         let mut page = Page { messages: Vec::new(), next: start };
         let Some(queue) = self.queues().try_next().await? else { return Ok(page) };
         let (mut walk, mut bytes) = (Walk::new(queue, states).starting_at(start), 0);
         while page.messages.len() < limit && bytes < MAX_BYTES {
-            // With filters, more is read than may be needed, and the bookmark is put back to the last that is taken.
+            // With filters, more messages may be read than fit the page. The bookmark then points just after the last
+            // message that is taken.
             let most = if filters.is_empty() { limit - page.messages.len() } else { usize::MAX };
             let Some((addresses, marks)) = walk.next_marked(most).await? else {
                 return Ok(Page { next: None, ..page });

@@ -1,4 +1,4 @@
-//! Reading messages with all that belongs to them.
+//! Reading messages together with their bodies, results, parents and locks.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +14,7 @@ use crate::schema::layout::Log;
 use crate::schema::{Name, OwnerId, OwnerRecord, codec, read_records};
 use crate::store::{Freshness, Path, Store};
 
-/// A message with all that belongs to it.
+/// A message together with its payload, result, parents and lock.
 pub(crate) struct Whole {
     pub message: Stored,
     pub state: State,
@@ -24,7 +24,8 @@ pub(crate) struct Whole {
     lock: Option<LockRecord>,
 }
 
-/// Leaves out those that are gone, and reports and counts those that cannot be read.
+/// Returns the messages at `addresses`, and the number that could not be read, each of which is reported. Messages that are
+/// gone are left out.
 pub(crate) async fn read_whole(
     store: &(dyn Store + 'static),
     addresses: &[(Address, State)],
@@ -56,7 +57,7 @@ pub(crate) async fn read_whole(
             lock,
         });
     }
-    // A list never changes, and goes only when its message ends.
+    // A list of parents never changes, and is deleted only when its message ends, so it can be read separately.
     let paths: Vec<Path> = found.iter().filter_map(|whole| whole.message.parents()).collect();
     let mut lists = paths.iter().zip(store.read_all(&paths, Freshness::Monotonic).await?);
     found.retain_mut(|whole| match whole.message.parents().and_then(|_| lists.next()) {

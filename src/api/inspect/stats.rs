@@ -1,4 +1,4 @@
-//! Counting messages, from the counters that lanes carry.
+//! A queue's statistics, from its stored counts.
 
 use std::time::Duration;
 
@@ -20,43 +20,44 @@ use crate::store::Freshness;
 
 const QUEUES_AT_ONCE: usize = 16;
 
-/// A queue's counts at one instant. Those of several queues add up with [`Iterator::sum`].
+/// A queue's counts at one instant. Add up the counts of several queues with [`Iterator::sum`].
 #[derive(Clone, Debug, Default, PartialEq)]
 #[non_exhaustive]
 pub struct Stats {
     /// Messages waiting for a consumer.
     pub ready: u64,
-    /// Messages that a consumer has claimed, including those claimed ahead.
+    /// Messages that a consumer has claimed, including prefetched messages.
     pub running: u64,
     /// Messages that are due later, or that are due and wait for a consumer to notice.
     pub scheduled: u64,
-    /// The same, of messages that have failed.
+    /// Messages that have failed, and are waiting for their next attempt.
     pub retrying: u64,
-    /// Messages waiting to be let go.
+    /// Messages that are held until someone calls [`Queue::unhold`].
     pub held: u64,
     /// Messages given up on.
     pub dead: u64,
     /// Messages waiting for their turn on a key, or for their parents.
     pub waiting: u64,
-    /// Keys whose later messages wait behind a dead one.
+    /// Keys whose later messages wait behind a dead message.
     pub blocked_keys: u64,
     /// Messages published or imported since the queue was made.
     pub published: u64,
     /// Messages completed since the queue was made.
     pub completed: u64,
-    /// Those among them that are kept.
+    /// Completed messages that the queue still keeps.
     pub kept: u64,
-    /// What counts against [`max_bytes`](crate::Settings::max_bytes).
+    /// The bytes that count against [`max_bytes`](crate::Settings::max_bytes).
     pub bytes: u64,
-    /// The part of that which kept completions take, and give up when it is needed.
+    /// The part of `bytes` that is taken by kept completed messages, which are evicted when the room is needed.
     pub kept_bytes: u64,
-    /// How long the message that has been ready for longest has been so.
+    /// How long the oldest ready message has been ready.
     pub oldest_ready: Option<Duration>,
     /// Subscriptions and workers whose sessions are alive.
     pub consumers: usize,
     /// Whether the queue is paused; in a sum, whether any is.
     pub paused: bool,
-    /// Whether it is at its limit of messages, or within a hundredth of that of bytes, leaving out kept completions.
+    /// Whether the queue is at its limit of messages, or within 1% of its limit of bytes. Kept completed messages are not
+    /// counted.
     pub is_full: bool,
 }
 
@@ -101,8 +102,8 @@ impl<'a> std::iter::Sum<&'a Self> for Stats {
 }
 
 impl Client {
-    /// The name and counts of each queue, in the order of the names. One that cannot be read is reported and left out.
-    /// Dropping the future has no effect.
+    /// The name and counts of each queue, sorted by name. A queue that cannot be read is reported and left out. Dropping the
+    /// future has no effect.
     pub async fn stats(&self) -> Result<Vec<(String, Stats)>> {
         let count =
             |name: String| async { unless_unreadable(self.raw_queue(&name)?.stats().await.map(|stats| (name, stats))) };
@@ -126,7 +127,7 @@ impl<T> Queue<T> {
             tally = Auditor::new(ctx, false).true_tally(queue).await?.unwrap_or_default();
         }
         let queued = tally.of(Log::any_ready()).0;
-        // A lock on a message that is gone lasts until its claimant has read that.
+        // The lock on a message that is gone lasts until its claimant finds that out, so locks can outnumber messages.
         let running = queued.min(tally.count(Row::Locks).max(0) as u64);
         let [scheduled, retrying, held, dead, kept, waiting] = Log::NOT_READY.map(|log| tally.of(log).0);
         let ((messages, bytes), kept_bytes) = (tally.total(), tally.of(Log::Completed).1);
@@ -158,7 +159,7 @@ impl<T> Queue<T> {
     }
 }
 
-/// When the oldest of the first unclaimed messages of each priority became ready.
+/// Reads the first unclaimed message of each priority, and returns the earliest time at which one of them became ready.
 async fn oldest_ready_ms(ctx: &Context, queue: QueueId) -> Result<Option<u64>> {
     let store = &*ctx.store;
     let mut firsts = Vec::new();
@@ -167,12 +168,13 @@ async fn oldest_ready_ms(ctx: &Context, queue: QueueId) -> Result<Option<u64>> {
     {
         let mut reader = Reader::new(queue, log);
         while let Some(page) = reader.next_page(store).await? {
-            // On a busy queue the very first is gone by the time it is read, so the page's last stands in for it.
+            // On a busy queue the first message may be gone by the time it is read, so the page's last is read as a
+            // fallback.
             let mut free =
                 page.entries.iter().filter(|e| !e.is_locked).filter_map(|e| Address::new(&page.bucket, &e.name));
-            let ends: Vec<Address> = free.next().into_iter().chain(free.next_back()).collect();
-            let is_done = !ends.is_empty() || !page.is_closed;
-            firsts.extend(ends);
+            let first_and_last: Vec<Address> = free.next().into_iter().chain(free.next_back()).collect();
+            let is_done = !first_and_last.is_empty() || !page.is_closed;
+            firsts.extend(first_and_last);
             if is_done {
                 break;
             }

@@ -1,4 +1,4 @@
-//! What a message waits for, and what its parents gave.
+//! Finding what a message waits for, and reading its parents' results.
 
 use std::sync::Arc;
 
@@ -19,21 +19,22 @@ use crate::schema::layout::Log;
 use crate::store::{Freshness, Path};
 
 const PARENTS_AT_ONCE: usize = 2048;
-/// Their sizes are not known beforehand, so the pieces grow only while the results are small.
+/// The sizes of results are not known beforehand, so a read starts with a few, and takes more only while they are small.
 const MAX_RESULTS_AT_ONCE: usize = 64;
 const BYTES_AT_ONCE: usize = 1 << 20;
 
 type Results = BoxStream<'static, Result<(MessageId, Option<Raw>)>>;
 
 impl<T> Job<T> {
-    /// Each message that this one [waited for](crate::Publish::after), in the order given, with its result if it has one.
-    /// They are read as they are needed, and dropping the stream has no effect.
+    /// The id of each message that this one [waited for](crate::Publish::after), in the order given, with its result if it
+    /// has one. Results are read as they are needed, and dropping the stream has no effect.
     ///
     /// # Errors
     /// `ResultMissing` if any result has been evicted or deleted, or a parent was removed. So `None` always means a parent
-    /// that completed with no result. The error comes first, unless the loss happens while the stream is read.
+    /// that completed with no result. The error is the stream's first item, unless the loss happens while the stream is
+    /// read.
     pub fn parent_results(&self) -> BoxStream<'static, Result<(MessageId, Option<Raw>)>> {
-        let ctx = self.claim.validity.control_cache.as_ref().map(|book| book.ctx.clone());
+        let ctx = self.claim.validity.control_cache.as_ref().map(|cache| cache.ctx.clone());
         ctx.map_or_else(|| stream::empty().boxed(), |ctx| results(ctx, self.claim.message.clone()))
     }
 }
@@ -88,14 +89,14 @@ impl<T> Queue<T> {
     }
 }
 
-/// Those that are in the queue and have not completed.
+/// The messages among `ids` that are in the queue and have not completed.
 async fn unfinished_among(ctx: &Context, queue: QueueId, ids: &[MessageId]) -> Result<Vec<(MessageId, State)>> {
     let mut present = present_among(ctx, queue, ids).await?;
     present.retain(|&(_, state)| state != State::Completed);
     Ok(present)
 }
 
-/// Those that are in the queue. One that is running shows as ready.
+/// The messages among `ids` that are in the queue, with their states. A running message shows as ready.
 pub(crate) async fn present_among(ctx: &Context, queue: QueueId, ids: &[MessageId]) -> Result<Vec<(MessageId, State)>> {
     let mut present = Vec::new();
     for ids in ids.chunks(PARENTS_AT_ONCE) {
@@ -113,27 +114,29 @@ async fn read_parents(ctx: &Context, message: &Stored) -> Result<Parents> {
 fn results(ctx: Arc<Context>, message: Stored) -> Results {
     let pieces = async move {
         let parents = read_parents(&ctx, &message).await?;
-        let reading = WaitingReader { parents, read: 0, piece: 4, has_gaps: false, queue: message.queue(), ctx };
+        let reading = ResultReader { parents, read: 0, piece: 4, has_gaps: false, queue: message.queue(), ctx };
         if !reading.parents.ids.is_empty() {
             reading.ensure_none_is_lost().await?;
         }
-        Ok(stream::try_unfold(reading, WaitingReader::next_piece)) as Result<_>
+        Ok(stream::try_unfold(reading, ResultReader::next_piece)) as Result<_>
     };
     stream::once(pieces).try_flatten().map_ok(|piece| stream::iter(piece).map(Ok)).try_flatten().boxed()
 }
 
-struct WaitingReader {
+/// A reader of one child's parents' results, a piece at a time.
+struct ResultReader {
     ctx: Arc<Context>,
     queue: QueueId,
     parents: Parents,
-    /// How many of them have been read, and how many to read next.
+    /// How many of the parents' results have been read.
     read: usize,
+    /// How many results to read next.
     piece: usize,
-    /// Whether any of those had no result.
+    /// Whether any parent that has been read had no result.
     has_gaps: bool,
 }
 
-impl WaitingReader {
+impl ResultReader {
     async fn ensure_none_is_lost(&self) -> Result<()> {
         let Self { ctx, queue, parents, .. } = self;
         let tombstones =
@@ -156,7 +159,7 @@ impl WaitingReader {
         let nodes = self.ctx.retry_transient(|| self.ctx.store.read_all(&paths, Freshness::Monotonic)).await?;
         self.read += ids.len();
         self.has_gaps |= nodes.iter().any(Option::is_none);
-        // A result may have been deleted since the start, and the last piece must not come before that is known.
+        // A result may have been deleted since the first check, so check again before returning the last piece.
         if self.has_gaps && !ids.is_empty() && self.read == self.parents.ids.len() {
             self.ensure_none_is_lost().await?;
         }

@@ -18,22 +18,24 @@ const PIECE_BYTES: usize = 4 << 20;
 
 type Piece = Vec<(Address, State)>;
 
+/// A cursor over the addresses of a queue's messages.
 pub(crate) struct Walk {
     pub queue: Queue<()>,
-    /// All up to here has been given, or is not wanted.
+    /// Every message up to this bookmark has been returned, or is not wanted.
     pub passed: Option<Bookmark>,
     states: Vec<State>,
-    /// Locked only to lend it to each try at a read.
+    /// The mutex is only for lending the scan to each retry of a read.
     scan: Option<Mutex<Scan>>,
     addresses: VecDeque<((Address, State), Bookmark)>,
-    /// The end of the listing that those are from.
+    /// The end of the bucket listing that `addresses` came from.
     listed: Option<Bookmark>,
-    /// Starts small and grows, for callers that want only the first few.
+    /// The most messages in the next piece. It starts small and grows, for callers that want only the first few.
     piece: usize,
 }
 
 impl Walk {
-    /// Over the messages in `states`, or with none in any, whose names say that they may be of the handle's kinds.
+    /// Starts a walk over the messages in `states`, or in any state if `states` is empty. The walk skips messages whose
+    /// labels show that they are not of the handle's kinds.
     pub(crate) fn new(queue: Queue<()>, states: Vec<State>) -> Self {
         Self { queue, passed: None, states, scan: None, addresses: VecDeque::new(), listed: None, piece: 1 }
     }
@@ -51,9 +53,9 @@ impl Walk {
         }
     }
 
-    /// Lists at most one bucket, so the piece may be empty. Also gives the bookmark after each message.
+    /// Returns the next piece, with the bookmark after each message. Lists at most one bucket, so the piece may be empty.
     pub(super) async fn next_marked(&mut self, most: usize) -> Result<Option<(Piece, Vec<Bookmark>)>> {
-        if self.addresses.is_empty() && !self.turn_page().await? {
+        if self.addresses.is_empty() && !self.list_next_bucket().await? {
             return Ok(None);
         }
         let addresses = self.addresses.iter().map(|((address, _), _)| address).take(self.piece.min(most));
@@ -82,7 +84,7 @@ impl Walk {
         Ok(Some(scan))
     }
 
-    async fn turn_page(&mut self) -> Result<bool> {
+    async fn list_next_bucket(&mut self) -> Result<bool> {
         let ctx = self.queue.client.context()?;
         if self.scan.is_none()
             && let Some(queue) = self.queue.find().await?

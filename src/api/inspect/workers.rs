@@ -1,4 +1,4 @@
-//! Who is connected, and what each is running.
+//! Listing the connected clients, and the messages that each is running.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -17,33 +17,33 @@ use crate::store::Freshness;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WorkerInfo {
-    /// Tells it from every other, and is what the logs call it.
+    /// The client's unique id, which is also how the logs refer to it.
     pub id: String,
-    /// Its [name](crate::Connect::name).
+    /// The client's [name](crate::Connect::name).
     pub name: Option<String>,
-    /// Its host's name.
+    /// The name of the client's host.
     pub host: String,
-    /// Its process id there.
+    /// The client's process id on that host.
     pub pid: u32,
-    /// Whether its session lives.
+    /// Whether the client's session is alive.
     pub liveness: Liveness,
-    /// Its orphan grace.
+    /// The client's orphan grace.
     pub grace: Duration,
-    /// The queues that it works on or subscribes to, or holds a message of.
+    /// The queues that the client works on, subscribes to, or holds a message of.
     pub queues: Vec<String>,
-    /// The messages that it has claimed, each with its queue.
+    /// The messages that the client has claimed, each with the name of its queue.
     pub running: Vec<(String, MessageId)>,
 }
 
-/// Whether a client's session lives.
+/// Whether a client's session is alive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Liveness {
-    /// It does.
+    /// The session is alive.
     Alive,
-    /// It has ended. The client keeps its claims if it is back within its grace.
+    /// The session has ended. The client keeps its claims if it is back within its orphan grace.
     Suspect {
-        /// About how much of that is left, or `None` if no consumer has noticed yet, and so it has not begun.
+        /// About how much of the grace is left. `None` if the grace has not begun, because no consumer has noticed yet.
         grace_left: Option<Duration>,
     },
     /// The client has been given up for dead, and its messages are being released.
@@ -51,7 +51,8 @@ pub enum Liveness {
 }
 
 impl Client {
-    /// Every such client under the root, by host and then name. It writes nothing, and dropping the future has no effect.
+    /// Every client that has written under the root and has not closed, sorted by host and then by name. This writes
+    /// nothing, and dropping the future has no effect.
     pub async fn workers(&self) -> Result<Vec<WorkerInfo>> {
         let ctx = self.context()?;
         let mut workers = ctx.retry_transient(|| read(ctx)).await?;
@@ -68,10 +69,10 @@ async fn read(ctx: &Context) -> Result<Vec<WorkerInfo>> {
     let mut records = read_records(store, &codec::parse_names(&layout::owners(), &owners, OwnerId::parse)).await?;
     records.retain(|(_, record)| !record.is_husk());
 
-    let staked: BTreeSet<u64> = records.iter().flat_map(|(_, record)| record.queues.iter().copied()).collect();
+    let claimed_from: BTreeSet<u64> = records.iter().flat_map(|(_, record)| record.queues.iter().copied()).collect();
     let (mut names, mut running) = (BTreeMap::new(), BTreeMap::<u64, Vec<_>>::new());
     for (name, queue) in queues::all(ctx).await? {
-        if staked.contains(&queue.0) {
+        if claimed_from.contains(&queue.0) {
             for (owner, id) in claims(ctx, queue).await? {
                 running.entry(owner).or_default().push((name.as_str().to_owned(), id));
             }

@@ -16,50 +16,51 @@ use crate::schema::layout::Log;
 use crate::schema::{Cancel, Digest, Name, Settings, codec};
 use crate::store::{Attempt, Freshness, Op};
 
-/// Cancels of running messages that have yet to be carried out. Each is in the node of the settings.
+/// How many cancels of running messages may be pending at once. Each is a notice in the queue's control.
 const MAX_CANCELS: usize = 256;
 
-/// What came of changing a message by its id.
+/// The outcome of changing a message by its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
 pub enum Amended {
-    /// It was changed.
+    /// The message was changed.
     Done,
-    /// It is in a state in which there was nothing to do.
+    /// The message is in a state in which there was nothing to do.
     Unchanged,
     /// The queue has no message with that id.
     NotFound,
 }
 
-/// Each of these is one transaction. If a consumer has claimed the message, `cancel` stops it, `retry` and `unhold` change
-/// nothing, and the rest fail with `Running`. All fail with `OutcomeUnknown` if the store did not answer in time.
-/// If the future is dropped, the change may or may not be made.
+/// Each of these methods changes one message in one transaction. If a consumer has claimed the message, `cancel` stops it,
+/// `retry` and `unhold` change nothing, and the other methods fail with `Running`. All fail with `OutcomeUnknown` if the
+/// store did not answer in time. If the future is dropped, the change may or may not be made.
 impl<T> Queue<T> {
     /// Deletes a message in any state. Unless it had completed, its [children](crate::Publish::after) become dead.
     pub async fn delete(&self, id: MessageId) -> Result<Amended> {
         self.amend("delete", id, |message, _, _| Ok(Some(transition::delete(message)))).await
     }
 
-    /// Makes a dead, retrying or scheduled message ready now. A dead one gets its attempts back, and no longer expires.
-    /// A message in any other state, running included, is `Unchanged`.
+    /// Makes a dead, retrying or scheduled message ready now. A dead message gets its attempts back and loses its expiry. A
+    /// message in any other state, running included, is `Unchanged`.
     ///
     /// # Errors
-    /// `Duplicate` if it is dead and unique, and an equal has been published since.
+    /// `Duplicate` if the message is dead and unique, and an equal message has been published since it died.
     pub async fn retry(&self, id: MessageId) -> Result<Amended> {
         self.amend("retry", id, |message, ctx, _| Ok(transition::retry(message, ctx.env.now_ms()))).await
     }
 
-    /// Holds a ready, scheduled or retrying message until someone lets it go. A waiting one is held when its wait ends.
+    /// Holds a ready, scheduled or retrying message until someone calls [`unhold`](Self::unhold). A waiting message is held
+    /// when its wait ends.
     pub async fn hold(&self, id: MessageId) -> Result<Amended> {
         self.amend("hold", id, |message, ctx, _| Ok(transition::hold(message, ctx.env.now_ms()))).await
     }
 
-    /// Lets a held message go. It is ready at once, or scheduled if it had a time that is still to come.
+    /// Ends the hold on a message. The message is ready at once, or scheduled if its due time is still to come.
     pub async fn unhold(&self, id: MessageId) -> Result<Amended> {
         self.amend("unhold", id, |message, ctx, _| Ok(transition::unhold(message, ctx.env.now_ms()))).await
     }
 
-    /// Completes a message without running it. A dead one can be completed too.
+    /// Completes a message without running it. A dead message can be completed too.
     pub async fn complete(&self, id: MessageId) -> Result<Amended> {
         self.settle("complete", id, Verdict::Complete { result: None }).await
     }
@@ -71,8 +72,9 @@ impl<T> Queue<T> {
 
     /// Makes a message dead and [cancelled](crate::MessageInfo::is_cancelled), with `reason` as its error.
     ///
-    /// If it is running, its handler is told within a second, and it is dead once that has stopped or its consumer has
-    /// died. From when this gives `Done`, nothing that the handler does can complete it or have it retried.
+    /// If the message is running, its handler is told within a second, and the message is dead once the handler has stopped
+    /// or its consumer has died. After this returns `Done`, nothing that the handler does can complete the message or have
+    /// it retried.
     pub async fn cancel(&self, id: MessageId, reason: &str) -> Result<Amended> {
         loop {
             match self.settle("cancel", id, Verdict::Cancel { reason: reason.to_owned() }).await {
@@ -90,7 +92,8 @@ impl<T> Queue<T> {
         }
     }
 
-    /// A conflict means that the message is no longer running, or that the settings changed first.
+    /// Adds a cancel notice for a running message to the queue's control. A conflict means that the message has stopped
+    /// running, or that the control changed first.
     async fn ask_to_cancel(&self, id: MessageId, reason: &str) -> Result<Attempt> {
         let ctx = self.client.context()?;
         let Some((queue, control)) = self.stored_settings().await? else { return Ok(Attempt::Conflict) };
@@ -138,7 +141,7 @@ impl<T> Queue<T> {
         self.amend("merge into", id, merge).await
     }
 
-    /// The id of the message that has this title, for as long as the title makes it unique.
+    /// The id of the message that has this title, for as long as the title makes that message unique.
     pub async fn id_of(&self, title: &str) -> Result<Option<MessageId>> {
         let (ctx, title) = (self.client.context()?, Name::new("title", title)?);
         let Some(queue) = self.find().await? else { return Ok(None) };
@@ -153,7 +156,7 @@ impl<T> Queue<T> {
         let settle = |message: &Stored, ctx: &Context, settings: &Settings| {
             let applies = match verdict {
                 Verdict::Complete { .. } => message.log() != Log::Completed,
-                // Failing it would lose its place in its line.
+                // Failing a waiting message would lose its position in its wait list.
                 Verdict::Fail { .. } if message.log() == Log::Waiting => false,
                 _ => !message.has_ended(),
             };
@@ -162,7 +165,8 @@ impl<T> Queue<T> {
         self.amend(verb, id, settle).await
     }
 
-    /// Plans again for as long as the message changes between being read and being written.
+    /// Reads the message, plans a change with `plan`, and commits the change. Starts again whenever the message changes
+    /// between the read and the write.
     async fn amend(
         &self,
         verb: &str,
@@ -177,7 +181,8 @@ impl<T> Queue<T> {
                     return Ok(Amended::Unchanged);
                 }
                 let Located { message, is_locked } = found;
-                // It was cancelled while it ran, and its consumer has died or let it go.
+                // A cancel notice with no lock means that the message was cancelled while it ran, and its consumer has died
+                // or released it. That cancel is carried out first.
                 let cancel = control.cancel_of(message.address.name()).filter(|_| !is_locked);
                 let planned = match cancel {
                     Some(reason) => {
@@ -187,7 +192,10 @@ impl<T> Queue<T> {
                 };
                 let Some(change) = planned.map(|change| change.under(&control)) else { return Ok(Amended::Unchanged) };
                 if is_locked {
-                    return Err(Error::new(ErrorKind::Running, "it is running; try again when it is not"));
+                    return Err(Error::new(
+                        ErrorKind::Running,
+                        "it is running; cancel it, or try again when its run has ended",
+                    ));
                 }
                 take_space_for(ctx, [&change]).await?;
                 let owner = self.client.engine.owner().await?;
@@ -208,7 +216,8 @@ impl<T> Queue<T> {
                         }
                     }
                     Err(Rejection::Conflict { path, found: None }) if path != message.address.path => {
-                        // Its bucket went with it, or was damaged.
+                        // Another node that the change needs is missing. Either the message's bucket was removed along with
+                        // the message, or the tree is damaged.
                         if ctx
                             .retry_transient(|| ctx.store.read(&message.address.path, Freshness::Monotonic))
                             .await?

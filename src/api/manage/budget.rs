@@ -6,27 +6,28 @@ use crate::counts::budget::{RootBudget, footprints, total};
 
 /// How much of the store all the queues of a root may take together.
 ///
-/// It counts what the store needs for a message, which is the message's own bytes and about 450 more for each node.
+/// The budget counts what the store needs for a message: the message's own bytes, and about 450 more for each node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Budget {
     /// Publishing fails with `StoreFull` at this size. `None` means that the root has no budget.
     pub max_bytes: Option<u64>,
-    /// Whether that is the store's default: 160 MiB on ZooKeeper, which suits a heap of 512 MB, and usually none elsewhere.
+    /// Whether `max_bytes` is the store's default: 160 MiB on ZooKeeper, which suits a heap of 512 MB, and usually none
+    /// elsewhere.
     pub is_default: bool,
-    /// What the queues take now.
+    /// How many bytes the queues take now.
     pub used: u64,
 }
 
 impl Budget {
     /// For [`Client::set_budget`]: no budget at all.
     pub const UNLIMITED: u64 = u64::MAX;
-    /// The least that can be set.
+    /// The smallest budget that can be set.
     const LEAST: u64 = 64 << 10;
 }
 
 impl Client {
-    /// The root's budget and its use, for which every queue is counted. Dropping the future has no effect.
+    /// The root's budget and how much of it is used. This counts every queue. Dropping the future has no effect.
     pub async fn budget(&self) -> Result<Budget> {
         let ctx = self.context()?;
         let read = || async { tokio::try_join!(biased; RootBudget::read(ctx), footprints(ctx)) };
@@ -34,8 +35,8 @@ impl Client {
         Ok(Budget { max_bytes: root.limit, is_default: root.is_default(), used: total(&footprints) })
     }
 
-    /// Stores the root's budget, for all its clients. `None` goes back to the store's default. A publisher that is
-    /// running goes by the new budget from its next count of the queue. If the future is dropped, it may or may not be set.
+    /// Sets the root's budget for all its clients. `None` restores the store's default. A running publisher applies the new
+    /// budget the next time it counts its queue. If the future is dropped, the budget may or may not be set.
     ///
     /// # Errors
     /// `InvalidArgument` for less than 64 KiB.

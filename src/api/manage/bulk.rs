@@ -25,9 +25,10 @@ const DELETED: &str = "deleted";
 
 type PlanChange = Arc<dyn Fn(&Stored, &Context, &Settings) -> Option<Change> + Send + Sync>;
 
-/// These take only the [kinds](Self::only_kinds) of the handle. If the future is dropped or fails, some have been changed.
+/// These methods change only messages of the handle's [kinds](Self::only_kinds). If the future is dropped or fails, some
+/// messages may have been changed already.
 impl<T> Queue<T> {
-    /// Deletes the messages in `state`, and says how many.
+    /// Deletes the messages in `state`, and returns how many were deleted.
     ///
     /// # Errors
     /// `InvalidArgument` for [`State::Running`].
@@ -35,18 +36,18 @@ impl<T> Queue<T> {
         count(self.list().state(state).delete()).await
     }
 
-    /// Deletes the messages in every state but running, and says how many. The queue and its settings stay.
+    /// Deletes all messages that are not running, and returns how many were deleted. The queue and its settings stay.
     pub async fn clear_all(&self) -> Result<u64> {
         count(self.list().delete()).await
     }
 
-    /// [Retries](Self::retry) every dead message, and says how many. One whose equal has been published since stays
-    /// dead.
+    /// [Retries](Self::retry) every dead message, and returns how many were retried. A unique message stays dead if an equal
+    /// message has been published since it died.
     pub async fn retry_dead(&self) -> Result<u64> {
         count(self.list().state(State::Dead).retry()).await
     }
 
-    /// Lets every key that a dead message blocks move on, whatever its kind.
+    /// Unblocks every key that a dead message blocks, whatever the message's kind.
     pub(super) async fn free_keys(&self) -> Result<u64> {
         let all = self.client.raw_queue(self.name())?.list();
         count(all.change_all("freed", &[State::Dead], |message, _, _| transition::free_key(message))).await
@@ -57,15 +58,16 @@ async fn count(changed: BoxStream<'_, Result<MessageId>>) -> Result<u64> {
     changed.try_fold(0, |count, _| ready(Ok(count + 1))).await
 }
 
-/// These give the id of each message that they have changed, and work a piece at a time as the stream is read. A message
-/// that is claimed or moved first is left alone, and they end however many more come meanwhile.
+/// These methods change the listed messages in batches, as the returned stream is read. The stream gives the id of each
+/// message that was changed. A message that is claimed or moved first is left alone. The stream ends even if new messages
+/// keep arriving.
 impl List {
-    /// Deletes the messages, but for those that are running.
+    /// Deletes the listed messages, except those that are running.
     ///
     /// # Errors
     /// `InvalidArgument` if the query asks for [`State::Running`].
     pub fn delete(self) -> BoxStream<'static, Result<MessageId>> {
-        // Those that become ready by themselves go before the ready ones.
+        // States whose messages become ready by themselves are cleared before `Ready`, so that no message slips past.
         let states = [
             State::Waiting,
             State::Scheduled,
@@ -78,7 +80,7 @@ impl List {
         self.change_all(DELETED, &states, |message, _, _| Some(transition::delete(message)))
     }
 
-    /// [Retries](Queue::retry) those that are dead, retrying or scheduled.
+    /// [Retries](Queue::retry) the listed messages that are dead, retrying or scheduled.
     ///
     /// # Errors
     /// `InvalidArgument` if the query asks for another state.
@@ -88,7 +90,7 @@ impl List {
         })
     }
 
-    /// [Holds](Queue::hold) those that are waiting, scheduled, retrying or ready.
+    /// [Holds](Queue::hold) the listed messages that are waiting, scheduled, retrying or ready.
     ///
     /// # Errors
     /// `InvalidArgument` if the query asks for another state.
@@ -97,7 +99,7 @@ impl List {
         self.change_all("held", &states, |message, ctx, _| transition::hold(message, ctx.env.now_ms()))
     }
 
-    /// [Lets go](Queue::unhold) of those that are held, or will be when their wait ends.
+    /// [Ends the hold](Queue::unhold) on the listed messages that are held, or that will be held when their wait ends.
     ///
     /// # Errors
     /// `InvalidArgument` if the query asks for another state.
@@ -107,10 +109,11 @@ impl List {
         })
     }
 
-    /// [Cancels](Queue::cancel) those that have not ended. It takes running ones only if the query asks for nothing else.
+    /// [Cancels](Queue::cancel) the listed messages that have not ended. Running messages are cancelled only if the query
+    /// asks for [`State::Running`] and no other state.
     ///
     /// # Errors
-    /// `InvalidArgument` if the query asks for a state in which they have ended, or for running and another.
+    /// `InvalidArgument` if the query asks for dead or completed messages, or for running messages and another state.
     pub fn cancel(self, reason: &str) -> BoxStream<'static, Result<MessageId>> {
         let reason = reason.to_owned();
         if self.states == [State::Running] {
@@ -185,7 +188,7 @@ impl Sweep {
         Ok(addresses)
     }
 
-    /// Reads the messages and changes them. Returns those that are worth another attempt.
+    /// Reads the messages and changes them. Returns the addresses of the messages that are worth another attempt.
     async fn change_once(&self, addresses: &[Address], changed: &mut Changed) -> Result<Vec<Address>> {
         let queue = &self.walk.queue;
         let (ctx, engine) = (queue.client.context()?, &queue.client.engine);
@@ -227,13 +230,13 @@ impl Sweep {
 
     fn plan_for(&self, message: &Stored, ctx: &Context, control: &QueueControl) -> Option<Change> {
         let change = (self.plan)(message, ctx, &control.settings)?.under(control);
-        // A message that was cancelled as it ran must not be moved anywhere but to the dead.
+        // A message that was cancelled while it ran may be deleted or ended, but must not be moved to where it could run.
         let is_cancelled = control.cancel_of(message.address.name()).is_some();
         (!is_cancelled || change.log().is_none_or(Log::has_ended)).then_some(change)
     }
 }
 
-/// What has come of one piece.
+/// The outcome of changing one piece of a sweep.
 #[derive(Default)]
 struct Changed {
     ids: Vec<MessageId>,

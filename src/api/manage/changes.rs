@@ -10,11 +10,12 @@ use crate::message::{Change, Stored};
 use crate::owner::Owner;
 use crate::schema::{Name, Settings};
 
+/// Plans the change that settles a message which nobody has claimed.
 pub(super) fn settled(message: &Stored, ctx: &Context, settings: &Settings, verdict: Verdict) -> Change {
     transition::settle(message, Grip::None, verdict, Occasion::new(&*ctx.env, settings, &ctx.host))
 }
 
-/// In a store that is nearly full, only deletions go ahead.
+/// Takes the store's space for what `changes` write. Deletions write nothing, so they go ahead even in a nearly full store.
 pub(super) async fn take_space_for(ctx: &Context, changes: impl IntoIterator<Item = &Change>) -> Result<()> {
     let sizes: Vec<usize> = changes.into_iter().map(Change::stored_bytes).filter(|&bytes| bytes > 0).collect();
     if sizes.is_empty() {
@@ -24,7 +25,8 @@ pub(super) async fn take_space_for(ctx: &Context, changes: impl IntoIterator<Ite
     }
 }
 
-/// Sends a change to a message of the queue `name` at once. The future waits for the answer, and does what follows from it.
+/// Sends a change to a message of the queue `name` at once. The future waits for the answer, then queues the janitor's
+/// chores and updates the metrics.
 pub(super) fn send<'a>(
     engine: &'a Engine,
     owner: &Owner,

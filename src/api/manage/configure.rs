@@ -7,15 +7,16 @@ use crate::schema::{QueueControl, QueueId, Settings, SettingsRecord};
 use crate::store::{Attempt, Op};
 
 impl<T> Queue<T> {
-    /// The queue's settings, or the defaults if it does not exist. Dropping the future has no effect.
+    /// The queue's settings, or the defaults if the queue does not exist. Dropping the future has no effect.
     pub async fn settings(&self) -> Result<Settings> {
         Ok(self.stored_settings().await?.map(|(_, control)| control.settings).unwrap_or_default())
     }
 
-    /// Changes the settings, making the queue if need be, and returns them. Every publish and claim that commits
-    /// afterwards goes by them, in all clients. If the future is dropped, they may or may not be changed.
+    /// Changes the settings, creating the queue if it does not exist, and returns the new settings. They apply to every
+    /// publish and claim that commits afterwards, in all clients. If the future is dropped, the settings may or may not be
+    /// changed.
     ///
-    /// `edit` is called again if someone else changes them at the same time, or if a reply is lost.
+    /// `edit` is called again if someone else changes the settings at the same time, or if a reply is lost.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {

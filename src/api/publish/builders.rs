@@ -1,4 +1,4 @@
-//! Publishing, as the caller sees it.
+//! The builders for publishing one message or many to a queue.
 
 use std::future::IntoFuture;
 
@@ -15,19 +15,19 @@ use crate::message::{Draft, MessageId};
 use crate::publish::Receipt;
 use crate::schema::Name;
 
-/// One message about to be published: add options, then await it.
+/// A builder for publishing one message: add options, then await it.
 ///
-/// `Ok` means stored, exactly once. `OutcomeUnknown` means that it may have been, and so does dropping the future.
-/// Every other error means that it is not stored, now or later.
+/// `Ok` means that the message is stored, exactly once. After `OutcomeUnknown`, or if the future is dropped, the message may
+/// or may not be stored. Every other error means that the message is not stored, and will not be stored later.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
 pub struct Publish(pub(super) Request);
 
-/// Many messages about to be published, in order: add options, then await it for one outcome per message.
+/// A builder for publishing many messages in order: add options, then await it for one outcome per message.
 ///
-/// Each outcome means what it does for [`Publish`], and a message that is too large does not stop the others. If the
-/// queue is full, the store is out of reach or the future is dropped, the messages up to some point are stored and the
-/// rest are not.
+/// Each outcome means what it does for [`Publish`], and a message that is too large does not stop the others. If the queue
+/// is full, the store is unreachable or the future is dropped, the messages up to some point are stored and the rest are
+/// not.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
 pub struct PublishAll(pub(super) Request);
@@ -49,8 +49,8 @@ impl<T> Queue<T> {
         Publish(Request::new(&self.client, &self.name, [payload]))
     }
 
-    /// Publishes many messages, as fast as the store takes them. It gives up when none has been stored for as long
-    /// as the request timeout.
+    /// Publishes many messages, as fast as the store takes them. Gives up when no message has been stored for as long as the
+    /// request timeout.
     pub fn publish_all(&self, payloads: impl IntoIterator<Item: IntoPayload<T>>) -> PublishAll {
         PublishAll(Request::new(&self.client, &self.name, payloads))
     }
@@ -66,10 +66,12 @@ macro_rules! queue_options {
         common_options!($builder);
 
         impl $builder {
-            /// Makes it wait until these messages of the same queue, its *parents*, have completed. It can then
-            /// [read their results](crate::Job::parent_results). A parent may have completed already. One that is dead keeps
-            /// it waiting, and one that is removed makes it dead. There may be 20,000, and an id that this queue did not issue is
-            /// refused. It cannot also have a [`key`](Self::key).
+            /// Makes the message wait until these messages of the same queue, its *parents*, have completed. Its handler can
+            /// then [read their results](crate::Job::parent_results).
+            ///
+            /// A parent may have completed already. A dead parent keeps the child waiting, and removing a parent makes the
+            /// child dead. A child can have up to 20,000 parents, and an id that this queue did not issue is refused. A
+            /// child cannot also have a [`key`](Self::key).
             ///
             /// A result can be evicted before the child is published. [`PublishAll::then`] prevents that.
             pub fn after(self, parents: impl IntoIterator<Item = MessageId>) -> Self {
@@ -84,13 +86,13 @@ queue_options!(PublishAll);
 title_option!(Publish);
 
 impl Publish {
-    /// For a message that will be published many times, long after this trace has ended.
+    /// Drops the trace context, for a message that will be published many times, long after the current trace has ended.
     pub(super) fn untraced(mut self) -> Self {
         self.0.trace.clear();
         self
     }
 
-    /// For storing it in some other way.
+    /// Takes the builder apart, for a caller that stores the message in some other way, such as in a transaction.
     pub(crate) fn into_parts(mut self) -> Result<(Client, Name, Draft)> {
         let draft = self.0.take_drafts().pop_front().unwrap_or_else(|| Err(Error::closed()))?;
         Ok((self.0.client, self.0.target, draft))

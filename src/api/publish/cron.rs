@@ -1,4 +1,4 @@
-//! Schedules, which are stored with their queue and ticked by its consumers.
+//! Cron schedules, which are stored with their queue. The queue's consumers publish a message for each tick.
 
 use std::future::IntoFuture;
 use std::time::SystemTime;
@@ -19,14 +19,14 @@ use crate::publish::schedules;
 use crate::schema::{Name, QueueId, codec};
 use crate::store::{Attempt, Freshness, Op};
 
-/// Every consumer reads them all now and then.
+/// The limit for one queue, since every consumer periodically reads all of the queue's schedules.
 const MAX_SCHEDULES: usize = 256;
 const TICKS_SHOWN: usize = 3;
 
-/// A schedule about to be stored: add options, then await it. If the future is dropped, it may or may not be.
+/// A builder for a schedule: add options, then await it. If the future is dropped, the schedule may or may not be stored.
 ///
-/// One of the same name is replaced. If the times stay the same, no tick is lost or repeated by that, so a program can
-/// add its schedules each time it starts.
+/// An existing schedule of the same name is replaced. If its times stay the same, replacing it neither loses nor repeats a
+/// tick, so a program can add its schedules each time it starts.
 #[must_use = "nothing is stored until this is awaited"]
 #[derive(Debug)]
 pub struct AddCron {
@@ -38,15 +38,15 @@ pub struct AddCron {
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct CronInfo {
-    /// Its name in its queue.
+    /// The schedule's name, which is unique within its queue.
     pub name: String,
-    /// As it was given.
+    /// The cron expression, as it was given.
     pub expression: String,
     /// The time zone of the expression.
     pub zone: String,
-    /// How many missed ticks it makes up for.
+    /// How many missed ticks the schedule makes up for.
     pub catch_up: u32,
-    /// Whether it skips a tick while the last one's message is unfinished.
+    /// Whether a tick is skipped while the previous tick's message is unfinished.
     pub skips_if_unfinished: bool,
     /// The last tick that published a message.
     pub last_tick: Option<SystemTime>,
@@ -54,23 +54,24 @@ pub struct CronInfo {
     pub is_due: bool,
     /// The next three ticks.
     pub next_ticks: Vec<SystemTime>,
-    /// The kind of its messages.
+    /// The kind of the messages that the schedule publishes.
     pub kind: Option<String>,
-    /// Their payload.
+    /// The payload of the messages that the schedule publishes.
     pub payload: Raw,
 }
 
 impl Publish {
-    /// In place of publishing it now, stores a schedule that publishes it once for each tick, however many consumers the
-    /// queue has. `expression` has cron's five fields, or six with the seconds first, or is a word such as `@hourly`. It is in
-    /// UTC unless [`zone`](AddCron::zone) is set.
+    /// Stores a schedule that publishes this message once for each tick, instead of publishing it now. Each tick is
+    /// published once however many consumers the queue has. `expression` has cron's five fields, or six with the seconds
+    /// first, or is a word such as `@hourly`. Times are in UTC unless [`zone`](AddCron::zone) is set.
     ///
-    /// Weekdays are `SUN` to `SAT`, or 0 to 7, where 0 and 7 are Sunday. If both the day and the weekday are restricted, a
-    /// day that matches either ticks; with `+` before the weekday, it must match both. An expression that could be taken
-    /// to mean other times, such as `*/90 * * * *`, is refused with `InvalidArgument` and the form to use.
+    /// Weekdays are `SUN` to `SAT`, or 0 to 7, where 0 and 7 are Sunday. If both the day of the month and the weekday are
+    /// restricted, the schedule ticks on days that match either. With `+` before the weekday, a day must match both. An
+    /// expression that could be taken to mean other times, such as `*/90 * * * *`, is refused with an `InvalidArgument`
+    /// error that gives the form to use.
     ///
-    /// Each message has the headers `coordq-cron`, with the name, and `coordq-tick`. The payload is at most 16 KiB, and
-    /// the options that suit only a single message are refused.
+    /// Each message has the headers `coordq-cron`, with the schedule's name, and `coordq-tick`. The payload is at most 16
+    /// KiB, and the options that suit only a single message are refused.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -93,14 +94,14 @@ impl AddCron {
         self
     }
 
-    /// After a time with no consumer, publishes the latest so many of the missed ticks: 1 unless set, and at most 100.
+    /// How many missed ticks to publish after a time with no consumer, keeping the latest: 1 unless set, and at most 100.
     pub fn catch_up(mut self, ticks: u32) -> Self {
         self.schedule.catch_up = ticks;
         self
     }
 
-    /// Skips a tick unless the last one's message is completed, dead or deleted. For that, each has the schedule's name
-    /// as its title.
+    /// Skips a tick unless the previous tick's message is completed, dead or deleted. To do this, each message gets the
+    /// schedule's name as its title.
     pub fn skip_if_unfinished(mut self) -> Self {
         self.schedule.skips_if_unfinished = true;
         self
@@ -141,7 +142,7 @@ async fn is_stored(handle: &Queue<()>, schedule: &Schedule) -> Result<bool> {
     Ok(node.is_some_and(|node| codec::decode(&path, &node).is_ok_and(|stored| schedule.has_times_of(&stored))))
 }
 
-/// Returns it as it is stored.
+/// Stores the schedule, creating the queue if it does not exist. Returns the schedule as it was stored.
 pub(crate) async fn store(handle: &Queue<()>, new: &Schedule) -> Result<Schedule> {
     let ctx = handle.client.context()?;
     loop {
@@ -154,7 +155,7 @@ pub(crate) async fn store(handle: &Queue<()>, new: &Schedule) -> Result<Schedule
 
 async fn try_store(ctx: &Context, queue: QueueId, new: &Schedule) -> Result<Option<Schedule>> {
     let (dir, path, mut new) = (queue.crons(), queue.cron(&new.name()?), new.clone());
-    let ([guard, node], [all]) =
+    let ([dir_node, node], [all]) =
         ctx.store.view([dir.clone(), path.clone()], [dir.clone()], Freshness::Monotonic).await?;
     if let Some(old) = node.as_ref().map(|node| codec::decode::<Schedule>(&path, node)).transpose()? {
         let has_same_times = new.has_times_of(&old);
@@ -171,9 +172,12 @@ async fn try_store(ctx: &Context, queue: QueueId, new: &Schedule) -> Result<Opti
         check_budget(ctx, queue, None, SCHEDULE_BYTES).await?;
     }
     ctx.take_space_to_publish(data.len()).await?;
-    let mut ops = match guard {
-        Some(guard) => {
-            vec![Op::exists(queue.wake()), Op::Update { path: dir, data: Bytes::new(), version: Some(guard.version) }]
+    let mut ops = match dir_node {
+        Some(dir_node) => {
+            vec![
+                Op::exists(queue.wake()),
+                Op::Update { path: dir, data: Bytes::new(), version: Some(dir_node.version) },
+            ]
         }
         None => vec![Op::touch(queue.wake()), Op::create_dir(dir)],
     };
@@ -213,8 +217,8 @@ impl<T> Queue<T> {
             .collect()
     }
 
-    /// Removes a schedule, and says whether it was there. No tick of it commits afterwards, and its messages stay. If the
-    /// future is dropped, it may or may not be removed.
+    /// Removes a schedule, and returns whether it existed. The schedule publishes nothing afterwards, and the messages that
+    /// it has published stay. If the future is dropped, the schedule may or may not be removed.
     pub async fn remove_cron(&self, name: &str) -> Result<bool> {
         let (ctx, name) = (self.client.context()?, Name::new("schedule name", name)?);
         let Some(queue) = self.find().await? else { return Ok(false) };

@@ -1,4 +1,4 @@
-//! What publishing to a queue and to a topic have in common.
+//! The request and the options that publishing to a queue and to a topic share.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -12,16 +12,18 @@ use crate::base::{Error, Result};
 use crate::message::{Draft, Options};
 use crate::schema::Name;
 
+/// The payloads and options that a publish builder has collected.
 #[derive(Clone, Debug)]
 pub(super) struct Request {
     pub client: Client,
     /// A queue or a topic.
     pub target: Name,
     pub payloads: Vec<Result<Bytes>>,
-    /// Or the first error in setting one.
+    /// The options, or the first error in setting one of them.
     pub options: Result<Options>,
     /// Headers with the trace context.
     pub trace: BTreeMap<String, String>,
+    /// How long to wait for room without any message being stored. Zero means not to wait.
     pub patience: Duration,
     pub allows_unbound: bool,
 }
@@ -58,7 +60,8 @@ impl Request {
         self.payloads.drain(..).map(|payload| Ok(Draft { payload: payload?, options: options.clone()? })).collect()
     }
 
-    /// Calls `publish` again for as long as it is to wait for room. `what` goes before the target's name in errors.
+    /// Calls `publish`, and calls it again with the remaining drafts for as long as the request is to wait for room. In
+    /// errors, `what` goes before the target's name.
     pub(super) async fn send<R, F>(
         mut self,
         what: &str,
@@ -71,7 +74,7 @@ impl Request {
         let mut outcomes = Vec::new();
         let (mut patience, mut backoff) = (Box::pin(tokio::time::sleep(self.patience)), None);
         while !self.patience.is_zero() {
-            // Whatever follows a message that finds the queue full fails with it, so the order is kept.
+            // When a message finds the queue full, all later messages fail with it, so the order is kept.
             let mut tried = publish(drafts.clone()).await;
             let is_full = |outcome: &Result<_>| outcome.as_ref().is_err_and(Error::is_for_want_of_room);
             let done = tried.iter().position(is_full).unwrap_or(tried.len());
@@ -110,20 +113,21 @@ macro_rules! common_options {
                 }))
             }
 
-            /// Routes the message: a consumer that names kinds takes only those. Any text of 1 to 200 bytes.
+            /// Sets the message's kind, which routes it: a consumer that names kinds takes only messages of those kinds. Any
+            /// text of 1 to 200 bytes.
             pub fn kind(self, kind: &str) -> Self {
                 Self(
                     self.0.set(|options| $crate::schema::Name::new("kind", kind).map(|kind| options.kind = Some(kind))),
                 )
             }
 
-            /// Orders it: messages with one key run one at a time, in the order of publishing, through retries and
-            /// crashes and whatever their priorities. Any text of 1 to 200 bytes.
+            /// Sets the message's ordering key. Messages with the same key run one at a time, in the order of publishing,
+            /// through retries and crashes and whatever their priorities. Any text of 1 to 200 bytes.
             pub fn key(self, key: &str) -> Self {
                 Self(self.0.set(|options| $crate::schema::Name::new("key", key).map(|key| options.key = Some(key))))
             }
 
-            /// From 0 to 9, and 4 unless set. Higher goes first.
+            /// Sets the priority, from 0 to 9, and 4 unless set. Higher priorities are delivered first.
             pub fn priority(self, priority: u8) -> Self {
                 Self(
                     self.0.set(|options| {
@@ -132,7 +136,7 @@ macro_rules! common_options {
                 )
             }
 
-            /// Adds a header, whose name is 1 to 200 bytes long. There may be 64, of 8 KiB in all.
+            /// Adds a header, whose name is 1 to 200 bytes long. A message can have up to 64 headers, of 8 KiB in all.
             pub fn header(self, name: &str, value: &str) -> Self {
                 let insert =
                     |options: &mut $crate::message::Options| options.headers.insert(name.to_owned(), value.to_owned());
@@ -141,18 +145,19 @@ macro_rules! common_options {
                 )
             }
 
-            /// Schedules it: it becomes ready this long after it is published, and never sooner.
+            /// Schedules the message to become ready this long after it is published, and never sooner.
             pub fn delay(self, delay: std::time::Duration) -> Self {
                 self.with(|options| options.due = Some($crate::message::When::After(delay)))
             }
 
-            /// Schedules it for this time, by the clock of the consumer that makes it ready.
+            /// Schedules the message for this time, by the clock of the consumer that makes it ready.
             pub fn at(self, time: std::time::SystemTime) -> Self {
                 self.with(|options| options.due = Some($crate::message::When::At(time)))
             }
 
-            /// No attempt starts later than this after it is published: it becomes dead instead, and holds up neither its
-            /// title nor its key. An expiry that has passed, or that comes before it is due, is refused.
+            /// Makes the message expire this long after it is published. No attempt starts after the expiry: the message
+            /// becomes dead instead, and frees its title and its key. An expiry that has passed, or that comes before the
+            /// message is due, is refused.
             pub fn expires_in(self, lifetime: std::time::Duration) -> Self {
                 self.with(|options| options.expires = Some($crate::message::When::After(lifetime)))
             }
@@ -162,34 +167,37 @@ macro_rules! common_options {
                 self.with(|options| options.expires = Some($crate::message::When::At(time)))
             }
 
-            /// How often it may fail before it is dead, in place of the queue's setting.
+            /// How many times the message may fail before it is dead. Overrides the queue's setting.
             pub fn max_attempts(self, attempts: u32) -> Self {
                 self.with(|options| options.max_attempts = Some(attempts))
             }
 
-            /// Stores it as held: it waits until someone [lets it go](crate::Queue::unhold).
+            /// Stores the message as held, so that it does not run until someone calls [`unhold`](crate::Queue::unhold).
             pub fn hold(self) -> Self {
                 self.with(|options| options.is_held = true)
             }
 
-            /// Keeps it once it is completed, so that its [outcome](crate::Queue::outcome) can be had even with no result.
+            /// Keeps the message after it completes, so that its [outcome](crate::Queue::outcome) can be read even if it has
+            /// no result.
             pub fn keep(self) -> Self {
                 self.with(|options| options.is_kept = true)
             }
 
-            /// Makes it unique by its title or, if it has none, by its kind, payload, key and parents. While an equal is there,
-            /// publishing stores nothing and gives a [duplicate](crate::Receipt::is_duplicate) receipt.
+            /// Makes the message unique by its title or, if it has none, by its kind, payload, key and parents. While the
+            /// queue has an equal message, publishing stores nothing and gives a [duplicate](crate::Receipt::is_duplicate)
+            /// receipt.
             pub fn unique(self, unique: $crate::Unique) -> Self {
                 self.with(|options| options.unique = Some(unique))
             }
 
-            /// If it is unique and an equal is there that is not running, deletes the equal and stores this, even in a full queue.
+            /// If the message is unique and the queue has an equal message that is not running, deletes the equal message
+            /// and stores this one, even in a full queue.
             pub fn replace(self) -> Self {
                 self.with(|options| options.replaces = true)
             }
 
-            /// If the queue or the store is full, waits for room, and fails only after `patience` without any.
-            /// Later publishes may go ahead of it meanwhile.
+            /// If the queue or the store is full, waits for room, and fails only when `patience` has passed without any.
+            /// Later publishes may overtake this one while it waits.
             pub fn wait_for_room(self, patience: std::time::Duration) -> Self {
                 Self(Request { patience, ..self.0 })
             }
@@ -200,8 +208,8 @@ macro_rules! common_options {
 macro_rules! title_option {
     ($builder:ty) => {
         impl $builder {
-            /// Names the message, and makes it [unique](Self::unique) in its queue: unless told otherwise, until it is
-            /// completed, dead or deleted. Any text of 1 to 200 bytes.
+            /// Names the message, and makes it [unique](Self::unique) in its queue. By default the title stays taken until
+            /// the message is completed, dead or deleted. Any text of 1 to 200 bytes.
             pub fn title(self, title: &str) -> Self {
                 Self(
                     self.0.set(|options| {

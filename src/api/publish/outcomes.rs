@@ -1,4 +1,4 @@
-//! What comes of publishing many messages.
+//! The outcomes of publishing many messages.
 
 use crate::base::Result;
 
@@ -12,7 +12,7 @@ impl<R> Outcomes<R> {
     /// The receipts, if every message has one.
     ///
     /// # Errors
-    /// The first failure. Other messages may be stored all the same.
+    /// The first failure. Other messages may still have been stored.
     pub fn all(self) -> Result<Vec<R>> {
         self.0.into_iter().collect()
     }

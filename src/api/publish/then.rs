@@ -1,4 +1,4 @@
-//! Publishing parts, and then a child that waits for them all.
+//! Publishing several messages, the *parts*, and then a child that waits for them all.
 
 use std::future::IntoFuture;
 use std::sync::Arc;
@@ -14,11 +14,11 @@ use crate::message::parents;
 use crate::publish::Receipt;
 use crate::publish::admission::{self, IfUnsealed, Need};
 
-/// Some parts and their child, about to be published: await it.
+/// A future that publishes some parts and then their child. It is returned by [`PublishAll::then`].
 ///
-/// Nothing is stored if any of them is at fault, or if the queue has no room for them all and they are not to wait for
-/// it. If the store fails midway, the error says how many parts are stored; those run, and there is no child. The same
-/// can come of dropping the future.
+/// Nothing is stored if any of the messages is invalid, or if the queue has no room for them all and the parts are not set
+/// to wait for room. If the store fails midway, the error says how many parts are stored. Those parts run, and there is no
+/// child. Dropping the future can have the same effect.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
 pub struct PublishThen {
@@ -30,15 +30,15 @@ pub struct PublishThen {
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Family {
-    /// In the order of the parts.
+    /// The parts' receipts, in the order of the parts.
     pub parts: Vec<Receipt>,
-    /// Its id is the one to give to [`Queue::outcome`](crate::Queue::outcome).
+    /// The child's receipt. Give its id to [`Queue::outcome`](crate::Queue::outcome) to wait for the whole family.
     pub child: Receipt,
 }
 
 impl PublishAll {
-    /// Also publishes `child`, to the same queue, to run [after](Publish::after) all of these. Their results are kept for
-    /// it from the start, however early they finish and whatever the queue's `max_completed`.
+    /// Also publishes `child`, to the same queue, to run [after](Publish::after) all of these messages. Their results are
+    /// kept for the child from the start, however early they finish and whatever the queue's `max_completed`.
     ///
     /// ```
     /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -54,11 +54,11 @@ impl PublishAll {
 }
 
 impl PublishThen {
-    /// Finds every fault that can be found before anything is stored. Returns the room that is needed.
+    /// Makes every check that is possible before anything is stored. Returns the room that the parts and the child need.
     fn check(&self) -> Result<Need> {
         let Self { parts, child } = self;
         if !Arc::ptr_eq(&parts.client.engine, &child.client.engine) || parts.target != child.target {
-            return Err(Error::invalid("a child must be published to its parts' queue, by the same client"));
+            return Err(Error::invalid("a child must be published to the same queue as its parts, by the same client"));
         }
         let mut need = Need::default();
         for (number, draft) in (1..).zip(parts.clone().take_drafts()) {
@@ -108,8 +108,9 @@ impl PublishThen {
                 .during(format_args!("{stored} of {total} parts are stored, and the child is not")));
         }
         let child = Publish(Request { patience, ..self.child }).after(parts.iter().map(Receipt::id)).await;
-        let child =
-            child.map_err(|error| error.during(format_args!("the {total} parts are stored, but as to the child")))?;
+        let child = child.map_err(|error| {
+            error.during(format_args!("the {total} parts are stored, but publishing the child gave an error"))
+        })?;
         Ok(Family { parts, child })
     }
 }

@@ -21,8 +21,8 @@ use crate::message::Draft;
 use crate::publish::{FanoutMessage, Receipt, Receipts};
 use crate::schema::Name;
 
-/// A handle to a topic whose payloads are `T`. A publish to it puts a message of its own in each bound queue, or in
-/// none. Cheap to clone.
+/// A handle to a topic whose payloads are `T`. A publish to a topic is atomic: every bound queue gets its own copy of the
+/// message, or none does. Cheap to clone.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -41,15 +41,15 @@ pub struct Topic<T> {
     payload: PhantomData<fn(T) -> T>,
 }
 
-/// One message about to be published to a topic: add options, then await it for a receipt from each queue, by name.
+/// A builder for publishing one message to a topic: add options, then await it for a receipt from each queue, by name.
 ///
-/// The outcome means what it does for [`Publish`](crate::Publish), for all the queues together. If one is full, none gets
-/// the message. If it has a title, it is a duplicate in just those that have an equal.
+/// The outcome means what it does for [`Publish`](crate::Publish), for all the queues together. If one queue is full, no
+/// queue gets the message. A message with a title is a duplicate only in the queues that already have that title.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
 pub struct TopicPublish(Request);
 
-/// Many messages about to be published to a topic, in order: add options, then await it for one outcome per message.
+/// A builder for publishing many messages to a topic in order: add options, then await it for one outcome per message.
 #[must_use = "nothing is published until this is awaited"]
 #[derive(Debug)]
 pub struct TopicPublishAll(Request);
@@ -76,8 +76,9 @@ impl<T> Topic<T> {
         self.name.as_str()
     }
 
-    /// Binds a queue, making that if need be, and says whether it was unbound. It gets every publish that commits
-    /// afterwards, until it is unbound or destroyed. If the future is dropped, it may or may not be bound.
+    /// Binds a queue to the topic, creating the queue if it does not exist. Returns `false` if the queue was bound already.
+    /// The queue gets every publish that commits afterwards, until it is unbound or destroyed. If the future is dropped, the
+    /// queue may or may not be bound.
     ///
     /// # Errors
     /// `TooLarge` if the topic has 32 queues.
@@ -86,7 +87,7 @@ impl<T> Topic<T> {
         self.set(queue, true).await
     }
 
-    /// Undoes [`bind`](Self::bind), and says whether it was bound. The queue keeps its messages.
+    /// Undoes [`bind`](Self::bind), and returns whether the queue was bound. The queue keeps its messages.
     pub async fn unbind(&self, queue: &Queue<T>) -> Result<bool> {
         self.set(queue, false).await
     }
@@ -106,7 +107,8 @@ impl<T> Topic<T> {
     /// Publishes one message. A client's publishes to topics commit in the order in which they were first polled, and
     /// those that are awaited at the same time share transactions.
     ///
-    /// It fails with `Unbound` if the topic has no queue, and with `TooLarge` if the copies do not fit one transaction.
+    /// The publish fails with `Unbound` if the topic has no queue, and with `TooLarge` if the copies do not fit in one
+    /// transaction.
     pub fn publish(&self, payload: impl IntoPayload<T>) -> TopicPublish {
         TopicPublish(Request::new(&self.client, &self.name, [payload]))
     }

@@ -1,4 +1,4 @@
-//! The user's own keys in a transaction, and the steps that they come to.
+//! The user's own keys in a transaction, and the store operations that check and write them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,11 +12,12 @@ use crate::store::{Freshness, Node, Op, Path};
 
 const MAX_KEY_BYTES: usize = 200;
 
+/// The keys outside coordq's root that a transaction has read or will write.
 #[derive(Default)]
 pub(crate) struct OwnKeys {
-    /// Each as it was when it was first read.
+    /// Each key's node as it was when the key was first read, or `None` if the key was absent.
     pub reads: BTreeMap<Path, Option<Node>>,
-    /// `None` deletes.
+    /// Each key's new value, or `None` to delete the key.
     pub writes: BTreeMap<Path, Option<Bytes>>,
 }
 
@@ -24,21 +25,22 @@ pub(crate) fn is_under(key: &str, dir: &str) -> bool {
     key.strip_prefix(dir).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
 }
 
-/// The path of one of them.
+/// The path of a user's key. Fails unless the key is valid and lies outside coordq's root.
 pub(crate) fn outside(ctx: &Context, key: &str) -> Result<Path> {
     match &ctx.config.location {
         _ if !(1..=MAX_KEY_BYTES).contains(&key.len()) => Err(Error::invalid(format_args!(
             "a key must be 1 to {MAX_KEY_BYTES} bytes long, and this one has {}",
             key.len()
         ))),
-        Location::Cluster(cluster) if is_under(key, &cluster.root) => {
-            Err(Error::invalid(format_args!("{key:?} is under {:?}, which is coordq's own", cluster.root)))
-        }
+        Location::Cluster(cluster) if is_under(key, &cluster.root) => Err(Error::invalid(format_args!(
+            "{key:?} is under {:?}, which is coordq's own root; use a key outside it",
+            cluster.root
+        ))),
         _ => ctx.store.check_key(key).map(|()| Path::outside(key)),
     }
 }
 
-/// The nearest first.
+/// The ancestors of a user's key, nearest first.
 fn ancestors(path: &Path) -> impl Iterator<Item = Path> {
     let parent =
         |path: &Path| Some(path.parent()).filter(|parent| parent.outside_key().is_some_and(|key| !key.is_empty()));
@@ -54,8 +56,8 @@ impl OwnKeys {
         self.reads.len() + self.unread().count()
     }
 
-    /// The conditions and the writes. A key that was not read is read now, to see whether it is there. Fails with
-    /// `Conflict` if a key is seen to have changed.
+    /// Returns the conditions and the writes for all the keys. A key that is written without having been read is read here,
+    /// to learn whether it exists. Fails with `Conflict` if a key is seen to have changed.
     pub(super) async fn ops(&self, ctx: &Context) -> Result<Vec<Op>> {
         let unread: Vec<Path> = self.unread().cloned().collect();
         let (nodes, mut ops) = (ctx.store.read_all(&unread, Freshness::Monotonic).await?, BTreeMap::new());
@@ -81,7 +83,9 @@ impl OwnKeys {
     }
 }
 
-/// Makes the ancestors that new keys need, and checks a key that lacks some by the highest of those.
+/// Adapts `ops` to a store that has directories. Creates the missing ancestors of new keys, and refuses to delete a key that
+/// would still have children. If a key must be absent and some of its ancestors are missing, checks that the highest missing
+/// ancestor is absent instead.
 async fn allow_for_directories(ctx: &Context, ops: &mut BTreeMap<Path, Op>) -> Result<()> {
     let paths =
         |picks: fn(&Op) -> bool| Vec::from_iter(ops.values().filter(|op| picks(op)).map(|op| op.path().clone()));

@@ -21,12 +21,13 @@ use crate::publish::{PendingReceipts, Receipt};
 use crate::schema::Name;
 use crate::store::Freshness;
 
-/// With the same limits on every store, what works on one works on all.
+/// The limits are the same on every store, so a transaction that works on one store works on all.
 const MAX_KEYS: usize = 64;
 const MAX_PUBLISHES: usize = 1000;
 
-/// Some work that [`commit`](Self::commit) does all of or none of: acking a message, publishing to any queues, and
-/// writing keys of your own in the same cluster. With the ack in it, each of its effects happens exactly once.
+/// A set of operations that [`commit`](Self::commit) applies atomically: acking a message, publishing to any queues, and
+/// writing keys of your own in the same cluster. If the transaction includes the ack, each of its effects happens exactly
+/// once.
 ///
 /// A *key* here is an etcd key or a ZooKeeper path outside coordq's root, as the store's own tools show it.
 ///
@@ -51,26 +52,27 @@ pub struct Transaction {
     client: Client,
     keys: OwnKeys,
     publishes: Vec<(Name, Draft)>,
-    /// With its result.
+    /// The claim to ack, and the message's result.
     ack: Option<(Arc<Claim>, Option<Bytes>)>,
-    /// The first thing that was wrong.
-    fault: Option<Error>,
+    /// The first error in building the transaction, which `commit` returns.
+    first_error: Option<Error>,
 }
 
 impl Client {
     /// Begins a transaction.
     pub fn transaction(&self) -> Transaction {
-        let (keys, publishes, ack, fault) = Default::default();
-        Transaction { client: self.clone(), keys, publishes, ack, fault }
+        let (keys, publishes, ack, first_error) = Default::default();
+        Transaction { client: self.clone(), keys, publishes, ack, first_error }
     }
 }
 
 impl Transaction {
-    /// The latest value of a key, or what this transaction has read or set it to. The commit then fails if anyone has
-    /// changed the key since, or has deleted it and made it again. Dropping the future has no effect.
+    /// Reads the latest value of a key. If this transaction has already read or set the key, returns that value instead. The
+    /// commit fails if anyone changes the key after the read, or deletes it and creates it again. Dropping the future has no
+    /// effect.
     ///
-    /// ZooKeeper can miss one case: a program that does not use this root's transactions deletes the key and makes it
-    /// again, up to the same version, while `commit` is under way.
+    /// On ZooKeeper, one case can be missed: while `commit` is under way, a program that does not use this root's
+    /// transactions deletes the key, creates it again, and brings it up to the same version.
     pub async fn get(&mut self, key: &str) -> Result<Option<Raw>> {
         let ctx = self.client.context()?;
         let path = outside(ctx, key)?;
@@ -84,17 +86,17 @@ impl Transaction {
         Ok(self.keys.reads[&path].as_ref().map(|node| Raw(node.data.clone())))
     }
 
-    /// Sets a key to a value of at most 512 KiB. On ZooKeeper, missing ancestors are made with it.
+    /// Sets a key to a value of at most 512 KiB. On ZooKeeper, the key's missing ancestors are created too.
     pub fn set(&mut self, key: &str, value: impl AsRef<[u8]>) -> &mut Self {
         self.write(key, Encode::<Raw>::encode(value).map(Some))
     }
 
-    /// Deletes a key, if it is there. On ZooKeeper, all that is under it must be deleted too.
+    /// Deletes a key, if it exists. On ZooKeeper, the transaction must also delete everything under the key.
     pub fn delete(&mut self, key: &str) -> &mut Self {
         self.write(key, Ok(None))
     }
 
-    /// Adds a publish, with any options, to a queue of the same client. It does not wait for room.
+    /// Adds a publish, with any options, to a queue of the same client. The publish does not wait for room.
     pub fn publish(&mut self, publish: Publish) -> &mut Self {
         let parts = publish.into_parts().and_then(|(client, queue, draft)| {
             match Arc::ptr_eq(&client.engine, &self.client.engine) {
@@ -104,11 +106,11 @@ impl Transaction {
                 ))),
             }
         });
-        self.keep(parts, |this, parts| this.publishes.push(parts))
+        self.apply_or_record_error(parts, |this, parts| this.publishes.push(parts))
     }
 
-    /// Completes the message of a job or a delivery. The commit then needs its claim. Afterwards, settling it in any
-    /// other way does nothing; if the commit fails, it is still claimed.
+    /// Completes the message of a job or a delivery. The commit succeeds only if the claim is still held. After the commit,
+    /// settling the message in any other way does nothing. If the commit fails, the message is still claimed.
     pub fn ack<T>(&mut self, job: &Job<T>) -> &mut Self {
         self.ack_with(job, ())
     }
@@ -120,42 +122,44 @@ impl Transaction {
             .validity
             .control_cache
             .as_ref()
-            .is_some_and(|book| Arc::ptr_eq(&book.ctx, &self.client.engine.ctx));
+            .is_some_and(|cache| Arc::ptr_eq(&cache.ctx, &self.client.engine.ctx));
         let result = match self.ack {
             _ if !is_own => Err(Error::invalid("the message was not claimed by the transaction's client")),
             Some(_) => Err(Error::invalid("a transaction acks at most one message")),
             None => EncodeResult::encode_result(result),
         };
-        self.keep(result, |this, result| this.ack = Some((job.claim.clone(), result)))
+        self.apply_or_record_error(result, |this, result| this.ack = Some((job.claim.clone(), result)))
     }
 
     fn write(&mut self, key: &str, value: Result<Option<Bytes>>) -> &mut Self {
         let write = outside(&self.client.engine.ctx, key).and_then(|path| Ok((path, value?)));
-        self.keep(write, |this, (path, value)| drop(this.keys.writes.insert(path, value)))
+        self.apply_or_record_error(write, |this, (path, value)| drop(this.keys.writes.insert(path, value)))
     }
 
-    fn keep<T>(&mut self, checked: Result<T>, keep: impl FnOnce(&mut Self, T)) -> &mut Self {
+    /// Passes the value to `apply`, or records the error for `commit` to return.
+    fn apply_or_record_error<T>(&mut self, checked: Result<T>, apply: impl FnOnce(&mut Self, T)) -> &mut Self {
         match checked {
-            Ok(value) => keep(self, value),
-            Err(error) => drop(self.fault.get_or_insert(error)),
+            Ok(value) => apply(self, value),
+            Err(error) => drop(self.first_error.get_or_insert(error)),
         }
         self
     }
 
-    /// Does all of it, and gives a receipt for each publish. `OutcomeUnknown`, or dropping the future, means that all
-    /// or none was done. Every other error means none.
+    /// Applies all the operations atomically, and returns a receipt for each publish. After `OutcomeUnknown`, or if the
+    /// future is dropped, either all were applied or none was. Every other error means that none was applied.
     ///
     /// # Errors
-    /// `Conflict` if a key that was read has changed: make the transaction afresh. `ClaimLost` or `Cancelled` if the
-    /// message can no longer be acked. `TooLarge` for more than 64 keys or 1,000 publishes, or more than the store takes
-    /// at once. Whatever was wrong with a key, a value or a publish.
+    /// - `Conflict` if a key that was read has changed. Build the transaction again.
+    /// - `ClaimLost` or `Cancelled` if it is too late to ack the message.
+    /// - `TooLarge` for more than 64 keys or 1,000 publishes, or for more than the store takes at once.
+    /// - The first error in a key, a value or a publish that was added.
     pub async fn commit(self) -> Result<Vec<Receipt>> {
         self.try_until_timeout().await.map_err(|error| error.during("cannot commit the transaction"))
     }
 
     async fn try_until_timeout(self) -> Result<Vec<Receipt>> {
         let (ctx, bundler, start) = (self.client.context()?, &self.client.bundler, Instant::now());
-        self.fault.clone().map_or(Ok(()), Err)?;
+        self.first_error.clone().map_or(Ok(()), Err)?;
         for (what, count, most) in
             [("keys", self.keys.len(), MAX_KEYS), ("publishes", self.publishes.len(), MAX_PUBLISHES)]
         {
@@ -175,7 +179,7 @@ impl Transaction {
         while start.elapsed() < ctx.config.request_timeout {
             let (has_read_keys, deletes_keys) =
                 (self.keys.reads.values().any(Option::is_some), self.keys.writes.values().any(Option::is_none));
-            let _turn = ctx.in_time(self.client.deletions.enter(ctx, has_read_keys, deletes_keys, is_retry)).await?;
+            let _gate = ctx.in_time(self.client.deletions.enter(ctx, has_read_keys, deletes_keys, is_retry)).await?;
             is_retry = true;
             let (ops, mut bundle) = (
                 ctx.retry_transient(|| self.keys.ops(ctx)).await?,
@@ -193,10 +197,11 @@ impl Transaction {
                 return Ok(receipts);
             }
         }
-        Err(Error::unavailable("what it depends on kept changing"))
+        Err(Error::unavailable("the keys or queues that it uses kept changing until the request timeout; try again"))
     }
 
-    /// An ack goes through the lane of the owner that has the claim, and is seen to its end whoever is still waiting.
+    /// Sends the request. A request with an ack goes through a lane of the owner that holds the claim. A separate task
+    /// awaits that request, so the claim learns the outcome even if the caller stops waiting.
     async fn send(&self, request: WriteRequest, ack: Option<TransactionalAck>) -> Result<WriteOutcome> {
         let engine = &self.client.engine;
         let Some(ack) = ack else { return Ok(engine.owner().await?.amend(request).answer(&engine.ctx).await) };
@@ -212,6 +217,7 @@ impl Transaction {
         Ok(answered.unwrap_or_else(|cause| Err(Rejection::unknown(cause))))
     }
 
+    /// Turns the lane's answer into receipts. Returns `None` if the transaction should be attempted again.
     async fn conclude(&self, pending: PendingReceipts, outcome: WriteOutcome) -> Result<Option<Vec<Receipt>>> {
         let (engine, control_cache) =
             (&self.client.engine, self.ack.as_ref().and_then(|(claim, _)| claim.validity.control_cache.as_ref()));
