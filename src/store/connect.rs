@@ -1,4 +1,4 @@
-//! Waits for a cluster's first answer, or for the reason why there will be none.
+//! Connects to a cluster: waits for its first answer, or for a probe to find out why no answer will come.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use super::{Store, probe};
 use crate::base::{Error, Result};
 use crate::config::{Cluster, Config};
 
-/// A healthy cluster answers well within this, and so is never probed.
+/// How long to wait before probing the hosts. A healthy cluster answers well within this time, and so is never probed.
 const PROBE_AFTER: Duration = Duration::from_secs(1);
 
 pub(super) async fn connect<S: Store + 'static>(
@@ -42,7 +42,7 @@ pub(super) async fn connect<S: Store + 'static>(
                 let waited = humantime::format_duration(config.connect_timeout);
                 let trouble = store.session().borrow().trouble.clone();
                 let detail = trouble.map(|cause| format!(" ({cause})")).unwrap_or_default();
-                Error::unavailable(format_args!("no member was ready within {waited}{detail}"))
+                Error::unavailable(format_args!("no server was ready within {waited}{detail}"))
             }
         },
         cause = hopeless => cause,

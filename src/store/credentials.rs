@@ -22,13 +22,14 @@ pub(super) struct Credentials {
 pub(super) struct Login {
     pub user: String,
     pub password: Secret,
-    /// Whether the password can change while the client runs.
+    /// Whether the password was read from a file, and so can change while the client runs.
     #[cfg_attr(not(feature = "etcd"), expect(dead_code))]
     pub is_from_file: bool,
+    /// Where the password came from, worded as the end of an error message.
     source: &'static str,
 }
 
-/// As PEM, which is what both client libraries take.
+/// The TLS settings. The certificates and the key are kept as PEM, which is what both client libraries take.
 #[derive(Clone)]
 pub(super) struct Tls {
     pub ca: String,
@@ -54,7 +55,8 @@ impl Credentials {
         Ok(credentials)
     }
 
-    /// For a new connection or login, since files are rotated. One that is caught half written leaves things as they were.
+    /// Reads the files again before a new connection or login, since they may have been rotated. If that fails, as when a
+    /// file is only half written, the old credentials are kept.
     pub(super) fn reload(&mut self) {
         if let Ok(fresh) = Self::load(&self.security) {
             *self = fresh;
@@ -69,7 +71,7 @@ impl Credentials {
         format!("wrong user or password{}", self.login.as_ref().map_or("", |login| login.source))
     }
 
-    /// For errors.
+    /// Describes this client's identity, for error messages.
     pub(super) fn who(&self) -> String {
         match &self.login {
             Some(login) => format!("the user {:?}", login.user),
@@ -150,7 +152,8 @@ fn certificates(pem: &str, path: &Path) -> Result<Vec<CertificateDer<'static>>> 
 
 pub(super) fn config_builder() -> tokio_rustls::rustls::ConfigBuilder<ClientConfig, tokio_rustls::rustls::WantsVerifier>
 {
-    // The ZooKeeper client uses the process's provider, and would panic in a program that has two and chose neither.
+    // The ZooKeeper client library uses the process's default crypto provider. It would panic in a program that is built
+    // with two providers and has not chosen a default.
     let _ = aws_lc_rs::default_provider().install_default();
     let builder = ClientConfig::builder_with_provider(Arc::new(aws_lc_rs::default_provider()));
     builder.with_safe_default_protocol_versions().expect("the provider has the default versions")

@@ -1,4 +1,4 @@
-//! A host of a URL, and the several members that its name may stand for.
+//! A host in the URL, and the cluster members that its name resolves to.
 
 use std::fmt;
 use std::net::SocketAddr;
@@ -8,12 +8,12 @@ use futures::future::join_all;
 use tokio::net::lookup_host;
 use tokio::time::timeout;
 
-/// A name that takes longer is left to the client library to look up.
+/// If a name takes longer than this to resolve, the client library is given the name and resolves it itself.
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Host {
-    /// `host:port`, as in the URL. A server's certificate must be valid for this.
+    /// `host:port`, as in the URL. The server's certificate must be valid for this name.
     pub name: String,
     /// Which of the name's addresses to connect to, if it has several.
     pub address: Option<SocketAddr>,
@@ -24,8 +24,10 @@ impl Host {
         names.iter().map(|name| Self { name: name.clone(), address: None }).collect()
     }
 
-    /// One for each address, if the name stands for several members, and otherwise itself. Both client libraries would
-    /// take the first address that accepts a connection, which a member that is out of quorum does too.
+    /// Returns a `Host` for each address if the name resolves to several members, and otherwise only this host.
+    ///
+    /// Given the name, both client libraries would use the first address that accepts a connection. But a member that is
+    /// out of quorum accepts connections too.
     pub(crate) async fn members(&self) -> Vec<Self> {
         let mut addresses = Vec::new();
         if self.address.is_none()
@@ -37,7 +39,7 @@ impl Host {
                 }
             }
         }
-        // An IPv4 address and an IPv6 address are taken for one machine, as they are with `localhost`.
+        // One IPv4 address and one IPv6 address are assumed to be the same machine, as they are for `localhost`.
         let ipv4 = addresses.iter().filter(|address| address.is_ipv4()).count();
         if ipv4.max(addresses.len() - ipv4) < 2 {
             return vec![self.clone()];
@@ -52,7 +54,7 @@ impl Host {
 
 #[cfg(any(feature = "zookeeper", feature = "etcd"))]
 impl Host {
-    /// What to open a connection to.
+    /// The `host:port` or `address:port` to connect to.
     pub(super) fn target(&self) -> String {
         self.address.map_or_else(|| self.name.clone(), |address| address.to_string())
     }

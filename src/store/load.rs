@@ -16,21 +16,21 @@ pub(crate) struct Load {
 }
 
 impl Load {
-    /// What goes with a path on the wire: the root, a header and, on ZooKeeper, an ACL.
+    /// The most bytes that are sent with each path: the root, a header and, on ZooKeeper, an ACL.
     const FRAMING: usize = MAX_ROOT_BYTES + 64;
 
-    /// The check that one directory exists.
+    /// The size of the check that one directory exists.
     pub(crate) const DIR: Self = Self { steps: 0, conditions: 1, bytes: 2 * Self::FRAMING, appended_dirs: 0 };
-    /// Keeping count of the appends to one directory.
+    /// The size of the writes that count the appends to one directory.
     pub(crate) const COUNT: Self = Self { steps: 0, conditions: 0, bytes: 16 * Self::FRAMING, appended_dirs: 1 };
 
-    /// The size of some steps on a store that sends `framing` bytes with each path.
+    /// The size in bytes of these steps on a store that sends `framing` bytes with each path, instead of the upper bound.
     #[cfg(any(feature = "zookeeper", feature = "etcd"))]
     pub(super) fn bytes_with_framing(self, framing: usize) -> usize {
         self.bytes - (self.steps + self.conditions) * Self::FRAMING.saturating_sub(framing)
     }
 
-    /// For steps whose paths are not known yet, and whose data is small.
+    /// An estimate for steps whose paths are not known yet, and whose data is small.
     pub(crate) const fn of_steps(steps: usize, conditions: usize) -> Self {
         const USUAL_PATH_BYTES: usize = 100;
         Self { steps, conditions, bytes: (steps + conditions) * (Self::FRAMING + USUAL_PATH_BYTES), appended_dirs: 0 }
@@ -44,7 +44,7 @@ impl Load {
         paths.iter().map(|path| Op::DeleteOwned { path: path.clone() }.load()).sum()
     }
 
-    /// The checks that the directories which `ops` need exist.
+    /// The size of the checks for the directories that `ops` need.
     fn of_dirs(ops: &[Op]) -> Self {
         let mut needed: HashSet<&str> = ops.iter().filter_map(Op::needed_dir).collect();
         ops.iter().filter(|op| matches!(op, Op::Vouch { .. })).for_each(|op| _ = needed.remove(op.path().as_str()));
@@ -90,7 +90,8 @@ impl std::ops::Mul<usize> for Load {
 }
 
 impl Op {
-    /// This step's share of a transaction, without the check of its directory, which steps share.
+    /// What this step adds to a transaction. The check that its directory exists is left out, because several steps share
+    /// that check.
     pub(crate) fn load(&self) -> Load {
         let (steps, conditions, data) = match self {
             Self::Append { dir, label, data } => return Load::of_append(dir, label.len() + data.len()),

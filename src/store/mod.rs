@@ -1,4 +1,5 @@
-//! What ZooKeeper and etcd have in common: a tree of small nodes with transactions, snapshots, watches and sessions.
+//! The [`Store`] trait, which is what ZooKeeper and etcd have in common: a tree of small nodes with transactions,
+//! snapshots, watches and sessions.
 
 #[cfg(any(feature = "zookeeper", feature = "etcd"))]
 mod connect;
@@ -36,17 +37,18 @@ pub(crate) use self::path::Path;
 pub(crate) use self::session::{Insistence, Session};
 pub(crate) use self::txn::{Attempt, CommitError, Committed, Op};
 
-/// A connection to one store, confined to one root but for [outside](Path::outside) paths. Every call ends within the request timeout, and none is retried.
+/// A connection to one store. All paths are below one root, except for [outside](Path::outside) paths. Every call ends
+/// within the request timeout, and no call is retried.
 #[async_trait]
 pub(crate) trait Store: Send + Sync {
-    /// Applies all of `ops` or none. A path may appear once, and a directory comes before what is created in it.
-    /// `then_read` is read as of the commit or later, without waiting for a second round trip.
+    /// Applies all of `ops` or none. A path may appear only once, and a directory must come before the nodes that are
+    /// created in it. The nodes in `then_read` are read as of the commit or later, without waiting for a second round trip.
     async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError>;
 
     /// Whether a transaction of this size is within the store's limits.
     fn fits(&self, load: Load) -> bool;
 
-    /// The version that an update will give a node at `version`, if that can be told beforehand.
+    /// The version that a node at `version` will have after one update, if the store's versions can be predicted.
     fn next_version(&self, version: Version) -> Option<Version>;
 
     /// Whether a node that is deleted and created again can have a version that it had before.
@@ -60,37 +62,41 @@ pub(crate) trait Store: Send + Sync {
     /// How many children each of `dirs` has, as of one instant. The reply is small however many there are.
     async fn count(&self, dirs: &[Path]) -> Result<Vec<usize>>;
 
-    /// Returns once the watch is armed, so a read made afterwards misses nothing.
+    /// Starts a watch. Returns once the server has registered the watch, so a read that is made afterwards misses no
+    /// change.
     async fn watch(&self, target: Target) -> Result<Watch>;
 
-    /// Creates the node `path` if it is missing, and says whether it has stood for `age` by the store's own clock.
-    /// Says no if the parent is missing.
+    /// Creates the stamp node `path` if it is missing, and returns whether the node has existed for `age` by the store's
+    /// own clock. Returns `false` if the parent is missing.
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool>;
 
-    /// How long until a stamp has stood for `age`, if it is there. It writes nothing, and so is only near the truth.
+    /// How long until the stamp at `path` has existed for `age`, or `None` if there is no stamp. This call writes nothing,
+    /// so its result is only an estimate.
     async fn stamp_left(&self, path: &Path, age: Duration) -> Result<Option<Duration>>;
 
-    /// What the first host says of itself, or why it would refuse all work. To read its clock, it may touch `spare`, a node that nobody reads or watches.
+    /// Asks the first host about itself. Fails if the host would refuse all work, with the reason. To read the host's
+    /// clock, this call may touch `spare`, which must be a node that nobody reads or watches.
     async fn describe(&self, _spare: &Path) -> Result<Description> {
         Ok(Description::default())
     }
 
-    /// How full the store is, if it has a quota and will tell. The latest figure is slow to get, and may cost a write.
+    /// How full the store is, or `None` if it has no quota. [`Freshness::Latest`] is slow, and may cost a write.
     async fn space(&self, _: Freshness) -> Result<Option<Space>> {
         Ok(None)
     }
 
-    /// The most that a root may take unless an operator says otherwise, on a store that nothing else keeps from filling.
+    /// The root's budget in bytes, unless an operator sets another. Only a store that has no other protection against
+    /// filling up has a default budget.
     async fn default_budget(&self) -> Result<Option<u64>> {
         Ok(None)
     }
 
-    /// Whether a node outside the root needs its parent.
+    /// Whether a node outside the root can be created only if its parent exists.
     fn has_directories(&self) -> bool {
         false
     }
 
-    /// Refuses a key that the store could not have.
+    /// Fails if a user's key is not a valid key on this store.
     fn check_key(&self, _: &str) -> Result<()> {
         Ok(())
     }
@@ -104,7 +110,7 @@ pub(crate) trait Store: Send + Sync {
     /// Ends the session and begins another.
     fn replace_session(&self);
 
-    /// While the result is held, only what a quorum has seen counts as proof that the session lives.
+    /// While the returned guard is held, only a request that a quorum has seen counts as proof that the session is alive.
     fn insist_on_quorum(&self) -> Insistence {
         Insistence::default()
     }
@@ -112,7 +118,7 @@ pub(crate) trait Store: Send + Sync {
     /// Ends the session, which removes its ephemeral nodes.
     async fn close(&self);
 
-    /// For what only the memory store can do: follow a paused clock, and lose its session on demand.
+    /// Gives access to what only the memory store can do: follow a paused clock, and lose its session on demand.
     fn as_memory(&self) -> Option<&memory::Memory> {
         None
     }
@@ -127,7 +133,8 @@ impl dyn Store {
         Ok(self.snapshot(std::slice::from_ref(path), &[], freshness).await?.nodes.pop().flatten())
     }
 
-    /// All as of one instant, unless there are more than [fit one request](fitting_one_request), as 2,000 of a queue's nodes do.
+    /// Reads all of `paths`. They are read as of one instant if they [fit in one request](fitting_one_request), as 2,000 of
+    /// a queue's nodes do.
     pub(crate) async fn read_all(&self, mut paths: &[Path], freshness: Freshness) -> Result<Vec<Option<Node>>> {
         let mut nodes = Vec::new();
         while !paths.is_empty() {
@@ -147,7 +154,7 @@ impl dyn Store {
         Ok(self.snapshot(&[], std::slice::from_ref(dir), freshness).await?.dirs.pop().unwrap_or_default())
     }
 
-    /// A snapshot of a fixed number of nodes and directories, in a shape that a pattern can take apart.
+    /// Takes a snapshot of a fixed number of nodes and directories, and returns arrays that the caller can destructure.
     pub(crate) async fn view<const N: usize, const D: usize>(
         &self,
         nodes: [Path; N],
@@ -159,7 +166,8 @@ impl dyn Store {
         Ok((std::array::from_fn(|_| nodes.next().flatten()), std::array::from_fn(|_| dirs.next().unwrap_or_default())))
     }
 
-    /// Commits a transaction that is safe to plan again whatever became of it.
+    /// Commits a transaction that is safe to plan again whether or not it was applied. The error does not say which
+    /// happened.
     pub(crate) async fn try_commit(&self, ops: &[Op]) -> Result<Attempt> {
         match self.commit(ops).await {
             Ok(_) => Ok(Attempt::Committed),
@@ -169,7 +177,8 @@ impl dyn Store {
     }
 }
 
-/// How many of the first `paths` one read can name, under the longest root. ZooKeeper hangs up on a request of 1 MiB.
+/// How many of the leading `paths` fit in one read request, even under the longest root. ZooKeeper closes the connection on
+/// a request of 1 MiB.
 pub(crate) fn fitting_one_request(paths: &[Path]) -> usize {
     const MAX_BYTES: usize = 900 * 1024;
     let mut bytes = 0;
@@ -180,14 +189,16 @@ pub(crate) fn fitting_one_request(paths: &[Path]) -> usize {
     paths.iter().take_while(fits).count().max(1).min(paths.len())
 }
 
+/// How up to date a read must be.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Freshness {
-    /// Perhaps behind the leader, but never older than anything that this connection has read or written.
+    /// The read may be behind the leader, but is never older than anything that this connection has read or written.
     Monotonic,
-    /// Includes whatever was committed before the call.
+    /// The read includes everything that was committed before the call.
     Latest,
 }
 
+/// What a server reports about itself, for a checkup. A field is `None` if it is unknown or does not apply to the store.
 #[derive(Debug, Default)]
 pub(crate) struct Description {
     pub version: Option<String>,
@@ -203,24 +214,28 @@ pub(crate) struct Description {
 pub struct Space {
     /// The bytes in use.
     pub used: u64,
-    /// The most that it may use. Publishing stops at [a part](Self::MOST_USED_PERCENT) of this.
+    /// The most bytes that the store may use. Publishing stops at [a percentage](Self::MOST_USED_PERCENT) of this quota.
     pub quota: u64,
-    /// The size of the store's file, with the free pages that a defragmentation would give back. The alarm goes by this.
+    /// The size of the store's file, including the free pages that a defragmentation would give back. etcd raises its
+    /// NOSPACE alarm when this size reaches the quota.
     pub allocated: u64,
-    /// Whether the store has reached its quota, and takes no writes until an operator says so.
+    /// Whether the store has reached its quota, and refuses writes until an operator disarms its alarm.
     pub is_alarmed: bool,
-    /// Whether neither the store nor the URL gives the quota, so that `quota` is the smallest that coordq is safe on.
+    /// Whether `quota` is an assumption, because neither the store nor the URL gives the quota. The assumed value is the
+    /// smallest quota on which coordq is safe.
     pub is_quota_assumed: bool,
-    /// Whether the store does not tell how full it is, so that `used` is only what this client has written.
+    /// Whether `used` is an estimate, because the store does not report how full it is. The estimate counts only what this
+    /// client has written.
     pub is_use_estimated: bool,
 }
 
 impl Space {
-    /// With more of the quota [in use](Self::used), nothing is published.
+    /// Publishing is refused while more than this percentage of the quota is [in use](Self::used).
     pub const MOST_USED_PERCENT: u64 = 70;
-    /// With more of the quota [allocated](Self::allocated), values of over 2 KiB are not written.
+    /// Values of over 2 KiB are refused while more than this percentage of the quota is [allocated](Self::allocated).
     pub const MOST_ALLOCATED_PERCENT: u64 = 94;
-    /// What the store keeps from this client, if anything, and how to put that right.
+
+    /// If a figure is assumed or estimated, a message that says what the store does not report and how to fix that.
     pub fn doubt(&self) -> Option<&'static str> {
         if self.is_use_estimated {
             Some(
@@ -241,6 +256,7 @@ impl Space {
         Self { used, quota, allocated: used, is_alarmed: false, is_quota_assumed: false, is_use_estimated: false }
     }
 
+    /// The error for a write that etcd refuses because of its NOSPACE alarm.
     pub(crate) fn alarm() -> Error {
         let cause = "etcd has raised its NOSPACE alarm, and takes no writes from anyone. If a backlog fills it, clear or \
                      destroy that queue first. Then compact and defragment etcd, and run `etcdctl alarm disarm`";
@@ -248,6 +264,7 @@ impl Space {
     }
 }
 
+/// The nodes and listings that were read as of one instant, in the order in which they were asked for.
 #[derive(Debug, Default)]
 pub(crate) struct Snapshot {
     pub nodes: Vec<Option<Node>>,
@@ -259,22 +276,24 @@ pub(crate) struct Snapshot {
 pub(crate) struct Node {
     pub data: Bytes,
     pub version: Version,
-    /// The number of the commit that wrote it last. These only ever rise.
+    /// The number of the commit that last wrote the node. Commit numbers only ever rise.
     pub commit: u64,
 }
 
-/// Changes with each write to a node. It may start over when the node is created again, and it has no order.
+/// A value that changes with each write to a node. It may start over when the node is deleted and created again, so
+/// versions can be compared only for equality.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Version(i64);
 
+/// An entry in the listing of a directory.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Child {
     pub name: String,
-    /// For appended nodes: the same in every listing, and higher for each one appended later.
+    /// The sort key of an appended node. It is the same in every listing, and is higher for a node that was appended later.
     pub order: u64,
 }
 
-/// The number after the last dot, with which a store ends the name of an appended node.
+/// The number that the store has put at the end of an appended node's name, after the last dot.
 fn appended_number(name: &str) -> u64 {
     name.rsplit_once('.').and_then(|(_, number)| number.parse().ok()).unwrap_or(0)
 }
@@ -285,6 +304,7 @@ fn in_order(children: impl IntoIterator<Item = Child>) -> Vec<Child> {
     children
 }
 
+/// The changes that a watch waits for.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Target {
     /// The node is created, updated or deleted.
@@ -295,7 +315,8 @@ pub(crate) enum Target {
     Additions(Path),
 }
 
-/// Completes when its target may have changed, which includes any break in the connection. It is only a hint to look.
+/// A future that completes when its target may have changed, which includes any break in the connection. It is only a hint
+/// to read again.
 ///
-/// For [`Target::Additions`], a store may tell the first children that were created, in order.
+/// For [`Target::Additions`], the output may list the first children that were created, in order.
 pub(crate) type Watch = BoxFuture<'static, Vec<Child>>;

@@ -15,7 +15,7 @@ pub(crate) async fn open(config: &Config) -> Result<Arc<dyn Store>> {
     }
 }
 
-/// Connects to `hosts` in place of the cluster's own.
+/// Connects to `hosts` instead of the hosts that `cluster` names.
 #[cfg_attr(not(any(feature = "zookeeper", feature = "etcd")), expect(unused_variables))]
 pub(crate) async fn open_on(hosts: &[Host], cluster: &Cluster, config: &Config) -> Result<Arc<dyn Store>> {
     match cluster.server {

@@ -3,15 +3,15 @@
 use std::fmt;
 use std::sync::Arc;
 
-/// The place of a node, such as `/owners/abc`. The root itself is the empty path.
+/// The path of a node relative to the root, such as `/owners/abc`. The root itself is the empty path.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Path(Arc<str>);
 
-/// No path below the root begins so.
+/// The prefix that marks a path as outside the root. No path below the root begins with it.
 const OUTSIDE: &str = "@/";
 
 impl Path {
-    /// `key` is as the store's own tools show it.
+    /// The path of a user's key outside the root. `key` is written as the store's own tools show it.
     pub(crate) fn outside(key: &str) -> Self {
         Self([OUTSIDE, key].concat().into())
     }

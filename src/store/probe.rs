@@ -1,4 +1,5 @@
-//! Asks a server what neither client library tells: why it does not answer, and what it is.
+//! Talks to a server directly, to learn what neither client library reports: why the server does not answer, and what kind
+//! of server it is.
 
 use std::io;
 use std::sync::Arc;
@@ -22,7 +23,8 @@ use crate::config::Server;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(1);
 const REPLY_BYTES: u64 = 1024;
 
-/// The cause, if every host refuses connections, fails TLS, or is the other kind of server.
+/// Returns the cause if connecting cannot succeed, because every host refuses connections, fails TLS, or is the other kind
+/// of server.
 pub(super) async fn why_hopeless(hosts: &[Host], server: Server, tls: Option<&Tls>) -> Option<Error> {
     let members = Host::members_of(hosts).await;
     let causes = join_all(members.iter().map(|host| probe(host, server, tls))).await;
@@ -47,7 +49,8 @@ async fn probe(host: &Host, expected: Server, tls: Option<&Tls>) -> Option<Error
                 reply => reply.unwrap_or_default(),
             },
             Err(error) if tls_error(&error).is_some() => return Some(explain(host, &error, tls)),
-            // A server that is busy or starting hangs up too.
+            // A server that is busy or starting also closes the connection, so TLS is blamed only if the server answers in
+            // plain text.
             Err(error) => {
                 let (question, mark) = greeting(expected);
                 let reply = ask(TcpStream::connect(host.target()).await.ok()?, question).await.ok()?;
@@ -63,7 +66,7 @@ async fn probe(host: &Host, expected: Server, tls: Option<&Tls>) -> Option<Error
     (tls.is_none() && speaks_tls(host).await?).then(|| Error::new(ErrorKind::Tls, cause))
 }
 
-/// One host, and how to reach it.
+/// One host and its TLS settings, for requests that bypass the client library.
 pub(super) struct Greeter {
     pub host: Host,
     pub tls: Option<Tls>,
@@ -79,7 +82,7 @@ impl Greeter {
         }
     }
 
-    /// The first `max_bytes` of the reply to an HTTP request, or nothing.
+    /// Sends an HTTP GET, and returns the first `max_bytes` of the reply. Returns an empty string on any failure.
     #[cfg(feature = "etcd")]
     pub(super) async fn get(&self, path: &str, max_bytes: u64) -> String {
         let Ok(Some(stream)) = timeout(2 * REPLY_TIMEOUT, self.dial()).await else { return String::new() };
@@ -87,25 +90,26 @@ impl Greeter {
         ask_for(stream, &request, max_bytes).await.unwrap_or_default()
     }
 
-    /// What the server says to its own kind's greeting, or nothing.
+    /// Sends the [`greeting`] for that kind of server, and returns the reply. Returns an empty string on any failure.
     pub(super) async fn greet(&self, server: Server) -> String {
         let Some(stream) = self.dial().await else { return String::new() };
         ask(stream, greeting(server).0).await.unwrap_or_default()
     }
 }
 
-/// The rest of the line of a reply that begins with `name`.
+/// Finds the line of `reply` that begins with `name`, and returns the rest of that line.
 pub(super) fn field<'a>(reply: &'a str, name: &str) -> Option<&'a str> {
     reply.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
 }
 
-/// By how many seconds `theirs`, which was read at some time since `asked`, is ahead of this machine's clock.
+/// By how many seconds a server's clock is ahead of this machine's. `theirs` is the server's time, which was read at some
+/// moment between `asked` and now.
 pub(super) fn seconds_ahead(theirs: SystemTime, asked: SystemTime) -> f64 {
     let ours = asked + asked.elapsed().unwrap_or_default() / 2;
     theirs.duration_since(ours).map_or_else(|behind| -behind.duration().as_secs_f64(), |ahead| ahead.as_secs_f64())
 }
 
-/// What to ask a server of that kind, and what only its reply holds.
+/// A request that this kind of server answers, and a text that only its reply contains.
 fn greeting(server: Server) -> (&'static str, &'static str) {
     match server {
         Server::Etcd => ("GET /version HTTP/1.0\r\n\r\n", "etcdserver"),
@@ -123,7 +127,7 @@ async fn ask_for(
     max_bytes: u64,
 ) -> io::Result<String> {
     let mut reply = Vec::new();
-    // If this fails, the read says why.
+    // If the write fails, the read reports the cause.
     let _ = (stream.write_all(question.as_bytes()).await, stream.flush().await);
     match timeout(REPLY_TIMEOUT, stream.take(max_bytes).read_to_end(&mut reply)).await {
         Ok(Err(error)) if reply.is_empty() => Err(error),
@@ -131,7 +135,7 @@ async fn ask_for(
     }
 }
 
-/// `None` if the server is silent.
+/// Returns `None` if the server does not answer in time.
 async fn handshake(
     host: &Host,
     stream: TcpStream,

@@ -1,4 +1,4 @@
-//! What a store knows of its session.
+//! The state of a store's session and connection.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,23 +9,26 @@ use tokio::time::Instant;
 use super::Watch;
 use crate::base::Error;
 
+/// What the client knows about its session with the store, and about the connection that carries the session.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Session {
-    /// Rises with each new session, from 1. The ephemeral nodes of earlier ones are gone or going.
+    /// The session's number, counted from 1. The ephemeral nodes of earlier sessions are gone, or soon will be.
     pub epoch: u64,
-    /// Rises each time the connection breaks or is made.
+    /// The link's number, which rises each time that the connection breaks or is made.
     pub link: u64,
-    /// How often the store has been found with less than this client had seen in it, as after a restore from a backup.
+    /// How many times this client has found the store older than what the client had already seen, as after a restore from
+    /// a backup.
     pub rollbacks: u64,
     /// The timeout that the server granted.
     pub timeout: Duration,
-    /// The server will not expire this session before then. `None` until it has been proved alive.
+    /// The server will not expire the session before this time. `None` until the session has been proved alive.
     pub alive_until: Option<Instant>,
-    /// Why the store cannot be used just now.
+    /// Why the store cannot be used at the moment, or `None` if it can.
     pub trouble: Option<Error>,
 }
 
-/// Counts its own clones, each of which asks for [proofs that a quorum has seen](super::Store::insist_on_quorum).
+/// A guard that asks for [proofs of life that a quorum has seen](super::Store::insist_on_quorum) for as long as it is held.
+/// The store counts the guard's clones.
 #[derive(Clone, Default)]
 pub(crate) struct Insistence(#[cfg_attr(not(feature = "zookeeper"), expect(dead_code))] Arc<()>);
 
@@ -42,7 +45,7 @@ impl Session {
         let _ = session.wait_for(|session| session.link != link).await;
     }
 
-    /// Makes a watch fire as well when the connection that it was armed on breaks.
+    /// Wraps a watch so that it also fires when the connection on which it was started breaks.
     pub(super) fn or_link_changed(session: watch::Receiver<Self>, link: u64, event: Watch) -> Watch {
         Box::pin(async move {
             tokio::select! {
@@ -59,7 +62,7 @@ impl Session {
         self.alive_until = None;
     }
 
-    /// Breaks the link too, so that every watch fires.
+    /// Records a rollback of the store. This also starts a new link, so that every watch fires.
     #[cfg_attr(not(feature = "etcd"), allow(dead_code))]
     pub(super) fn rolled_back(&mut self) {
         (self.rollbacks, self.link) = (self.rollbacks + 1, self.link + 1);

@@ -1,4 +1,4 @@
-//! Lends a backend's connection to calls while a background task keeps it alive.
+//! The connection to a cluster, which all calls share while a background task keeps it alive.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,17 +12,19 @@ use super::session::Session;
 use super::txn::CommitError;
 use crate::base::{Error, Result};
 
-/// An overloaded ZooKeeper stops reading instead of refusing, and both clients queue without bound.
+/// The most requests that may be in flight. An overloaded ZooKeeper stops reading instead of refusing requests, and both
+/// client libraries would queue them without bound.
 const MAX_IN_FLIGHT: usize = 64;
 /// How long closing waits for the server. After that the session is left to expire.
 pub(super) const GOODBYE_TIMEOUT: Duration = Duration::from_secs(1);
-/// A refused login is not tried again at the pace of a failover.
+/// The pause after a lasting error such as a refused login, which should not be retried as quickly as a failover.
 pub(super) const REFUSAL_PAUSE: Duration = Duration::from_secs(1);
 
 pub(super) fn pause_after(cause: &Error, usual: Duration) -> Duration {
     if cause.is_transient() { usual } else { REFUSAL_PAUSE }
 }
 
+/// The callers' side of the connection. `C` is the backend's handle, which is cloned for each call.
 pub(super) struct SharedConnection<C> {
     connection: watch::Receiver<Option<C>>,
     session: watch::Receiver<Session>,
@@ -32,7 +34,8 @@ pub(super) struct SharedConnection<C> {
     request_timeout: Duration,
 }
 
-/// The background task's end. The task drops it when it has said goodbye to the server.
+/// The background task's side of a [`SharedConnection`], through which the task publishes the connection and the session's
+/// state. The task drops this once it has closed its session on the server.
 pub(super) struct Reporter<C> {
     connection: watch::Sender<Option<C>>,
     pub session: watch::Sender<Session>,
@@ -55,7 +58,7 @@ impl<C: Clone> SharedConnection<C> {
             stop: CancellationToken::new(),
             replace: Arc::default(),
         };
-        let keeper = Self {
+        let shared = Self {
             connection: reporter.connection.subscribe(),
             session: reporter.session.subscribe(),
             stop: reporter.stop.clone(),
@@ -63,7 +66,7 @@ impl<C: Clone> SharedConnection<C> {
             in_flight: Semaphore::new(MAX_IN_FLIGHT),
             request_timeout,
         };
-        (keeper, reporter)
+        (shared, reporter)
     }
 
     pub(super) fn session(&self) -> watch::Receiver<Session> {
@@ -74,7 +77,7 @@ impl<C: Clone> SharedConnection<C> {
         self.replace.notify_one();
     }
 
-    /// Runs `request` on the current connection, and gives up on it if that breaks.
+    /// Runs `request` on the current connection. Gives up if the connection breaks or the request timeout passes.
     pub(super) async fn call<T, F: Future<Output = T>>(&self, request: impl FnOnce(C) -> F) -> Result<T, Failed> {
         if self.stop.is_cancelled() {
             return Err(Failed::Unsent(Error::closed()));
@@ -94,7 +97,7 @@ impl<C: Clone> SharedConnection<C> {
         }
     }
 
-    /// Arms a watch.
+    /// Starts a watch with `arm`. The watch also fires when the connection breaks.
     pub(super) async fn watch<F>(&self, arm: impl FnOnce(C) -> F) -> Result<Watch>
     where
         F: Future<Output = Result<Watch>>,
@@ -122,7 +125,8 @@ impl<C> Drop for SharedConnection<C> {
 
 impl<C> Reporter<C> {
     pub(super) fn connected(&self, connection: C) {
-        // Under the session's lock, so that a call never pairs this connection with the link before it.
+        // The connection is published under the session's lock, so that a call never pairs it with the previous link's
+        // number.
         self.session.send_modify(|session| {
             session.connected();
             self.connection.send_replace(Some(connection));
@@ -134,7 +138,7 @@ impl<C> Reporter<C> {
         self.session.send_modify(|session| session.disconnected(cause));
     }
 
-    /// Takes the connection away from calls, without calling it trouble.
+    /// Stops giving the connection to calls, without reporting an error. Returns the connection, if there was one.
     pub(super) fn withdraw(&self) -> Option<C> {
         self.session.send_modify(|session| session.link += 1);
         self.connection.send_replace(None)

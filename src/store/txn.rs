@@ -1,4 +1,4 @@
-//! The operations of a transaction, and how it can end.
+//! The steps of a transaction, and its possible outcomes.
 
 use std::sync::Arc;
 
@@ -8,16 +8,16 @@ use super::path::Path;
 use super::{Node, Version};
 use crate::base::Error;
 
-/// One step of a transaction. Where a version is `None`, any will do, but the node must exist.
+/// One step of a transaction. A `version` of `None` matches any version, but the node must exist.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Op {
-    /// Needs the parent, and no node at `path`.
+    /// Creates a node. Its parent must exist, and the node must not.
     Create {
         path: Path,
         data: Bytes,
     },
-    /// Creates siblings, given in the order of their names. It may also conflict if any other node's name lies between
-    /// the first and the last, which lets etcd check them all with one compare.
+    /// Creates several nodes in one directory. `paths` must be sorted by name. The step may also conflict if another node's
+    /// name lies between the first and the last, which lets etcd check all the paths with one compare.
     CreateRun {
         paths: Arc<[Path]>,
         data: Bytes,
@@ -29,7 +29,7 @@ pub(crate) enum Op {
         label: Arc<str>,
         data: Bytes,
     },
-    /// Creates an empty node that ends with the current session.
+    /// Creates an empty node that is deleted when the current session ends.
     Ephemeral {
         path: Path,
     },
@@ -43,18 +43,18 @@ pub(crate) enum Op {
         version: Option<Version>,
     },
     /// Deletes a node that another step of the transaction already guards, which saves etcd a compare.
-    /// If the node is missing after all, a store may or may not call that a conflict.
+    /// If the node is missing after all, a store may or may not report a conflict.
     DeleteOwned {
         path: Path,
     },
-    /// Creates or updates a node that another step already guards, which saves etcd a compare. A new one needs its
-    /// parent. If `is_new` is wrong, a store may or may not call that a conflict.
+    /// Creates or updates a node that another step already guards, which saves etcd a compare. A new node's parent must
+    /// exist. If `is_new` is wrong, a store may or may not report a conflict.
     WriteOwned {
         path: Path,
         data: Bytes,
         is_new: bool,
     },
-    /// Needs the directory to be empty before the transaction.
+    /// Deletes a directory, which must be empty before the transaction.
     DeleteDir {
         path: Path,
         version: Option<Version>,
@@ -63,11 +63,12 @@ pub(crate) enum Op {
         path: Path,
         version: Option<Version>,
     },
-    /// Says that a directory exists, which saves etcd the compare for what is created in it.
+    /// Declares that a directory exists, without checking. This saves etcd the compare for the parent of the nodes that are
+    /// created in the directory.
     Vouch {
         path: Path,
     },
-    /// Needs what `Create` needs, and leaves nothing.
+    /// Checks that the node does not exist and that its parent does, as `Create` would, but creates nothing.
     Absent {
         path: Path,
     },
@@ -90,12 +91,12 @@ impl Op {
         }
     }
 
-    /// Wakes whoever watches the node.
+    /// Writes empty data to the node, which changes its version and fires its watches.
     pub(crate) fn touch(path: Path) -> Self {
         Self::Update { path, data: Bytes::new(), version: None }
     }
 
-    /// The node that this step names; for an append, its directory, and for a run, its first.
+    /// The node that this step names. For an `Append` this is the directory, and for a `CreateRun` it is the first node.
     pub(crate) fn path(&self) -> &Path {
         match self {
             Self::Append { dir, .. } => dir,
@@ -122,7 +123,7 @@ impl Op {
         }
     }
 
-    /// The directory that must exist for this step, unless that is the root or lies outside it.
+    /// The directory that must exist for this step, unless that directory is the root or lies outside the root.
     pub(crate) fn needed_dir(&self) -> Option<&str> {
         match self {
             _ if self.path().outside_key().is_some() => None,
@@ -137,9 +138,11 @@ impl Op {
     }
 }
 
+/// The result of a transaction that has committed.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Committed {
-    /// Higher than that of any earlier commit. Only a transaction with an `Update` learns it; for others it may be 0.
+    /// The commit number, which is higher than that of any earlier commit. It may be 0 unless the transaction has an
+    /// `Update`.
     pub number: u64,
     /// The version of every node that was created.
     pub created: Version,
@@ -147,12 +150,12 @@ pub(crate) struct Committed {
     pub updated: Vec<Version>,
     /// For each directory that was appended to, how many nodes it has ever had.
     pub appended: Vec<(Path, u64)>,
-    /// What was to be read afterwards, unless that failed.
+    /// The nodes that `then_read` named, or `None` if the read failed.
     pub read: Option<Vec<Option<Node>>>,
 }
 
 impl Committed {
-    pub(super) fn note_appended(&mut self, dir: &Path, ever: u64) {
+    pub(super) fn record_appended(&mut self, dir: &Path, ever: u64) {
         match self.appended.iter_mut().rfind(|(known, _)| known == dir) {
             Some((_, count)) => *count = ever,
             None => self.appended.push((dir.clone(), ever)),
@@ -164,7 +167,7 @@ impl Committed {
     }
 }
 
-/// How a transaction ended that the store has answered.
+/// The outcome of a transaction that the store has answered.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Attempt {
     Committed,
@@ -178,13 +181,14 @@ impl Attempt {
     }
 }
 
+/// Why a transaction is not known to have committed.
 #[derive(Clone, Debug)]
 pub(crate) enum CommitError {
     /// A condition did not hold. Nothing changed.
     Conflict,
     /// Nothing changed, and nothing will.
     NotApplied(Error),
-    /// It may have been applied. Unless the error is `StoreFull`, it may also be applied later.
+    /// The transaction may have been applied. Unless the error is `StoreFull`, it may also still be applied later.
     #[cfg_attr(not(any(feature = "zookeeper", feature = "etcd")), allow(dead_code))]
     Unknown(Error),
 }

@@ -18,13 +18,14 @@ use crate::{
     Unique,
 };
 
-/// Only the first has titles, and no message there dies of crashes.
+/// The queues that the actors use. Only the first has messages with titles, and no message in it dies of crashes.
 pub const QUEUES: [&str; 3] = ["sturdy", "brittle", "doomed"];
 /// The queue that operators destroy.
 pub const DOOMED: usize = 2;
 
 const MS: Duration = Duration::from_millis(1);
 
+/// What an actor does.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Role {
     /// Makes the queues, and ends.
@@ -34,7 +35,7 @@ pub enum Role {
         slots: usize,
     },
     Subscriber,
-    /// Lives for a few polls.
+    /// Polls a few times, and ends.
     Poller,
     Operator,
     /// Waits for the queues to finish, records what is in them, empties them, and ends.
@@ -43,16 +44,18 @@ pub enum Role {
     },
 }
 
+/// The workload of a run, which all its actors share.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Script {
     /// How many of [`QUEUES`] are in use.
     pub queues: usize,
-    /// The longest pause between a publisher's calls, and the most messages in one.
+    /// The longest pause between a publisher's calls.
     pub gap: Duration,
+    /// The most messages in one call.
     pub burst: usize,
-    /// Longer than the session timeout and the grace together.
+    /// The longest that a long job takes, which is more than the session timeout and the grace together.
     pub long_job: Duration,
-    /// One job in this many is long, and if that is 0, all take no time.
+    /// One job in this many is long. If this is 0, all jobs take no time.
     pub long_job_odds: u32,
     /// How many long jobs one process runs at the most.
     pub long_jobs: u32,
@@ -64,7 +67,7 @@ pub struct Script {
     pub extras: bool,
     /// Whether some messages expire.
     pub expiries: bool,
-    /// Those of the second queue.
+    /// This and the next two fields are settings of the second queue.
     pub max_crashes: u32,
     pub max_running: Option<u32>,
     pub per_second: Option<u32>,
@@ -77,6 +80,7 @@ pub struct Payload {
     padding: String,
 }
 
+/// One process's client and state, with which it plays a [`Role`].
 pub struct Actor {
     pub client: Client,
     pub process: Process,
@@ -85,7 +89,8 @@ pub struct Actor {
     pub dice: Mutex<fastrand::Rng>,
     pub stop: CancellationToken,
     pub long_jobs: AtomicU32,
-    /// The last few plain messages that it has stored in the first queue.
+    /// The last few plain messages that this actor has stored in the first queue. They become the parents of its next
+    /// child.
     pub parents: Mutex<Vec<(Number, crate::MessageId)>>,
 }
 
@@ -103,6 +108,7 @@ impl Drop for Run {
     }
 }
 
+/// How an actor settles a job.
 enum Verb {
     Ack,
     AckWithResult,
@@ -143,6 +149,7 @@ impl Actor {
         (self.record)(What::Leaving);
     }
 
+    /// Returns the value, if there is one. An error that the injected faults cannot explain is recorded as a surprise.
     pub fn tolerate<T>(&self, outcome: Result<T>) -> Option<T> {
         use ErrorKind::{
             Cancelled, ClaimLost, Duplicate, OutcomeUnknown, QueueDestroyed, QueueFull, Running, StoreFull, Unavailable,
@@ -188,6 +195,7 @@ impl Actor {
         self.queue(self.below(self.script.queues))
     }
 
+    /// Creates and configures the queues, as the founder.
     async fn found(&self) -> Result<()> {
         for (index, max_crashes) in [(0, u32::MAX), (1, self.script.max_crashes)] {
             let configure = |settings: &mut crate::Settings| {
@@ -244,10 +252,10 @@ impl Actor {
     }
 
     async fn publish_call(&self, index: usize, style: Style, numbers: Vec<Number>) {
-        // Some are large enough for a body node.
         let may_expire =
             self.script.expiries && matches!(style, Style::Plain { .. } | Style::Keyed(_) | Style::Contested(_));
         let expires_at = (may_expire && self.below(4) == 0).then(|| self.now() + 100 * MS + self.up_to(1000 * MS));
+        // Some payloads are large enough to need a body node.
         let payload =
             |&number| Payload { number, expires_at, padding: "x".repeat(if self.below(8) == 0 { 1100 } else { 0 }) };
         let (queue, payloads): (_, Vec<Payload>) = (self.queue(index), numbers.iter().map(payload).collect());
@@ -286,7 +294,7 @@ impl Actor {
         }
     }
 
-    /// Takes its time over a job, and decides what becomes of it.
+    /// Runs a job for a random time, and chooses how to settle it.
     async fn run(&self, job: &Job<Payload>) -> Verb {
         let (message, token) = (job.payload().number, job.token());
         (self.record)(What::Started { message, id: job.id(), token, crashes: job.crashes() });
@@ -296,7 +304,7 @@ impl Actor {
         }
         if job.claim.message.parents().is_some() {
             let results = job.parent_results().map_ok(|(_, result)| result.is_some()).try_collect().await;
-            // So few results are kept that many have gone before their child came.
+            // The queue keeps so few results that many are evicted before their child is published.
             if let Ok(are_there) = results {
                 (self.record)(What::ReadResults { message, are_there });
             }
@@ -327,7 +335,7 @@ impl Actor {
 
     async fn work(self: &Arc<Self>, slots: usize) -> Result<()> {
         let mut worker = self.client.worker().concurrency(slots).shutdown_timeout(500 * MS);
-        // The doomed queue would take the whole worker with it, so it is left to the other consumers.
+        // Destroying the doomed queue would stop the whole worker, so that queue is left to the other consumers.
         for index in 0..self.script.queues.min(DOOMED) {
             let actor = self.clone();
             worker = worker.handle(&self.queue(index), move |job| {
@@ -336,7 +344,7 @@ impl Actor {
                     match actor.run(&job).await {
                         Verb::Ack => Ok(None),
                         Verb::AckWithResult => Ok(Some("a result")),
-                        // If that fails, the plain ack stands in.
+                        // If the transaction fails, the worker's plain ack settles the job instead.
                         Verb::AckAndCount => Ok(actor.tolerate(actor.ack_and_count(&job).await).and(None)),
                         Verb::Fail => Err("failed".into()),
                         Verb::Reject => Err(Failure::permanent("rejected")),
@@ -383,7 +391,7 @@ impl Actor {
             () = delivery.lost() => None,
             verb = self.run(&delivery) => Some(verb),
         };
-        // A program may take its time over noticing, and settle after someone else has begun.
+        // A program may be slow to notice a lost claim, and may settle after another consumer has started the message.
         let verb = match verb {
             Some(verb) => verb,
             None if self.below(2) == 0 => return,
@@ -426,7 +434,7 @@ impl Actor {
         }
     }
 
-    /// Nothing is wrong, however busy the queues are, so a repair must find nothing to do.
+    /// Runs a repair, which must find no damage however busy the queues are.
     async fn audit(&self) -> Result<()> {
         for finding in self.client.repair().await?.into_iter().filter(|finding| finding.is_harmful) {
             (self.record)(What::Surprised { error: format!("{finding:?}") });
@@ -471,7 +479,7 @@ impl Actor {
 
     async fn inspect(&self, not_before: Instant) -> Result<()> {
         let queues = [self.queue(0), self.queue(1)];
-        // Long enough to get over a lost watch, and one long job after another.
+        // The deadline allows for a lost watch, and for several long jobs in a row.
         let deadline = not_before + Duration::from_secs(60) + 4 * self.script.long_job;
         loop {
             let is_late = Instant::now() >= not_before;
@@ -481,7 +489,8 @@ impl Actor {
             }
             sleep((not_before - Instant::now()).max(1000 * MS)).await;
         }
-        // Kept completions are evicted a moment after the last. If any goes between being counted and being listed, both are done again.
+        // Completed messages are evicted shortly after the last one completes. If one is evicted between the count and the
+        // listing, both are repeated.
         sleep(2000 * MS).await;
         for (index, queue) in queues.iter().enumerate() {
             let (mut stats, mut found) = (queue.stats().await?, queue.list().await?);
@@ -520,7 +529,8 @@ impl Actor {
         }
     }
 
-    /// Lets go what would otherwise wait for ever, or for a clock that was wrong. Counts what is unfinished.
+    /// Releases the messages that would otherwise wait for ever, or for a due time that was set by a wrong clock. Returns
+    /// how many messages are unfinished.
     async fn hurry(&self, queue: &Queue<Payload>) -> Result<u64> {
         let stats = queue.stats().await?;
         if stats.paused {

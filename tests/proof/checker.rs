@@ -1,4 +1,4 @@
-//! The promises of docs/guarantees.md, each stated once over a history.
+//! Checks a history against the promises of docs/guarantees.md, with one function for each promise.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -10,36 +10,37 @@ use crate::MessageId;
 
 /// How the clients of a run were set up.
 #[derive(Clone, Copy, Debug)]
-pub struct Terms {
+pub struct Setup {
     pub session_timeout: Duration,
     pub grace: Duration,
-    /// A client that is out of touch for less than this must keep its claims.
+    /// A client that is disconnected for less than this time must keep its claims.
     pub tolerated: Duration,
-    /// Whether there was one consumer, of one slot, that never lost its session.
+    /// Whether there was only one consumer, which had one slot and never lost its session.
     pub is_orderly: bool,
     /// Whether the second queue has limits, under which a recovered message may have to wait.
     pub is_limited: bool,
-    /// That of the second queue.
+    /// The `max_crashes` setting of the second queue.
     pub max_crashes: u32,
 }
 
 pub struct Checker<'a> {
     pub events: &'a [Event],
     pub story: Story,
-    terms: Terms,
+    setup: Setup,
 }
 
+/// A description of each violation of a promise.
 pub type Breaches = Vec<String>;
 
 impl<'a> Checker<'a> {
-    pub fn new(events: &'a [Event], terms: Terms) -> Self {
-        Self { events, story: Story::of(events), terms }
+    pub fn new(events: &'a [Event], setup: Setup) -> Self {
+        Self { events, story: Story::of(events), setup }
     }
 
-    /// Each begins with the name of the promise.
+    /// Checks all the promises. Each breach begins with the name of its promise.
     pub fn breaches(&self) -> Breaches {
         let mut promises = match self.restore() {
-            Some(restore) => self.breaches_around(&restore, &Checker::new(&self.events_after(&restore), self.terms)),
+            Some(restore) => self.breaches_around(&restore, &Checker::new(&self.events_after(&restore), self.setup)),
             None => self.breaches_of_an_unbroken_store(),
         };
         promises.extend([
@@ -71,10 +72,12 @@ impl<'a> Checker<'a> {
         ]
     }
 
+    /// Describes each event for which `is_breach` holds.
     pub fn reported(&self, is_breach: impl Fn(&What) -> bool) -> Breaches {
         self.events.iter().filter(|event| is_breach(&event.what)).map(|event| format!("{event:?}")).collect()
     }
 
+    /// Describes each message in which `breach` finds a violation.
     pub fn each(&self, breach: impl Fn(&Message) -> Option<String>) -> Breaches {
         let describe = |(number, message)| Some(format!("message {number} {}", breach(message)?));
         self.story.messages.iter().filter_map(describe).collect()
@@ -109,7 +112,7 @@ impl<'a> Checker<'a> {
         breaches
     }
 
-    /// Each queue's count of completions, and what the history allows that to be.
+    /// Each queue's count of completed messages, with the range that the history allows for that count.
     fn completions(&self) -> impl Iterator<Item = (u64, std::ops::RangeInclusive<u64>)> {
         self.events.iter().filter_map(|event| {
             let What::Counted { queue, completed, .. } = event.what else { return None };
@@ -136,7 +139,7 @@ impl<'a> Checker<'a> {
     }
 
     fn the_healthy_keep_their_claims(&self) -> Breaches {
-        let Terms { session_timeout, tolerated, .. } = self.terms;
+        let Setup { session_timeout, tolerated, .. } = self.setup;
         let is_excused = |run: &Run| {
             let troubles = self.story.troubles(run.process, session_timeout);
             self.story.lives[&run.process].leaving.is_some_and(|leaving| leaving <= run.time.end)
@@ -158,18 +161,18 @@ impl<'a> Checker<'a> {
             .story
             .messages
             .values()
-            .filter(|message| message.is_plain() && !(self.terms.is_limited && message.queue == 1))
+            .filter(|message| message.is_plain() && !(self.setup.is_limited && message.queue == 1))
             .flat_map(|m| m.runs.windows(2));
         runs.filter(|pair| pair[0].ending.is_none()).map(|pair| (&pair[0], pair[1].time.start))
     }
 
     fn the_dead_are_recovered_in_time(&self) -> Breaches {
-        let limit = self.terms.session_timeout + self.terms.grace + Duration::from_secs(3);
+        let limit = self.setup.session_timeout + self.setup.grace + Duration::from_secs(3);
         // A process starts nothing else while it runs a message that one more crash would make dead.
         let brittle =
             self.story.messages.values().filter(|message| message.queue == 1).flat_map(|message| &message.runs);
         let lone_runs =
-            Vec::from_iter(brittle.filter(|run| run.crashes > 0 && run.crashes + 1 >= self.terms.max_crashes));
+            Vec::from_iter(brittle.filter(|run| run.crashes > 0 && run.crashes + 1 >= self.setup.max_crashes));
         let is_late = |&(run, again): &(&Run, Duration)| {
             let was_paused = lone_runs
                 .iter()
@@ -183,7 +186,7 @@ impl<'a> Checker<'a> {
             .collect()
     }
 
-    /// Runs that began while `runs` had an earlier one going, and whether that one's process was frozen.
+    /// Each pair of runs that overlap in time, and whether the earlier run's process was frozen meanwhile.
     pub fn overlaps<'r>(&'r self, runs: &'r [Run]) -> impl Iterator<Item = (&'r Run, &'r Run, bool)> {
         let overlapping = pairs(runs).filter(|(a, b)| a.time.end > b.time.start && b.time.end > a.time.start);
         overlapping.map(|(a, b)| (a, b, self.story.was_frozen(a.process, b.time.start..a.time.end)))
@@ -205,14 +208,14 @@ impl<'a> Checker<'a> {
             {
                 breaches.push(format!("message {last} committed before {number}"));
             }
-            if let Some(run) = message.runs.first().filter(|_| self.terms.is_orderly && message.is_plain())
+            if let Some(run) = message.runs.first().filter(|_| self.setup.is_orderly && message.is_plain())
                 && let Some(last) = last_of_log.insert((message.queue, message.style), run)
                 && last.time.start > run.time.start
             {
                 breaches.push(format!("{run:?} overtook {last:?}"));
             }
         }
-        // Without the commits to go by, a receipt still names the bucket.
+        // A real cluster's history has no commits, but each receipt still names the message's bucket.
         let mut last_buckets = BTreeMap::new();
         for (number, message) in self.story.messages.iter().filter(|(_, message)| message.is_plain()) {
             if let Answer::Stored(MessageId { origin, .. }) = message.answer
@@ -273,7 +276,7 @@ impl<'a> Checker<'a> {
         breaches
     }
 
-    /// For people: what a long run came to.
+    /// Summarises a long run, for people to read.
     pub fn summary(&self) -> String {
         let messages = || self.story.messages.values();
         let is_undisturbed = |&(run, again): &(&Run, Duration)| {
@@ -300,7 +303,7 @@ impl<'a> Checker<'a> {
     }
 }
 
-/// Each item with each later one.
+/// Pairs each item with each later item.
 pub fn pairs<T>(items: &[T]) -> impl Iterator<Item = (&T, &T)> {
     items.iter().enumerate().flat_map(|(index, a)| items[index + 1..].iter().map(move |b| (a, b)))
 }

@@ -1,4 +1,5 @@
-//! What the actors do with schedules, topics, transactions and an old queue. Their messages are tags, in queues of their own.
+//! What the actors do with schedules, topics, transactions and moving in from an old queue. The messages of these features
+//! go to separate queues, and each is identified by a text, its *tag*.
 
 use std::time::Duration;
 
@@ -29,6 +30,7 @@ impl Actor {
         self.extra(0).publish("").cron("beat", "*/2 * * * * *").await.map(drop)
     }
 
+    /// Records what the library reported about storing `copies` messages with this tag.
     fn promise<T>(&self, tag: String, copies: usize, outcome: &Result<T>) {
         let is_kept = match outcome {
             Err(error) if error.kind() == ErrorKind::OutcomeUnknown => None,
@@ -60,7 +62,7 @@ impl Actor {
         Ok(())
     }
 
-    /// Acks the job, counts it, and publishes its number.
+    /// In one transaction, acks the job, increments the counter, and publishes a tag with the job's number.
     pub async fn ack_and_count(&self, job: &Job<Payload>) -> Result<()> {
         loop {
             let (tag, mut transaction) = (format!("counted {}", job.payload().number), self.client.transaction());
@@ -81,7 +83,7 @@ impl Actor {
         // Nothing consumes these queues, so they may have filled a small budget.
         self.client.set_budget(Some(Budget::UNLIMITED)).await?;
         self.move_in().await?;
-        // A consumer whose clock was behind sleeps through ticks until it looks anyway.
+        // A consumer whose clock was behind misses ticks until its fallback timer fires.
         let deadline = Instant::now() + 2 * LOOK_ANYWAY;
         while Instant::now() < deadline && self.extra(0).crons().await?.iter().any(|cron| cron.last_tick.is_none()) {
             tokio::time::sleep(Duration::from_secs(1)).await;

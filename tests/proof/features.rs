@@ -1,4 +1,5 @@
-//! What keys, parents, crashes, expiry, cancels, limits, schedules, topics, transactions and moving in each promise, over a history.
+//! Checks a history against the promises of keys, parents, crashes, expiry, cancels, limits, schedules, topics,
+//! transactions and moving in.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -8,7 +9,8 @@ use super::history::{Cause, Number, Style, What, has_result};
 use super::story::{Message, NEVER, Run};
 
 impl Checker<'_> {
-    /// Tokens are commit numbers, so they order the claims of all messages.
+    /// Whether `later` ran only after `earlier` had ended. Fencing tokens are commit numbers, so they order the claims of
+    /// all messages.
     fn runs_after(later: &Message, earlier: &Message) -> bool {
         let is_over = earlier.was_acked() || earlier.may_be_deleted;
         later
@@ -18,18 +20,18 @@ impl Checker<'_> {
     }
 
     pub fn keys_run_in_order_and_alone(&self) -> Breaches {
-        let (mut lines, mut breaches) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
+        let (mut by_key, mut breaches) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         for (number, message) in self.story.commits.iter().map(|number| (number, &self.story.messages[number])) {
             if matches!(message.style, Style::Keyed(_)) {
-                lines.entry((message.queue, message.style)).or_default().push((number, message));
+                by_key.entry((message.queue, message.style)).or_default().push((number, message));
             }
         }
-        for line in lines.values() {
-            // One that expires, or is cancelled while it waits, gives up its place.
-            let overtaken =
-                pairs(line).filter(|(a, b)| !a.1.may_be_cancelled && !a.1.may_expire && !Self::runs_after(b.1, a.1));
+        for same_key in by_key.values() {
+            // A message that expires, or is cancelled while it waits, gives up its position in the key's order.
+            let overtaken = pairs(same_key)
+                .filter(|(a, b)| !a.1.may_be_cancelled && !a.1.may_expire && !Self::runs_after(b.1, a.1));
             breaches.extend(overtaken.map(|(a, b)| format!("message {} did not wait for {}", b.0, a.0)));
-            let mut runs = Vec::from_iter(line.iter().flat_map(|(_, message)| message.runs.clone()));
+            let mut runs = Vec::from_iter(same_key.iter().flat_map(|(_, message)| message.runs.clone()));
             runs.sort_by_key(|run| run.token);
             let overlaps = self.overlaps(&runs).filter(|&(.., was_frozen)| !was_frozen);
             breaches.extend(
@@ -63,8 +65,9 @@ impl Checker<'_> {
         breaches
     }
 
-    /// A start is written to the lock just before it happens, so a message can be blamed for a crash that came in between.
-    /// That takes an earlier crash, which made it a suspect.
+    /// Checks that no message dies of a crash that another message may have caused. A start is recorded in the lock just
+    /// before it happens, so a message can be blamed for a crash that came in between. But that requires an earlier crash,
+    /// which made the message a suspect.
     pub fn none_dies_for_anothers_crash(&self) -> Breaches {
         let all_runs = || self.story.messages.values().flat_map(|message| &message.runs);
         self.reported(|what| {
@@ -82,7 +85,7 @@ impl Checker<'_> {
     }
 
     pub fn the_expired_never_start_or_hold_keys(&self) -> Breaches {
-        /// On a real cluster, time passes between the library's last look at the clock and the handler's first.
+        /// On a real cluster, time passes between the library's last check of the clock and the handler's first.
         const LAG: Duration = Duration::from_millis(100);
         self.reported(|what| match what {
             What::StartedLate { message, by } => *by > LAG && !self.story.messages[message].may_be_retried,
@@ -106,7 +109,8 @@ impl Checker<'_> {
         self.reported(|what| matches!(what, What::OverLimit { .. }))
     }
 
-    /// A tick, a publish to a topic, a transaction and an old item each commit at most once, whole, and as was said.
+    /// Checks that a tick, a publish to a topic, a transaction and an item of the old queue each commit at most once, in
+    /// full, and as the library reported.
     pub fn each_tag_commits_once(&self) -> Breaches {
         let mut commits = BTreeMap::<&str, Vec<usize>>::new();
         for event in self.events {

@@ -1,4 +1,4 @@
-//! What happened in a run: what each process saw, and what was done to it.
+//! The history of a test run: what each process saw, and which faults were injected.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,23 +7,25 @@ use serde::{Deserialize, Serialize};
 
 use crate::MessageId;
 
-/// One life of a program. [`EVERYONE`] stands for the store and the harness.
+/// The id of a process. A restarted program gets a new id. [`EVERYONE`] stands for the store and the harness.
 pub type Process = u32;
 pub const EVERYONE: Process = 0;
 
-/// The number in a message's payload: its publisher, and then a count of that publisher's calls.
+/// The number in a message's payload, which identifies the message. The high 32 bits are the publishing process, and the
+/// low 32 bits are that process's counter.
 pub type Number = u64;
 
 pub type Recorder = Arc<dyn Fn(What) + Send + Sync>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Event {
-    /// Since the start of the run.
+    /// The time since the start of the run.
     pub at: Duration,
     pub process: Process,
     pub what: What,
 }
 
+/// The kinds of event: first what actors see, then faults, then what the harness and the inspector find.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub enum What {
     Publishing {
@@ -50,7 +52,7 @@ pub enum What {
         message: Number,
         token: u64,
     },
-    /// The store has confirmed the settle of that run. A worker does not tell.
+    /// The store has confirmed the settle of that run. A worker does not record this event, since its handler is not told.
     Settled {
         message: Number,
         token: u64,
@@ -82,24 +84,24 @@ pub enum What {
         message: Number,
         by: Duration,
     },
-    /// Whether each parent had a result, as a child was told without an error.
+    /// A child has read its parents' results without an error. `are_there` says whether each parent had a result.
     ReadResults {
         message: Number,
         are_there: Vec<bool>,
     },
-    /// What the inspector has found a message to be dead of.
+    /// The inspector has found a dead message, and the cause of its death.
     Died {
         message: Number,
         of: Cause,
         blocks_key: bool,
     },
-    /// The library has said whether a tag is stored, unless it could not tell.
+    /// The library has reported whether a tag was stored. `is_kept` is `None` if the outcome was unknown.
     Promised {
         tag: String,
         copies: usize,
         is_kept: Option<bool>,
     },
-    /// What the transactions' counter came to.
+    /// The final value of the counter that the transactions increment.
     Counter {
         count: usize,
     },
@@ -118,7 +120,7 @@ pub enum What {
     Disturbed {
         until: Duration,
     },
-    /// The store has gone down, and will come back with nothing after that commit.
+    /// The store has gone down, and will come back without any commit after `last_commit`.
     Restored {
         last_commit: u64,
     },
@@ -126,7 +128,7 @@ pub enum What {
     Calm,
     Storm,
 
-    /// The store has appended the message for the first time. Only the simulation sees this and the next five.
+    /// The store has appended the message for the first time. Only the simulation records this event and the next five.
     Committed {
         message: Number,
     },
@@ -150,38 +152,39 @@ pub enum What {
         path: String,
     },
 
-    /// For people who read a history.
+    /// A transaction, recorded only for people who read the history.
     Wrote {
         steps: String,
         has_committed: bool,
     },
 
-    /// Still there once the queue has had every chance to finish.
+    /// The message was still in its queue after the queue had every chance to finish.
     Found {
         message: Number,
         id: MessageId,
         is_finished: bool,
         is_completed: bool,
     },
-    /// The counts at that time, and a recount, of each state.
+    /// The queue's count of each state at the final inspection, each paired with a recount.
     Counted {
         queue: usize,
         counts: Vec<(u64, u64)>,
         completed: u64,
     },
-    /// Still there once all messages are removed and all clients closed.
+    /// The node still existed after all messages were removed and all clients had closed.
     LeftBehind {
         path: String,
     },
 }
 
 impl What {
-    /// The message that it is about.
+    /// The message that the event is about.
     pub fn message(&self) -> Option<Number> {
         serde_json::to_value(self).unwrap().as_object()?.values().next()?.get("message")?.as_u64()
     }
 }
 
+/// The options with which a message is published.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Style {
     Plain {
@@ -189,29 +192,31 @@ pub enum Style {
     },
     Delayed,
     Held,
-    /// Unique until it ends.
+    /// Unique until the message ends.
     Titled(u8),
-    /// Unique for a shorter time, and perhaps replacing its equal.
+    /// Unique for a shorter time, and may replace an equal message.
     Contested(u8),
-    /// Never runs beside its equals.
+    /// Never runs at the same time as an equal message.
     Exclusive(u8),
     Keyed(u8),
     Dependent,
 }
 
+/// Why a message is dead.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Cause {
-    /// It was held through so many.
+    /// The message was claimed during this many crashes.
     Crashes(u32),
     Expiry,
     RemovedParent,
 }
 
-/// Whether the message is completed with a result, whoever completes it.
+/// Whether the message is to be completed with a result. This depends only on its number, so all consumers agree.
 pub fn has_result(message: Number) -> bool {
     message.is_multiple_of(4)
 }
 
+/// What a publish reported to its caller.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Answer {
     Stored(MessageId),
@@ -219,6 +224,7 @@ pub enum Answer {
     Unknown,
 }
 
+/// How a handler's run ended.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Ending {
     Acked,

@@ -1,5 +1,5 @@
-//! Shows that the promises hold under faults. The same [`actors`] run in a [`simulation`] and on real clusters, and
-//! the same [`checker`] reads the [`history`] of either.
+//! Tests that the promises hold under faults. The same [`actors`] run in a [`simulation`] and on real clusters, and the
+//! same [`checker`] checks the [`history`] that either records.
 
 mod actors;
 #[cfg_attr(not(all(target_os = "linux", feature = "zookeeper", feature = "etcd")), allow(dead_code))]

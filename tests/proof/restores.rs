@@ -1,4 +1,4 @@
-//! What still holds over a history in which the store was restored from a backup.
+//! Checks the promises that still hold when the store is restored from a backup.
 
 use std::time::Duration;
 
@@ -6,7 +6,8 @@ use super::checker::{Breaches, Checker};
 use super::history::{Event, What};
 use super::story::Run;
 
-/// From the store's return, or the end of a client's own trouble, until the client has stopped its handlers.
+/// How long a client may take to stop its handlers, counted from the store's return or from the end of the client's own
+/// disconnection.
 const TIME_TO_NOTICE: Duration = Duration::from_millis(2500);
 
 #[derive(Clone, Debug)]
@@ -25,7 +26,7 @@ impl Checker<'_> {
         })
     }
 
-    /// Messages from before the restore may be lost or run again, but none may be stuck. Later ones have every promise
+    /// Messages from before the restore may be lost or run again, but none may be stuck. Later messages get every promise
     /// that does not depend on other messages.
     pub fn breaches_around(&self, restore: &Restore, later: &Checker<'_>) -> Vec<(&'static str, Breaches)> {
         let is_miscounted =

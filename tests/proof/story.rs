@@ -1,4 +1,4 @@
-//! A history sorted by message and by process, for the checker to read.
+//! A history grouped by message and by process, for the checker to read.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -7,27 +7,30 @@ use std::time::Duration;
 use super::history::{Answer, EVERYONE, Ending, Event, Number, Process, Style, What};
 use crate::MessageId;
 
+/// The time of an event that did not happen.
 pub const NEVER: Duration = Duration::from_secs(1 << 40);
 
 #[derive(Default)]
 pub struct Story {
     pub messages: BTreeMap<Number, Message>,
     pub lives: BTreeMap<Process, Life>,
+    /// The periods in which no faults were injected.
     pub calms: Vec<Range<Duration>>,
-    /// In the order of their first appends.
+    /// The messages, in the order of their first appends.
     pub commits: Vec<Number>,
 }
 
+/// All that the history says about one message.
 pub struct Message {
     pub queue: usize,
     pub style: Style,
     pub published: Duration,
     pub answer: Answer,
     pub answered: Duration,
-    /// Every id that it was seen under.
+    /// Every id under which the message was seen.
     pub ids: Vec<MessageId>,
     pub commits: usize,
-    /// In the order of their tokens.
+    /// The message's runs, in the order of their fencing tokens.
     pub runs: Vec<Run>,
     pub first_amended: Duration,
     pub may_be_deleted: bool,
@@ -37,10 +40,11 @@ pub struct Message {
     /// When a cancel was confirmed.
     pub cancelled: Duration,
     pub parents: Vec<Number>,
-    /// Whether it was finished, and whether completed, each time that it was found at the end.
+    /// For each copy of the message that the inspector found, whether the copy was finished and whether it was completed.
     pub found: Vec<(bool, bool)>,
 }
 
+/// One run of a handler on a message.
 #[derive(Clone, Debug)]
 pub struct Run {
     pub message: Number,
@@ -48,28 +52,30 @@ pub struct Run {
     pub token: u64,
     pub crashes: u32,
     pub time: Range<Duration>,
-    /// `None` if its process was killed first.
+    /// `None` if the process was killed before the run ended.
     pub ending: Option<Ending>,
-    /// When its settle was sent, if it says.
+    /// When the run's settle was sent, or [`NEVER`] if that was not recorded.
     pub settling: Duration,
     pub is_confirmed: bool,
 }
 
+/// What happened to one process.
 #[derive(Default)]
 pub struct Life {
     pub killed: Option<Duration>,
     pub leaving: Option<Duration>,
     pub freezes: Vec<Range<Duration>>,
-    /// Freezes included.
+    /// The periods in which the process may have been out of touch with the store, including its freezes.
     pub troubles: Vec<Range<Duration>>,
 }
 
 impl Story {
-    /// `events` are in the order of their times.
+    /// `events` must be sorted by time.
     pub fn of(events: &[Event]) -> Self {
         let mut story = Self::default();
         story.lives.insert(EVERYONE, Life::default());
-        // First, since in real time a message's run can be recorded by a clock that is a moment behind.
+        // The messages are added first. On a real cluster, a message's run can be recorded before its publish, by a clock
+        // that is slightly behind.
         for event in events {
             if let What::Publishing { message, queue, style } = event.what {
                 story.messages.insert(message, Message::new(queue, style, event.at));
@@ -163,7 +169,8 @@ impl Story {
         self.lives[&process].freezes.iter().any(|freeze| freeze.start <= span.end && span.start <= freeze.end + THAWING)
     }
 
-    /// The stretches in which the process may have been out of touch, joined where less than `gap` lies between.
+    /// The periods in which the process may have been out of touch with the store. Periods that are less than `gap` apart
+    /// are merged.
     pub fn troubles(&self, process: Process, gap: Duration) -> Vec<Range<Duration>> {
         let mut all = [&self.lives[&process].troubles[..], &self.lives[&EVERYONE].troubles].concat();
         all.sort_by_key(|trouble| trouble.start);

@@ -1,4 +1,5 @@
-//! etcd uses one status code for errors with different meanings, so they are told apart by their text.
+//! Classifies and translates etcd's errors. etcd uses one status code for errors with different meanings, so they are told
+//! apart by their text.
 
 use crate::base::{Error, ErrorKind};
 use crate::store::Space;
@@ -12,7 +13,8 @@ pub(super) fn says_any(error: &etcd_client::Error, phrases: &[&str]) -> bool {
     matches!(error, etcd_client::Error::GRpcStatus(status) if phrases.iter().any(|p| status.message().contains(p)))
 }
 
-/// Whether a write that met this error was not applied and never will be. Any other can be reported for one that is.
+/// Whether this error proves that a write was not applied and never will be. etcd can report any other error for a write
+/// that is applied.
 pub(super) fn is_unapplied(error: &etcd_client::Error) -> bool {
     [BAD_TOKEN, BAD_REQUEST, &["permission denied", "too many requests", "lease not found"]]
         .iter()
@@ -47,7 +49,7 @@ fn explain(error: &etcd_client::Error, credentials: &Credentials) -> Error {
             format_args!("etcd refused {}: {}", credentials.who(), credentials.wrong_login()),
         )
     } else if says(&[USERS_CHANGED]) && credentials.login.is_none() {
-        // A client that is known by its certificate has no token to renew, and need only ask again.
+        // A client that is identified by its certificate has no token to renew, and only needs to retry.
         Error::unavailable("etcd: a user or a role changed during the request")
     } else if says(BAD_TOKEN) && credentials.login.is_none() {
         Error::new(ErrorKind::LoginFailed, "etcd needs a login: put USER:PASSWORD@ in the URL, or set COORDQ_USER")

@@ -13,12 +13,15 @@ use crate::config::Config;
 use crate::store::Space;
 use crate::store::shared_connection::SharedConnection;
 
-/// How long to wait for a compaction, which on a large store goes on for much longer, or after one has failed.
+/// The longest wait for a compaction, which can take much longer on a large store. It is also the pause after a failed
+/// compaction.
 const PATIENCE: Duration = Duration::from_secs(2);
 
-/// So much history of small messages takes about as much again in memory, for the index of its keys.
+/// The growth that makes a compaction worthwhile under any quota. This much history of small messages takes about as much
+/// again in memory, for the index of its keys.
 const WORTH_COMPACTING: u64 = 100 << 20;
 
+/// The figures that decide whether to compact early, because space or memory is short.
 #[derive(Clone, Copy)]
 pub(super) struct Pressure {
     pub space: Space,
@@ -28,9 +31,10 @@ pub(super) struct Pressure {
     pub is_last_resort: bool,
 }
 
+/// Decides when to compact early, and does so.
 pub(super) struct History {
     compacts: bool,
-    /// The revision at which this client last compacted for want of room, and the least that was in use since.
+    /// The revision at which this client last compacted early, and the fewest bytes that have been in use since then.
     pressed: Mutex<(i64, u64)>,
 }
 
@@ -39,7 +43,8 @@ impl History {
         Self { compacts: config.compact.is_some(), pressed: Mutex::new((0, u64::MAX)) }
     }
 
-    /// Drops all history if room or memory is short. As a last resort, it waits until that room is free.
+    /// Compacts all history if space or memory is short. If a write is about to be refused, also waits until the space is
+    /// free.
     pub(super) async fn compact_if_pressed(&self, member: &Member, pressure: Pressure) -> Result<()> {
         if !self.is_pressed(pressure) {
             return Ok(());
@@ -47,7 +52,8 @@ impl History {
         timeout(PATIENCE, compact(member, pressure.revision, pressure.is_last_resort)).await.unwrap_or(Ok(()))
     }
 
-    /// A compaction walks all that is stored, so it is not repeated for a store that is simply full of live data.
+    /// Whether to compact now. A compaction walks over all that is stored, so it is not repeated on a store that is simply
+    /// full of live data.
     fn is_pressed(&self, Pressure { space, revision, is_heap_large, is_last_resort }: Pressure) -> bool {
         let (compacted, least) = &mut *self.pressed.locked();
         *least = space.used.min(*least);
@@ -61,7 +67,7 @@ impl History {
     }
 }
 
-/// Whether `revision` is gone.
+/// Whether `revision` has been compacted away.
 pub(super) async fn is_compacted(member: &Member, any_key: &str, revision: i64) -> Result<bool> {
     let ask = || async {
         match member.kv.clone().get(any_key, Some(GetOptions::new().with_revision(revision))).await {
@@ -72,7 +78,8 @@ pub(super) async fn is_compacted(member: &Member, any_key: &str, revision: i64) 
     member.authorised(ask).await
 }
 
-/// Keeps between one and two times `age` of history. With no new revisions it writes nothing.
+/// Compacts once every `age`, which keeps between one and two times `age` of history. Writes nothing while there are no new
+/// revisions.
 pub(super) async fn compact_regularly(
     connection: Arc<SharedConnection<Arc<Member>>>,
     probe_key: String,
@@ -99,12 +106,13 @@ pub(super) async fn compact_regularly(
     }
 }
 
-/// Asks to compact a revision that will never exist, which changes nothing.
+/// Whether this client is allowed to compact. It asks to compact a revision that will never exist, which changes nothing.
 pub(super) async fn may_compact(member: &Member) -> Result<bool> {
     try_compact(member, i64::MAX, false).await
 }
 
-/// With `waits`, returns once the room is free. A refusal is only reported, since the queue works without.
+/// Compacts up to `revision`. With `waits`, returns once the space is free. A lack of permission is only logged, since the
+/// queue works without compaction.
 async fn compact(member: &Member, revision: i64, waits: bool) -> Result<()> {
     if try_compact(member, revision, waits).await? {
         tracing::debug!(revision, "compacted etcd's history");
@@ -117,7 +125,7 @@ async fn compact(member: &Member, revision: i64, waits: bool) -> Result<()> {
     Ok(())
 }
 
-/// `false` if this client may not.
+/// Returns `false` if this client is not allowed to compact.
 async fn try_compact(member: &Member, revision: i64, waits: bool) -> Result<bool> {
     let ask = || async {
         match member.kv.clone().compact(revision, waits.then(|| CompactionOptions::new().with_physical())).await {

@@ -27,13 +27,13 @@ impl Keys {
         path.outside_key().map_or_else(|| self.node(path.as_str()), str::to_owned)
     }
 
-    /// The prefix of a directory's children. Outside the root, it takes in all descendants.
+    /// The key prefix of a directory's children. For a directory outside the root, the prefix covers all descendants.
     pub(super) fn children(&self, dir: &Path) -> String {
         dir.outside_key().map_or_else(|| [&self.root, dir.as_str(), "/:"].concat(), |key| [key, "/"].concat())
     }
 
     /// The prefix of the keys that count a directory's appends.
-    pub(super) fn tally(&self, dir: &Path) -> String {
+    pub(super) fn counters(&self, dir: &Path) -> String {
         [&self.root, dir.as_str(), "/#"].concat()
     }
 }

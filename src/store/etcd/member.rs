@@ -21,11 +21,12 @@ use crate::store::host::Host;
 use crate::store::probe::Greeter;
 use crate::store::txn::CommitError;
 
-/// Callers keep their replies far smaller; the library's own 4 MiB is not enough for a batch of large payloads.
+/// The limit on a reply's size. Callers keep their replies far smaller, but the client library's default of 4 MiB is not
+/// enough for a batch of large payloads.
 const MAX_REPLY_BYTES: usize = 256 << 20;
-/// Stands for "no lease" in etcd's own protocol too.
+/// The lease id that means "no lease", as it does in etcd's own protocol.
 pub(super) const NO_LEASE: i64 = 0;
-/// Stands for a lease that etcd refused because it is full.
+/// The lease id that means that etcd refused to grant a lease because it is full.
 pub(super) const REFUSED_LEASE: i64 = -1;
 
 pub(super) struct Member {
@@ -34,15 +35,16 @@ pub(super) struct Member {
     pub watch: WatchClient,
     pub metrics: MetricsPage,
     credentials: Credentials,
-    /// How many logins there have been, and the turn to make another.
+    /// How many logins have been made, and a lock that allows one login at a time.
     logins: (AtomicU64, Mutex<()>),
     refusals: Arc<Refusals>,
     session_lease: Arc<AtomicI64>,
     /// Asks for the member to be checked now rather than at the next renewal.
-    pub suspected: Notify,
+    pub check_now: Notify,
 }
 
-/// The error of a request, which may be that its token was refused before anything was done.
+/// An error type that [`Member::authorised`] can retry, because it shows whether the request's token was refused before
+/// anything was done.
 pub(super) trait RequestError {
     fn is_of_token(&self) -> bool;
     fn unsent(cause: Error) -> Self;
@@ -69,7 +71,7 @@ impl RequestError for CommitError {
 }
 
 impl Member {
-    /// Touches no server yet.
+    /// Sets up the connection, without contacting the server yet.
     pub(super) async fn new(
         host: &Host,
         credentials: Credentials,
@@ -90,12 +92,13 @@ impl Member {
             logins: Default::default(),
             refusals,
             session_lease,
-            suspected: Notify::new(),
+            check_now: Notify::new(),
         })
     }
 
-    /// Makes a request, and again after a new login for as long as its token is refused. Tokens expire, and also lapse
-    /// whenever a user or a role changes, which the client library's own renewal misses.
+    /// Makes a request. For as long as the request's token is refused, logs in again and repeats the request. Tokens
+    /// expire, and also become invalid whenever a user or a role changes, which the client library's own renewal does not
+    /// handle.
     pub(super) async fn authorised<T, E: RequestError, F>(&self, request: impl Fn() -> F) -> Result<T, E>
     where
         F: Future<Output = Result<T, E>>,
@@ -103,7 +106,8 @@ impl Member {
         let mut pause = Duration::ZERO;
         loop {
             let logins = self.logins.0.load(SeqCst);
-            // With only a certificate, a request is refused if it was under way as authentication was turned on.
+            // A client that has only a certificate retries once. Its request is refused if it was in flight when
+            // authentication was turned on.
             let may_retry = self.credentials.login.is_some() || (self.credentials.has_identity() && pause.is_zero());
             match request().await {
                 Err(failure) if failure.is_of_token() && may_retry => {
@@ -115,9 +119,9 @@ impl Member {
         }
     }
 
-    /// Does nothing if there have been more than `logins` by now, since a login is slow by design.
+    /// Logs in, unless another task has done so since the count of logins was `logins`. A login is slow by design.
     pub(super) async fn log_in(&self, logins: u64) -> Result<()> {
-        let _turn = self.logins.1.lock().await;
+        let _one_at_a_time = self.logins.1.lock().await;
         if self.logins.0.load(SeqCst) != logins {
             return Ok(());
         }
@@ -127,12 +131,13 @@ impl Member {
         self.refusals.check(&login)?;
         let mut client = self.client.clone();
         let outcome = match client.update_user(Some((login.user.clone(), login.password.0.clone()))).await {
-            // Clients can be given their logins before the cluster asks for them, and keep them after it stops.
+            // A client may be given a login before the cluster turns authentication on, and may keep it after the cluster
+            // turns authentication off.
             Err(error) if says_any(&error, &["authentication is not enabled"]) => client.update_user(None).await,
             outcome => outcome,
         };
         outcome.map_err(|error| match says_any(&error, &["authentication failed"]) {
-            true => self.refusals.note_refused(&login, self.failed(error)),
+            true => self.refusals.record_refused(&login, self.failed(error)),
             false => self.failed(error),
         })?;
         self.logins.0.fetch_add(1, SeqCst);
@@ -143,8 +148,9 @@ impl Member {
         translate(error, &self.credentials)
     }
 
+    /// Translates the error, and asks for the member to be checked.
     pub(super) fn failed(&self, error: etcd_client::Error) -> Error {
-        self.suspected.notify_one();
+        self.check_now.notify_one();
         self.translate(error)
     }
 
@@ -156,12 +162,12 @@ impl Member {
         }
     }
 
-    /// A store under the alarm grants no lease.
+    /// Whether etcd has refused to grant a lease, as it does under its NOSPACE alarm.
     pub(super) fn was_refused_a_lease(&self) -> bool {
         self.session_lease.load(SeqCst) == REFUSED_LEASE
     }
 
-    /// `false` if the lease is gone.
+    /// Returns `false` if the lease is gone.
     pub(super) async fn renew(&self, lease: i64) -> Result<bool> {
         let renew = || async {
             match self.client.lease_client().keep_alive(lease).await {
@@ -187,7 +193,7 @@ impl Member {
     }
 }
 
-/// Connects to the host's address, and goes by its name in TLS and in requests, which a proxy may route by.
+/// A channel to the host's address. TLS and the requests use the host's name, which a proxy may need for routing.
 fn channel(host: &Host, credentials: &Credentials) -> Result<Channel, etcd_client::Error> {
     let scheme = if credentials.tls.is_some() { "https" } else { "http" };
     let uri = |authority: &str| format!("{scheme}://{authority}").parse::<Uri>();

@@ -1,4 +1,4 @@
-//! The store on etcd. A tree is laid over its flat keys, and a lease is the session.
+//! The store on etcd. The tree is mapped onto etcd's flat keys, and a lease serves as the session.
 
 mod compaction_lag;
 mod errors;
@@ -35,14 +35,14 @@ use crate::config::Server;
 
 pub(super) use self::state::Etcd;
 
-/// The server takes 1.5 MiB; the rest is a margin for its own framing.
+/// The server accepts requests of up to 1.5 MiB. The difference is a margin for the server's own framing.
 const MAX_REQUEST_BYTES: usize = 1400 * 1024;
 
 #[async_trait]
 impl Store for Etcd {
     async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
         let size = size::Size::of(&self.keys, ops, then_read);
-        self.usage.note_written(size.bytes);
+        self.usage.record_written(size.bytes);
         let transact = |member: Arc<Member>| async move {
             let write = member.authorised(|| self.write(&member, ops, then_read));
             let spare_memory = async {
@@ -78,14 +78,15 @@ impl Store for Etcd {
         self.connection.call(|member| async move { member.authorised(|| self.count_on(&member, dirs)).await }).await?
     }
 
-    /// Each watch starts from now. One from an earlier revision would wait for the server's catch-up loop, and could
-    /// have been compacted away.
+    /// Each watch starts from the present revision. A watch from an earlier revision would wait for the server's catch-up
+    /// loop, and that revision might have been compacted away.
     async fn watch(&self, target: Target) -> Result<Watch> {
         let arm = |member: Arc<Member>| async move { member.authorised(|| self.arm(&member, &target)).await };
         self.connection.watch(arm).await
     }
 
-    /// Keys carry no time, so the node names a lease that nobody renews. A change of leader only prolongs it.
+    /// etcd's keys have no timestamps, so a stamp holds the id of a lease that lasts for `age` and that nobody renews. A
+    /// change of leader can only prolong the lease.
     async fn stamp(&self, path: &Path, age: Duration) -> Result<bool> {
         let store: &dyn Store = self;
         if let Some(left) = self.stamp_left(path, age).await? {
@@ -106,7 +107,7 @@ impl Store for Etcd {
             member.authorised(ask).await
         };
         let reply = self.connection.call(ask).await??;
-        // What is left is rounded down, and only a lease that is gone has no grant.
+        // etcd rounds the remaining time down. The granted TTL is zero only if the lease is gone.
         Ok(Some(if reply.granted_ttl() > 0 {
             Duration::from_secs(reply.ttl().max(0) as u64 + 1)
         } else {
@@ -116,7 +117,7 @@ impl Store for Etcd {
 
     async fn describe(&self, spare: &Path) -> Result<Description> {
         let (asked, reply) = (SystemTime::now(), self.greeter.greet(Server::Etcd).await);
-        // It is rounded down to the second.
+        // The header is rounded down to the second, so half a second is added.
         let date = field(&reply, "Date:").and_then(|date| httpdate::parse_http_date(date).ok());
         let clock_ahead_s = date.map(|date| seconds_ahead(date, asked) + 0.5);
         let ask = |member: Arc<Member>| async move {
@@ -136,7 +137,8 @@ impl Store for Etcd {
         self.connection.call(|member| async move { self.space_on(&member, freshness).await }).await?
     }
 
-    /// Its quota bounds it. Where its use cannot be seen, only the budget keeps a backlog within that.
+    /// etcd's quota normally limits a root, so no budget is needed. But if this client cannot see how full etcd is, only a
+    /// budget keeps a backlog within the quota.
     async fn default_budget(&self) -> Result<Option<u64>> {
         if self.usage.is_use_told() {
             return Ok(None);

@@ -44,7 +44,7 @@ impl Etcd {
         Ok(self.get_all(member, dirs.len(), get, Freshness::Monotonic).await?.into_iter().map(count).collect())
     }
 
-    /// The replies to `total` reads, all as of one revision.
+    /// Makes `total` reads, all as of one revision, and returns the replies. `get` builds the read with a given index.
     async fn get_all(
         &self,
         member: &Member,
@@ -65,12 +65,13 @@ impl Etcd {
             first = piece(0, GetOptions::new()).await?;
             if self.observe(first.header()) < seen {
                 // The whole cluster is behind, so it may have been restored from a backup.
-                member.suspected.notify_one();
+                member.check_now.notify_one();
             }
         }
-        // Nesting would hold more, but goes through raft. So the other pieces are read at the first one's revision.
-        let pinned = local.with_revision(self.observe(first.header()));
-        let rest = (0..total).step_by(self.max_txn_ops).skip(1).map(|start| piece(start, pinned.clone()));
+        // A nested transaction would hold more reads, but would go through raft. So the remaining reads are sent in further
+        // transactions, at the revision of the first.
+        let at_revision = local.with_revision(self.observe(first.header()));
+        let rest = (0..total).step_by(self.max_txn_ops).skip(1).map(|start| piece(start, at_revision.clone()));
         let rest = try_join_all(rest).await?;
         Ok(std::iter::once(&first).chain(&rest).flat_map(TxnResponse::op_responses).collect())
     }
@@ -88,7 +89,7 @@ pub(super) fn keys_of(response: TxnOpResponse) -> Vec<KeyValue> {
 }
 
 pub(super) fn node(key: KeyValue) -> Node {
-    // A key's own `version` restarts when it is created again; the revision never does.
+    // A key's own `version` restarts when the key is created again, so the revision, which never restarts, is used instead.
     let revision = key.mod_revision();
     Node { data: key.into_key_value().1.into(), version: Version(revision), commit: revision as u64 }
 }

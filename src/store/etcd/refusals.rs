@@ -1,4 +1,4 @@
-//! What a client makes of a password that etcd refuses.
+//! How a client handles a password that etcd refuses.
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -11,7 +11,7 @@ use crate::config::Secret;
 use crate::store::credentials::Login;
 use crate::store::shared_connection::REFUSAL_PAUSE;
 
-/// Shared by all of a client's connections.
+/// The outcome of earlier logins, which all of a client's connections share.
 #[derive(Default)]
 pub(super) struct Refusals {
     was_admitted: AtomicBool,
@@ -19,11 +19,12 @@ pub(super) struct Refusals {
 }
 
 impl Refusals {
-    pub(super) fn note_admitted(&self) {
+    pub(super) fn record_admitted(&self) {
         self.was_admitted.store(true, SeqCst);
     }
 
-    /// Repeats a recent refusal of the same password, since checking a password is costly for the server.
+    /// Fails with the earlier error if the same password was refused recently, since checking a password is costly for the
+    /// server.
     pub(super) fn check(&self, login: &Login) -> Result<()> {
         match &*self.last.locked() {
             Some((at, password, error)) if *password == login.password && at.elapsed() < REFUSAL_PAUSE => {
@@ -33,9 +34,10 @@ impl Refusals {
         }
     }
 
-    /// Returns the error for the caller. The server and a password file cannot be changed at the same instant, so a
-    /// running client takes a disagreement between them for an outage, and waits for it to pass.
-    pub(super) fn note_refused(&self, login: &Login, refusal: Error) -> Error {
+    /// Records a refusal, and returns the error for the caller. The server and a password file cannot be changed at the
+    /// same instant. So a client that has connected before treats a refused password from a file as an outage, and waits
+    /// for it to pass.
+    pub(super) fn record_refused(&self, login: &Login, refusal: Error) -> Error {
         let may_be_rotating = login.is_from_file && self.was_admitted.load(SeqCst);
         let error = if may_be_rotating { Error::unavailable(&refusal).caused_by(refusal) } else { refusal };
         *self.last.locked() = Some((Instant::now(), login.password.clone(), error.clone()));

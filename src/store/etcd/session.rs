@@ -15,9 +15,10 @@ use crate::store::session::Session;
 use crate::store::shared_connection::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
-/// Checking a password is slow by design, and slower when a whole fleet reconnects.
+/// The time allowed for a login. Checking a password is slow by design, and slower when a whole fleet reconnects.
 const LOGIN_TIMEOUT: Duration = Duration::from_secs(8);
 
+/// The background task that chooses a member, and renews the session's lease on it.
 pub(super) struct Renewer {
     /// Any key under the root: reading it shows that a member has a leader.
     probe_key: String,
@@ -50,7 +51,7 @@ impl Renewer {
         self.give_up_lease().await;
     }
 
-    /// If the member does not answer, the lease is left to expire.
+    /// Revokes the lease. If the member does not answer, the lease is left to expire.
     async fn give_up_lease(&self) {
         let (member, lease) = (self.reporter.withdraw(), self.lease.swap(NO_LEASE, Ordering::SeqCst));
         if let Some(member) = member.filter(|_| ![NO_LEASE, REFUSED_LEASE].contains(&lease)) {
@@ -58,7 +59,7 @@ impl Renewer {
         }
     }
 
-    /// Reads through the leader, whose revision is below one that this client has seen only after a rollback.
+    /// Reads through the leader, and reports a rollback if the leader's revision is below one that this client has seen.
     async fn probe(&self, member: &Member) -> Result<()> {
         let seen = self.seen.load(Ordering::SeqCst);
         let reply = member.kv.clone().get(&*self.probe_key, None).await.map_err(|error| member.translate(error))?;
@@ -73,7 +74,8 @@ impl Renewer {
     async fn serve(&self, host: &Host, credentials: &Credentials) -> Result<std::convert::Infallible> {
         let member = Arc::new(Member::new(host, credentials.clone(), self.refusals.clone(), self.lease.clone()).await?);
         let probe = || self.probe(&member);
-        // First with no token, which shows quickly whether the member answers, and whether it wants one.
+        // The first probe has no token. It shows quickly whether the member answers, and whether the member requires a
+        // login.
         match self.promptly(probe()).await {
             Err(cause) if !cause.is_transient() && credentials.login.is_some() => {
                 let log_in = async {
@@ -86,15 +88,15 @@ impl Renewer {
             }
             outcome => outcome?,
         }
-        let mut is_lent = false;
+        let mut is_shared = false;
         loop {
             match self.promptly(self.renew(&member)).await {
-                // A store that is full grants no lease, and can still be read.
+                // A full store grants no lease, but can still be read.
                 Err(cause) if cause.kind() == ErrorKind::StoreFull => self.lease.store(REFUSED_LEASE, Ordering::SeqCst),
                 renewed => renewed?,
             }
-            if !std::mem::replace(&mut is_lent, true) {
-                self.refusals.note_admitted();
+            if !std::mem::replace(&mut is_shared, true) {
+                self.refusals.record_admitted();
                 self.reporter.connected(member.clone());
             }
             sleep(RETRY_PAUSE).await;
@@ -102,16 +104,17 @@ impl Renewer {
                 biased;
                 () = self.reporter.replace.notified() => {
                     self.give_up_lease().await;
-                    is_lent = false;
+                    is_shared = false;
                 }
-                // The renewal that follows decides whether the member is of use.
-                () = member.suspected.notified() => drop(timeout(self.granted() / 16, member.authorised(probe)).await),
+                // The probe's result is ignored, because the next renewal decides whether to keep using the member.
+                () = member.check_now.notified() => drop(timeout(self.granted() / 16, member.authorised(probe)).await),
                 () = sleep(self.granted() / 8) => {}
             }
         }
     }
 
-    /// Renews the lease, or takes a new one if it is gone. Only an answer counts, and from when it was asked for.
+    /// Renews the lease, or takes a new lease if the old one is gone. Only an answered renewal proves the session alive,
+    /// and the lease's time is counted from when the request was sent.
     async fn renew(&self, member: &Member) -> Result<()> {
         let sent = Instant::now();
         if let Ok(lease) = member.session_lease()
@@ -133,7 +136,7 @@ impl Renewer {
         self.reporter.session.borrow().timeout.max(self.ttl)
     }
 
-    /// Gives up on a silent member early enough to try two more before the lease runs out.
+    /// Runs `request` with a timeout that is short enough to try two more members before the lease runs out.
     async fn promptly<T>(&self, request: impl Future<Output = Result<T>>) -> Result<T> {
         let patience = (self.granted() / 4).clamp(Duration::from_secs(1), Duration::from_secs(3));
         timeout(patience, request).await.unwrap_or_else(|_| Err(Error::unavailable("etcd did not answer")))

@@ -1,14 +1,15 @@
-//! How large a transaction is as etcd sees it, and whether etcd takes it.
+//! The size of a transaction as etcd measures it, and whether etcd accepts that size.
 
 use super::keys::Keys;
 use crate::store::load::Load;
 use crate::store::path::Path;
 use crate::store::txn::Op;
 
-/// An appended node's order is its revision, then its position among the appends of its transaction.
+/// The bits of an appended node's order that hold its position among the appends of its transaction. The higher bits hold
+/// the revision.
 pub(super) const POSITION_BITS: u32 = 14;
 
-/// Whether compares and writes fit a server that takes `limit` of either in one transaction.
+/// Whether `load` fits on a server that allows `limit` compares and `limit` writes in one transaction.
 pub(super) fn fits(load: Load, limit: usize) -> bool {
     let writes = load.steps + load.appended_dirs * (POSITION_BITS as usize + 1);
     let width = nesting_width(load.conditions, limit);
@@ -17,7 +18,7 @@ pub(super) fn fits(load: Load, limit: usize) -> bool {
         && writes <= limit.max((width - 1) * limit.saturating_sub(width))
 }
 
-/// About how large a request is, and so its entry in the raft log.
+/// The approximate size of a request, and so of its entry in the raft log.
 #[derive(Clone, Copy)]
 pub(super) struct Size {
     pub bytes: usize,
@@ -32,7 +33,8 @@ impl Size {
     }
 }
 
-/// A nested transaction may hold the limit less the size of its parent, so half of the limit holds the most.
+/// How many operations the outer transaction may have when writes are nested. Each nested transaction may hold `limit` less
+/// the size of its parent, so a parent of half the limit holds the most writes in all.
 pub(super) fn nesting_width(compares: usize, limit: usize) -> usize {
     compares.max(limit / 2)
 }

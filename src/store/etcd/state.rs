@@ -28,7 +28,8 @@ pub(crate) struct Etcd {
     _compactor: Option<AbortOnDropHandle<()>>,
     pub(super) keys: Keys,
     pub(super) max_txn_ops: usize,
-    /// The highest revision in any reply. A member that is behind it may not answer a read by itself.
+    /// The highest revision in any reply so far. If a member is behind this revision, a read is repeated through the
+    /// leader.
     pub(super) seen: Arc<AtomicI64>,
 }
 
@@ -55,7 +56,7 @@ impl Etcd {
         }
     }
 
-    /// Notes the revision of a reply, and returns it.
+    /// Records the revision of a reply in `seen`, and returns that revision.
     pub(super) fn observe(&self, header: Option<&etcd_client::ResponseHeader>) -> i64 {
         let revision = header.map_or(0, etcd_client::ResponseHeader::revision);
         self.seen.fetch_max(revision, Ordering::SeqCst);

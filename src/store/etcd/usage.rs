@@ -9,12 +9,14 @@ use crate::store::Space;
 
 #[derive(Default)]
 pub(super) struct Usage {
-    /// From the URL.
+    /// The quota that the URL states.
     pub(super) stated_quota: Option<u64>,
     has_warned: AtomicBool,
+    /// Whether etcd reported its bytes in use when it was last asked.
     pub(super) is_use_told: AtomicBool,
     pub(super) written: AtomicU64,
-    /// Revisions, each with how much this client had written by then. The first is the last that was found compacted.
+    /// Revisions, each with the bytes that this client had written by then. The first entry is the latest revision up to
+    /// which the history is known to be compacted.
     pub(super) marks: Mutex<VecDeque<(i64, u64)>>,
 }
 
@@ -23,7 +25,7 @@ impl Usage {
         Self { stated_quota, marks: Mutex::new([(0, 0)].into()), ..Self::default() }
     }
 
-    pub(super) fn note_written(&self, bytes: usize) {
+    pub(super) fn record_written(&self, bytes: usize) {
         self.written.fetch_add(bytes as u64, SeqCst);
     }
 

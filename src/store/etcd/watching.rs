@@ -1,4 +1,4 @@
-//! Watches that fire once.
+//! One-shot watches on etcd, each on a stream of its own.
 
 use etcd_client::{GetOptions, WatchFilterType, WatchOptions, WatchResponse};
 use futures::FutureExt;
@@ -23,7 +23,7 @@ impl Etcd {
         match stream.message().await.map_err(|error| member.failed(error))? {
             Some(reply) if reply.created() && !reply.canceled() => {
                 self.observe(reply.header());
-                // An event, a cancellation and a broken stream all mean: look again.
+                // An event, a cancellation and a broken stream all complete the watch, so that the caller reads again.
                 Ok(async move { added(stream.message().await.ok().flatten(), prefix) }.boxed())
             }
             reply => match reply.as_ref().map_or("the stream ended", |reply| reply.cancel_reason()) {
@@ -41,7 +41,8 @@ impl Etcd {
     }
 }
 
-/// The keys that a watch's reply shows being created, if it watches the children under `prefix`.
+/// The children that a watch's reply shows being created. `prefix` is the length of their keys' prefix, and is `None`
+/// unless the watch is for additions.
 fn added(reply: Option<WatchResponse>, prefix: Option<usize>) -> Vec<Child> {
     let Some((reply, prefix)) = reply.zip(prefix) else { return Vec::new() };
     let created = reply.events().iter().filter_map(|event| event.kv()).filter(|key| key.version() == 1);

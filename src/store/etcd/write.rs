@@ -48,17 +48,19 @@ impl Etcd {
         }
         let mut reads = reads.into_iter();
         committed.read = Some(reads.by_ref().take(then_read.len()).map(|mut keys| keys.pop().map(node)).collect());
-        for (dir, tally) in appended.into_iter().zip(reads) {
-            committed.note_appended(dir, tally.iter().map(tally_value).sum());
+        for (dir, counters) in appended.into_iter().zip(reads) {
+            committed.record_appended(dir, counters.iter().map(counter_value).sum());
         }
         Ok(committed)
     }
 }
 
+/// Collects the compares and writes of one etcd transaction.
 struct TxnBuilder<'a> {
     etcd: &'a Etcd,
     compares: Vec<Compare>,
     writes: Vec<TxnOp>,
+    /// Each directory that is appended to, with the number of its appends in this transaction.
     appends: Vec<(&'a Path, u32)>,
 }
 
@@ -100,7 +102,7 @@ impl<'a> TxnBuilder<'a> {
             Op::DeleteOwned { .. } => (None, Some(TxnOp::delete(key(), None))),
             Op::DeleteDir { path, version } => {
                 self.compares.push(absent(keys.children(path)).with_prefix());
-                self.writes.push(TxnOp::delete(keys.tally(path), Some(DeleteOptions::new().with_prefix())));
+                self.writes.push(TxnOp::delete(keys.counters(path), Some(DeleteOptions::new().with_prefix())));
                 (Some(present(key(), *version)), Some(TxnOp::delete(key(), None)))
             }
             Op::Check { version, .. } => (Some(present(key(), *version)), None),
@@ -122,13 +124,14 @@ impl<'a> TxnBuilder<'a> {
     }
 
     fn finish(mut self) -> Txn {
-        // etcd cannot add to a number, but it counts the writes to each key. So there is a key per power of two, and
-        // appending n nodes writes those of the bits of n. Publishers share the count and never compete for it.
+        // Counts the appends to each directory. etcd cannot add to a number, but it counts the writes to each key. So there
+        // is a key for each power of two, and appending n nodes writes the key of each bit that is set in n. Publishers
+        // thus share the count without ever conflicting.
         for (dir, count) in self.appends {
-            let tally = self.etcd.keys.tally(dir);
+            let counters = self.etcd.keys.counters(dir);
             let bits = (0..POSITION_BITS as u8).filter(|bit| count >> bit & 1 == 1);
-            self.writes.extend(bits.map(|bit| TxnOp::put(format!("{tally}{}", char::from(b'a' + bit)), "", None)));
-            self.writes.push(TxnOp::get(tally, Some(GetOptions::new().with_prefix())));
+            self.writes.extend(bits.map(|bit| TxnOp::put(format!("{counters}{}", char::from(b'a' + bit)), "", None)));
+            self.writes.push(TxnOp::get(counters, Some(GetOptions::new().with_prefix())));
         }
         if self.writes.is_empty() {
             // With compares alone, a member would answer from its own state, which may be stale.
@@ -169,7 +172,8 @@ fn collect_reads(responses: Vec<TxnOpResponse>, reads: &mut Vec<Vec<KeyValue>>) 
     }
 }
 
-fn tally_value(key: &KeyValue) -> u64 {
+/// How many appends one of a directory's counter keys stands for: the key's writes times its power of two.
+fn counter_value(key: &KeyValue) -> u64 {
     let bit = key.key().last().map_or(0, |letter| u32::from(letter.wrapping_sub(b'a')) % POSITION_BITS);
     (key.version() as u64) << bit
 }

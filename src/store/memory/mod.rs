@@ -1,4 +1,4 @@
-//! The store inside the process. It keeps the servers' strictest rules, so that what works here works on both.
+//! The store in memory. It follows the stricter rule of ZooKeeper and etcd, so that what works here works on both.
 
 mod server;
 mod tree;
@@ -23,17 +23,17 @@ use crate::config::Config;
 
 pub(crate) use self::server::MemoryServer;
 
-/// No more than either server takes.
+/// The limits of a transaction, which are no higher than those of either server.
 const MAX_STEPS: usize = 1200;
 const MAX_CONDITIONS: usize = 112;
 const MAX_BYTES: usize = 900 * 1024;
-/// A session that is not cut off cannot expire, so it needs no timer to renew it.
+/// How long a connected session stays proved alive. Such a session cannot expire, so it needs no timer to renew it.
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
 
 /// One connection to a [`MemoryServer`].
 pub(crate) struct Memory {
     server: Arc<Mutex<MemoryServer>>,
-    /// The server's number for the session, until that ends.
+    /// The server's number for the session, or `None` once the session has ended.
     session_id: Mutex<Option<u64>>,
     session: watch::Sender<Session>,
 }
@@ -59,7 +59,7 @@ impl Memory {
         });
     }
 
-    /// Fails every call from now on. The session stays until [`expire`](Self::expire).
+    /// Makes every later call fail with `cause`. The session stays open until [`expire`](Self::expire).
     pub(crate) fn disconnect(&self, cause: Error) {
         self.session.send_modify(|session| {
             session.alive_until = Some(Instant::now() + session.timeout);
@@ -82,8 +82,8 @@ impl Memory {
         TokioClock { started: self.server.locked().started }
     }
 
-    /// Serves a request at once, so that those of one connection keep their order. Then other tasks get to run, as they
-    /// would while a reply is on its way.
+    /// Serves a request at once, so that the requests of one connection keep their order. It then yields, so that other
+    /// tasks run as they would while a real reply is on its way.
     async fn serve<T>(&self, request: impl FnOnce(&mut MemoryServer, u64) -> T) -> Result<T> {
         let (trouble, session) = (self.session.borrow().trouble.clone(), *self.session_id.locked());
         let session = trouble.map_or_else(|| session.ok_or_else(|| Error::unavailable("the session has expired")), Err);

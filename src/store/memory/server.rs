@@ -13,7 +13,7 @@ use crate::store::path::Path;
 use crate::store::txn::{Committed, Op};
 use crate::store::{Snapshot, Target};
 
-/// A named store lasts as long as the process, as a server outlasts its clients.
+/// The named stores. Each lasts as long as the process, just as a real server outlasts its clients.
 static NAMED: Mutex<BTreeMap<String, Arc<Mutex<MemoryServer>>>> = Mutex::new(BTreeMap::new());
 
 pub(crate) struct MemoryServer {
@@ -33,7 +33,7 @@ impl MemoryServer {
         }
     }
 
-    /// The store of that name, or a new one if there is no name.
+    /// The store with that name, which is created on first use. With no name, a new private store.
     pub(crate) fn named(name: Option<&str>) -> Arc<Mutex<Self>> {
         let new = || Arc::new(Mutex::new(Self::new()));
         name.map_or_else(new, |name| NAMED.locked().entry(name.to_owned()).or_insert_with(new).clone())
@@ -43,7 +43,7 @@ impl MemoryServer {
         self.started.1.elapsed().as_millis() as u64
     }
 
-    /// A stamp holds the time at which it was made.
+    /// How long until the stamp at `path` has existed for `age`. A stamp's data is the time at which it was created.
     pub(crate) fn stamp_left(&self, path: &Path, age: Duration, now_ms: u64) -> Option<Duration> {
         let made_ms = self.tree.read(path)?.data.as_ref().try_into().map_or(0, u64::from_be_bytes);
         Some(age.saturating_sub(Duration::from_millis(now_ms.saturating_sub(made_ms))))
@@ -72,7 +72,7 @@ impl MemoryServer {
         self.tree.commit(ops, session, |path, event| {
             fire(path.as_str(), &|target| event == TreeEvent::Deleted || matches!(target, Target::Node(_)));
             if event != TreeEvent::Updated {
-                // Like ZooKeeper, this cannot leave out the deletions.
+                // As on ZooKeeper, a watch for additions also fires when a child is deleted.
                 fire(path.split().0, &|target| !matches!(target, Target::Node(_)));
             }
         })

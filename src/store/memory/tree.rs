@@ -1,5 +1,5 @@
-//! The memory store's data, with the stricter rule of either server: versions are 32 bits and restart when a node is
-//! created again.
+//! The memory store's tree of nodes. As on ZooKeeper, which has the stricter rule, versions are 32 bits and restart when a
+//! node is created again.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
@@ -11,7 +11,8 @@ use crate::store::path::Path;
 use crate::store::txn::{Committed, Op};
 use crate::store::{Child, Node, Version, appended_number, in_order};
 
-/// Counters start just below 2^31, so that every use of the memory store takes them across it.
+/// Versions and commit numbers start just below 2^31, so that ordinary use of the memory store takes them across that
+/// boundary.
 const FIRST_VERSION: i32 = i32::MAX - 2;
 const FIRST_COMMIT: u64 = i32::MAX as u64 - 20;
 
@@ -28,7 +29,7 @@ struct TreeNode {
     version: i32,
     commit: u64,
     appended: u64,
-    /// The session that the node ends with.
+    /// For an ephemeral node, the session that it belongs to.
     session: Option<u64>,
 }
 
@@ -66,11 +67,11 @@ impl Tree {
             let names = children.iter().filter(|(_, entry)| entry.session == Some(session));
             names.map(|(name, _)| dir.join(name)).collect::<Vec<_>>()
         };
-        // Sorted, so that a seed replays.
+        // The paths are sorted so that a simulation seed replays exactly.
         Vec::from_iter(BTreeSet::from_iter(self.dirs.iter().flat_map(owned)))
     }
 
-    /// `None` is a conflict.
+    /// Applies all of `ops`, or returns `None` on a conflict.
     pub(super) fn commit(
         &mut self,
         ops: &[Op],
@@ -136,7 +137,7 @@ impl Tree {
                 let Some(parent) = self.entry_mut(dir) else { return };
                 let number = parent.appended;
                 parent.appended += 1;
-                committed.note_appended(dir, number + 1);
+                committed.record_appended(dir, number + 1);
                 create(self, &dir.join(&format!("{label}.{number}")), data, None);
             }
             Op::Update { path, data, .. } | Op::WriteOwned { path, data, .. } => {

@@ -1,4 +1,4 @@
-//! Logging in to ZooKeeper, who may use the nodes that are made, and what its refusals mean.
+//! Logging in to ZooKeeper, the ACLs of new nodes, and the translation of ZooKeeper's errors.
 
 use std::sync::OnceLock;
 
@@ -12,14 +12,17 @@ use crate::store::credentials::Credentials;
 use crate::store::host::Host;
 use crate::store::probe::Greeter;
 
-/// The server's log holds the creator's identities in full, and a certificate's name can be long.
+/// The bytes to allow for the creator's identities in each new node's ACL. The server's transaction log holds those
+/// identities in full, and a certificate's name can be long.
 const CREATOR_BYTES: usize = 300;
 /// The client library has no name for this error.
 pub(super) const EPHEMERAL_ON_LOCAL_SESSION: zk::Error = zk::Error::UnexpectedErrorCode(-120);
 
+/// How this client logs in, and which ACL it gives to the nodes that it creates.
 pub(super) struct Access {
-    /// What the URL asks for, and the same with the root's own once that is known.
+    /// The ACL that the URL asks for.
     asked: Vec<zk::Acl>,
+    /// The same ACL with the entries of the root's ACL added, once those are known.
     inherited: OnceLock<Vec<zk::Acl>>,
     is_open: bool,
     who: String,
@@ -48,8 +51,8 @@ impl Access {
         }
     }
 
-    /// Whoever is named on the root gets the same rights to each new node, so one client that leaves out `share` does
-    /// not shut the others out of the queue. This also shows a wrong login.
+    /// Reads the root's ACL, so that everyone whom it names gets the same rights to each new node. A client that leaves out
+    /// `share` then does not shut the other clients out of the queue. The read also reveals a wrong login.
     pub(super) async fn inherit(&self, client: &zk::Client) -> Result<(), zk::Error> {
         if self.is_open {
             return Ok(());
@@ -58,7 +61,7 @@ impl Access {
             Err(zk::Error::NoNode) => return Ok(()),
             root => root?.0,
         };
-        // A digest is masked for a client that may not administer the node.
+        // The server masks a digest's hash as `x` for a client that may not administer the node.
         let is_usable =
             |acl: &zk::Acl| acl.scheme() != "world" && !acl.id().ends_with(":x") && !self.asked.contains(acl);
         self.inherited.get_or_init(|| root.into_iter().filter(is_usable).chain(self.asked.clone()).collect());
@@ -69,7 +72,7 @@ impl Access {
         self.inherited.get().unwrap_or(&self.asked)
     }
 
-    /// What they add to each node that is created.
+    /// The bytes that the ACL adds to each node that is created.
     pub(super) fn acl_bytes(&self) -> usize {
         let named = || self.acls().iter().map(|acl| 12 + acl.scheme().len() + acl.id().len()).sum::<usize>();
         if self.is_open { 0 } else { CREATOR_BYTES + named() }
@@ -83,7 +86,7 @@ impl Access {
         use zk::Error::{AuthFailed, BadArguments, InvalidAcl, NoAuth, QuotaExceeded, Unimplemented};
         let who = &self.who;
         let (kind, cause) = match &error {
-            // The server takes any digest login, and a wrong password is just another identity.
+            // The server accepts any digest login. A wrong password only gives the client a different identity.
             NoAuth if self.is_digest => (
                 ErrorKind::PermissionDenied,
                 format!("denies {who} permission: the password is wrong, or the nodes are not shared with that user"),
@@ -98,7 +101,7 @@ impl Access {
             InvalidAcl => (
                 ErrorKind::Refused,
                 format!(
-                    "gave {who} no identity, as when it has no SASL or asks for no certificates; or it refused an identity in share="
+                    "did not authenticate {who}, or refused an identity in share=; check that the servers have SASL enabled or ask for client certificates"
                 ),
             ),
             _ if error == EPHEMERAL_ON_LOCAL_SESSION => (
@@ -140,7 +143,7 @@ impl Access {
         }
     }
 
-    /// All hosts are asked, since the client library does not say which of them refused.
+    /// Explains a failed SASL login. All hosts are probed, since the client library does not say which of them refused.
     async fn why_sasl_failed(&self, hosts: &[Host], credentials: &Credentials) -> Error {
         let ask =
             async |host: &Host| refuses_digest_md5(&Greeter { host: host.clone(), tls: credentials.tls.clone() }).await;

@@ -34,18 +34,19 @@ use crate::config::{Cluster, Config, Server};
 /// The server drops the connection, with no error code, on a request of 1 MiB. Its own log record of a multi is a
 /// little larger than the request and has the same limit, so this leaves a margin.
 const MAX_REQUEST_BYTES: usize = 960 * 1024;
-/// Each member keeps its last 500 transactions in its heap, in three forms. At the limit above that would be 1.4 GiB,
-/// so they are kept to this on average.
+/// The average size to which [`pad`] keeps transactions. Each member keeps its last 500 transactions in its heap, in three
+/// forms, which would take 1.4 GiB if all were of [`MAX_REQUEST_BYTES`].
 const AVERAGE_BYTES: usize = 48 * 1024;
-/// What a root may take of a heap of 512 MB, beside those transactions and the growth of messages that fail.
+/// The bytes that a root may use on a server with a heap of 512 MB. The rest of the heap is left for the last 500
+/// transactions, and for messages that grow as they fail.
 const DEFAULT_BUDGET: u64 = 160 << 20;
-/// A step's header and ACL.
+/// The size of a step's header and ACL.
 const FRAMING_BYTES: usize = 64;
-/// From about here on, the JVM rounds an array up to a whole MiB.
+/// From about this size, the JVM rounds an array up to a whole MiB.
 const HUMONGOUS_BYTES: usize = 500 * 1024;
 
 pub(super) struct ZooKeeper {
-    /// Lends a client that is confined to the root.
+    /// The shared client, which is chrooted to the root.
     connection: SharedConnection<zk::Client>,
     access: Arc<Access>,
     root: String,
@@ -65,11 +66,11 @@ impl ZooKeeper {
         Self { connection, access, greeter, insistence, root: cluster.root.clone() }
     }
 
-    /// Fails if the session may not make ephemeral nodes. The server looks at that before it finds that a node below
-    /// `near` has no parent, so nothing is made.
+    /// Fails if the session may not create ephemeral nodes. The check tries to create one below `near`, under a parent that
+    /// is missing. The server checks the session before the parent, so nothing is ever created.
     async fn check_ephemerals(&self, client: &zk::Client, near: &Path) -> Result<()> {
-        let orphan = near.join("missing").join("node");
-        match client.create(orphan.as_str(), &[], &self.access.create(zk::CreateMode::Ephemeral)).await {
+        let parentless = near.join("missing").join("node");
+        match client.create(parentless.as_str(), &[], &self.access.create(zk::CreateMode::Ephemeral)).await {
             Err(error) if error == EPHEMERAL_ON_LOCAL_SESSION => Err(self.access.translate(error)),
             _ => Ok(()),
         }
@@ -81,11 +82,12 @@ impl Store for ZooKeeper {
     async fn transact(&self, ops: &[Op], then_read: &[Path]) -> Result<Committed, CommitError> {
         let transact = |client: zk::Client| async move {
             let reach = Reach::to(client, &self.root, ops.iter().map(Op::path));
-            // A session's requests are served in order, so the read can go before the write is answered.
+            // A session's requests are served in order, so the read can be sent before the write is answered.
             let (write, read) = (multi::write(&reach, &self.access, ops), multi::read(&reach, then_read, &[]));
             let padding = async { pad(&reach.client, &self.root, ops) };
             let (committed, read, ()) = tokio::join!(biased; write, read, padding);
-            // In a multi, a follower reports an ephemeral node on a local session as a session that has expired.
+            // If a multi creates an ephemeral node on a local session, a follower reports that the session has expired. A
+            // separate request shows the real cause.
             if matches!(&committed, Err(CommitError::NotApplied(cause)) if cause.is_transient())
                 && let Some(ephemeral) = ops.iter().find(|op| matches!(op, Op::Ephemeral { .. }))
             {
@@ -185,7 +187,7 @@ impl Store for ZooKeeper {
                 return self.access.inherit(&client).await;
             }
             let unconfined = unconfined(client.clone());
-            // What lies above the root is not coordq's, so others are not shut out of it.
+            // The root's ancestors do not belong to coordq, so they are created open to anyone.
             if let Some((parent, _)) = self.root.rsplit_once('/').filter(|(parent, _)| !parent.is_empty())
                 && matches!(unconfined.check_stat(parent).await, Ok(None))
             {
@@ -216,8 +218,9 @@ impl Store for ZooKeeper {
     }
 }
 
-/// Follows a large transaction with some that do nothing, which keep the average size down. They are not awaited, since
-/// they can miss the large transaction's write to the disk, and would then hold up its caller for a second one.
+/// Follows a large transaction with empty transactions, which keep the average size down to [`AVERAGE_BYTES`]. They are not
+/// awaited: they may miss the server's disk write for the large transaction, and the caller would then have to wait for a
+/// second disk write.
 fn pad(client: &zk::Client, root: &str, ops: &[Op]) {
     let load: Load = ops.iter().map(Op::load).sum();
     let bytes = load.bytes_with_framing(root.len() + FRAMING_BYTES);
@@ -225,7 +228,7 @@ fn pad(client: &zk::Client, root: &str, ops: &[Op]) {
     (0..in_heap / AVERAGE_BYTES).for_each(|_| drop(multi::write_nothing(client)));
 }
 
-/// Watches are one-shot, because the client does not restore persistent ones after a reconnect.
+/// Starts a watch. Watches are one-shot, because the client library does not restore persistent watches after a reconnect.
 async fn arm(client: zk::Client, root: &str, target: &Target) -> Result<zk::OneshotWatcher, zk::Error> {
     let (Target::Node(path) | Target::Children(path) | Target::Additions(path)) = target;
     let reach = Reach::to(client, root, std::iter::once(path));
@@ -238,7 +241,8 @@ async fn arm(client: zk::Client, root: &str, target: &Target) -> Result<zk::Ones
             Err(zk::Error::NoNode) => {}
             listed => return Ok(listed?.1),
         }
-        // A missing directory has no children to watch, but must be created before it gets any.
+        // The children of a missing directory cannot be watched. But the directory must be created before it gets any, so
+        // watch for its creation.
         if let (None, watcher) = client.check_and_watch_stat(dir).await? {
             return Ok(watcher);
         }

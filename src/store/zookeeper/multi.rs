@@ -8,7 +8,8 @@ use crate::store::path::Path;
 use crate::store::txn::{CommitError, Committed, Op};
 use crate::store::{Child, Node, Snapshot, Version, appended_number, in_order};
 
-/// Versions wrap round, and a check for -1 matches anything. So an update from here writes twice, to step over it.
+/// The version before -1. Versions wrap around, and a check for version -1 matches any version. So an update of a node at
+/// this version writes twice, to skip -1.
 const BEFORE_WILDCARD: Version = Version(-2);
 
 pub(super) fn next_version(version: Version) -> Option<Version> {
@@ -30,7 +31,7 @@ pub(super) async fn write(reach: &Reach<'_>, access: &Access, ops: &[Op]) -> Res
                 committed.updated.push(Version(stat.version.into()));
             }
             (Op::Append { dir, .. }, Some(zk::MultiWriteResult::Create { path, .. })) => {
-                committed.note_appended(dir, appended_number(&path) + 1);
+                committed.record_appended(dir, appended_number(&path) + 1);
             }
             _ => {}
         }
@@ -38,7 +39,7 @@ pub(super) async fn write(reach: &Reach<'_>, access: &Access, ops: &[Op]) -> Res
     Ok(committed)
 }
 
-/// How many requests of the multi stand for `op`.
+/// How many operations `op` takes in a multi.
 fn requests(op: &Op) -> usize {
     match op {
         Op::CreateRun { paths, .. } => paths.len(),
@@ -127,7 +128,8 @@ pub(super) async fn count(client: &zk::Client, dirs: &[Path]) -> Result<Vec<usiz
     multi.commit().await?.into_iter().map(count).collect()
 }
 
-/// Sends a transaction that changes nothing, and that a quorum logs all the same. It is sent even if the future is dropped.
+/// Sends a transaction that changes nothing, but that a quorum must still log. The transaction is sent even if the future
+/// is dropped.
 pub(super) fn write_nothing(client: &zk::Client) -> impl Future<Output = Result<(), zk::Error>> {
     use zk::MultiWriteError::{OperationFailed, RequestFailed};
     let mut multi = client.new_multi_writer();

@@ -1,4 +1,4 @@
-//! Requests that name users' own nodes, outside the root.
+//! Support for requests that name users' own nodes, which are outside the root.
 
 use std::borrow::Cow;
 
@@ -7,10 +7,11 @@ use zookeeper_client as zk;
 use crate::base::{Error, Result};
 use crate::store::path::Path;
 
-/// A client that can name all the paths of one request. It stays confined to the root unless one is outside.
+/// A client that can address all the paths of one request. It stays chrooted to the root unless one of the paths is outside
+/// the root.
 pub(super) struct Reach<'a> {
     pub client: zk::Client,
-    /// What must go before a path below the root.
+    /// The prefix for paths below the root. It is empty while the client is chrooted.
     prefix: &'a str,
 }
 
@@ -22,6 +23,7 @@ impl<'a> Reach<'a> {
         }
     }
 
+    /// The path as it must be sent to the server.
     pub(super) fn wire<'p>(&self, path: &'p Path) -> Cow<'p, str> {
         match (path.outside_key(), self.prefix, path.as_str()) {
             (Some(key), ..) => key.into(),
@@ -32,16 +34,18 @@ impl<'a> Reach<'a> {
     }
 }
 
+/// The same session, without the chroot.
 pub(super) fn unconfined(client: zk::Client) -> zk::Client {
     let (Ok(client) | Err(client)) = client.chroot("/");
     client
 }
 
+/// Fails if `key` is not a valid ZooKeeper path.
 pub(super) fn check(key: &str) -> Result<()> {
     let is_banned = |c: char| c.is_control() || ('\u{e000}'..='\u{f8ff}').contains(&c) || c >= '\u{fff0}';
     let is_name = |name: &str| !matches!(name, "" | "." | "..") && !name.contains(is_banned);
     if key.strip_prefix('/').is_some_and(|names| names.split('/').all(is_name)) {
         return Ok(());
     }
-    Err(Error::invalid(format_args!("{key:?} is not a path that ZooKeeper takes, such as /app/counter")))
+    Err(Error::invalid(format_args!("{key:?} is not a valid ZooKeeper path, such as /app/counter")))
 }

@@ -1,4 +1,4 @@
-//! Where the client library connects to for one session.
+//! The addresses that the client library connects to during one session.
 
 use zookeeper_client as zk;
 
@@ -7,7 +7,8 @@ use crate::base::{Error, Result};
 use crate::store::credentials::Tls;
 use crate::store::host::Host;
 
-/// It must outlive the session.
+/// The members to connect to, and any tunnels that lead to them. This must outlive the session, since dropping it closes
+/// the tunnels.
 pub(super) struct ServerAddresses {
     pub members: Vec<Host>,
     root: String,
@@ -18,13 +19,16 @@ pub(super) struct ServerAddresses {
 impl ServerAddresses {
     pub(super) async fn find(hosts: &[Host], root: &str, tls: Option<&Tls>) -> Result<Self> {
         let mut members = Host::members_of(hosts).await;
-        // The library keeps its list for the whole session. It looks a name up for each connection, so with the names
-        // still on the list it can follow members that all move to new addresses.
+        // The client library keeps its list of hosts for the whole session, but resolves a name again for each connection.
+        // So the names stay on the list beside their addresses, which lets the library follow members that all move to new
+        // addresses.
         let is_expanded = |host: &&Host| host.address.is_none() && !members.contains(host);
         members.extend(hosts.iter().filter(is_expanded).cloned().collect::<Vec<_>>());
         let tunnels = match tls.filter(|_| members.iter().any(|member| member.address.is_some())) {
             Some(tls) => Some(Tunnels::open(&members, tls).await.map_err(|cause| {
-                Error::unavailable(format_args!("cannot set up TLS to each of a name's addresses: {cause}"))
+                Error::unavailable(format_args!(
+                    "cannot set up TLS for a host name that has several addresses: {cause}"
+                ))
             })?),
             None => None,
         };

@@ -1,4 +1,5 @@
-//! Tells a server that refuses DIGEST-MD5 itself from one that refuses a password. The client library reports both alike.
+//! Finds out whether a server refuses the DIGEST-MD5 mechanism itself, rather than the password. The client library reports
+//! both as the same error.
 
 use std::io;
 use std::time::Duration;
@@ -19,15 +20,16 @@ pub(super) async fn refuses_digest_md5(greeter: &Greeter) -> bool {
     timeout(PATIENCE, ask).await == Ok(Some(AUTH_FAILED))
 }
 
-/// Returns the reply's error code.
+/// Opens a session, sends the first step of a SASL login, and returns the error code of the reply.
 async fn first_step(mut stream: impl AsyncRead + AsyncWrite + Unpin) -> io::Result<i32> {
-    // The protocol's version, the last zxid seen, a timeout, no session id, and a password of 16 zero bytes.
+    // The connect request: the protocol's version, the last zxid seen, a timeout, no session id, and a password of 16 zero
+    // bytes.
     send(&mut stream, &[0, 0, 0, PATIENCE.as_millis() as i32, 0, 0, 16, 0, 0, 0, 0]).await?;
     let granted_bytes = stream.read_u32().await?;
     copy(&mut (&mut stream).take(granted_bytes.into()), &mut sink()).await?;
-    // A request's number, its type, and an empty token.
+    // The SASL request: its number, its type, and an empty token.
     send(&mut stream, &[1, SASL, 0]).await?;
-    // The reply's length, the request's number, and a zxid.
+    // Skips the reply's length, the request's number, and a zxid.
     stream.read_exact(&mut [0; 16]).await?;
     let code = stream.read_i32().await?;
     let _ = send(&mut stream, &[2, CLOSE_SESSION]).await;

@@ -1,4 +1,5 @@
-//! Keeps a ZooKeeper session. The client library fails over within a session; this replaces one that has expired.
+//! The background task that keeps a ZooKeeper session alive. The client library fails over within a session, and this task
+//! replaces a session that has expired.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -17,9 +18,10 @@ use crate::store::session::Insistence;
 use crate::store::shared_connection::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// The store and the prover hold the insistence even when nobody insists.
+/// How many clones of the [`Insistence`] exist when no caller holds one: the store's and the prover's.
 const OWN_HOLDERS: usize = 2;
 
+/// The task that opens sessions, and regularly proves that the current session is alive.
 pub(super) struct Prover {
     pub access: Arc<Access>,
     pub insistence: Insistence,
@@ -29,7 +31,7 @@ pub(super) struct Prover {
 impl Prover {
     pub(super) async fn keep(self, hosts: Vec<Host>, root: String, mut credentials: Credentials, asked: Duration) {
         let Self { access, reporter, .. } = &self;
-        // Kept out here for the goodbye.
+        // Declared outside the loop, so that any tunnels are still open while the last session is closed.
         let mut route = None;
         let sessions = async {
             loop {
@@ -69,28 +71,30 @@ impl Prover {
         }
     }
 
-    /// Proves the session alive again and again, and returns why it ended.
+    /// Proves the session alive at regular intervals until it ends, and returns why it ended.
     async fn serve(&self, client: &zk::Client) -> Error {
         let (Self { access, reporter, .. }, granted) = (self, client.session_timeout());
         reporter.session.send_modify(|session| session.begin(granted));
         let mut state = client.state_watcher();
-        let (mut is_lent, mut hops) = (false, MOST_HOPS);
+        let (mut is_shared, mut hops) = (false, MOST_HOPS);
         while !state.state().is_terminated() {
             let sent = Instant::now();
             let mut lost = None;
-            let count_hops = async { if is_lent { hops } else { hops_to_leader(client).await } };
+            let count_hops = async { if is_shared { hops } else { hops_to_leader(client).await } };
             let proof;
             (proof, hops) = tokio::join!(self.prove(client), count_hops);
             match proof {
                 Ok(()) => {
-                    // Each hop reports a session onwards every half tick, and a timeout is at least two ticks. So the
-                    // leader may have last heard of this session that long before the proof.
+                    // Each server on the way to the leader passes on its sessions' activity every half tick, and a timeout
+                    // is at least two ticks. So for each hop, the leader may have last heard of this session a quarter of
+                    // the timeout before the proof.
                     let relay_lag = granted / 4 * hops;
                     reporter.session.send_modify(|session| session.alive_until = Some(sent + granted - relay_lag));
-                    if !std::mem::replace(&mut is_lent, true) {
+                    if !std::mem::replace(&mut is_shared, true) {
                         reporter.connected(client.clone());
                     }
-                    // The answer may have waited through a reconnect, which is no further break.
+                    // The proof may have waited through a reconnect. Reading the state first keeps that reconnect from
+                    // counting as another break.
                     if state.state() != zk::SessionState::SyncConnected
                         || timeout(granted / 8, state.changed()).await.is_ok()
                     {
@@ -103,7 +107,7 @@ impl Prover {
                 },
             }
             if let Some(cause) = lost {
-                is_lent = false;
+                is_shared = false;
                 reporter.disconnected(cause);
                 sleep(RETRY_PAUSE / 10).await;
             }
@@ -112,17 +116,19 @@ impl Prover {
         access.translate(zk::Error::SessionExpired)
     }
 
-    /// A follower that is cut off still answers reads and pings, but not `sync`. A leader that is cut off answers that
-    /// too, but commits nothing. Either request also brings this member up to date before anything is read from it.
+    /// Sends one proof of life. A follower that is cut off still answers reads and pings, but not `sync`. A leader that is
+    /// cut off answers `sync` too, but cannot commit a write. Either request also brings this member up to date before
+    /// anything is read from it.
     async fn prove(&self, client: &zk::Client) -> Result<(), zk::Error> {
         if self.insistence.holders() > OWN_HOLDERS { write_nothing(client).await } else { client.sync("/").await }
     }
 }
 
-/// An observer can reach the leader through a follower.
+/// The most hops between a client's server and the leader. An observer can reach the leader through a follower.
 const MOST_HOPS: u32 = 2;
 
-/// A client is not told which member it has reached, so one observer in the ensemble counts for all.
+/// How many hops may lie between this client's server and the leader. A client is not told which member it has reached, so
+/// if the ensemble has any observer, the client assumes that it is connected to an observer.
 async fn hops_to_leader(client: &zk::Client) -> u32 {
     match unconfined(client.clone()).get_data("/zookeeper/config").await {
         Ok((members, _)) if !String::from_utf8_lossy(&members).contains(":observer") => 1,

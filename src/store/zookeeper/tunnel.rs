@@ -1,8 +1,9 @@
-//! TLS to a chosen address of a name.
+//! Tunnels that make a TLS connection to one chosen address of a host name.
 //!
-//! The client library checks a certificate against the very text that it connects to, so it cannot be given an address
-//! and a name. It connects instead to a port on loopback, from which this process makes the real connection. Whoever
-//! gets through that port acts with the client's certificate, so it admits only a key that never leaves this process.
+//! The client library checks a certificate against the exact text that it connects to, so it cannot be given an address to
+//! connect to and a separate name to check. The library therefore connects to a loopback port, and this process makes the
+//! real connection from there. Anyone who gets through that port acts with the client's certificate, so the port admits
+//! only the holder of a key that never leaves this process.
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
@@ -25,16 +26,16 @@ use crate::store::host::Host;
 use crate::store::probe::Greeter;
 
 const HANDSHAKES_TIMEOUT: Duration = Duration::from_secs(10);
-/// After a failure to accept, such as for want of file descriptors.
+/// The pause after `accept` has failed, as when the process has run out of file descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 type Fallible<T> = Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
-/// Dropping this closes the ports and their connections.
+/// A tunnel to each member. Dropping this closes the ports and their connections.
 pub(super) struct Tunnels {
     /// An address on loopback for each member.
     pub entrances: Vec<String>,
-    /// As PEM. Both ends of a connection on loopback show this certificate, and trust no other.
+    /// The certificate, as PEM, that both ends of a loopback connection present. Neither end trusts any other certificate.
     pub cert: String,
     pub key: Secret,
     _listeners: JoinSet<()>,
@@ -93,7 +94,8 @@ async fn listen(listener: TcpListener, acceptor: TlsAcceptor, member: Greeter) {
     }
 }
 
-/// Any failure closes the connection, which is all that the client library needs to try another member.
+/// Relays one connection to the member. Any failure closes the connection, which makes the client library try another
+/// member.
 async fn carry(stream: TcpStream, acceptor: TlsAcceptor, member: Arc<Greeter>) {
     let _ = stream.set_nodelay(true);
     let handshakes = async { Some((acceptor.accept(stream).await.ok()?, member.dial().await?)) };

@@ -1,4 +1,4 @@
-//! etcd's NOSPACE alarm: that coordq never raises it, and the way out when it has been raised.
+//! etcd's NOSPACE alarm: coordq never raises it, and the documented recovery works when another client has.
 
 use futures::future::join_all;
 
@@ -35,7 +35,7 @@ async fn publish_until_refused(queue: &Queue<Raw>, bytes: usize) {
     }
 }
 
-/// Also that the store has not been left so full that the next write would raise the alarm.
+/// Asserts that another client can write, and that the store was not left so full that this write raises the alarm.
 async fn assert_others_can_write(cluster: &Cluster) {
     tokio::time::sleep(seconds(1) / 4).await;
     cluster.etcd(0).await.put("other", vec![0; 100_000], None).await.unwrap();
@@ -65,7 +65,7 @@ async fn large_results_do_not_raise_the_alarm() {
     let handler = |_: Job<Raw>| async { Ok(Raw::from(vec![0; MAX_PAYLOAD_BYTES])) };
     let worker = queue.client.worker().handle(&queue, handler).concurrency(200);
     let _worker = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(worker.run_until(std::future::pending())));
-    eventually("it has come to a stand", async || {
+    eventually("the worker has stalled", async || {
         let before = counts(&queue).await.2;
         tokio::time::sleep(seconds(3)).await;
         before > 50 && counts(&queue).await.2 == before
@@ -128,7 +128,7 @@ async fn under_the_alarm_backlogs_can_be_removed_and_the_manuals_way_out_works()
     fill(&cluster, quota * 2).await;
     eventually("the alarm is raised", async || is_alarmed(&cluster).await).await;
 
-    // As commands do, with clients that are new.
+    // The rest uses new clients, as the `coordq` commands would.
     let (cleared, destroyed) = (queue_at(&host, "cleared").await, queue_at(&host, "destroyed").await);
     says(cleared.publish("refused").await, ErrorKind::StoreFull, "alarm disarm");
     assert_eq!(cleared.clear(State::Ready).await.unwrap(), 1202);

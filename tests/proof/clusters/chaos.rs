@@ -1,4 +1,4 @@
-//! Real processes and three-node clusters, broken in one way after another.
+//! Actors in real processes on three-node clusters, under one fault after another.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, SystemTime};
@@ -11,7 +11,7 @@ use super::partition::Partition;
 use super::troupe::{Player, Stage, plays_a_part};
 use crate::config::{Config, Server};
 use crate::proof::actors::{Role, Script};
-use crate::proof::checker::{Checker, Terms};
+use crate::proof::checker::{Checker, Setup};
 use crate::proof::history::{EVERYONE, What};
 use crate::store::Op;
 use crate::suite::common::proxy::{Mode, Proxy};
@@ -23,7 +23,7 @@ async fn each_fault_once(server: Server) {
     run(server, "session_timeout=4s&orphan_grace=2s", Duration::ZERO).await;
 }
 
-/// On its own, because few promises hold for the messages from before it.
+/// A restore has a test of its own, because few promises hold for the messages from before the restore.
 async fn a_restore_from_a_backup(server: Server) {
     if plays_a_part().await {
         return;
@@ -51,7 +51,7 @@ enum Fault {
     FreezeFollower,
     KillLeader,
     FreezeLeader,
-    /// The member that one worker is tied to loses the others.
+    /// The first member, which is the only one that the first worker knows, is cut off from the other members.
     CutOffMember,
     RestartCluster,
     CompactAndDefragment,
@@ -64,10 +64,10 @@ const CAST: [Role; 8] =
 
 struct Chaos {
     players: Vec<Player>,
-    /// Each player's way to each member.
+    /// For each player, its proxy to each member.
     proxies: Vec<Vec<Proxy>>,
     stage: Stage,
-    terms: Terms,
+    setup: Setup,
     partition: Partition,
     cluster: Cluster,
 }
@@ -78,7 +78,7 @@ async fn run(server: Server, options: &str, length: Duration) {
     }
     let mut chaos = Chaos::start(server, options).await;
     let (end, mut struck) = (Instant::now() + length, BTreeMap::<Fault, u32>::new());
-    let recovery = chaos.terms.session_timeout + chaos.terms.grace;
+    let recovery = chaos.setup.session_timeout + chaos.setup.grace;
     chaos.carry_on(seconds(3)).await;
     while struck.is_empty() || Instant::now() < end {
         use Fault::*;
@@ -115,7 +115,7 @@ async fn run(server: Server, options: &str, length: Duration) {
 impl Chaos {
     fn check(&self, title: &str) {
         let history = self.stage.history();
-        let checker = Checker::new(&history, self.terms);
+        let checker = Checker::new(&history, self.setup);
         println!("{title}\n{}", checker.summary());
         let breaches = checker.breaches();
         if !breaches.is_empty() {
@@ -132,7 +132,7 @@ impl Chaos {
     async fn restore_after(&mut self, delay: Duration) {
         self.cluster.back_up().await;
         let store = crate::store::open(&Config::parse(&self.cluster.url("")).unwrap()).await.unwrap();
-        // No earlier than the backup's last commit, so every claim after this one is undone.
+        // This commit is no earlier than the backup's last commit, so the restore undoes every claim after it.
         let last_commit = store.commit(&[Op::touch(crate::schema::layout::queues())]).await.unwrap().number;
         store.close().await;
         self.carry_on(delay).await;
@@ -141,15 +141,16 @@ impl Chaos {
         self.stage.record(self.stage.now(), EVERYONE, What::Restored { last_commit });
         self.cluster.leader().await;
         // ZooKeeper turns away a client that has seen more than it has, until that client gives its session up.
-        let until = self.stage.now() + 2 * self.terms.session_timeout;
+        let until = self.stage.now() + 2 * self.setup.session_timeout;
         self.stage.record(since, EVERYONE, What::Disturbed { until });
     }
+
     async fn start(server: Server, options: &str) -> Self {
         let mut cluster = Cluster::new(server, 3);
         let partition = Partition::prepare(&mut cluster).await;
         let cluster = cluster.start(&[]).await;
         let Config { session_timeout, orphan_grace: grace, .. } = Config::parse(&cluster.url(options)).unwrap();
-        let terms = Terms {
+        let setup = Setup {
             session_timeout,
             grace,
             tolerated: session_timeout / 2,
@@ -168,7 +169,7 @@ impl Chaos {
             pauses: false,
             waits: false,
             expiries: false,
-            max_crashes: terms.max_crashes,
+            max_crashes: setup.max_crashes,
             extras: false,
             max_running: None,
             per_second: None,
@@ -177,17 +178,17 @@ impl Chaos {
         stage.cast(Role::Founder, &cluster.url(options)).finish().await;
 
         let (mut players, mut proxies) = (Vec::new(), Vec::new());
-        for (registration, role) in CAST.into_iter().enumerate() {
+        for (index, role) in CAST.into_iter().enumerate() {
             let mut hosts = cluster.hosts();
-            hosts.rotate_left(registration % 3);
-            hosts.truncate(if registration == 0 { 1 } else { 3 });
+            hosts.rotate_left(index % 3);
+            hosts.truncate(if index == 0 { 1 } else { 3 });
             let own = futures::future::join_all(hosts.into_iter().map(Proxy::to)).await;
             let via: Vec<&str> = own.iter().map(|proxy| proxy.address.as_str()).collect();
             players.push(stage.cast(role, &cluster.url(options).replace(&cluster.hosts().join(","), &via.join(","))));
             proxies.push(own);
         }
         stage.record(stage.now(), EVERYONE, What::Calm);
-        Self { players, proxies, stage, terms, partition, cluster }
+        Self { players, proxies, stage, setup, partition, cluster }
     }
 
     /// Waits, and meanwhile restarts the players that end.
@@ -214,26 +215,19 @@ impl Chaos {
                 self.stage.record(since, self.players[worker].process, What::Frozen { until: self.stage.now() });
             }
             Fault::DropReplies | Fault::GoSilent => {
-                // A worker and a publisher.
-                let (registrations, mode) =
-                    ([worker, 4], if fault == Fault::GoSilent { Mode::Silent } else { Mode::Deaf });
-                registrations
-                    .iter()
-                    .flat_map(|&registration| &self.proxies[registration])
-                    .for_each(|proxy| proxy.set(mode));
+                // The fault hits one worker and one publisher.
+                let (victims, mode) = ([worker, 4], if fault == Fault::GoSilent { Mode::Silent } else { Mode::Deaf });
+                victims.iter().flat_map(|&index| &self.proxies[index]).for_each(|proxy| proxy.set(mode));
                 self.carry_on(lasts).await;
-                registrations
-                    .iter()
-                    .flat_map(|&registration| &self.proxies[registration])
-                    .for_each(|proxy| proxy.set(Mode::Open));
+                victims.iter().flat_map(|&index| &self.proxies[index]).for_each(|proxy| proxy.set(Mode::Open));
                 self.stage.record(since, self.players[worker].process, What::Disturbed { until: self.stage.now() });
             }
             _ => {
                 self.break_cluster(fault, member, lasts).await;
                 self.cluster.leader().await;
-                // Clients take a moment to find their way back.
+                // Clients take a moment to reconnect.
                 self.carry_on(seconds(1)).await;
-                // Whoever knows of another member must ride out the loss of a follower.
+                // A client that knows of another member must not be disturbed by the loss of a follower.
                 let disturbed = match fault {
                     Fault::KillFollower | Fault::FreezeFollower if self.cluster.leader().await == leader => {
                         (member == 0).then_some(self.players[0].process)
@@ -278,10 +272,10 @@ impl Chaos {
     async fn finish(&mut self, options: &str) {
         let url = self.cluster.url(options);
         futures::future::join_all(self.players.drain(3..).map(Player::stop)).await;
-        let not_before = self.terms.session_timeout + self.terms.grace + seconds(3);
+        let not_before = self.setup.session_timeout + self.setup.grace + seconds(3);
         self.stage.cast(Role::Inspector { not_before }, &url).finish().await;
         futures::future::join_all(self.players.drain(..).map(Player::stop)).await;
-        // A new consumer comes by all that others have left.
+        // A new consumer cleans up all that the other processes have left.
         let (last, store) =
             (self.stage.cast(WORKER, &url), crate::store::open(&Config::parse(&url).unwrap()).await.unwrap());
         sleep(seconds(3)).await;

@@ -1,4 +1,4 @@
-//! A cluster that one test starts with `scripts/dev-cluster`, and that ends with it.
+//! A cluster that one test starts with `scripts/dev-cluster`, and that is stopped when the test ends.
 
 use std::process::Command;
 use std::sync::atomic::AtomicU16;
@@ -16,15 +16,17 @@ use crate::config::Server;
 use crate::suite::common::eventually;
 
 const PORTS: u16 = 60;
-/// A test that runs in a child process is given its ports, or it could pick the same ones as its parent or a sibling.
+/// The variable that gives a test in a child process its first port. Otherwise the child could pick the same ports as its
+/// parent or a sibling.
 pub const HANDED_DOWN: &str = "COORDQ_TEST_FIRST_PORT";
 
-/// The first of [`PORTS`] that no other test of this process has.
+/// Finds a range of [`PORTS`] free ports that no other test of this process has, and returns the first.
 pub fn free_ports() -> u16 {
     static NEXT: AtomicU16 = AtomicU16::new(0);
     let is_free =
         |&first: &u16| (first..first + PORTS).all(|port| std::net::TcpListener::bind(("127.0.0.1", port)).is_ok());
-    // Below the ports that the system hands out, and from a place that another run is unlikely to be at.
+    // The range lies below the system's ephemeral ports. The search starts at an offset that another run is unlikely to
+    // use.
     let next = || 10_000 + (NEXT.fetch_add(1, Relaxed) + (std::process::id() % 10) as u16 * 18) % 180 * PORTS;
     std::iter::repeat_with(next).take(180).find(is_free).expect("no ports are free")
 }
@@ -32,14 +34,14 @@ pub fn free_ports() -> u16 {
 pub struct Cluster {
     pub server: Server,
     pub members: usize,
-    /// The first of [`PORTS`] that are its own. Member `i`, from 0, serves clients on the one `i + 1` after it.
+    /// The first of the cluster's [`PORTS`] ports. Member `i`, counted from 0, serves clients on `port + i + 1`.
     pub port: u16,
     pub dir: TempDir,
     pub env: Vec<(&'static str, String)>,
 }
 
 impl Cluster {
-    /// Not yet started.
+    /// Prepares a cluster, without starting it.
     pub fn new(server: Server, members: usize) -> Self {
         let port = std::env::var(HANDED_DOWN).map_or_else(|_| free_ports(), |port| port.parse().unwrap());
         Self { server, members, port, dir: TempDir::new().unwrap(), env: Vec::new() }
@@ -142,7 +144,7 @@ impl Cluster {
         reply.lines().find_map(|line| Some(line.strip_prefix(name)?.trim().to_owned()))
     }
 
-    /// Waits until every member answers through the leader, and returns that.
+    /// Waits until every member answers through the leader, and returns the leader's index.
     pub async fn leader(&self) -> usize {
         let mut leader = None;
         eventually("the cluster is whole", async || {

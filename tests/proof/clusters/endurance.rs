@@ -1,4 +1,4 @@
-//! What grows over a long time.
+//! Checks that nodes, watches and memory do not grow over a long run.
 
 use super::cluster::Cluster;
 use crate::config::Server;
@@ -24,7 +24,7 @@ async fn long_five_million_messages_leave_everything_flat(server: Server) {
     let queue = connect().await;
     queue.configure(|settings| settings.min_backoff = std::time::Duration::from_millis(1)).await.unwrap();
     for _ in 0..2 {
-        // Some are retried, so that more than the ready log is in use.
+        // Some messages are retried, so that logs other than the ready log are used.
         let handler = |job: Job<Raw>| async move {
             if fastrand::u8(..) == 0 && job.attempt() == 1 { Err("again".into()) } else { Ok(()) }
         };
@@ -51,7 +51,7 @@ async fn long_five_million_messages_leave_everything_flat(server: Server) {
             tokio::time::sleep(std::time::Duration::from_secs(2)).await;
             let watches = total(["zk_watch_count", "etcd_debugging_mvcc_watcher_total "]).await;
             let nodes = crate::suite::site::tree(&*queue.client.engine.ctx.store).await;
-            // Shards are made on first use, and there are only so many.
+            // Shards are left out of the count. They are created on first use, and their number is fixed.
             let nodes = nodes.iter().filter(|path| !crate::schema::layout::is_shard(path)).count() as u64;
             let all = total(["zk_znode_count", "etcd_debugging_mvcc_keys_total "]).await / 3;
             samples.push([nodes, watches, resident_kib()]);

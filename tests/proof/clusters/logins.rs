@@ -14,7 +14,7 @@ use crate::{Client, ErrorKind, Queue, Raw, Result};
 const PASSWORD: &str = "p@ss/wörd:1";
 
 fn url(cluster: &Cluster, login: &str, options: &str) -> String {
-    // Each of these fails in time only if it is not taken for an outage.
+    // With timeouts this long, a refused login fails in time only if the client does not mistake it for an outage.
     cluster.url(&format!("connect_timeout=1h&request_timeout=1h&{options}")).replace("://", &format!("://{login}"))
 }
 
@@ -22,7 +22,7 @@ async fn queue_of(cluster: &Cluster, user: &str, options: &str) -> Queue<Raw> {
     Client::connect(url(cluster, "", options)).login(user, PASSWORD).await.unwrap().raw_queue("q").unwrap()
 }
 
-/// Connecting and then publishing fails so.
+/// Asserts that connecting and publishing fails with an error of that kind, which mentions `cause` and not the password.
 pub async fn is_refused(url: &str, kind: ErrorKind, cause: &str) {
     let publish = async { Client::connect(url).await?.raw_queue("q")?.publish("refused").await };
     let outcome: Result<_> = soon(publish).await;
@@ -31,7 +31,7 @@ pub async fn is_refused(url: &str, kind: ErrorKind, cause: &str) {
     assert!(!error.to_string().contains("hunter2"), "{error}");
 }
 
-/// Reaches every kind of request, with transactions as large as they get.
+/// Makes every kind of request, including transactions of the largest size.
 pub async fn does_everything(queue: &Queue<Raw>) {
     let mut subscription = queue.subscribe().await.unwrap();
     queue.publish([0; 2000]).title("title").delay(Duration::from_millis(10)).await.unwrap();

@@ -1,4 +1,4 @@
-//! The docs' URLs, and their commands for etcd.
+//! Checks that the URLs and the etcd commands in the docs work.
 
 use super::cluster::Cluster;
 use crate::config::{Config, Server};

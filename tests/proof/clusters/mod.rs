@@ -1,4 +1,5 @@
-//! Tests on clusters of their own, which they break, fill or lock. Those called `long` run only when named.
+//! Tests that start their own clusters, which they break, fill or lock. Tests whose names begin with `long_` run only when
+//! asked for by name.
 
 /// Makes each `async fn(Server)` into a test on each server.
 macro_rules! on_own_clusters {

@@ -1,4 +1,4 @@
-//! One name that has several addresses.
+//! Failover between the addresses of one host name.
 
 use futures::FutureExt;
 use tokio::net::TcpListener;
@@ -20,7 +20,7 @@ pub const NAME: &str = "members.test";
 const OTHER_NAME: &str = "strangers.test";
 const ADDRESSES: [&str; 2] = ["127.0.0.2", "127.0.0.3"];
 
-/// Runs the calling test again in a process that has a hosts file of its own. `false` if this is that process.
+/// Runs the calling test again in a child process that has its own hosts file. Returns `false` in that child process.
 async fn has_run_with_the_names() -> bool {
     if std::env::var_os("NSS_WRAPPER_HOSTS").is_some() {
         return false;
@@ -37,8 +37,8 @@ async fn has_run_with_the_names() -> bool {
     true
 }
 
-/// One of the name's addresses, which leads to the server. Whatever its mode, it accepts connections, as a member that
-/// is out of quorum does.
+/// A relay to the server from one of the name's addresses. It accepts connections in every mode, as a member that is out of
+/// quorum does.
 struct Door {
     mode: watch::Sender<Mode>,
     _relay: AbortOnDropHandle<()>,

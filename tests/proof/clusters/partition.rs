@@ -1,4 +1,4 @@
-//! Relays between the members of a cluster, by which one can be cut off from the others while its clients stay.
+//! Relays between the members of a cluster, which can cut one member off from the others while its clients stay connected.
 
 use std::path::PathBuf;
 
@@ -18,7 +18,7 @@ pub struct Partition {
 }
 
 impl Partition {
-    /// Before the cluster is started.
+    /// Starts the relays. This must be called before the cluster is started.
     pub async fn prepare(cluster: &mut Cluster) -> Self {
         cluster.env.push(("COORDQ_PEER_RELAY", RELAY_OFFSET.to_string()));
         let members = 0..cluster.members;
@@ -43,7 +43,8 @@ impl Partition {
     }
 }
 
-/// Which of the processes has the socket on that local port. All members connect from the same address.
+/// The index of the member whose process has a socket on that local port. The source address cannot tell members apart,
+/// since they all connect from the same one.
 fn owner_of(port: u16, pid_files: &[PathBuf]) -> Option<usize> {
     let tables = ["tcp", "tcp6"].map(|table| std::fs::read_to_string(format!("/proc/net/{table}")).unwrap_or_default());
     let rows = tables.iter().flat_map(|table| table.lines()).map(|row| row.split_whitespace().collect::<Vec<_>>());

@@ -1,4 +1,4 @@
-//! Workers behind a ZooKeeper member that has lost the others.
+//! Workers that are connected to a ZooKeeper member which is cut off from the other members.
 
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -11,7 +11,7 @@ use crate::suite::common::soon;
 use crate::suite::site::{next, seconds};
 use crate::{Client, Job, Queue, Raw};
 
-/// Says when the handler that holds it has been stopped.
+/// A guard that reports when the handler which holds it has been stopped.
 struct Running(mpsc::UnboundedSender<&'static str>);
 
 impl Drop for Running {
@@ -91,5 +91,5 @@ async fn only_a_client_that_holds_a_claim_writes_to_prove_that_it_lives() {
     let delivery = next(&mut subscription).await;
     assert!(writes_for_a_while().await && writes_for_a_while().await);
     delivery.ack().await.unwrap();
-    crate::suite::common::eventually("it has gone quiet", async || !writes_for_a_while().await).await;
+    crate::suite::common::eventually("the client has stopped writing", async || !writes_for_a_while().await).await;
 }

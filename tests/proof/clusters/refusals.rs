@@ -13,7 +13,7 @@ async fn only_member(url: &str) -> Result<MemberInfo> {
     Client::connect(url).members().await.unwrap().remove(0).1
 }
 
-/// A leader and a follower, which refuse in different ways.
+/// Starts ZooKeeper with local sessions. It has a leader and a follower, because the two refuse in different ways.
 async fn with_local_sessions(may_upgrade: bool) -> Cluster {
     let options = ["localSessionsEnabled=true".into(), format!("localSessionsUpgradingEnabled={may_upgrade}")];
     Cluster::new(Server::ZooKeeper, 2).start(&options).await

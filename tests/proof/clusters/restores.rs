@@ -7,7 +7,7 @@ use crate::suite::reporting::Warnings;
 use crate::suite::site::{counts, drain, next, publish_numbers, text};
 use crate::{Client, ErrorKind};
 
-/// `back_up` and `restore` are done to the cluster.
+/// Backs the cluster up and restores it under running clients, and checks that the clients recover.
 async fn ride_out(server: Server, back_up: impl AsyncFn(&Cluster), restore: impl AsyncFn(&Cluster)) {
     let (warnings, _listening) = Warnings::listen();
     let cluster = Cluster::new(server, 1).start(&[]).await;
@@ -22,7 +22,7 @@ async fn ride_out(server: Server, back_up: impl AsyncFn(&Cluster), restore: impl
     back_up(&cluster).await;
 
     before.ack().await.unwrap();
-    // Enough to move every reader on to later buckets.
+    // These are enough messages to move every reader on to later buckets.
     publish_numbers(&publisher, 0..2500).await;
     publisher.publish("lost").kind("usual").await.unwrap();
     let undone = next(&mut subscription).await;

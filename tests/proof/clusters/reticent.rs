@@ -1,4 +1,5 @@
-//! A front for an etcd member that keeps figures from its clients, as a proxy or some versions of etcd do.
+//! A proxy for an etcd member that withholds its metrics or its status from clients, as some proxies and some versions of
+//! etcd do.
 
 use std::convert::Infallible;
 use std::task::{Context, Poll};
@@ -14,6 +15,7 @@ use tonic::codegen::http::{Request, Response};
 use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint, Server};
 
+/// Which sources of figures the proxy lets through.
 #[derive(Clone, Copy, Debug)]
 pub struct Tells {
     pub metrics: bool,
@@ -52,6 +54,7 @@ async fn carry(mut client: TcpStream, pages: Option<String>, grpc: String) -> st
     copy_bidirectional(&mut client, &mut server).await.map(drop)
 }
 
+/// A gRPC service that refuses `Status` requests, and forwards all others to the member.
 #[derive(Clone)]
 struct NoStatus(Channel);
 

@@ -1,4 +1,4 @@
-//! An etcd with a small quota, and no compaction of its own.
+//! Running out of space on an etcd that has a small quota, and does not compact by itself.
 
 use std::collections::HashSet;
 use std::sync::{Arc, Mutex};
@@ -39,7 +39,7 @@ pub async fn is_alarmed(cluster: &Cluster) -> bool {
     !cluster.etcd(0).await.status().await.unwrap().errors().is_empty()
 }
 
-/// As another user of the cluster, until so many bytes are in use or the store refuses.
+/// Writes as another user of the cluster, until `bytes` are in use or the store refuses.
 pub async fn fill(cluster: &Cluster, bytes: usize) {
     let mut etcd = cluster.etcd(0).await;
     loop {
@@ -52,11 +52,12 @@ pub async fn fill(cluster: &Cluster, bytes: usize) {
         if missing == 0 {
             return;
         }
-        // Its figure is as of the last commit to its file.
+        // etcd's figure is as of the last commit to its file.
         tokio::time::sleep(seconds(1) / 4).await;
     }
 }
 
+/// Asserts that `outcome` is an error of that kind, which mentions `cause`.
 pub fn says(outcome: Result<impl std::fmt::Debug>, kind: ErrorKind, cause: &str) {
     let error = outcome.unwrap_err();
     assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");
@@ -79,7 +80,7 @@ async fn publishing_stops_short_of_the_alarm_and_resumes_after_a_compaction() {
         assert!(!is_alarmed(&cluster).await);
 
         let waiting = tokio::spawn(queue.publish("patient").wait_for_room(seconds(60)).into_future());
-        eventually("it has drained, or is held up", async || {
+        eventually("the queue has drained, or the store is too full to go on", async || {
             let Some(space) = queue.client.engine.ctx.store.space(crate::store::Freshness::Monotonic).await.unwrap()
             else {
                 return false;
@@ -97,11 +98,11 @@ async fn publishing_stops_short_of_the_alarm_and_resumes_after_a_compaction() {
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 #[ignore = "starts etcd: run scripts/test"]
 async fn near_the_quota_nothing_is_claimed_and_what_runs_is_settled() {
-    // Half of the real quota, so that filling it too far raises no alarm.
+    // The URL states half of the real quota, so that overfilling raises no alarm.
     let (cluster, queue) = small_etcd("quota=8MiB").await;
     assert!(queue.publish_all(["running", "ready"]).await.iter().all(Result::is_ok));
     let running = queue.poll().await.unwrap().unwrap();
-    // Well over, since etcd's figure includes pages that it is about to free.
+    // Fills well over the limit, since etcd's figure includes pages that it is about to free.
     fill(&cluster, QUOTA * 6 / 10).await;
     tokio::time::sleep(seconds(1)).await;
     says(queue.poll().await, ErrorKind::StoreFull, "over 90%");
@@ -121,7 +122,7 @@ async fn with_compact_it_runs_through_many_times_the_quota() {
     let (handled, _worker) = work(&queue);
     for round in 1..=60 {
         queue.publish_all(vec![[0; 2000]; 400]).await.into_iter().for_each(|outcome| _ = outcome.unwrap());
-        eventually("it keeps up", async || handled.locked().len() >= (round - 1) * 400).await;
+        eventually("the worker keeps up", async || handled.locked().len() >= (round - 1) * 400).await;
     }
     assert!(!is_alarmed(&cluster).await);
 }
@@ -135,7 +136,7 @@ async fn history_is_compacted_by_age_only_when_asked_for() {
     let mut is_kept = async || etcd.get("any", Some(etcd_client::GetOptions::new().with_revision(1))).await.is_ok();
     assert!(is_kept().await);
     let _compacting = Client::connect(cluster.url("compact=1s")).await.unwrap();
-    eventually("it is compacted", async || !is_kept().await).await;
+    eventually("the history is compacted", async || !is_kept().await).await;
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]

@@ -15,19 +15,20 @@ pub const TLS_PORT: usize = 5;
 
 /// Makes `NAME.pem` and `NAME.key` in `dir`: a CA, or a certificate for loopback that `issuer` signs.
 fn certify(dir: &Path, name: &str, issuer: Option<&str>) {
-    let mut line = format!(
+    let mut arguments = format!(
         "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -subj /CN={name} -out {name}.pem -keyout {name}.key"
     );
     if let Some(issuer) = issuer {
-        line += &format!(
+        arguments += &format!(
             " -CA {issuer}.pem -CAkey {issuer}.key -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1,DNS:{NAME}"
         );
     }
-    let output = Command::new("openssl").args(line.split(' ')).current_dir(dir).output().unwrap();
+    let output = Command::new("openssl").args(arguments.split(' ')).current_dir(dir).output().unwrap();
     assert!(output.status.success(), "{output:?}");
 }
 
-/// The cluster, and the URL of its TLS port with some options, in which `~` is where the certificates are.
+/// Starts a cluster with TLS. Also returns a function that makes the URL of the TLS port from some options, in which `~`
+/// stands for the directory of the certificates.
 pub async fn start(server: Server, is_mutual: bool) -> (Cluster, impl Fn(&str) -> String) {
     let cluster = Cluster::new(server, 1);
     let (dir, plain, secure) = (cluster.dir.path().to_owned(), cluster.address(1), cluster.address(TLS_PORT));

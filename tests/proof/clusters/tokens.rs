@@ -1,4 +1,4 @@
-//! A worker in the middle of a job, through all that makes etcd refuse its token.
+//! A running job survives every change that makes etcd refuse the worker's token.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
@@ -17,7 +17,7 @@ use crate::suite::common::{eventually, soon};
 use crate::suite::site::{counts, seconds};
 use crate::{Client, Job, Queue, Raw, Result, WorkLog};
 
-/// Users `root` and `app`, both with the password `secret`. Authentication is still off.
+/// Starts etcd with the users `root` and `app`, both with the password `secret`. Authentication is still off.
 pub async fn etcd_with_users(cluster: Cluster, flag: String) -> Cluster {
     let cluster = cluster.start(&[flag, "--bcrypt-cost=4".into()]).await;
     let mut etcd = cluster.etcd(0).await;
@@ -38,7 +38,7 @@ async fn etcd_with_jwts(lifetime: &str) -> Cluster {
     etcd_with_users(cluster, flag).await
 }
 
-/// With a new token, since each change that root makes ends its last.
+/// Logs in as `root` afresh, since each change that root makes invalidates root's previous token.
 async fn as_root(cluster: &Cluster) -> etcd_client::Client {
     let login = ConnectOptions::new().with_user("root", "secret");
     etcd_client::Client::connect(cluster.hosts(), Some(login)).await.unwrap()
@@ -56,7 +56,7 @@ impl Working {
     async fn on(cluster: &Cluster) -> Self {
         let file = cluster.dir.path().join("password");
         std::fs::write(&file, "secret").unwrap();
-        // Renewals are frequent, and the grace is for a busy machine.
+        // The short session timeout makes renewals frequent, and the long grace allows for a busy machine.
         let options = format!("session_timeout=4s&orphan_grace=60s&password_file={}", file.display());
         let client = Client::connect(cluster.url(&options).replace("://", "://app@")).await.unwrap();
         let (queue, started, may_end) =
@@ -81,7 +81,7 @@ impl Working {
         eventually(what, async || self.started.load(SeqCst) > earlier).await;
         change.await;
         let changed = Instant::now();
-        // Nothing else is asked of the store first, so it is the renewal of the lease that meets the refusal.
+        // No other request is made first, so the lease's renewal is the request whose token is refused.
         let is_renewed = |session: &Session| session.alive_until > Some(changed + session.timeout);
         soon(session.wait_for(is_renewed)).await.unwrap();
         self.may_end.add_permits(1);
@@ -110,7 +110,7 @@ async fn a_job_outlasts_each_change(cluster: Cluster) {
     };
     let watching = async {
         loop {
-            // A busy machine may cost the client its connection, which callers ride out. A refusal would end them.
+            // A busy machine may cost the client its connection, which callers retry. A refusal would stop them.
             if let Err(error) = store.watch(Target::Node(layout::queues())).await {
                 assert!(error.is_transient(), "{error:?}");
                 sleep(seconds(1) / 20).await;

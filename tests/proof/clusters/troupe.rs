@@ -1,4 +1,5 @@
-//! Actors as real processes. Each is the test program again, running the same test with a part to play.
+//! Actors as real processes. Each process runs the test program again on the same test, with an environment variable that
+//! gives it a role to play.
 
 use std::io::{Read, Write};
 use std::path::PathBuf;
@@ -17,6 +18,7 @@ use crate::{Client, ErrorKind};
 
 const PART: &str = "COORDQ_TEST_PART";
 
+/// What all the processes of a run share.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Stage {
     pub script: Script,
@@ -25,6 +27,7 @@ pub struct Stage {
     pub journal: PathBuf,
 }
 
+/// What a child process is told to do.
 #[derive(Serialize, Deserialize)]
 struct Part {
     stage: Stage,
@@ -33,6 +36,7 @@ struct Part {
     url: String,
 }
 
+/// A child process that runs one actor.
 pub struct Player {
     pub process: Process,
     pub role: Role,
@@ -45,7 +49,7 @@ impl Stage {
         self.start.elapsed().unwrap_or_default()
     }
 
-    /// With one write, so that a kill leaves whole lines.
+    /// Appends an event to the journal with a single write, so that a kill leaves only whole lines.
     pub fn record(&self, at: Duration, process: Process, what: What) {
         let line = serde_json::to_string(&Event { at, process, what }).unwrap() + "\n";
         let mut journal = std::fs::File::options().create(true).append(true).open(&self.journal).unwrap();
@@ -59,7 +63,8 @@ impl Stage {
         events
     }
 
-    /// Only on the test's own thread, which bears its name.
+    /// Starts a player. This must be called on the test's own thread, because the thread's name is the name of the test to
+    /// run.
     pub fn cast(&self, role: Role, url: &str) -> Player {
         static PROCESSES: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(1);
         let process = PROCESSES.fetch_add(1, std::sync::atomic::Ordering::Relaxed);
@@ -83,7 +88,7 @@ impl Player {
         stage.record(stage.now(), self.process, What::Killed);
     }
 
-    /// Starts it again if it has ended.
+    /// Starts the player again if it has ended.
     pub fn revive(&mut self, stage: &Stage) {
         if let Some(status) = self.child.try_wait().unwrap() {
             assert!(status.code().is_none_or(|code| code == 0), "a {:?} failed", self.role);
@@ -102,7 +107,7 @@ impl Player {
     }
 }
 
-/// If this process was started as a player, plays until its stdin closes, and says so.
+/// If this process was started as a player, plays the role until stdin closes, and returns `true`.
 pub async fn plays_a_part() -> bool {
     let Ok(part) = std::env::var(PART) else { return false };
     let Part { stage, process, role, url } = serde_json::from_str(&part).unwrap();

@@ -1,4 +1,5 @@
-//! A simulated client's end of its connection: a [`Store`] that leaves each request for the world to deal with.
+//! A simulated client's side of its connection: a [`Store`] that puts each request in an outbox, from which the world
+//! delivers it.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

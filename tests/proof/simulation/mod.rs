@@ -17,7 +17,8 @@ use super::checker::Checker;
 use crate::base::MutexExt;
 
 const DEFAULT_SEEDS: Range<u64> = 0..300;
-/// Any change deals the seeds anew, so the default goes on up to here until each rare branch is reached.
+/// The end of the search for rare branches. Any change to the code changes what each seed does, so a default run goes on
+/// past [`DEFAULT_SEEDS`] until every rare branch is reached.
 const LAST_RESORT: u64 = 3000;
 const MOST_FAILURES: usize = 10;
 
@@ -29,14 +30,14 @@ fn seeds() -> Range<u64> {
 }
 
 fn breaches(seed: u64, shows_history: bool) -> Vec<String> {
-    let Ok((events, terms)) = catch_unwind(|| simulate(seed, shows_history)) else {
+    let Ok((events, setup)) = catch_unwind(|| simulate(seed, shows_history)) else {
         return vec!["a task panicked".into()];
     };
     if shows_history {
         println!("{:?}", plan::Plan::draw(&mut fastrand::Rng::with_seed(seed)));
         events.iter().for_each(|event| println!("{:>10.3?} {:>6} {:?}", event.at, event.process, event.what));
     }
-    Checker::new(&events, terms).breaches()
+    Checker::new(&events, setup).breaches()
 }
 
 #[test]
@@ -62,7 +63,7 @@ fn every_seed_keeps_every_promise() {
 
     let (failures, reached) = (failures.locked(), reached.locked());
     assert!(failures.is_empty(), "to see a history, run scripts/simulate with one of {failures:?}");
-    println!("Of {count} seeds or more, so many reached each rare branch:");
+    println!("How many of {count} or more seeds reached each rare branch:");
     for &branch in branches::RARE {
         let seeds = reached.get(branch).copied().unwrap_or(0);
         println!("{seeds:>8} {branch}");

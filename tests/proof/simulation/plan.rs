@@ -1,17 +1,19 @@
-//! What a seed decides before its run. Each leaves out some kinds of fault, so that the others get room to combine.
+//! The plan that a seed draws before its run. Each plan leaves out some kinds of fault, so that the others combine more
+//! often.
 
 use std::time::Duration;
 
 use fastrand::Rng;
 
 use crate::proof::actors::{Role, Script};
-use crate::proof::checker::Terms;
+use crate::proof::checker::Setup;
 
 #[derive(Debug)]
 pub struct Plan {
+    /// The role of each process that runs during the storm, which is the phase in which faults are injected.
     pub cast: Vec<Role>,
     pub script: Script,
-    pub terms: Terms,
+    pub setup: Setup,
     pub habits: Habits,
     pub request_timeout: Duration,
     pub bucket_size: u64,
@@ -22,23 +24,25 @@ pub struct Plan {
     /// The longest that a request or a reply ordinarily takes.
     pub latency_ms: u64,
     pub storm_ms: u64,
-    /// What may befall a request, and one in how many.
+    /// The mishaps that a request may suffer. One request in `mishap_odds` suffers one.
     pub mishaps: Vec<Mishap>,
     pub mishap_odds: u32,
-    /// What may strike at any time, or at a write, and about how often.
+    /// The faults that may strike, at any time or at a write. They come about `fault_gap_ms` apart.
     pub faults: Vec<Fault>,
     pub fault_gap_ms: u64,
 }
 
-/// Where the servers differ.
+/// The behaviour of the simulated store, in the respects in which ZooKeeper and etcd differ.
 #[derive(Clone, Copy, Debug)]
 pub struct Habits {
-    /// Steps that another guards go unchecked, watches name what was added, and no version is known beforehand.
+    /// As on etcd, steps that another step guards are not checked, watches name the added children, and versions cannot be
+    /// predicted.
     pub is_like_etcd: bool,
     pub max_conditions: usize,
     pub budget: Option<u64>,
 }
 
+/// What can go wrong with one request, reply or watch event.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Mishap {
     Delayed,
@@ -50,11 +54,12 @@ pub enum Mishap {
     WatchDropped,
 }
 
+/// What can go wrong with a process or with the store.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
     Kill,
     Freeze,
-    /// Cut off, for long enough to lose its session or its claims, or neither.
+    /// The process is disconnected. That may last long enough for it to lose its session, its claims, or neither.
     Cut,
     Outage,
     StaleReads,
@@ -109,8 +114,8 @@ impl Plan {
                 max_running,
                 per_second,
             },
-            // Less the time between proofs of life, the margin, and what it takes to return.
-            terms: Terms {
+            // `tolerated` leaves out the time between proofs of life, the safe period's margin, and the time to reconnect.
+            setup: Setup {
                 session_timeout,
                 grace,
                 tolerated: (session_timeout + grace) - ms(1300),

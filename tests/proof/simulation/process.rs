@@ -29,15 +29,16 @@ pub struct Process {
     pub stop: CancellationToken,
     pub clock: Arc<Clock>,
     pub frozen_until_ms: u64,
-    /// How far its runtime's clock has got.
+    /// The world time up to which the process's runtime has run.
     ran_until_ms: u64,
     is_dead: Arc<AtomicBool>,
     main: JoinHandle<()>,
     runtime: Runtime,
 }
 
+/// A process's wall clock, which can be set wrong, and its source of randomness.
 pub struct Clock {
-    /// The instant of its birth on its own clock, and the world's time then.
+    /// When the process started, by its runtime's clock and in the world's time.
     born: (Instant, u64),
     pub error_ms: AtomicI64,
     dice: Mutex<Rng>,
@@ -64,6 +65,7 @@ impl Env for Clock {
     }
 }
 
+/// What a process is started with.
 pub struct Birth<'a> {
     pub id: history::Process,
     pub role: Role,
@@ -89,8 +91,8 @@ impl Process {
         let born = (Instant::now(), now_ms);
         let clock = Arc::new(Clock { born, error_ms: AtomicI64::new(0), dice: Mutex::new(dice.fork()) });
         let config = Config {
-            session_timeout: plan.terms.session_timeout,
-            orphan_grace: plan.terms.grace,
+            session_timeout: plan.setup.session_timeout,
+            orphan_grace: plan.setup.grace,
             request_timeout: plan.request_timeout,
             ..Config::parse("memory://").unwrap()
         };
@@ -126,7 +128,8 @@ impl Process {
         Self { id, role, stop, clock, frozen_until_ms: 0, ran_until_ms: now_ms, is_dead, main, runtime }
     }
 
-    /// Runs it from one time to another. One that was frozen finds the clock moved on before any timer has fired.
+    /// Runs the process from one world time to another. A process that was frozen finds that its clock has jumped ahead
+    /// before any of its timers has fired.
     pub fn run(&mut self, from_ms: u64, to_ms: u64) {
         if self.frozen_until_ms > from_ms {
             return;
@@ -146,7 +149,8 @@ impl Process {
     }
 }
 
-/// Its tasks are dropped after this. Nothing that they then record or send is heard.
+/// The process's tasks are dropped after this runs. Whatever they then record or send is ignored, as it would be after a
+/// kill.
 impl Drop for Process {
     fn drop(&mut self) {
         self.is_dead.store(true, Relaxed);

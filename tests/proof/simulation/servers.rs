@@ -1,4 +1,4 @@
-//! The simulated cluster: a memory store as the leader, and others that follow it at a distance.
+//! The simulated cluster: one memory store is the leader, and others are followers that may lag behind it.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -22,9 +22,9 @@ pub struct Leader {
     pub last_commit: u64,
     /// How many nodes each message has.
     places: BTreeMap<Uid, i32>,
-    /// When the claims under a rate were made.
+    /// The time of each claim in a queue that has a `rate`.
     starts: Vec<u64>,
-    /// What the commits have shown, for the history.
+    /// The events that the commits have given rise to, which are not in the history yet.
     pub news: Vec<What>,
 }
 
@@ -37,10 +37,11 @@ pub struct Follower {
     pub fired: Vec<(oneshot::Sender<Vec<Child>>, Vec<Child>)>,
 }
 
+/// A watch that has not fired yet.
 struct Armed {
     trigger: oneshot::Receiver<()>,
     client: oneshot::Sender<Vec<Child>>,
-    /// If the event is to name what was added: the directory, and what it held.
+    /// If the event is to name the added children: the directory, and its children when the watch began.
     before: Option<(Path, Vec<Child>)>,
 }
 
@@ -60,7 +61,7 @@ impl Leader {
         self.log.len()
     }
 
-    /// The leader as it was after so many commits.
+    /// The leader as it was after `position` commits.
     pub fn as_of(&self, position: usize) -> Self {
         let mut earlier = Self::new();
         for (at_ms, ops, session) in &self.log[..position] {
@@ -79,7 +80,7 @@ impl Leader {
         Some(committed)
     }
 
-    /// As etcd takes them: a step that another is meant to guard cannot fail.
+    /// Rewrites `ops` to behave as on etcd, where a step that another step is meant to guard cannot fail.
     pub fn unguarded(&self, mut ops: Vec<Op>) -> Vec<Op> {
         ops.retain_mut(|op| match op {
             Op::DeleteOwned { path } => self.server.tree.read(path).is_some(),
@@ -111,10 +112,11 @@ impl Leader {
         paths.split_off(1)
     }
 
+    /// Reports a claim that exceeds its queue's `max_running` or `rate`.
     fn audit_claim(&mut self, ops: &[Op], now_ms: u64) {
         let taken: Vec<&Path> =
             ops.iter().filter(|op| matches!(op, Op::CreateRun { .. })).flat_map(Op::paths).collect();
-        // The gate is written alone to take back a claim that starts nothing.
+        // A write to the gate alone takes back a claim that started nothing.
         if matches!(ops, [Op::Update { path, .. }] if path.split().1 == "running") {
             self.starts.pop();
         }
@@ -126,7 +128,8 @@ impl Leader {
                 tree.list(&queue.locks()).iter().map(|dir| tree.list(&queue.locks().join(&dir.name)).len()).sum();
             let own = taken.iter().filter(|lock| lock.as_str().starts_with(queue.dir().as_str()));
             self.starts.extend(own.filter(|_| settings.rate.is_some()).map(|_| now_ms));
-            // A claim may be delayed until just before the next, but the one after that was planned later still.
+            // One claim may be delayed until just before the next. So the rate is checked between a claim and the second
+            // claim after it, which was planned after the first had committed.
             let is_too_fast =
                 |rate: crate::Rate| matches!(self.starts[..], [.., a, _, c] if (c - a + 3) * 1000 < rate.interval_us());
             if settings.max_running.is_some_and(|most| locks > most as usize) || settings.rate.is_some_and(is_too_fast)
@@ -136,6 +139,7 @@ impl Leader {
         }
     }
 
+    /// Records the messages and tags that a commit stores, and reports a message that is in two places or that comes back.
     fn audit(&mut self, ops: &[Op]) {
         let (mut changes, mut appended) = (BTreeMap::<Uid, i32>::new(), BTreeSet::new());
         let mut tags = BTreeMap::<String, usize>::new();

@@ -10,18 +10,19 @@ use super::world::World;
 use crate::base::MutexExt;
 use crate::message::{Tally, TallyRecord};
 use crate::proof::actors::Role;
-use crate::proof::checker::Terms;
+use crate::proof::checker::Setup;
 use crate::proof::history::{EVERYONE, Event, What};
 use crate::schema::codec;
 use crate::store::{Path, Space};
 use crate::suite::site::leftovers;
 
 const DAY_MS: i64 = 24 * 3600 * 1000;
-/// A little over the time after which every wait looks anyway.
+/// A little more than the fallback timer, after which a waiting client reads again even if no watch has fired.
 const LOOK_MS: u64 = 16_000;
 
-/// The history of a seed: a storm, then calm until all is finished, and then idleness.
-pub fn simulate(seed: u64, is_verbose: bool) -> (Vec<Event>, Terms) {
+/// Runs one seed, and returns its history. A run has three phases: a storm of faults, a calm in which all messages finish,
+/// and an idle period.
+pub fn simulate(seed: u64, is_verbose: bool) -> (Vec<Event>, Setup) {
     let mut dice = Rng::with_seed(seed);
     let mut world = World::new(Plan::draw(&mut dice), dice, is_verbose);
     world.run_to_its_end(Role::Founder);
@@ -29,7 +30,7 @@ pub fn simulate(seed: u64, is_verbose: bool) -> (Vec<Event>, Terms) {
     world.calm();
     world.idle();
 
-    // Whoever appends next closes a bucket, and each writer can have a transaction on its way by then.
+    // A full bucket is closed only by the next append, and by then each writer can have a transaction in flight.
     let allowed = 4 * (world.plan.bucket_size as usize + world.plan.cast.len() * world.plan.script.burst) + 16;
     world.record(EVERYONE, What::LongestListing { names: world.longest_listing, allowed });
     let tree = world.leader.paths();
@@ -43,7 +44,7 @@ pub fn simulate(seed: u64, is_verbose: bool) -> (Vec<Event>, Terms) {
     }
     let mut events = std::mem::take(&mut *world.journal.locked());
     events.sort_by_key(|event| event.at);
-    (events, world.plan.terms)
+    (events, world.plan.setup)
 }
 
 impl World {
@@ -69,28 +70,29 @@ impl World {
     }
 
     fn calm(&mut self) {
-        // The longest that anything from the storm goes on for.
+        // Waits for the longest time that a fault from the storm can last.
         self.run(6000, |_| false);
         *self.space.locked() = None;
-        for registration in &mut self.registrations {
-            registration.follower.lag_ms = 0;
-            registration.occupant.iter().for_each(|(process, _)| process.clock.error_ms.store(0, Relaxed));
+        for machine in &mut self.machines {
+            machine.follower.lag_ms = 0;
+            machine.occupant.iter().for_each(|(process, _)| process.clock.error_ms.store(0, Relaxed));
         }
         self.stop(|role| !matches!(role, Role::Worker { .. }));
-        if !self.plan.terms.is_orderly {
-            let registration = self.dice.usize(..self.registrations.len());
-            self.strike(Fault::Kill, registration);
+        if !self.plan.setup.is_orderly {
+            let machine = self.dice.usize(..self.machines.len());
+            self.strike(Fault::Kill, machine);
             self.start(Role::Worker { slots: 64 });
         }
         self.record(EVERYONE, What::Calm);
-        let Terms { session_timeout, grace, .. } = self.plan.terms;
+        let Setup { session_timeout, grace, .. } = self.plan.setup;
         self.run_to_its_end(Role::Inspector { not_before: session_timeout + grace + Duration::from_secs(3) });
     }
 
     fn idle(&mut self) {
-        // It comes by all that others left, at a time when every digest has lapsed.
-        let registration = self.start(Role::Worker { slots: 1 });
-        self.registrations[registration]
+        // This worker cleans up all that the other processes left. Its clock is two days ahead, so that every digest has
+        // lapsed.
+        let machine = self.start(Role::Worker { slots: 1 });
+        self.machines[machine]
             .occupant
             .iter()
             .for_each(|(process, _)| process.clock.error_ms.store(2 * DAY_MS, Relaxed));
@@ -121,27 +123,27 @@ impl World {
         let gap_ms = self.dice.u64(..2 * self.plan.fault_gap_ms);
         self.after(gap_ms, |world| {
             if let Some(&fault) = world.dice.choice(&world.plan.faults).filter(|_| world.is_stormy) {
-                let registration = world.dice.usize(..world.registrations.len());
-                world.strike(fault, registration);
+                let machine = world.dice.usize(..world.machines.len());
+                world.strike(fault, machine);
                 world.strike_now_and_then();
             }
         });
     }
 
-    /// Chance alone would seldom strike while a write is on its way.
-    pub fn tempt_fate(&mut self, registration: usize) {
+    /// Sometimes injects a fault while a write is in flight, which faults at random times would seldom do.
+    pub fn tempt_fate(&mut self, machine: usize) {
         if self.is_stormy
             && self.dice.u64(..self.plan.fault_gap_ms / 30) == 0
             && let Some(&fault) = self.dice.choice(&self.plan.faults)
         {
             let delay_ms = self.dice.u64(..=4 * self.plan.latency_ms);
-            self.after(delay_ms, move |world| world.strike(fault, registration));
+            self.after(delay_ms, move |world| world.strike(fault, machine));
         }
     }
 
-    fn strike(&mut self, fault: Fault, registration: usize) {
-        let Terms { session_timeout, grace, is_orderly, .. } = self.plan.terms;
-        let Some((process, connection)) = &mut self.registrations[registration].occupant else { return };
+    fn strike(&mut self, fault: Fault, machine: usize) {
+        let Setup { session_timeout, grace, is_orderly, .. } = self.plan.setup;
+        let Some((process, connection)) = &mut self.machines[machine].occupant else { return };
         let (id, is_spared) = (process.id, is_orderly && matches!(process.role, Role::Worker { .. }));
         let (session_ms, grace_ms) = (session_timeout.as_millis() as u64, grace.as_millis() as u64);
         let length_ms = match self.dice.u8(..4) {
@@ -156,7 +158,7 @@ impl World {
             Fault::Outage if is_orderly => {}
             Fault::Kill => {
                 self.record(id, What::Killed);
-                self.vacate(registration);
+                self.vacate(machine);
             }
             Fault::Freeze => {
                 process.frozen_until_ms = process.frozen_until_ms.max(until_ms);
@@ -175,10 +177,8 @@ impl World {
                 let longest_ms = [2000, DAY_MS][self.dice.usize(..2)];
                 process.clock.error_ms.store(self.dice.i64(-longest_ms..longest_ms), Relaxed);
             }
-            Fault::StaleReads => {
-                self.registrations[registration].follower.lag_ms = [30, 300, 3000][self.dice.usize(..3)]
-            }
-            Fault::SpuriousWatches => self.registrations[registration].follower.fire_all(),
+            Fault::StaleReads => self.machines[machine].follower.lag_ms = [30, 300, 3000][self.dice.usize(..3)],
+            Fault::SpuriousWatches => self.machines[machine].follower.fire_all(),
             Fault::FullStore => {
                 let used = [75, 95][self.dice.usize(..2)] << 20;
                 *self.space.locked() = Some(Space::known(used, 100 << 20));

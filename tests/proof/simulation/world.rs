@@ -1,6 +1,6 @@
-//! Time, and the network between the processes and the servers.
+//! The simulated world: time, and the network between the processes and the servers.
 //!
-//! All processes run for the same short stretch, one after another, and then the world deals with what they sent.
+//! In each round, all processes run for the same short time, one after another. The world then delivers what they sent.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;
@@ -29,9 +29,9 @@ pub struct World {
     /// Whether each transaction goes in the history.
     is_verbose: bool,
     pub leader: Leader,
-    /// Each process in a seat reads from that seat's follower.
-    pub registrations: Vec<Seat>,
-    /// The sessions that are open, and when each was last heard from.
+    /// The machines on which processes run. A machine has at most one process at a time.
+    pub machines: Vec<Machine>,
+    /// The open sessions, each with the time at which the store last heard from it.
     pub sessions: BTreeMap<u64, u64>,
     pub down_until_ms: u64,
     pub space: Arc<Mutex<Option<Space>>>,
@@ -39,14 +39,16 @@ pub struct World {
     pub longest_listing: usize,
     /// The first path of the latest write, and its time.
     pub last_write: (String, u64),
+    /// The actions that are scheduled, by their time and then by their serial number.
     agenda: BTreeMap<(u64, u64), Action>,
-    /// How often the store has been restored. No request or reply outlives that.
+    /// How many times the store has been restored. A restore drops all requests and replies that are in flight.
     era: u32,
-    /// Numbers processes, sessions and actions.
+    /// The counter that numbers processes, sessions and actions.
     serial: u64,
 }
 
-pub struct Seat {
+/// A place for one process to run, with the follower from which that process reads.
+pub struct Machine {
     pub follower: Follower,
     pub occupant: Option<(Process, Connection)>,
 }
@@ -55,16 +57,16 @@ pub struct Connection {
     link: Arc<Link>,
     session: u64,
     pub cut_until_ms: u64,
-    /// How much of the log the replies so far have reflected.
+    /// How many of the leader's commits the replies so far have reflected.
     seen: usize,
-    /// The era in which it was last connected.
+    /// The world's `era` when the client was last connected.
     era: u32,
 }
 
-/// Who sent a request, as things were then.
+/// The process that sent a request, and the state of its connection at that time.
 #[derive(Clone, Copy)]
 struct Sender {
-    registration: usize,
+    machine: usize,
     process: history::Process,
     session: u64,
     seen: usize,
@@ -81,7 +83,7 @@ impl World {
             is_stormy: false,
             is_verbose,
             leader: Leader::new(),
-            registrations: Vec::new(),
+            machines: Vec::new(),
             sessions: BTreeMap::new(),
             down_until_ms: 0,
             space: Arc::default(),
@@ -108,11 +110,11 @@ impl World {
         self.agenda.insert(key, Box::new(action));
     }
 
-    /// Starts a process in a free seat, and returns that.
+    /// Starts a process on a free machine, and returns the machine's index.
     pub fn start(&mut self, role: Role) -> usize {
         let link = Arc::new(Link {
             outbox: Mutex::default(),
-            session: watch::Sender::new(Session { timeout: self.plan.terms.session_timeout, ..Session::default() }),
+            session: watch::Sender::new(Session { timeout: self.plan.setup.session_timeout, ..Session::default() }),
             wants_new_session: false.into(),
             habits: self.plan.habits,
             request_timeout: self.plan.request_timeout,
@@ -122,37 +124,36 @@ impl World {
         let birth = Birth { id, role, now_ms: self.now_ms, plan: &self.plan, link: link.clone(), journal, dice };
         let connection = Connection { link, session: 0, cut_until_ms: 0, seen: 0, era: self.era };
         let occupant = Some((Process::start(birth), connection));
-        let registration =
-            self.registrations.iter().position(|registration| registration.occupant.is_none()).unwrap_or_else(|| {
-                self.registrations.push(Seat { follower: Follower::new(), occupant: None });
-                self.registrations.len() - 1
-            });
-        self.registrations[registration].occupant = occupant;
-        self.keep_session(registration);
-        registration
+        let machine = self.machines.iter().position(|machine| machine.occupant.is_none()).unwrap_or_else(|| {
+            self.machines.push(Machine { follower: Follower::new(), occupant: None });
+            self.machines.len() - 1
+        });
+        self.machines[machine].occupant = occupant;
+        self.keep_session(machine);
+        machine
     }
 
-    /// Ends the process in a seat. While the storm lasts, another takes up its role.
-    pub fn vacate(&mut self, registration: usize) {
-        let Some((process, _)) = self.registrations[registration].occupant.take() else { return };
+    /// Ends the process on a machine. While the storm lasts, a new process soon takes over its role.
+    pub fn vacate(&mut self, machine: usize) {
+        let Some((process, _)) = self.machines[machine].occupant.take() else { return };
         let (role, delay_ms) = (process.role, self.dice.u64(..1000));
         if self.is_stormy {
             self.after(delay_ms, move |world| _ = world.is_stormy.then(|| world.start(role)));
         }
     }
 
-    /// Replaces the store with what it was after so many commits, when those `sessions` were open.
+    /// Restores the store to its state after `position` commits, when `sessions` were open.
     pub fn restore(&mut self, position: usize, sessions: BTreeMap<u64, u64>) {
         (self.leader, self.sessions, self.era) = (self.leader.as_of(position), sessions, self.era + 1);
-        self.registrations.iter_mut().for_each(|registration| registration.follower = Follower::new());
+        self.machines.iter_mut().for_each(|machine| machine.follower = Follower::new());
         self.record(EVERYONE, What::Restored { last_commit: self.leader.last_commit });
     }
 
     pub fn processes(&self) -> impl Iterator<Item = &Process> {
-        self.registrations.iter().filter_map(|registration| Some(&registration.occupant.as_ref()?.0))
+        self.machines.iter().filter_map(|machine| Some(&machine.occupant.as_ref()?.0))
     }
 
-    /// Runs until `is_done`, and says whether that was before the time was up.
+    /// Runs until `is_done` holds or `limit_ms` has passed, and returns whether `is_done` holds.
     pub fn run(&mut self, limit_ms: u64, is_done: impl Fn(&Self) -> bool) -> bool {
         let end_ms = self.now_ms + limit_ms;
         while !is_done(self) && self.now_ms < end_ms {
@@ -168,24 +169,24 @@ impl World {
             is_busy = true;
         }
         self.expire_sessions();
-        for registration in 0..self.registrations.len() {
-            self.keep_session(registration);
-            is_busy |= self.send_events(registration);
+        for machine in 0..self.machines.len() {
+            self.keep_session(machine);
+            is_busy |= self.send_events(machine);
         }
         for what in std::mem::take(&mut self.leader.news) {
             self.record(EVERYONE, what);
         }
 
-        // A request waits for the end of the stretch, so a long one only adds to its latency.
+        // A request is collected at the end of the round, so a long round only adds to the request's latency.
         let quiet_ms = if self.is_stormy { 40 } else { 150 };
         let next_ms = self.agenda.first_key_value().map_or(u64::MAX, |(key, _)| key.0 - self.now_ms);
         let stretch_ms = if is_busy { 2 } else { next_ms.clamp(1, quiet_ms) };
-        for (process, _) in self.registrations.iter_mut().filter_map(|registration| registration.occupant.as_mut()) {
+        for (process, _) in self.machines.iter_mut().filter_map(|machine| machine.occupant.as_mut()) {
             process.run(self.now_ms, self.now_ms + stretch_ms);
         }
         self.now_ms += stretch_ms;
-        for registration in 0..self.registrations.len() {
-            self.collect(registration);
+        for machine in 0..self.machines.len() {
+            self.collect(machine);
         }
     }
 
@@ -194,7 +195,7 @@ impl World {
             // A new leader gives every session its full time again.
             self.sessions.values_mut().for_each(|heard_ms| *heard_ms = self.down_until_ms);
         }
-        let timeout_ms = self.plan.terms.session_timeout.as_millis() as u64;
+        let timeout_ms = self.plan.setup.session_timeout.as_millis() as u64;
         self.sessions.retain(|&session, heard_ms| {
             let lives = self.now_ms < *heard_ms + timeout_ms;
             if !lives {
@@ -205,10 +206,10 @@ impl World {
     }
 
     /// Does what a store's client does in the background: notices a break, reconnects, and proves its session alive.
-    fn keep_session(&mut self, registration: usize) {
+    fn keep_session(&mut self, machine: usize) {
         let (now_ms, fresh) = (self.now_ms, self.next_serial());
-        let Some((process, connection)) = &mut self.registrations[registration].occupant else { return };
-        let (session, timeout) = (&connection.link.session, self.plan.terms.session_timeout);
+        let Some((process, connection)) = &mut self.machines[machine].occupant else { return };
+        let (session, timeout) = (&connection.link.session, self.plan.setup.session_timeout);
         let trouble = session.borrow().trouble.clone();
         if process.frozen_until_ms > now_ms || trouble.as_ref().is_some_and(|trouble| !trouble.is_transient()) {
             return;
@@ -247,9 +248,9 @@ impl World {
         }
     }
 
-    fn send_events(&mut self, registration: usize) -> bool {
-        self.registrations[registration].follower.catch_up(&self.leader, 0, self.now_ms);
-        let fired = std::mem::take(&mut self.registrations[registration].follower.fired);
+    fn send_events(&mut self, machine: usize) -> bool {
+        self.machines[machine].follower.catch_up(&self.leader, 0, self.now_ms);
+        let fired = std::mem::take(&mut self.machines[machine].follower.fired);
         let has_any = !fired.is_empty();
         for (client, added) in fired {
             let delay_ms = self.dice.u64(..=self.plan.latency_ms);
@@ -265,16 +266,17 @@ impl World {
         strikes.then(|| self.dice.choice(&self.plan.mishaps).copied()).flatten()
     }
 
-    fn collect(&mut self, registration: usize) {
-        let Some((process, connection)) = &self.registrations[registration].occupant else { return };
+    fn collect(&mut self, machine: usize) {
+        let Some((process, connection)) = &self.machines[machine].occupant else { return };
         let Connection { session, seen, era, .. } = *connection;
-        let sender = Sender { registration, process: process.id, session, seen, era, mishap: None };
+        let sender = Sender { machine, process: process.id, session, seen, era, mishap: None };
         let (has_ended, requests) = (process.has_ended(), std::mem::take(&mut *connection.link.outbox.locked()));
         for mut request in requests {
             let is_write = matches!(request, Request::Transact { .. });
-            // Reads are many, and their mishaps teach less.
+            // Reads get fewer mishaps, because there are many reads and their failures reveal less.
             let mut mishap = self.draw_mishap().filter(|_| is_write || self.dice.u8(..4) == 0);
-            // A recovery's are few, and it is when they stall that others step in.
+            // A recovery makes few writes, and other consumers step in only when those writes stall. So they are delayed
+            // often.
             if let Request::Transact { ops, .. } = &request
                 && ops.iter().any(|op| op.path().as_str().contains("/locks/"))
                 && ops.iter().any(|op| op.path().split().1 == "totals")
@@ -300,23 +302,24 @@ impl World {
             }
             self.after(delay_ms, move |world| world.serve(Sender { mishap, ..sender }, request));
             if is_write {
-                self.tempt_fate(registration);
+                self.tempt_fate(machine);
             }
         }
         if has_ended {
-            self.vacate(registration);
+            self.vacate(machine);
         }
     }
 
     fn long_delay(&mut self, sender: Sender) -> u64 {
-        let is_spared = self.plan.terms.is_orderly;
+        let is_spared = self.plan.setup.is_orderly;
         let longest_ms = if is_spared { 300 } else { [100, 1000, 5000][self.dice.usize(..3)] };
         let delay_ms = self.dice.u64(..longest_ms);
         self.disturb(sender.process, delay_ms);
         delay_ms
     }
 
-    /// Each mishap also costs the client a pause before it tries again.
+    /// Records that the process may be out of touch for `length_ms`, and for the pause that a client makes before it
+    /// retries.
     pub fn disturb(&self, process: history::Process, length_ms: u64) {
         self.record(process, What::Disturbed { until: Duration::from_millis(self.now_ms + length_ms + 100) });
     }
@@ -326,7 +329,7 @@ impl World {
             return;
         }
         let (now_ms, head) = (self.now_ms, self.leader.position());
-        let follower = &mut self.registrations[sender.registration].follower;
+        let follower = &mut self.machines[sender.machine].follower;
         match request {
             Request::Transact { mut ops, then_read, reply } => {
                 self.last_write = (format!("{:?}", ops[0].path()), now_ms);
@@ -389,7 +392,7 @@ impl World {
             _ => self.dice.u64(..=self.plan.latency_ms / 2),
         };
         self.after(delay_ms, move |world| {
-            if let Some((process, connection)) = &mut world.registrations[sender.registration].occupant
+            if let Some((process, connection)) = &mut world.machines[sender.machine].occupant
                 && process.id == sender.process
                 && world.era == sender.era
                 && reply.send(value).is_ok()
