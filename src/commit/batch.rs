@@ -1,4 +1,4 @@
-//! Joins waiting changes into one transaction.
+//! Joins a lane's waiting write requests into one transaction.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -20,15 +20,17 @@ use crate::store::{Load, Op, Path, Version};
 /// Larger transactions are no faster, and hold up the store's other users for longer.
 const MAX_WRITES: usize = 1024;
 
-/// A note's node, without the ends in it, and one end.
-const NOTE: Load = Load { steps: 1, conditions: 1, bytes: 1024, appended_dirs: 0 };
-const END_BYTES: usize = 32;
-/// A node of tombstones, without the uids in it.
+/// What a node of finished events adds to a transaction, not counting the events in it.
+const EVENTS_NODE: Load = Load { steps: 1, conditions: 1, bytes: 1024, appended_dirs: 0 };
+/// What each finished event adds to its node.
+const EVENT_BYTES: usize = 32;
+/// What a node of tombstones adds to a transaction, not counting the UIDs in it.
 const TOMBSTONES: Load = Load { steps: 1, conditions: 0, bytes: 512, appended_dirs: 0 };
 
+/// A transaction that is being built from write requests.
 pub(super) struct Batch<'a> {
     ctx: &'a Context,
-    /// Shards last as long as their queue, so one that has been seen needs no check.
+    /// A shard directory lasts as long as its queue, so a shard that has been seen needs no check.
     known_shards: &'a BoundedCache<Path, ()>,
     load: Load,
     /// The nodes and the directories that `ops` name.
@@ -37,38 +39,39 @@ pub(super) struct Batch<'a> {
     queues: BTreeMap<QueueId, QueueConditions>,
     touched: BTreeSet<Path>,
 
-    /// Goes first, because it creates the buckets that appends go to.
+    /// The steps on the logs' own nodes. They go first, because they create the buckets that the appends go to.
     log_ops: Vec<Op>,
     ops: Vec<Op>,
     plan: BatchPlan,
 }
 
-/// What the members ask of one queue as a whole.
+/// What the batch's requests need of one queue as a whole. Each of these is checked or written once per transaction.
 #[derive(Default)]
 struct QueueConditions {
     wakes: bool,
     settings: Option<Version>,
-    note: FinishedEvents,
+    finished: FinishedEvents,
     tombstones: NewTombstones,
 }
 
-/// What the transaction needs for one member, beside that member's own steps.
+/// What the transaction needs for one request, besides that request's own steps.
 #[derive(Default)]
 struct Extras {
-    /// For each log that it is the first to append to: the steps for that, and the tail after them.
+    /// For each log that this request is the first to append to: the steps that guard or roll the log, and the tail after
+    /// those steps.
     openings: Vec<(LogKey, Vec<Op>, Tail)>,
     dirs: Vec<Path>,
 }
 
-/// What is true once the transaction has committed.
+/// The requests in a transaction, and what will be true once the transaction has committed.
 #[derive(Default)]
 pub(super) struct BatchPlan {
     pub writes: Vec<(PendingWrite, Buckets)>,
     pub tails: BTreeMap<LogKey, Tail>,
-    /// The logs that get a new bucket, in the order of their updates, which are the transaction's first.
+    /// The logs that get a new bucket, in the order of their updates, which are the first updates in the batch.
     pub rolled: Vec<LogKey>,
     pub lane_counts: LaneCounts,
-    /// The shards that it proves to exist.
+    /// The shard directories that the commit proves to exist.
     pub shards: Vec<Path>,
 }
 
@@ -93,7 +96,8 @@ impl<'a> Batch<'a> {
         self.plan.writes.is_empty()
     }
 
-    /// Adds `member`, whose logs end in `tails`. Hands it back if it must wait for a later transaction.
+    /// Adds `write` to the batch, or returns it if it must wait for a later transaction. `tails` gives the tail of each
+    /// log that it appends to. A request that its sender has withdrawn is dropped.
     pub(super) fn add<'t>(
         &mut self,
         write: PendingWrite,
@@ -121,12 +125,13 @@ impl<'a> Batch<'a> {
         None
     }
 
-    /// A transaction names each node once, goes by one version of each queue's settings, and does not overfill a bucket.
+    /// Whether `request` would break a rule of the batch. A transaction names each node once, relies on one version of
+    /// each queue's settings, and does not append to a bucket that is full.
     fn clashes_with(&self, request: &WriteRequest) -> bool {
         let is_full = |key| self.plan.tails.get(&key).is_some_and(|tail| tail.filled >= self.ctx.bucket_size);
         let has_other_settings = |change: &Change| {
-            let planned_under = self.queues.get(&change.queue()).and_then(|guard| guard.settings);
-            planned_under.zip(change.settings_version()).is_some_and(|(theirs, its)| theirs != its)
+            let planned_under = self.queues.get(&change.queue()).and_then(|conditions| conditions.settings);
+            planned_under.zip(change.settings_version()).is_some_and(|(planned, other)| planned != other)
         };
         request.logs().any(is_full)
             || request.changes.iter().any(has_other_settings)
@@ -153,16 +158,18 @@ impl<'a> Batch<'a> {
         load + self.load_of_dirs(request, extras)
     }
 
-    /// A full bucket is closed by the transaction that next appends to its log, if that `may_roll`. A change to many logs
-    /// must fit whichever are full, so it leaves that to the lane.
+    /// Plans the steps that a change needs if it is the first to append to its log, and returns their load.
+    ///
+    /// If the log's bucket is full and `may_roll` is set, those steps close the bucket and open the next. A request with
+    /// many changes must fit however many of its buckets are full, so it leaves the lane to close them after the commit.
     fn open<'t>(
         &self,
-        part: &Change,
+        change: &Change,
         may_roll: bool,
         tails: impl Fn(LogKey) -> Option<&'t Tail>,
         extras: &mut Extras,
     ) -> Load {
-        let key = part.log().map(|log| (part.queue(), log)).filter(|key| !self.plan.tails.contains_key(key));
+        let key = change.log().map(|log| (change.queue(), log)).filter(|key| !self.plan.tails.contains_key(key));
         let key = key.filter(|key| extras.openings.iter().all(|(opened, ..)| opened != key));
         let Some((key, tail)) = key.and_then(|key| Some((key, tails(key)?))) else { return Load::default() };
         let (ops, tail) = if may_roll && tail.filled >= self.ctx.bucket_size {
@@ -187,7 +194,7 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// The checks of the directories that the transaction does not need yet.
+    /// The load of checking the directories that `request` needs and that the transaction does not check yet.
     fn load_of_dirs(&self, request: &WriteRequest, extras: &mut Extras) -> Load {
         for op in request.all_ops() {
             let is_new = |dir: &str| !self.dirs.contains(dir) && extras.dirs.iter().all(|known| known.as_str() != dir);
@@ -198,28 +205,28 @@ impl<'a> Batch<'a> {
         Load::DIR * extras.dirs.iter().filter(|dir| !self.known_shards.contains_key(*dir)).count()
     }
 
-    /// The check of the queue's settings, and the change's signals, as far as the transaction does not have them yet.
-    /// `earlier` are the changes before this one in its request.
+    /// The load of checking the queue's settings and of the change's signals, leaving out what the transaction already
+    /// has. `earlier` holds the changes that come before `change` in its request.
     fn load_of_signals(&self, change: &Change, earlier: &[Change]) -> Load {
         let (queue, Signals { wakes, touches, events, tombstones }) = (change.queue(), change.signals());
-        let (guard, mut load) = (self.queues.get(&queue), Load::default());
-        if guard.is_none() && earlier.iter().all(|earlier| earlier.queue() != queue) {
+        let (known, mut load) = (self.queues.get(&queue), Load::default());
+        if known.is_none() && earlier.iter().all(|earlier| earlier.queue() != queue) {
             load = load + Op::exists(queue.settings()).load();
         }
-        if *wakes && guard.is_none_or(|guard| !guard.wakes) {
+        if *wakes && known.is_none_or(|known| !known.wakes) {
             load = load + Op::touch(queue.wake()).load();
         }
         for path in touches.iter().filter(|path| !self.touched.contains(*path)) {
             load = load + Op::touch(path.clone()).load();
         }
         if !events.is_empty() {
-            load = load + NOTE * usize::from(guard.is_none_or(|guard| guard.note.events.is_empty()));
-            load.bytes += END_BYTES * events.len();
+            load = load + EVENTS_NODE * usize::from(known.is_none_or(|known| known.finished.events.is_empty()));
+            load.bytes += EVENT_BYTES * events.len();
         }
         for tombstone in tombstones {
-            load = load + Load::DIR * usize::from(guard.is_none_or(|guard| guard.tombstones.is_empty()));
+            load = load + Load::DIR * usize::from(known.is_none_or(|known| known.tombstones.is_empty()));
             load = load
-                + TOMBSTONES * usize::from(guard.is_none_or(|guard| !guard.tombstones.has(tombstone.group(queue))));
+                + TOMBSTONES * usize::from(known.is_none_or(|known| !known.tombstones.has(tombstone.group(queue))));
             load.bytes += Uid::BYTES;
         }
         load
@@ -251,10 +258,11 @@ impl<'a> Batch<'a> {
         let (queue, first, Signals { wakes, touches, events, tombstones }) =
             (change.queue(), self.ops.len(), change.signals());
         self.push_ops(change.ops());
-        let guard = self.queues.entry(queue).or_default();
-        guard.note.events.extend_from_slice(events);
-        tombstones.iter().for_each(|&tombstone| guard.tombstones.add(queue, tombstone));
-        (guard.wakes, guard.settings) = (guard.wakes || *wakes, guard.settings.or(change.settings_version()));
+        let conditions = self.queues.entry(queue).or_default();
+        conditions.finished.events.extend_from_slice(events);
+        tombstones.iter().for_each(|&tombstone| conditions.tombstones.add(queue, tombstone));
+        (conditions.wakes, conditions.settings) =
+            (conditions.wakes || *wakes, conditions.settings.or(change.settings_version()));
         self.touched.extend(touches.iter().cloned());
         self.plan.lane_counts.add(queue, *change.tally());
 
@@ -275,10 +283,10 @@ impl<'a> Batch<'a> {
 
     pub(super) fn finish(self) -> (Vec<Op>, BatchPlan) {
         let mut ops = self.log_ops;
-        for (queue, QueueConditions { wakes, settings, note, tombstones }) in self.queues {
-            // This needs the node whatever its version, so nothing lands in a queue that was destroyed.
+        for (queue, QueueConditions { wakes, settings, finished, tombstones }) in self.queues {
+            // Even with no version, this check needs the node to exist, so nothing lands in a queue that was destroyed.
             ops.push(Op::Check { path: queue.settings(), version: settings });
-            ops.extend(note.leave(queue, &*self.ctx.env));
+            ops.extend(finished.leave(queue, &*self.ctx.env));
             ops.extend(tombstones.write(queue, &*self.ctx.env));
             ops.extend(wakes.then(|| Op::touch(queue.wake())));
         }

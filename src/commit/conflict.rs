@@ -1,7 +1,7 @@
-//! Finds out which requests a conflict was about.
+//! Finds out which requests caused a transaction's conflict.
 //!
-//! A store names one failed step at most, and dropping requests one at a time would cost a write for each. So this reads
-//! everything that the requests depend on at once.
+//! A store names one failed step at most, and dropping requests one at a time would cost a write for each. So the lane
+//! reads all the nodes that the requests depend on at once, and checks each request against them.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,7 +12,8 @@ use crate::schema::layout::{is_shard, shards};
 use crate::schema::{QueueControl, QueueId};
 use crate::store::{Attempt, Freshness, Node, Op, Path, Store};
 
-/// After this many conflicts with no cause found, a request goes alone, and even the nodes that it owns are checked.
+/// After this many conflicts with no cause found, a request gets a transaction of its own, and even the nodes that it owns
+/// are checked.
 pub(super) const STRIKES_TO_GO_ALONE: u8 = 2;
 
 /// The nodes that some requests depend on, as they were read after a conflict.
@@ -20,33 +21,35 @@ pub(super) struct Evidence(pub BTreeMap<Path, Option<Node>>);
 
 /// What the evidence says of one request.
 pub(super) enum Diagnosis {
-    /// Its conditions hold, so the conflict was about something else.
+    /// The request's conditions hold, so something else caused the conflict.
     Sound,
-    /// It could commit once these directories are made.
+    /// The request could commit once these directories are made.
     NeedsDirs(Vec<(QueueId, Path)>),
-    /// It can commit, now that it goes by new settings or allows for nodes that someone had changed by hand.
+    /// The request can commit, because it has been planned again under new settings, or has been adjusted for nodes that
+    /// someone changed by hand.
     Mended,
     Rejected(Rejection),
 }
 
-/// The nodes to read in order to diagnose `member`.
+/// The nodes to read in order to diagnose `write`.
 pub(super) fn dependencies(write: &PendingWrite) -> impl Iterator<Item = Path> {
     let checked = write.request.all_ops().filter(|op| is_checked(op, write.strikes));
     let nodes = checked.flat_map(|op| op.paths().iter().cloned().chain(op.needed_dir().map(|_| op.path().parent())));
     nodes.chain(write.request.changes.iter().map(|change| change.queue().settings()))
 }
 
-/// What a request owns is there unless someone has meddled, and may be large, so it is read only as a last resort.
+/// Whether the diagnosis reads the node of `op`. A node that a request owns exists unless someone has changed the store by
+/// hand, and it may be large, so it is read only as a last resort.
 fn is_checked(op: &Op, strikes: u8) -> bool {
     !matches!(op, Op::DeleteOwned { .. } | Op::WriteOwned { is_new: false, .. }) || strikes >= STRIKES_TO_GO_ALONE
 }
 
-/// What is amiss with some steps, short of a condition that does not hold.
+/// What is wrong with some steps, other than a condition that does not hold.
 #[derive(Default)]
 struct Flaws {
     missing_dirs: Vec<Path>,
-    /// Nodes that the steps own, and that are not as the steps left them.
-    meddled: Vec<Path>,
+    /// Nodes that the steps own, and that someone else has created or deleted.
+    changed_by_hand: Vec<Path>,
 }
 
 impl Evidence {
@@ -76,12 +79,12 @@ impl Evidence {
         }
     }
 
-    /// Mends the request where it can.
+    /// Finds out whether `write` can commit, and mends the request where that is possible.
     pub(super) fn diagnose(&self, write: &mut PendingWrite) -> Diagnosis {
         self.diagnose_settings(write).unwrap_or_else(|| self.diagnose_steps(write).unwrap_or_else(Diagnosis::Rejected))
     }
 
-    /// Returns `None` if the request's queues are there, with the settings that it was planned under.
+    /// Returns `None` if the request's queues exist, with the settings that the request was planned under.
     fn diagnose_settings(&self, write: &mut PendingWrite) -> Option<Diagnosis> {
         let mut outdated = None;
         for change in &write.request.changes {
@@ -100,18 +103,18 @@ impl Evidence {
     }
 
     fn diagnose_steps(&self, PendingWrite { request, strikes, .. }: &mut PendingWrite) -> Result<Diagnosis, Rejection> {
-        let Flaws { missing_dirs, meddled } = self.flaws_of(&request.ops, *strikes)?;
-        if let Some(path) = missing_dirs.iter().chain(&meddled).next() {
+        let Flaws { missing_dirs, changed_by_hand } = self.flaws_of(&request.ops, *strikes)?;
+        if let Some(path) = missing_dirs.iter().chain(&changed_by_hand).next() {
             return Err(self.conflict(path));
         }
         let (mut dirs, mut is_mended) = (Vec::new(), false);
         for change in &mut request.changes {
-            let Flaws { missing_dirs, meddled } = self.flaws_of(change.ops(), *strikes)?;
+            let Flaws { missing_dirs, changed_by_hand } = self.flaws_of(change.ops(), *strikes)?;
             if let Some(dir) = missing_dirs.first().filter(|_| !change.makes_dirs()) {
                 return Err(self.conflict(dir));
             }
-            meddled.iter().for_each(|path| change.allow_for_meddling(path));
-            is_mended |= !meddled.is_empty();
+            changed_by_hand.iter().for_each(|path| change.allow_for_meddling(path));
+            is_mended |= !changed_by_hand.is_empty();
             dirs.extend(missing_dirs.into_iter().map(|dir| (change.queue(), dir)));
         }
         Ok(if !dirs.is_empty() {
@@ -128,10 +131,11 @@ impl Evidence {
         let mut flaws = Flaws::default();
         for op in ops.iter().filter(|op| is_checked(op, strikes)) {
             match op {
-                // What stands in the way of a run of locks need not be one of the run's own nodes.
+                // The node that blocks a run of locks need not be one of the run's own nodes, so the evidence may not show
+                // it.
                 Op::CreateRun { .. } if strikes >= STRIKES_TO_GO_ALONE => return Err(self.conflict(op.path())),
                 _ if self.holds(op) => {}
-                Op::DeleteOwned { path } | Op::WriteOwned { path, .. } => flaws.meddled.push(path.clone()),
+                Op::DeleteOwned { path } | Op::WriteOwned { path, .. } => flaws.changed_by_hand.push(path.clone()),
                 _ => return Err(self.conflict(op.path())),
             }
             flaws
@@ -146,9 +150,10 @@ impl Evidence {
     }
 }
 
-/// Makes directories that requests were found to need. The result is a conflict if not even one could be made.
+/// Creates the directories that requests were found to need. The result is a conflict if none of them could be created.
 pub(super) async fn make_dirs(store: &(dyn Store + 'static), mut dirs: BTreeSet<(QueueId, Path)>) -> Result<Attempt> {
-    // Each discovery costs a failed transaction, so a load that needs several shards at once gets them all.
+    // Finding a missing shard costs a failed transaction. So if several shards of one directory are missing, all the
+    // directory's shards are created.
     let mut missing_shards: BTreeMap<(QueueId, Path), usize> = BTreeMap::new();
     for (queue, dir) in dirs.iter().filter(|(_, dir)| is_shard(dir)) {
         *missing_shards.entry((*queue, dir.parent())).or_default() += 1;

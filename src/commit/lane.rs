@@ -25,18 +25,20 @@ use crate::log::Tail;
 use crate::message::Row;
 use crate::store::Op;
 
-/// How long a trickle of acks waits after the last transaction.
+/// How long a few acks may wait, after the last transaction, for more to join them.
 const LINGER: Duration = Duration::from_millis(8);
-/// How long a lane waits for more work before it counts as quiet, and the longest between attempts at folding it then.
+/// How long a lane waits for more work before it counts as quiet.
 const QUIET_AFTER: Duration = Duration::from_millis(100);
+/// The longest pause between a quiet lane's attempts to fold its counts.
 const LONGEST_FOLD_PAUSE: Duration = Duration::from_secs(4);
 
 type Replies = FuturesOrdered<BoxFuture<'static, Reply>>;
 
+/// The task that commits the write requests sent to one lane.
 pub(crate) struct Lane {
     ctx: Arc<Context>,
     state: LaneState,
-    /// One for each of the lane's nodes.
+    /// One writer for each of the lane's nodes.
     writers: Vec<Writer>,
     incoming: mpsc::UnboundedReceiver<PendingWrite>,
     /// How many locks the owner holds, as of the last commit of any of its lanes.
@@ -44,18 +46,18 @@ pub(crate) struct Lane {
     fenced: CancellationToken,
     /// The connection on which the store was last known not to have been rolled back.
     trusted_link: u64,
-    /// Whether a large settle has had to wait since the lane was last idle.
+    /// Whether the lane has warned, since it was last idle, that a large settle is waiting for space.
     has_warned_of_space: bool,
 }
 
-/// A transaction that is on its way.
+/// A transaction that has been sent and not yet concluded.
 struct InFlight {
     writer: usize,
     plan: BatchPlan,
 }
 
 impl Lane {
-    /// The lane cancels `fenced` when it finds its node gone, and stops when anyone else cancels it.
+    /// The lane cancels `fenced` when it finds its node gone, and stops when anything else cancels `fenced`.
     pub(crate) fn new(
         ctx: Arc<Context>,
         writers: Vec<Writer>,
@@ -67,7 +69,8 @@ impl Lane {
         (sender, Self { ctx, state, writers, incoming, locks, fenced, trusted_link, has_warned_of_space: false })
     }
 
-    /// Once `draining` is cancelled, the lane takes no more requests, and ends when it has answered those that it has.
+    /// Once `draining` is cancelled, the lane takes no more requests, and ends when it has answered the requests that it
+    /// holds.
     pub(crate) async fn run(mut self, draining: CancellationToken) {
         let mut backoff = None;
         while self.wait_for_requests(&draining).await.is_continue() {
@@ -90,7 +93,7 @@ impl Lane {
         self.state.refuse_all(&Rejection::Fenced);
     }
 
-    /// Commits waiting requests for as long as all goes well, or removes one obstacle to that.
+    /// Commits waiting requests for as long as all goes well, or does one thing that must come before the next commit.
     async fn step(&mut self) -> Result<()> {
         if self.ctx.link() != self.trusted_link {
             return self.look_for_rollback().await;
@@ -108,14 +111,16 @@ impl Lane {
         }
     }
 
-    /// Sends a batch, and keeps a second in flight behind it for as long as the load calls for one.
+    /// Sends a batch, and keeps a second batch (the *follower*) in flight behind it for as long as the load calls for
+    /// that.
     async fn send_batches(&mut self) -> Result<()> {
         let mut replies = Replies::new();
         let mut next = self.send(0, None, &Tails::new(), &mut replies);
         while let Some(first) = next {
             next = self.send_follower(&first, &mut replies);
             let Some(reply) = replies.next().await else { break };
-            // The follower is concluded first. Giving up on the first would move its node, and so let the follower commit.
+            // If the first transaction has failed, the follower is concluded first. Resolving a lost reply changes the
+            // version of the first transaction's node, which would let the follower commit.
             if let Some(follower) = next.take_if(|_| reply.is_err()) {
                 let Some(reply) = replies.next().await else { break };
                 match self.conclude(&follower, reply).await {
@@ -130,7 +135,8 @@ impl Lane {
         Ok(())
     }
 
-    /// Sends as many waiting requests as fit. A follower comes with its condition on the transaction ahead of it.
+    /// Sends as many waiting requests as fit one transaction. For a follower, `condition` checks that the transaction
+    /// ahead has committed.
     fn send(&mut self, writer: usize, condition: Option<Op>, ahead: &Tails, replies: &mut Replies) -> Option<InFlight> {
         let has_space = |write: &PendingWrite| large_settles::take_space(&self.ctx, write);
         let (mut ops, plan) = self.state.next_batch(&self.writers[writer].lane_counts, ahead, has_space)?;
@@ -141,7 +147,8 @@ impl Lane {
         Some(InFlight { writer, plan })
     }
 
-    /// Sends a second transaction that can only commit after `ahead`, if the lane has a node for it and the store allows.
+    /// Sends a follower, which can commit only after `ahead`. This needs a second lane node, and a store whose versions
+    /// can be predicted.
     fn send_follower(&mut self, ahead: &InFlight, replies: &mut Replies) -> Option<InFlight> {
         let other = (0..self.writers.len()).find(|&writer| writer != ahead.writer)?;
         let condition = self.writers[ahead.writer].sent_has_committed()?;
@@ -176,7 +183,8 @@ impl Lane {
             Conclusion::NotApplied(error) => self.state.not_applied(plan, error),
             Conclusion::FencedInDoubt => {
                 self.fenced.cancel();
-                let rejection = Rejection::unknown("the reply was lost, and this client was then given up for dead");
+                let rejection =
+                    Rejection::unknown("the store's reply was lost, and this client was then given up for dead");
                 plan.writes.into_iter().for_each(|(write, _)| write.finish(Err(rejection.clone())));
                 Ok(())
             }
@@ -199,13 +207,13 @@ impl Lane {
         Ok(())
     }
 
-    /// If the first request is a large settle, makes sure that the store has space for it, or lets the other requests go first.
+    /// If the first request is a large settle, checks that the store has space for it, or lets other requests go first.
     async fn await_space(&mut self) -> Result<()> {
         let Some(first) = self.state.first() else { return Ok(()) };
         match large_settles::await_space(&self.ctx, first).await {
             Err(error) if error.kind() == ErrorKind::StoreFull => {
                 if !std::mem::replace(&mut self.has_warned_of_space, true) {
-                    tracing::warn!(%error, "a large result or error waits for room before its message is settled");
+                    tracing::warn!(%error, "a message with a large result or error cannot be settled until the store has space");
                 }
                 if self.state.let_small_requests_pass() { Ok(()) } else { Err(error) }
             }
@@ -213,8 +221,9 @@ impl Lane {
         }
     }
 
-    /// Must come before any commit on a new connection. A restore may have left this lane as it was, and undone the claim
-    /// that one of its settles relies on. A commit would also overwrite the evidence of the restore.
+    /// Checks whether the store has been restored from a backup. This must come before any commit on a new connection. A
+    /// restore may have left this lane's node as it was, and undone the claim that one of the lane's settles relies on. A
+    /// commit would also overwrite the evidence of the restore.
     async fn look_for_rollback(&mut self) -> Result<()> {
         let link = self.ctx.link();
         if self.writers[0].rollback_detector.finds_lane_undone(&*self.ctx.store).await? {
@@ -263,7 +272,7 @@ impl Lane {
                 () = draining.cancelled(), if !self.incoming.is_closed() => {}
                 Some(()) = OptionFuture::from(fold_pause.map(sleep)) => {
                     let is_done = self.fold_if_crowded().await.is_ok_and(|flow| flow.is_break());
-                    // Lanes that fold at the same time conflict over the totals, so they spread out.
+                    // Lanes that fold at the same time conflict over the totals, so each pause grows by a random factor.
                     let growth = 1.0 + (self.ctx.env.random() % 100) as f64 / 50.0;
                     fold_pause = fold_pause.filter(|_| !is_done).map(|pause| pause.min(LONGEST_FOLD_PAUSE / 3).mul_f64(growth));
                 }
@@ -276,8 +285,8 @@ impl Lane {
         self.writers.iter().any(|writer| !writer.lane_counts.is_empty())
     }
 
-    /// Counting a queue reads every lane that has counts. So where those are many, a lane that has gone quiet folds its own
-    /// counts into the totals. Breaks if there is no need to try again.
+    /// Counting a queue reads every lane that has counts. So when there are many such lanes, a lane that has gone quiet
+    /// folds its counts into the totals. Breaks if there is no need to try again.
     async fn fold_if_crowded(&mut self) -> Result<ControlFlow<()>> {
         if !self.has_counts() || !self.ctx.crowd.has_many_open_lanes(&*self.ctx.store).await? {
             return Ok(ControlFlow::Break(()));

@@ -1,4 +1,4 @@
-//! What a sender gives to a lane.
+//! The write request, which is what a sender gives to a lane.
 
 use smallvec::SmallVec;
 
@@ -16,7 +16,7 @@ pub(crate) struct WriteRequest {
     /// Steps on the root's own nodes, or on a user's keys.
     pub(super) ops: Vec<Op>,
     pub(super) changes: SmallVec<Change, 1>,
-    /// Nodes to read once it has committed.
+    /// Nodes to read once the request has committed.
     pub(super) then_read: Vec<Path>,
     pub(super) company: Company,
 }
@@ -24,12 +24,12 @@ pub(crate) struct WriteRequest {
 /// Whether a request shares its transaction with others.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) enum Company {
-    /// It shares with whatever is waiting when the lane is free.
+    /// The request shares a transaction with whatever is waiting when the lane is free.
     #[default]
     Any,
-    /// Nothing waits for it, so it may wait a moment for others to join it.
+    /// Nobody waits for the request, so it may be held back a moment for others to join it.
     WorthWaitingFor,
-    /// The store may refuse it for a reason of its own, which must not fail the others.
+    /// The request goes alone. The store may refuse it for a reason of its own, which must not fail other requests.
     None,
 }
 
@@ -38,7 +38,7 @@ impl WriteRequest {
         Self { ops, changes: changes.into(), ..Self::default() }
     }
 
-    /// For a change that nobody is waiting for.
+    /// A request for a change that nobody is waiting for.
     pub(crate) fn unhurried(change: Change) -> Self {
         Self { company: Company::WorthWaitingFor, ..change.into() }
     }
@@ -52,7 +52,8 @@ impl WriteRequest {
         Self { then_read, ..self }
     }
 
-    /// Merges `change` into one that the request has, if it can. A lane then has one change to place for each log.
+    /// Adds `change`, merging it into one of the request's changes if possible. The lane then has only one change to place
+    /// for each log.
     pub(crate) fn merge(&mut self, change: Change) {
         match self.changes.iter_mut().find(|own| own.can_merge(&change)) {
             Some(own) => own.merge(change),
@@ -64,12 +65,12 @@ impl WriteRequest {
         &self.changes
     }
 
-    /// The logs that it appends to.
+    /// The logs that the request appends to.
     pub(super) fn logs(&self) -> impl Iterator<Item = LogKey> {
         self.changes.iter().filter_map(|change| Some((change.queue(), change.log()?)))
     }
 
-    /// All its steps but the appends.
+    /// All the request's steps except the appends.
     pub(super) fn all_ops(&self) -> impl Iterator<Item = &Op> {
         self.ops.iter().chain(self.changes.iter().flat_map(Change::ops))
     }

@@ -1,5 +1,5 @@
-//! Noticing that the store has been rolled back. Only an owner writes its own nodes, so one that is older than the owner
-//! left it has come from a backup.
+//! Detects that the store has been rolled back. Only an owner writes its own nodes, so a node that is older than the owner
+//! left it must have come from a backup.
 
 use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
@@ -9,6 +9,7 @@ use crate::base::{MutexExt, Result};
 use crate::schema::{OwnerId, OwnerRecord, codec};
 use crate::store::{Freshness, Path, Store};
 
+/// Remembers an owner's latest commit, in order to notice if the store loses it. All the owner's lanes share one detector.
 #[derive(Default)]
 pub(crate) struct RollbackDetector {
     /// The lane that committed last, and the number of that commit.
@@ -32,7 +33,7 @@ impl RollbackDetector {
         self.has_found_rollback.load(SeqCst)
     }
 
-    /// Looks only at the lane that committed last.
+    /// Whether a rollback has been found, after reading only the lane that committed last.
     pub(super) async fn finds_lane_undone(&self, store: &(dyn Store + 'static)) -> Result<bool> {
         let Some((lane, commit)) = self.newest.locked().clone() else { return Ok(false) };
         if store.read(&lane, Freshness::Monotonic).await?.is_some_and(|lane| lane.commit < commit) {
@@ -41,7 +42,8 @@ impl RollbackDetector {
         Ok(self.has_found_rollback())
     }
 
-    /// `revision` is the one at which the owner last wrote its record.
+    /// Whether a rollback has been found, after also reading the owner's record. `revision` is the revision at which the
+    /// owner last wrote that record.
     pub(crate) async fn finds_rollback(
         &self,
         store: &(dyn Store + 'static),

@@ -1,4 +1,5 @@
-//! How much to put in one transaction. Only the store knows its limits, so whoever builds a transaction asks it through here.
+//! How much to put in one transaction. Only the store knows its limits, so code that builds a transaction asks the store
+//! through this module.
 
 use std::collections::BTreeSet;
 
@@ -7,25 +8,26 @@ use crate::message::Change;
 use crate::schema::layout::{Log, Place};
 use crate::store::{Load, Op, Store};
 
-/// What a lane adds to every transaction: its own step with all its counts, its mark, and the check of the transaction before.
+/// What a lane adds to every transaction: the update of its node with all its counts, its mark in `open`, and a follower's
+/// check of the transaction ahead.
 pub(super) const LANE_STEPS: Load = Load { steps: 5, conditions: 2, bytes: 16 * 1024, appended_dirs: 0 };
-/// Kept free in every transaction. It covers [`LANE_STEPS`], the check of a queue's settings, a change's signals, and the
-/// few steps with which the sender guards or counts its work.
+/// The load that is kept free in every transaction. It covers [`LANE_STEPS`], the check of a queue's settings, a change's
+/// signals, and the few steps with which the sender guards or counts its work.
 const MARGIN: Load = Load { steps: 16, conditions: 12, bytes: 40 * 1024, appended_dirs: 0 };
-/// What a lane adds for each log that is appended to, if it has to open a new bucket there.
+/// What a lane adds for each log that is appended to, if the lane has to open a new bucket in that log.
 pub(crate) const ONE_LOG: Load = Load { steps: 3, conditions: 6, bytes: 8 * 1024, appended_dirs: 1 };
 pub(crate) const CONDITIONAL_STEP: Load = Load::of_steps(1, 1);
 
-/// Each item of a background duty is read before it is written, and more than this would make a large reply.
+/// A background duty reads each item before it writes it, and more items than this would make a large reply.
 const MOST_ITEMS: usize = 100;
 const MOST_DELETES: usize = 500;
 
-/// How many items a background duty takes in one transaction, if each adds `each` to it.
+/// How many items a background duty takes in one transaction, if every item adds the load `each`.
 pub(crate) fn items_at_once(store: &dyn Store, each: Load) -> usize {
     TxnSize::new(store).room_for(each, MOST_ITEMS)
 }
 
-/// The same for nodes that are deleted without being read or checked.
+/// How many nodes one transaction deletes, if they are neither read nor checked.
 pub(crate) fn deletes_at_once(store: &dyn Store) -> usize {
     TxnSize::new(store).room_for(Load::of_steps(1, 0), MOST_DELETES)
 }
@@ -34,8 +36,9 @@ pub(crate) fn deletes_at_once(store: &dyn Store) -> usize {
 pub(crate) struct TxnSize<'a> {
     store: &'a dyn Store,
     load: Load,
-    /// The directories whose checks, and the logs whose steps, are counted already.
+    /// The directories whose checks are already counted.
     dirs: BTreeSet<String>,
+    /// The logs whose steps are already counted.
     logs: BTreeSet<LogKey>,
 }
 

@@ -1,5 +1,5 @@
-//! What a lane decides: which requests go in the next transaction, and what becomes of them when it ends. It reads no clock
-//! and sends nothing. `tests/transcripts/lane.txt` has examples.
+//! A lane's core. It decides which requests go in the next transaction, and what becomes of them when the transaction
+//! ends. It reads no clock and sends nothing. `tests/transcripts/lane.txt` has examples.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -17,16 +17,17 @@ use crate::store::{Committed, Op, Path};
 
 /// Fewer unhurried requests than this are worth holding back for a moment.
 const TRICKLE: usize = 16;
-/// This much waiting is worth a second transaction in flight, however few messages it is.
+/// This many waiting bytes are worth a second transaction in flight, however few messages they belong to.
 const FOLLOW_BYTES: usize = 256 * 1024;
 /// How many waiting requests are examined after a conflict, so that a run of duplicates is dropped at once.
 const EXAMINED: usize = 1024;
+/// A request fails after this many conflicts with no cause found.
 const STRIKES_TO_FAIL: u8 = 12;
 
 pub(super) type Tails = BTreeMap<LogKey, Tail>;
 
 pub(super) struct LaneState {
-    /// Only asked how much fits a transaction and a bucket.
+    /// Used only to ask the store about its limits and versions, and for the size of a bucket.
     ctx: Arc<Context>,
     waiting: VecDeque<PendingWrite>,
     /// The open bucket of each log, as last seen.
@@ -35,6 +36,7 @@ pub(super) struct LaneState {
     known_shards: BoundedCache<Path, ()>,
 }
 
+/// What the lane's loop must do next.
 #[derive(Debug)]
 pub(super) enum LaneStep {
     Idle,
@@ -44,18 +46,19 @@ pub(super) enum LaneStep {
     Send,
 }
 
+/// When the lane carries on after a failed step.
 #[derive(Debug, PartialEq)]
 pub(super) enum Resume {
     AtOnce,
     AfterBackoff,
 }
 
-/// A transaction that has conflicted, whose requests are at the front of the queue again.
+/// A transaction that has conflicted, and whose requests are back at the front of the waiting requests.
 pub(super) struct Conflicted {
     sent: usize,
-    /// How many requests to diagnose. Those behind the ones that were sent may have the same fault.
+    /// How many requests to diagnose. Requests behind those that were sent may have the same fault.
     examined: usize,
-    /// The conditions on the logs that it appended to.
+    /// The conditions on the logs that the transaction appended to.
     log_guards: Vec<(LogKey, Op)>,
 }
 
@@ -81,13 +84,14 @@ impl LaneState {
         self.waiting.front()
     }
 
-    /// A trickle of acks would cost the store a transaction for every one or two, so those wait a moment for more.
+    /// Whether to wait a moment for more requests. A trickle of acks would otherwise cost the store a transaction for
+    /// every one or two.
     pub(super) fn should_linger(&self) -> bool {
         let can_wait = |write: &PendingWrite| write.request.company == Company::WorthWaitingFor;
         (1..TRICKLE).contains(&self.waiting.len()) && self.waiting.iter().all(can_wait)
     }
 
-    /// `ledgers` has the counts of each of the lane's writers.
+    /// `counts_of_lanes` gives the lane counts of each of the lane's writers.
     pub(super) fn next_step<'a>(&self, mut counts_of_lanes: impl Iterator<Item = &'a LaneCounts>) -> LaneStep {
         let Some(PendingWrite { request, .. }) = self.waiting.front() else { return LaneStep::Idle };
         if let Some(full) = counts_of_lanes.position(|lane_counts| !lane_counts.has_room_for(&request.changes)) {
@@ -106,7 +110,7 @@ impl LaneState {
             Ok(None) => Rejection::QueueGone,
             // Not even a settle waits for a damaged log, or it would hold up the settles of every other log.
             Err(error) if error.kind() == ErrorKind::Unreadable => {
-                tracing::error!(%error, "nothing can enter this log");
+                tracing::error!(%error, "part of a queue is unreadable, so messages cannot be added or moved to it");
                 Rejection::Failed(error)
             }
             Err(error) => return Err(error),
@@ -138,9 +142,9 @@ impl LaneState {
                 self.waiting.push_front(next);
                 break;
             }
-            let has_it_all = batch.is_empty() && lane_counts.has_room_for(&next.request.changes);
+            let has_batch_to_itself = batch.is_empty() && lane_counts.has_room_for(&next.request.changes);
             match batch.add(next, tail) {
-                Some(write) if has_it_all => write.finish(Err(Rejection::Failed(too_large()))),
+                Some(write) if has_batch_to_itself => write.finish(Err(Rejection::Failed(too_large()))),
                 Some(write) => {
                     self.waiting.push_front(write);
                     break;
@@ -152,8 +156,9 @@ impl LaneState {
         (!batch.is_empty()).then(|| batch.finish())
     }
 
-    /// If a second transaction should follow the one in flight, returns the tails as the first will leave them. ZooKeeper
-    /// prepares one transaction while it applies another. With other publishers about, it is kept busy anyway.
+    /// If a second transaction should follow the one in flight, returns the tails as the first transaction will leave
+    /// them. A follower helps because ZooKeeper prepares one transaction while it applies another. When other clients
+    /// append to the same logs, they keep ZooKeeper busy anyway.
     pub(super) fn tails_for_follower(&self, ahead: &BatchPlan) -> Option<Tails> {
         let waiting_bytes =
             || self.waiting.iter().flat_map(|write| write.request.all_ops()).map(|op| op.load().bytes).sum::<usize>();
@@ -194,7 +199,8 @@ impl LaneState {
             let filled = details.appended.iter().find(|(dir, _)| *dir == tail.bucket.messages);
             tail.counted(filled.map_or(0, |&(_, filled)| filled));
             // Closing a full bucket along with the next appends saves a write. But there may be no next appends, and if
-            // other clients append here too, all but one of their large transactions would conflict.
+            // other clients append here too, all but one of their large transactions would conflict. In those cases the
+            // bucket is closed at once.
             if tail.filled >= self.ctx.bucket_size && !is_followed && (tail.is_shared || self.waiting.is_empty()) {
                 full.push(tail);
             } else {
@@ -214,7 +220,8 @@ impl LaneState {
         count
     }
 
-    /// The store has refused a transaction for some reason other than a condition. Fails if it is to be sent again.
+    /// Handles a transaction that the store has refused for a reason other than a condition. Returns the error if the
+    /// requests are to be sent again.
     pub(super) fn not_applied(&mut self, plan: BatchPlan, error: Error) -> Result<()> {
         let sent = self.put_back(plan.writes);
         if error.is_transient() || self.waiting.iter().take(sent).any(PendingWrite::is_insistent) {
@@ -224,7 +231,8 @@ impl LaneState {
         Ok(())
     }
 
-    /// Also returns the nodes to read for [`diagnose`](Self::diagnose).
+    /// Puts back the requests of a transaction that has conflicted. Also returns the nodes to read for
+    /// [`diagnose`](Self::diagnose).
     pub(super) fn conflicted(&mut self, plan: BatchPlan) -> (Conflicted, BTreeSet<Path>) {
         let sent = self.put_back(plan.writes);
         let log_guards =
@@ -265,7 +273,8 @@ impl LaneState {
         remedy
     }
 
-    /// The cause of a conflict can vanish before it is read. A cause that is never found must not hold up the lane for ever.
+    /// Counts an unexplained conflict against each request that was sent. The cause of a conflict can vanish before it is
+    /// read, but a cause that is never found must not hold up the lane for ever.
     pub(super) fn strike(&mut self, conflicted: &Conflicted) {
         tracing::debug!("a conflict's cause was gone before it could be read");
         self.waiting.iter_mut().take(conflicted.sent).for_each(|write| write.strikes += 1);
@@ -277,14 +286,16 @@ impl LaneState {
         }
     }
 
-    /// A large settle has found no space in the store, so the other requests go first. Returns whether there are any.
+    /// Moves the large settles to the back, because the store has no space for them. Returns whether any other request is
+    /// waiting.
     pub(super) fn let_small_requests_pass(&mut self) -> bool {
         let is_large = |write: &PendingWrite| write.large_settle_bytes().is_some();
         self.waiting.make_contiguous().sort_by_key(is_large);
         !self.waiting.front().is_some_and(is_large)
     }
 
-    /// A step has failed. Settles are tried again for as long as the client is open, and other requests only through an outage.
+    /// Handles a failed step. Settles are tried again for as long as the client is open. Other requests are tried again
+    /// only after a transient error.
     pub(super) fn failed(&mut self, error: &Error, is_closing: bool) -> Resume {
         let rejection = Rejection::Failed(error.clone());
         match error.kind() {
@@ -293,7 +304,7 @@ impl LaneState {
             // A settle waits for space, and nobody else should wait behind it.
             ErrorKind::StoreFull => self.refuse(|write| !write.is_insistent(), &rejection),
             _ => {
-                // The other requests may be about other queues, or fine without the first.
+                // Only the first request fails. The others may be about other queues, or may succeed without it.
                 if let Some(write) = self.take_first_if(|write| !write.is_insistent()) {
                     write.finish(Err(rejection));
                 }
@@ -404,7 +415,7 @@ mod tests {
             format!("[{}]", Vec::from_iter(nodes).join(" "))
         }
 
-        /// The command names the nodes that are there when the lane looks for the cause.
+        /// The command names the nodes that exist when the lane looks for the cause.
         fn conflict(&mut self, command: &Command<'_>) -> &'static str {
             let (conflicted, paths) = self.lane.conflicted(self.in_flight.take().unwrap());
             let is_there = |path: &Path| {

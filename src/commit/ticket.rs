@@ -1,4 +1,5 @@
-//! A change on its way through a lane, as its sender and as the lane hold it.
+//! The two handles on a write request in a lane: the sender's `Ticket` and the lane's `PendingWrite`. Also the request's
+//! outcome.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,11 +18,12 @@ use crate::store::{Node, Path};
 
 pub(crate) type WriteOutcome = Result<Applied, Rejection>;
 
+/// What a sender learns about a request that has committed.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Applied {
     pub commit: u64,
     pub buckets: Buckets,
-    /// What it asked to be read, unless that was lost on the way.
+    /// The nodes that the request asked to have read, or `None` if the reply did not bring them.
     pub read: Option<Vec<Option<Node>>>,
 }
 
@@ -30,7 +32,8 @@ pub(crate) struct Applied {
 pub(crate) struct Buckets(pub(super) SmallVec<(LogKey, u64), 1>);
 
 impl Buckets {
-    /// The full id of a message that the request has published. Its bucket is not known until the commit.
+    /// Fills in the bucket in the id of a message that the request has published. The bucket is not known until the
+    /// commit.
     pub(crate) fn complete_id(&self, queue: QueueId, mut id: MessageId) -> MessageId {
         id.origin.bucket =
             self.0.iter().find(|(log, _)| *log == (queue, id.origin.log)).map_or(0, |&(_, bucket)| bucket);
@@ -38,9 +41,9 @@ impl Buckets {
     }
 }
 
-/// Who sends a change that is never withdrawn.
+/// Receives the outcome of a request that is never withdrawn, such as a settle.
 pub(crate) trait CommitCallback: Send + Sync {
-    /// The change that it comes to under newer rules, if it depends on those.
+    /// Plans the request again under newer settings. Returns `None` if the callback cannot do so.
     fn replan(&mut self, _: &QueueControl) -> Option<WriteRequest> {
         None
     }
@@ -54,16 +57,17 @@ impl<F: FnOnce(WriteOutcome) + Send + Sync> CommitCallback for F {
     }
 }
 
-/// Why a change was not applied. Only `Failed` with [`ErrorKind::OutcomeUnknown`] leaves that open.
+/// Why a request was not applied. Only after `Failed` with [`ErrorKind::OutcomeUnknown`] may it have been applied after
+/// all.
 #[derive(Clone, Debug)]
 pub(crate) enum Rejection {
-    /// Its condition on `path` does not hold.
+    /// The request's condition on `path` does not hold.
     Conflict {
         path: Path,
         found: Option<Node>,
     },
     QueueGone,
-    /// The queue's settings have changed since it was planned, or its convoy has halted.
+    /// The queue's settings have changed since the request was planned, or the request's ordered group has halted.
     Outdated,
     /// The owner's lanes are gone or closed.
     Fenced,
@@ -76,8 +80,9 @@ impl Rejection {
     }
 }
 
-/// Changes that must commit in their order. Once one is turned back for anything but a conflict of its own, the rest
-/// are `Outdated`, so that none overtakes it while it is planned again.
+/// Requests that must commit in their order. The group halts when one request is rejected for any reason but a conflict of
+/// its own. The later requests are then rejected as `Outdated`, so that none overtakes the first while it is planned
+/// again.
 #[derive(Clone, Default)]
 pub(crate) struct OrderedGroup {
     has_halted: Arc<AtomicBool>,
@@ -87,7 +92,7 @@ const WAITING: u8 = 0;
 const SENT: u8 = 1;
 const WITHDRAWN: u8 = 2;
 
-/// The sender's end. Dropping it withdraws the change if that is not on the wire.
+/// The sender's handle on a request. Dropping the ticket withdraws the request, unless the lane has sent it.
 pub(crate) struct Ticket {
     outcome: oneshot::Receiver<WriteOutcome>,
     progress: Arc<AtomicU8>,
@@ -108,7 +113,8 @@ impl Ticket {
         }
     }
 
-    /// Stops waiting. The change fails with `cause` if it can still be held back.
+    /// Stops waiting. The request fails with `cause` if it can still be withdrawn, and has an unknown outcome if it is in
+    /// flight.
     pub(crate) fn give_up(&mut self, cause: Error) -> WriteOutcome {
         self.try_outcome().unwrap_or_else(|| Err(self.withdraw(cause)))
     }
@@ -118,14 +124,14 @@ impl Ticket {
         ctx.in_time(self.outcome()).await.unwrap_or_else(|timed_out| self.give_up(timed_out))
     }
 
-    /// Completes when the lane no longer holds the change.
+    /// Completes when the lane no longer holds the request.
     pub(crate) async fn let_go(&mut self) {
         if !self.outcome.is_terminated() {
             let _ = (&mut self.outcome).await;
         }
     }
 
-    /// Leaves a ticket for nothing in its place.
+    /// Moves the ticket out, and leaves in its place a ticket that belongs to no request.
     pub(crate) fn take(&mut self) -> Self {
         std::mem::replace(self, Self { outcome: oneshot::channel().1, progress: Arc::default() })
     }
@@ -144,13 +150,13 @@ impl Drop for Ticket {
     }
 }
 
-/// The lane's end.
+/// The lane's handle on a request, with the means to answer the sender.
 pub(crate) struct PendingWrite {
-    /// Boxed, because a member is moved from queue to queue.
+    /// Boxed, because a pending write is moved from list to list.
     pub request: Box<WriteRequest>,
     reply: ReplyTo,
     ordered_group: Option<OrderedGroup>,
-    /// How many conflicts it has been part of for which no cause was found.
+    /// How many of the request's transactions have conflicted with no cause found.
     pub strikes: u8,
 }
 
@@ -160,7 +166,7 @@ enum ReplyTo {
     Always(CallOnce),
 }
 
-/// Is called even if the lane is dropped.
+/// A callback that is called exactly once, even if the lane is dropped.
 struct CallOnce(Option<Box<dyn CommitCallback>>);
 
 impl CallOnce {
@@ -178,7 +184,7 @@ impl Drop for CallOnce {
 }
 
 impl PendingWrite {
-    /// What a settle stores, if that is more than its claim has set room aside for, as a large result is.
+    /// How many bytes a settle stores, if that is more than its claim set space aside for, as with a large result.
     pub(super) fn large_settle_bytes(&self) -> Option<usize> {
         let bytes = self.is_insistent().then(|| self.request.changes.iter().map(Change::stored_bytes).sum());
         bytes.filter(|&bytes| bytes > LARGE_BYTES)
@@ -198,6 +204,7 @@ impl PendingWrite {
         )
     }
 
+    /// A request that cannot be withdrawn, and that the lane keeps trying. `then` gets the outcome.
     pub(crate) fn insistent(request: WriteRequest, then: impl CommitCallback + 'static) -> Self {
         Self {
             request: Box::new(request),
@@ -227,12 +234,12 @@ impl PendingWrite {
         self.ordered_group.as_ref().is_some_and(|ordered_group| ordered_group.has_halted.load(SeqCst))
     }
 
-    /// From here on the sender cannot hold it back. `false` if it already has.
+    /// Marks the request as sent, after which its sender cannot withdraw it. Returns `false` if the sender already has.
     pub(super) fn mark_sent(&self) -> bool {
         self.step(WAITING, SENT)
     }
 
-    /// The try that it was sent in is known never to commit.
+    /// Marks the request as waiting again, once the transaction that it was sent in is known never to commit.
     pub(super) fn mark_waiting(&self) {
         self.step(SENT, WAITING);
     }

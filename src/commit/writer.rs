@@ -1,4 +1,4 @@
-//! Writing through a lane's node, so that each transaction commits at most once and its sender can learn whether.
+//! Writing through a lane's node, so that each transaction commits at most once and its sender can learn whether it did.
 
 use std::sync::Arc;
 
@@ -13,30 +13,33 @@ use crate::counts::LaneCounts;
 use crate::schema::layout;
 use crate::store::{CommitError, Committed, Freshness, Node, Op, Path, Version};
 
+/// Sends transactions through one lane node, and keeps track of that node's version and value.
 pub(crate) struct Writer {
     ctx: Arc<Context>,
     pub path: Path,
     version: Version,
+    /// The serial number of the latest write. It is stored in the node, so that the node shows which write committed.
     turn: u64,
     /// The number of the last commit.
     commit: u64,
     pub rollback_detector: Arc<RollbackDetector>,
-    /// As of the last commit.
+    /// The counts in the node, as of the last commit.
     pub lane_counts: LaneCounts,
 }
 
 pub(super) type Reply = Result<Committed, CommitError>;
 
+/// What became of a transaction.
 pub(super) enum Conclusion {
-    /// `details` are lost if the reply was.
+    /// `details` is `None` if the reply was lost.
     Committed {
         number: u64,
         details: Option<Committed>,
     },
-    /// A condition failed: perhaps the lane's own.
+    /// A condition failed, which may be the condition on the lane's own node.
     Conflict,
     NotApplied(Error),
-    /// The reply was lost, and the lane that would have told is gone.
+    /// The reply was lost, and the lane's node, which would have shown the outcome, is gone, rolled back or unreadable.
     FencedInDoubt,
 }
 
@@ -50,8 +53,8 @@ impl Writer {
         Self { ctx, path, version, turn: 0, commit: 0, rollback_detector, lane_counts: LaneCounts::default() }
     }
 
-    /// Prepares a commit of `ops`, after a first step that moves the lane and stores `ledger` in it. Its reply must be
-    /// given to [`conclude`](Self::conclude) before anything else is sent.
+    /// Prepares a transaction of `ops`, after a first step that updates the lane's node and stores `lane_counts` in it.
+    /// The reply must be given to [`conclude`](Self::conclude) before this writer sends anything else.
     pub(super) fn send(
         &mut self,
         mut ops: Vec<Op>,
@@ -62,7 +65,8 @@ impl Writer {
         ops.insert(0, self.step(lane_counts));
         if self.lane_counts.is_empty() && !lane_counts.is_empty() {
             let write = |path, is_new| Op::WriteOwned { path, data: Bytes::new(), is_new };
-            // The directory is written too, so that a census can tell from that one node whether a lane has opened.
+            // The directory is written too, so that a reader of queue counts can tell from that one node whether a lane
+            // has opened.
             let (dir, mark) = (layout::open_lanes(), layout::open_mark(&self.path));
             ops.extend([Op::Vouch { path: dir.clone() }, write(dir, false), write(mark, true)]);
         }
@@ -75,7 +79,7 @@ impl Writer {
         })
     }
 
-    /// Waits out any outage if the reply was lost.
+    /// Works out from `reply` what became of the transaction. If the reply was lost, this waits out any outage.
     pub(super) async fn conclude(&mut self, reply: Reply, lane_counts: LaneCounts) -> Conclusion {
         let conclusion = match reply {
             Ok(mut committed) => {
@@ -101,7 +105,8 @@ impl Writer {
         conclusion
     }
 
-    /// A condition that holds once what was sent last has committed, for as long as that is not concluded otherwise.
+    /// A condition that holds only once the transaction in flight has committed. Resolving a lost reply can make it hold
+    /// too, so a follower must be concluded before that is done.
     pub(super) fn sent_has_committed(&self) -> Option<Op> {
         Some(Op::Check { path: self.path.clone(), version: Some(self.ctx.store.next_version(self.version)?) })
     }
@@ -110,8 +115,9 @@ impl Writer {
         Op::Update { path: self.path.clone(), data: lane_counts.encode(self.turn), version: Some(self.version) }
     }
 
-    /// The lost try may yet land, so no read can show that it failed. Instead this races it with an empty write on the
-    /// same condition. Only one of them can commit, and the lane then says which.
+    /// Finds out whether a transaction whose reply was lost has committed. The transaction may still arrive, so no read
+    /// can show that it failed. Instead, this races it with an empty write on the same condition. Only one of the two can
+    /// commit, and the lane's node then says which did.
     async fn resolve(&mut self, cause: Error) -> Conclusion {
         tracing::debug!(%cause, lane = ?self.path, "a reply was lost; finding out whether the write happened");
         let lost_turn = self.turn;
@@ -119,7 +125,7 @@ impl Writer {
         let (mut backoff, mut has_reported) = (self.ctx.env.backoff(), false);
         loop {
             let race = match cause.kind() {
-                // The store has finished with that try, and would refuse this write too.
+                // The store has finished with the lost transaction, and would refuse the empty write too.
                 ErrorKind::StoreFull => Err(CommitError::Conflict),
                 _ => self.ctx.store.commit(&[self.step(&self.lane_counts)]).await,
             };
@@ -157,7 +163,7 @@ impl Writer {
         self.ctx.store.read(&self.path, Freshness::Latest).await
     }
 
-    /// Whether the lane, as read after a conflict, is still this writer's.
+    /// Whether the lane's node, as read after a conflict, is still as this writer left it.
     pub(super) fn owns(&self, node: Option<&Node>) -> bool {
         node.is_some_and(|node| !self.finds_rollback(node) && node.version == self.version)
     }
@@ -170,7 +176,7 @@ impl Writer {
         is_behind
     }
 
-    /// Sends the transaction that empties the ledger into the queues' totals.
+    /// Sends the transaction that moves the lane counts into the queues' totals.
     pub(super) async fn fold(&mut self) -> Result<Conclusion> {
         let (store, mark) = (&self.ctx.store, layout::open_mark(&self.path));
         let (mut ops, marked) =

@@ -1,4 +1,4 @@
-//! One `poll`, subscription or worker, and the tasks that supply it.
+//! A consumer: one `poll`, subscription or worker, with the tasks that supply it with claims.
 
 use std::sync::Arc;
 use std::task::{Poll, ready};
@@ -20,11 +20,12 @@ pub(crate) struct Ending {
     /// The most messages to hand out.
     pub limit: Option<u64>,
     pub until: Option<Until>,
-    /// The consumer pauses between messages, so however quick they are, none is to be claimed ahead.
+    /// Whether the consumer pauses between messages. If it does, nothing is prefetched, however quickly messages are
+    /// handled.
     pub is_paced: bool,
 }
 
-/// Dropping it stops the claiming, and releases what was only prefetched.
+/// The handle on a running consumer. Dropping it stops the claiming, and releases the prefetched claims.
 pub(crate) struct Consumer {
     inbox: Arc<Inbox>,
     _stop_on_drop: DropGuard,
@@ -63,12 +64,12 @@ impl Consumer {
         std::future::poll_fn(|cx| self.poll_next(cx, free)).await
     }
 
-    /// Whether it has handed out as many messages as its limit.
+    /// Whether the consumer has handed out as many messages as its limit allows.
     pub(crate) fn is_spent(&self) -> bool {
         self.inbox.is_spent()
     }
 
-    /// Stops claiming. The result can wait for the settles that are on their way to the store.
+    /// Stops claiming. The returned value can wait for the settles that are on their way to the store.
     pub(crate) fn stop(self) -> Stopped {
         Stopped(self.inbox.clone())
     }
@@ -80,6 +81,7 @@ impl Drop for Consumer {
     }
 }
 
+/// A consumer that has stopped claiming, and whose settles may still be in flight.
 pub(crate) struct Stopped(Arc<Inbox>);
 
 impl Stopped {

@@ -1,4 +1,5 @@
-//! The latest that a consumer knows of its queue's rules, by which it settles and learns of cancels.
+//! A consumer's cache of its queue's control. Settles are planned under the cached control, and cancels are learnt from
+//! it.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -22,9 +23,10 @@ pub(crate) struct ControlCache {
     pub ctx: Arc<Context>,
     queue: QueueId,
     control: watch::Sender<Arc<QueueControl>>,
-    /// The connection on which they were learnt. After a restore from a backup, commit numbers are lower than before.
+    /// The connection on which the cached control was read. After a restore from a backup, commit numbers are lower than
+    /// before, so they cannot be compared across connections.
     link: AtomicU64,
-    /// Runs for as long as anyone waits to hear of a cancel.
+    /// The task that watches the control. It runs for as long as anyone waits to hear of a cancel.
     watcher: Mutex<Weak<AbortOnDropHandle<()>>>,
 }
 
@@ -43,7 +45,8 @@ impl ControlCache {
         self.control.borrow()
     }
 
-    /// For rules that have just been read, which are the present ones whatever their commit.
+    /// Caches a control that has just been read. On a new connection, it replaces the cached control whatever its commit
+    /// number.
     pub(super) fn learn_afresh(&self, control: &QueueControl) {
         let link = self.ctx.link();
         if self.link.swap(link, Relaxed) == link {
@@ -71,7 +74,8 @@ impl ControlCache {
             .ok_or_else(destroyed)
     }
 
-    /// Completes when the message whose node has this name, claimed at `since`, is cancelled.
+    /// Completes when a message is cancelled. `name` is the name of the message's node, and `since` is when it was
+    /// claimed.
     pub(super) async fn cancelled(self: &Arc<Self>, name: &str, since: Instant) {
         let mut control = self.control.subscribe();
         let watch = async {

@@ -18,15 +18,18 @@ use crate::schema::layout::{Log, Place};
 use crate::schema::{QueueControl, QueueId, codec};
 use crate::store::{Freshness, Path, Target};
 
-/// A busy consumer is without locks for a moment now and then, which is no reason to read the queue.
+/// A busy consumer holds no lock for a moment now and then. This pause keeps it from reading the queue each time.
 const SETTLE_DOWN: Duration = Duration::from_millis(10);
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 
+/// The condition on which a consumer ends by itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Until {
-    /// Nothing that the consumer could take is ready, or a limit keeps it from that for over a second.
+    /// No message that the consumer could take is ready, or the queue's limits keep the consumer from claiming for over a
+    /// second.
     Idle,
-    /// Nor is any such message running elsewhere, from where it might come back, or retrying, or waiting behind one that is.
+    /// No message that the consumer could take is ready, retrying, or running elsewhere (from where it might come back),
+    /// and none is waiting behind a message in one of those states.
     Empty,
 }
 
@@ -48,7 +51,8 @@ pub(super) async fn end_when(
         }
         let claims = inbox.races().claims;
         match retrier.note(find_work(until, &sources, &mut ignored).await).await {
-            // A message claimed during the look, and so missed by it, may have been released since.
+            // A message that was claimed during the search, and so was missed, may have been released since. So the
+            // consumer ends only if it has tried no claim meanwhile.
             Some(None) if claims == inbox.races().claims && inbox.end_if_idle() => return,
             Some(Some((source, bucket))) if until == Until::Empty => {
                 if let Ok(watch) = source.store().watch(Target::Children(bucket)).await
@@ -65,14 +69,14 @@ pub(super) async fn end_when(
     }
 }
 
-/// The first bucket with a message that keeps the consumer going. Closed buckets with none of its kinds become
-/// `ignored`.
+/// Finds the first message that keeps the consumer going, and returns its source and the directory to watch for a change.
+/// Closed buckets with no message of the consumer's kinds are added to `ignored`.
 async fn find_work<'a>(
     until: Until,
     sources: &'a [Arc<Source>],
     ignored: &mut BTreeSet<(QueueId, Place)>,
 ) -> Result<Option<(&'a Source, Path)>> {
-    // Ready again at the end, for a message that was promoted between the first two.
+    // The ready logs are scanned again at the end, for a message that became ready between the first two scans.
     let is_retrying = |log| log == Log::Retrying;
     let passes: &[fn(Log) -> bool] =
         if until == Until::Idle { &[Log::is_ready] } else { &[Log::is_ready, is_retrying, Log::is_ready] };
@@ -117,7 +121,7 @@ async fn find_work<'a>(
     Ok(None)
 }
 
-/// The counts, if any message is waiting.
+/// The queue's counts, or `None` if no message is in the waiting state.
 async fn waiting_counts(source: &Source) -> Result<Option<Tally>> {
     let (store, queue) = (source.store(), source.queue());
     if store.read(&queue.finished_events(), Freshness::Monotonic).await?.is_none() {
@@ -129,7 +133,8 @@ async fn waiting_counts(source: &Source) -> Result<Option<Tally>> {
         .filter(|tally| tally.of(Log::Waiting).0 > 0))
 }
 
-/// Whether a message that the consumer could take is waiting, while the queue moves or has work of other kinds.
+/// Whether a waiting message may yet become ready for this consumer. It may if the counts have changed since `before`, or
+/// if a message of the consumer's kinds is waiting while the queue has work of other kinds.
 async fn may_stop_waiting(source: &Source, before: Tally) -> Result<bool> {
     let has_work = [Log::any_ready(), Log::Retrying].into_iter().any(|log| before.of(log).0 > 0);
     if waiting_counts(source).await? != Some(before) {

@@ -1,4 +1,4 @@
-//! What a consumer does for its queue besides consuming.
+//! The background duties that a consumer performs for its queue.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -20,12 +20,14 @@ use crate::schema::{QueueControl, QueueId, Uid};
 use crate::store::{Freshness, Session};
 
 const SWEEP_EVERY: Duration = Duration::from_secs(60);
-/// While a pass finds something to remove, the next follows soon, or digests could be made faster than they go.
+/// While a pass finds digests to remove, the next pass follows this soon. Otherwise digests could be made faster than they
+/// are removed.
 const SWEEP_AGAIN: Duration = Duration::from_millis(100);
 /// One poll in this many does a little of the sweeping, for queues that have no other consumers.
 const POLLS_PER_SWEEP: u64 = 16;
 
-/// They start over on each new connection, since what they remember may be from after a backup that has been restored.
+/// Runs all the duties. They start over on each new connection, because a restore from a backup may have undone what they
+/// remember.
 pub(super) async fn run(source: Arc<Source>) {
     let mut session = source.store().session();
     while let Ok(link) = session.wait_for(|session| session.trouble.is_none()).await.map(|session| session.link) {
@@ -65,8 +67,8 @@ async fn keep_repairing(source: &Source) {
     }
 }
 
-/// Reaps digests, and has the janitor do whatever a client that died may have left undone. Only the first consumer does
-/// this. Its first pass comes at once, for workers that never live for a minute.
+/// Removes stale digests, and has the janitor do any chores that a dead client may have left undone. Only the consumer of
+/// the first rank does this. The first pass comes at once, for the sake of workers that live for less than a minute.
 async fn keep_tidying(source: &Source) {
     let (Engine { ctx, chores, .. }, queue) = (&*source.engine, source.queue());
     let (mut reaper, mut pause) = (Reaper::new(ctx, queue), Duration::ZERO);
@@ -78,20 +80,21 @@ async fn keep_tidying(source: &Source) {
         if !is_unfinished && !source.rank.is_first() {
             continue;
         }
-        let (noted, reaped) = (chores.add_all(queue).await, reaper.run_once(ctx, &ReapLimits::default()).await);
-        match retrier.note(noted.and(reaped)).await {
+        let (chores_added, reaped) = (chores.add_all(queue).await, reaper.run_once(ctx, &ReapLimits::default()).await);
+        match retrier.note(chores_added.and(reaped)).await {
             Some(reaped) if reaped.expired + reaped.orphaned > 0 => {
                 tracing::debug!(queue = ?source.selection.name, ?reaped, "reaped digests");
                 pause = SWEEP_AGAIN;
             }
-            // The first pass began at a random shard, so it has not seen those before that shard.
+            // The first pass began at a random shard, so it has not seen the shards before that one.
             Some(reaped) if is_first_pass && reaped.is_finished => pause = SWEEP_AGAIN,
             _ => {}
         }
     }
 }
 
-/// Messages that were cleared under etcd's alarm have not let those go on that waited for them.
+/// Repairs a queue that was cleared under etcd's alarm. Until then, messages that waited for the cleared messages stay
+/// waiting.
 async fn repair_if_unsealed(source: &Source) -> Result<()> {
     let (ctx, queue) = (&source.engine.ctx, source.queue());
     let ([Some(_), None], []) = ctx.store.view([queue.wake(), queue.seal()], [], Freshness::Monotonic).await? else {
@@ -101,7 +104,7 @@ async fn repair_if_unsealed(source: &Source) -> Result<()> {
     reseal(ctx, &source.selection.name, queue).await
 }
 
-/// The same duties, for a consumer that only glances or is about to end.
+/// A single pass of the duties, for a consumer that only polls or is about to end.
 pub(crate) struct Glance<'a> {
     queue_ctx: QueueContext<'a>,
     features: Features,
@@ -140,7 +143,8 @@ impl<'a> Glance<'a> {
         })
     }
 
-    /// For when nothing is ready. Looking for expired messages lists the backlog, so it is left until then.
+    /// Whether another pass may make more messages ready. Call this when nothing is ready: it looks for expired messages,
+    /// which lists the backlog.
     pub(crate) async fn is_worth_repeating(&self) -> Result<bool> {
         Ok(self.is_more_coming
             || self.features.has_expiring_turns

@@ -4,7 +4,8 @@ use crate::schema::layout::Log;
 use crate::schema::{Notices, QueueId};
 use crate::store::{Child, Path};
 
-/// What a queue has ever used. Whatever first uses one of these touches `wake`, so the unused ones cost a consumer nothing.
+/// The features that a queue has ever used. The first use of a feature touches `wake`, so a consumer need not watch for
+/// the unused features.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub(super) struct Features {
     pub has_timed: bool,
@@ -16,7 +17,7 @@ pub(super) struct Features {
 }
 
 impl Features {
-    /// `listing` is that of the queue's directory.
+    /// `listing` is the listing of the queue's directory.
     pub(super) fn of(queue: QueueId, listing: &[Child], notices: &Notices) -> Self {
         let has = |path: Path| listing.iter().any(|child| child.name == path.split().1);
         Self {

@@ -1,7 +1,8 @@
 //! Keeps all the consumers of a queue within its `max_running` and its `rate`.
 //!
-//! Under a limit, each claim changes the gate's node on condition of the version that was read before the locks were
-//! counted. So no lock can have been taken since, and a permit is nothing but a lock that is not there.
+//! Under a limit, each claim updates the gate's node, on condition of the version that was read before the locks were
+//! counted. So the claim commits only if no lock has been taken since the count. No permit is stored: the free permits are
+//! `max_running` less the number of locks.
 
 use std::task::Context;
 use std::time::Duration;
@@ -17,7 +18,8 @@ use crate::message::Row;
 use crate::schema::{Settings, codec};
 use crate::store::{Freshness, Node, Op, Path, Store, Target, Version, Watch};
 
-/// A high rate needs more than one message in a claim, so this much of it may start at once.
+/// A high rate needs more than one message in each claim, so the messages that the rate allows in this much time may start
+/// at once.
 const BURST_US: u64 = 50_000;
 
 /// What the gate's node holds.
@@ -28,16 +30,19 @@ struct GateRecord {
     last_start_us: u64,
 }
 
+/// One feed's view of its queue's gate.
 #[derive(Default)]
 pub(super) struct Gate {
     shut_until: Option<Instant>,
+    /// The watch that fires when a permit comes free under `max_running`.
     vacancy: Option<Watch>,
+    /// The queue's `wake` node, as of the feed's last restart.
     woken: Option<Node>,
-    /// The last commit of the node, and when that was first seen.
+    /// The number of the last commit to the gate's node, and when this feed first saw that commit.
     seen: Option<(u64, Instant)>,
 }
 
-/// Leave to claim up to `most` messages.
+/// Permission to claim up to `most` messages.
 pub(super) struct Permit {
     pub most: usize,
     path: Path,
@@ -52,8 +57,8 @@ impl Permit {
         Op::Update { path: self.path.clone(), data, version: Some(self.version) }
     }
 
-    /// Counts only those that will start, unless another has claimed since `commit`. Or a row of expired messages would
-    /// hold up the queue for an interval each.
+    /// Corrects the gate so that only the `starting` messages count against the rate, unless another claim has committed
+    /// since `commit`. Otherwise a series of expired messages would hold up the queue for one interval each.
     pub(super) async fn refund(mut self, store: &(dyn Store + 'static), commit: u64, starting: usize) -> Result<()> {
         if self.interval_us > 0
             && let Some(node) = store.read(&self.path, Freshness::Monotonic).await?.filter(|node| node.commit == commit)
@@ -66,7 +71,7 @@ impl Permit {
 }
 
 impl Gate {
-    /// When to ask again, if it has said no.
+    /// When to ask again, if the gate has refused a permit.
     pub(super) fn shut_until(&self) -> Option<Instant> {
         self.shut_until.filter(|&until| until > Instant::now())
     }
@@ -85,7 +90,8 @@ impl Gate {
         has_fired
     }
 
-    /// Without `waits`, it arms no watch.
+    /// Asks for a permit, and returns `None` if nothing may be claimed yet. A watch for a free permit is set only if
+    /// `waits` is true.
     pub(super) async fn ask(&mut self, source: &Source, settings: &Settings, waits: bool) -> Result<Option<Permit>> {
         let (store, queue, path) = (source.store(), source.queue(), source.queue().gate());
         let node = store.read(&path, Freshness::Monotonic).await?.ok_or_else(|| source.destroyed())?;
@@ -96,7 +102,7 @@ impl Gate {
             let since = self.seen.filter(|&(commit, _)| commit == node.commit).map_or(now, |(_, since)| since);
             self.seen = Some((node.commit, since));
             let stored = codec::decode::<GateRecord>(&permit.path, &node).unwrap_or_default().last_start_us;
-            // The last start was before this consumer heard of it, whatever a clock that is ahead has said.
+            // The last start came before this consumer heard of it, even if a clock that runs ahead recorded a later time.
             let last_us = stored.min(now_us.saturating_sub((now - since).as_micros() as u64));
             (permit.last_start_us, permit.interval_us) =
                 (last_us.max(now_us.saturating_sub(interval_us.max(BURST_US))), interval_us);
@@ -113,13 +119,15 @@ impl Gate {
             if permit.most == 0 {
                 tracing::trace!("every permit is taken");
                 match self.vacancy {
-                    // Only a count made after the watch is armed misses nothing.
+                    // A permit may have come free just before the watch was set. So the gate stays open, and the feed
+                    // counts again.
                     None if waits => self.vacancy = Some(store.watch(Target::Node(queue.vacancy())).await?),
                     _ => self.shut_until = Some(Instant::now() + LOOK_ANYWAY),
                 }
                 return Ok(None);
             }
-            // The permit may be that of a message which is back in its old place, ahead of the feed's candidates.
+            // The free permit may come from a message that was released, and is back in its old place ahead of the feed's
+            // candidates.
             if store.read(&queue.wake(), Freshness::Monotonic).await? != self.woken {
                 source.ask_for_restart();
                 return Ok(None);

@@ -1,4 +1,4 @@
-//! Where a consumer's feeds put their claims, and learn how many more to make.
+//! A consumer's inbox, where its feeds put their claims and learn how many more to make.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -18,12 +18,15 @@ const MAX_BYTES: usize = 16 << 20;
 /// Claiming pauses when settling falls this far behind.
 const MAX_SETTLING: usize = 4096;
 
+/// The claims that wait to be handed out, and the counts that limit further claiming. The *taker* is the worker or
+/// subscriber that takes the claims out.
 pub(super) struct Inbox {
     state: Mutex<InboxState>,
-    /// Feeds queue here for room, so that the queues of one worker take turns.
+    /// Feeds queue on this lock for a reservation, so that the queues of one worker take turns.
     turn: tokio::sync::Mutex<()>,
-    has_room: Notify,
-    has_calmed: Notify,
+    has_capacity: Notify,
+    /// Notified when the only locks left are those of claims that are with the taker.
+    has_flushed: Notify,
 }
 
 struct InboxState {
@@ -33,64 +36,66 @@ struct InboxState {
     taker: Option<Waker>,
     /// Messages that feeds are about to claim, or are claiming.
     reserved: usize,
-    /// The weight of those and of `ready`.
+    /// The memory that the reserved messages and the `ready` claims take.
     bytes: usize,
-    /// All locks held, until their settles have committed.
+    /// How many locks the consumer holds. A lock counts until its settle has been answered.
     locks: usize,
-    /// Those among them that are out with the taker, not yet settled.
-    out: usize,
-    /// How many more may be handed out.
-    budget: u64,
+    /// How many of those locks belong to claims that are with the taker and not yet settled.
+    handed_out: usize,
+    /// How many more messages may be handed out.
+    remaining: u64,
     prefetch: Prefetch,
     prefetches: bool,
-    /// The smallest reservation that the feed whose turn it is would accept.
+    /// What the feed whose turn it is has asked for, while that feed waits for capacity.
     awaited: Option<Batching>,
     end: Option<Result<()>>,
     races: Races,
 }
 
-/// How claiming has gone.
+/// How many claim transactions a consumer has tried, and how many of them lost a race for locks.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Races {
     pub claims: u64,
     pub lost: u64,
 }
 
-/// What a feed could claim at once.
+/// How a feed would like to size its next claim.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Batching {
     pub most: usize,
-    /// With a claim on its way, a small one more would only cost the store a write.
+    /// Whether another claim is in flight. If so, only a full claim is made, because a small one would only cost the store
+    /// a write.
     pub is_pipelined: bool,
-    /// Under a limit, a message that is claimed ahead would take a permit from one that could run.
+    /// False under a limit, where a prefetched message would take a permit from a message that could run.
     pub may_prefetch: bool,
 }
 
-/// Room for claims. Whatever is not used goes back when it is dropped.
+/// Capacity in the inbox that is set aside for a claim. Dropping the reservation gives back whatever was not used.
 pub(super) struct Reservation {
     inbox: Arc<Inbox>,
     pub messages: usize,
     pub bytes: usize,
-    /// How many messages the taker was waiting for, beyond those on their way to it.
+    /// How many messages the taker was waiting for, beyond those that were already ready or reserved.
     wanted: usize,
 }
 
 impl InboxState {
-    fn room(&mut self, batching: Batching) -> usize {
-        let settling = self.locks.saturating_sub(self.out + self.ready.len());
+    /// How many messages a feed may claim now, or 0 if it should wait for capacity for a larger claim.
+    fn capacity(&mut self, batching: Batching) -> usize {
+        let settling = self.locks.saturating_sub(self.handed_out + self.ready.len());
         if self.end.is_some() || self.bytes >= MAX_BYTES || settling >= MAX_SETTLING {
             return 0;
         }
         let (coming, allowance) = (self.ready.len() + self.reserved, self.prefetch.allowance(Instant::now()));
         let allowance = if batching.may_prefetch { allowance } else { 0 };
-        let budget = usize::try_from(self.budget).unwrap_or(usize::MAX);
-        let room = self.wanted.saturating_add(allowance).min(budget).saturating_sub(coming).min(batching.most);
+        let remaining = usize::try_from(self.remaining).unwrap_or(usize::MAX);
+        let capacity = self.wanted.saturating_add(allowance).min(remaining).saturating_sub(coming).min(batching.most);
         let least = match batching.is_pipelined {
             true => batching.most,
             false if self.wanted > coming => 1,
             false => (allowance / 2).clamp(1, batching.most),
         };
-        if room >= least { room } else { 0 }
+        if capacity >= least { capacity } else { 0 }
     }
 }
 
@@ -103,8 +108,8 @@ impl Inbox {
             reserved: 0,
             bytes: 0,
             locks: 0,
-            out: 0,
-            budget: limit.unwrap_or(u64::MAX),
+            handed_out: 0,
+            remaining: limit.unwrap_or(u64::MAX),
             prefetch: Prefetch::new(Instant::now()),
             prefetches,
             awaited: None,
@@ -114,22 +119,22 @@ impl Inbox {
         Self {
             state: Mutex::new(state),
             turn: tokio::sync::Mutex::new(()),
-            has_room: Notify::new(),
-            has_calmed: Notify::new(),
+            has_capacity: Notify::new(),
+            has_flushed: Notify::new(),
         }
     }
 
-    /// Changes the state, and wakes whoever that concerns. A claim takes the lock when it is dropped, so `change`
-    /// must return those that it removes.
+    /// Changes the state, and wakes the tasks that wait for the change. Dropping a claim locks the state's mutex, so
+    /// `change` must return the claims that it removes rather than drop them.
     fn update<T>(&self, change: impl FnOnce(&mut InboxState) -> T) -> T {
         let mut state = self.state.locked();
         let output = change(&mut state);
-        if state.awaited.is_some_and(|batching| state.room(batching) > 0) {
+        if state.awaited.is_some_and(|batching| state.capacity(batching) > 0) {
             state.awaited = None;
-            self.has_room.notify_one();
+            self.has_capacity.notify_one();
         }
-        if state.locks == state.out {
-            self.has_calmed.notify_waiters();
+        if state.locks == state.handed_out {
+            self.has_flushed.notify_waiters();
         }
         let has_news = !state.ready.is_empty() || state.end.is_some() || state.wanted == 0;
         if let Some(taker) = state.taker.take_if(|_| has_news) {
@@ -143,7 +148,7 @@ impl Inbox {
     pub(super) fn poll_take(&self, cx: &std::task::Context<'_>, free: usize) -> Poll<Option<Result<ClaimGuard>>> {
         self.update(|state| {
             state.taker = None;
-            if state.budget == 0 {
+            if state.remaining == 0 {
                 return Poll::Ready(None);
             }
             let Some((_, claim)) = state.ready.pop_front() else {
@@ -155,18 +160,18 @@ impl Inbox {
             };
             state.wanted = free.saturating_sub(1);
             state.bytes -= weight(&claim);
-            (state.out, state.budget) = (state.out + 1, state.budget - 1);
+            (state.handed_out, state.remaining) = (state.handed_out + 1, state.remaining - 1);
             Poll::Ready(Some(Ok(claim)))
         })
     }
 
-    /// Waits for this feed's turn, and for room. Safe to cancel.
+    /// Waits for this feed's turn, and then for capacity. Safe to cancel.
     pub(super) async fn reserve(self: &Arc<Self>, batching: Batching) -> Reservation {
         let _turn = self.turn.lock().await;
         loop {
             {
                 let mut state = self.state.locked();
-                let messages = state.room(batching);
+                let messages = state.capacity(batching);
                 state.awaited = (messages == 0).then_some(batching);
                 if messages > 0 {
                     let bytes = (MAX_BYTES - state.bytes).min(MAX_BYTES / 4);
@@ -175,7 +180,7 @@ impl Inbox {
                     return Reservation { inbox: self.clone(), messages, bytes, wanted };
                 }
             }
-            self.has_room.notified().await;
+            self.has_capacity.notified().await;
         }
     }
 
@@ -195,14 +200,14 @@ impl Inbox {
         drop(refused);
     }
 
-    /// When the oldest of the waiting claims of `queue` is to be handed back.
+    /// When the oldest prefetched claim from `queue` is due to be released.
     pub(super) fn expiry(&self, queue: QueueId) -> Option<Instant> {
         let state = self.state.locked();
         let oldest = state.ready.iter().find(|(_, claim)| claim.message.queue() == queue);
         oldest.map(|&(arrived, _)| arrived + state.prefetch.shelf_life())
     }
 
-    /// Removes the waiting claims of `queue`. A taker that is still there is woken, and asks again.
+    /// Removes the prefetched claims from `queue`. A taker that is still waiting is woken, and asks again.
     pub(super) fn take_back(&self, queue: QueueId) -> Vec<ClaimGuard> {
         self.update(|state| {
             let (taken, kept): (VecDeque<_>, _) =
@@ -214,7 +219,7 @@ impl Inbox {
         })
     }
 
-    /// Ends the consumer, unless it has ended, and releases the waiting claims.
+    /// Ends the consumer, unless it has already ended, and releases the prefetched claims.
     pub(super) fn end(&self, outcome: Result<()>) {
         drop(self.update(|state| {
             state.end.get_or_insert(outcome);
@@ -235,20 +240,20 @@ impl Inbox {
 
     /// Completes when the consumer holds no lock and is claiming none.
     pub(super) async fn idle(&self) {
-        self.calmed(|state| state.locks == 0 && state.reserved == 0).await;
+        self.wait_until(|state| state.locks == 0 && state.reserved == 0).await;
     }
 
     pub(super) async fn flushed(&self) {
-        self.calmed(|state| state.locks == state.out && state.reserved == 0).await;
+        self.wait_until(|state| state.locks == state.handed_out && state.reserved == 0).await;
     }
 
-    async fn calmed(&self, is_calm: impl Fn(&InboxState) -> bool) {
+    async fn wait_until(&self, condition: impl Fn(&InboxState) -> bool) {
         loop {
-            let calmed = self.has_calmed.notified();
-            if is_calm(&self.state.locked()) {
+            let flushed = self.has_flushed.notified();
+            if condition(&self.state.locked()) {
                 return;
             }
-            calmed.await;
+            flushed.await;
         }
     }
 
@@ -257,7 +262,7 @@ impl Inbox {
     }
 
     pub(super) fn is_spent(&self) -> bool {
-        self.state.locked().budget == 0
+        self.state.locked().remaining == 0
     }
 
     pub(super) fn is_brisk(&self) -> bool {
@@ -282,9 +287,9 @@ impl ClaimCounter for Inbox {
     fn returned(&self, since: Instant, was_used: bool) -> Duration {
         let now = Instant::now();
         self.update(|state| {
-            state.out -= 1;
+            state.handed_out -= 1;
             if !was_used {
-                state.budget = state.budget.saturating_add(1);
+                state.remaining = state.remaining.saturating_add(1);
             } else if state.prefetches {
                 state.prefetch.settled(now - since, now);
             }
@@ -302,6 +307,7 @@ fn weight(claim: &ClaimGuard) -> usize {
 }
 
 impl Reservation {
+    /// Whether the taker is waiting for all the reserved messages, so that none of them is a prefetch.
     pub(super) fn is_awaited(&self) -> bool {
         self.messages <= self.wanted
     }

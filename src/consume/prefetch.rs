@@ -1,4 +1,4 @@
-//! How many messages to claim ahead of need. Pure.
+//! Decides how many messages a consumer claims before it needs them. It reads no clock and touches no store.
 
 use std::time::Duration;
 
@@ -6,17 +6,20 @@ use tokio::time::Instant;
 
 const MAX_MESSAGES: usize = 2048;
 const GROWTH: usize = 4;
+/// A consumer that settles this many messages quickly within one window is *brisk*.
 const BRISK: usize = 16;
-/// So many in a row that take no longer than this are brisk too, however slowly the store supplies them.
+/// A consumer is also brisk if this many messages in a row each take no longer than this, however slowly the store
+/// supplies them.
 const INSTANT: (usize, Duration) = (4, Duration::from_millis(2));
 const SHORTEST_WINDOW: Duration = Duration::from_millis(40);
 const LONGEST_WINDOW: Duration = Duration::from_millis(400);
 
-/// Allows as many as were settled quickly in the last few round trips. That is nothing for long jobs, which must not
-/// wait behind a busy consumer, and multiplies with each round trip for short ones.
+/// A consumer's prefetch allowance, which follows how many messages it has settled quickly in the last few round trips.
+/// The allowance is zero for long jobs, which must not wait behind a busy consumer. For short jobs it multiplies with each
+/// round trip.
 pub(super) struct Prefetch {
     round_trip: Duration,
-    /// How long a message takes from being handed out to being settled, of late.
+    /// A moving average of how long a message takes from being handed out to being settled.
     handling: Duration,
     window_start: Instant,
     this_window: usize,
@@ -50,7 +53,7 @@ impl Prefetch {
         (self.round_trip * 4).clamp(SHORTEST_WINDOW, LONGEST_WINDOW)
     }
 
-    /// How long a prefetched message may wait before it is handed back.
+    /// How long a prefetched message may wait before it is released.
     pub(super) fn shelf_life(&self) -> Duration {
         self.window() * (GROWTH as u32 + 1)
     }
@@ -67,12 +70,13 @@ impl Prefetch {
     pub(super) fn allowance(&mut self, now: Instant) -> usize {
         self.advance(now);
         let settled = self.this_window.max(self.last_window);
-        // Handlers so quick that claiming is what holds them back would have done far more.
+        // If the handlers are so quick that claiming holds them back, they could have settled far more than they did.
         let possible = (self.window().as_nanos() / self.handling.as_nanos().max(1)) as usize;
         (settled * GROWTH).min(possible).max(settled).min(MAX_MESSAGES)
     }
 
-    /// Whether a whole bucket would be dealt with soon. Unlike the allowance, this outlasts a stall of the store.
+    /// Whether the consumer is fast enough to get through a whole bucket soon. Unlike the allowance, this outlasts a stall
+    /// of the store.
     pub(super) fn is_brisk(&self) -> bool {
         self.is_brisk
     }

@@ -20,7 +20,7 @@ use crate::owner::{ActiveOwner, QueueRef};
 use crate::schema::{Digest, Name, QueueControl, QueueId, Uid, codec};
 use crate::store::{Child, Store};
 
-/// Messages that a consumer has tried and cannot read. They stay in the queue for one that can.
+/// The messages that a consumer has claimed and could not read. They stay in the queue for a consumer that can read them.
 pub(crate) type SetAside = Arc<Mutex<BTreeSet<Uid>>>;
 
 /// Which messages to take.
@@ -32,20 +32,21 @@ pub(crate) struct Selection {
     pub set_aside: SetAside,
 }
 
-/// Shared by a feed and its claims, each of which keeps the client open.
+/// The state that a feed shares with its claims. Each of them keeps the client open through it.
 pub(super) struct Source {
     pub engine: Arc<Engine>,
 
     pub selection: Selection,
     pub control_cache: Arc<ControlCache>,
     pub meters: Arc<QueueMeters>,
-    /// As of the feed's last restart.
+    /// The queue's features, as of the feed's last restart.
     pub features: watch::Sender<Features>,
-    /// Taken on first need, so that polling an empty queue writes nothing.
+    /// Created when it is first needed, so that polling an empty queue writes nothing.
     queue_ref: OnceLock<QueueRef>,
-    /// Says at once what the `wake` node's watch would say a moment later, which keeps one consumer's order.
+    /// Tells the feed at once what its watch on the `wake` node would tell it a moment later, so that a lone consumer
+    /// keeps the queue's order.
     needs_restart: AtomicBool,
-    /// Run locks that were taken, or found taken, since the last restart.
+    /// The run locks that this feed has taken, or has found taken, since its last restart.
     pub blocked: Mutex<BTreeSet<Digest>>,
     /// Until when the queue's limits keep the feed from claiming.
     pub shut_until: Mutex<Option<tokio::time::Instant>>,
@@ -84,27 +85,28 @@ impl Source {
         &*self.engine.ctx.store
     }
 
-    /// Whether the connection has broken since it was `link`, which is brought up to date. The store may then have been
-    /// restored from a backup, and nothing that was learnt of its buckets can be trusted.
+    /// Whether the connection has changed since `link`, which this brings up to date. If it has, the store may have been
+    /// restored from a backup, and nothing that was learnt of the queue's buckets can be trusted.
     pub(super) fn is_on_new_link(&self, link: &mut u64) -> bool {
         std::mem::replace(link, self.engine.ctx.link()) != *link
     }
 
-    /// The label of a node, if that is a message that this consumer may want.
+    /// The label in a node's name, if the node is a message that this consumer may want.
     pub(super) fn wanted(&self, name: &str) -> Option<Label> {
         let label = Label::parse(name).or_else(|| codec::recognised(&self.queue().dir(), name, None))?;
         let is_my_kind = self.selection.kinds.may_take(&label);
         (is_my_kind && !self.selection.set_aside.locked().contains(&label.uid)).then_some(label)
     }
 
-    /// Closed buckets that were emptied by a client that then died are trimmed by whoever comes by.
+    /// Has the janitor remove the page's bucket if it is closed and empty. The client that emptied the bucket may have
+    /// died before removing it.
     pub(super) fn note_if_spent(&self, page: &BucketPage) {
         if page.is_closed && page.is_whole && page.entries.is_empty() {
             self.engine.chores.note_vacated(&page.bucket);
         }
     }
 
-    /// Takes in what the feed has read at a restart. `listing` is that of the queue's directory.
+    /// Takes in what the feed has read at a restart. `listing` is the listing of the queue's directory.
     pub(super) fn restarted(&self, control: &QueueControl, listing: &[Child]) {
         self.control_cache.learn_afresh(control);
         let features = Features::of(self.queue(), listing, &control.notices);
@@ -124,7 +126,7 @@ impl Source {
         self.needs_restart.swap(false, Ordering::SeqCst)
     }
 
-    /// What to tell the user of a settle that did not commit.
+    /// The error to give the user for a settle that did not commit.
     pub(super) fn refused_settle(&self, rejection: Rejection) -> Error {
         match rejection {
             Rejection::Fenced if self.engine.closing.is_cancelled() => Error::closed(),

@@ -1,4 +1,4 @@
-//! An ephemeral node by which a client tells the others of a part that it plays.
+//! An ephemeral node by which a client tells other clients of a role that it has, such as consumer or lookout.
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,21 +11,24 @@ use crate::message::Change;
 use crate::schema::QueueId;
 use crate::store::{Op, Path};
 
-/// ZooKeeper ends a session with one transaction that lists the paths of all its ephemeral nodes. Its members cannot read
-/// back a transaction of much over 1 MiB, and would not start again.
+/// The most bytes that the paths of one client's ephemeral nodes may take. ZooKeeper ends a session with one transaction
+/// that lists the paths of all the session's ephemeral nodes. Its servers cannot read back a transaction of much over 1
+/// MiB, and would not start again.
 const MAX_PATH_BYTES: usize = 900 << 10;
 
-/// Its node is named `NAME-NUMBER`, with a new number each time that it is made. The node is written through a lane, so
-/// that no late request can bring it back. Dropping the post removes it.
+/// The handle on an ephemeral node. Dropping the handle removes the node.
+///
+/// The node is named `NAME-NUMBER`, with a new number each time that it is created. It is written through a lane, so that
+/// no late request can bring it back.
 pub(crate) struct EphemeralNode {
     presence: Arc<Presence>,
-    /// The queue that the directory is in, unless it is one of the root's own.
+    /// The queue that `dir` is in, or `None` if `dir` is one of the root's own directories.
     queue: Option<QueueId>,
     dir: Path,
     name: String,
-    /// The node that may exist.
+    /// The path of the node, from when the node may exist.
     node: Option<Path>,
-    /// The session in which it is known to have been made.
+    /// The session in which the node is known to have been created.
     epoch: Option<u64>,
 }
 
@@ -34,7 +37,7 @@ impl EphemeralNode {
         Self { presence, queue, dir, name, node: None, epoch: None }
     }
 
-    /// The name of a post, from that of its node.
+    /// The `NAME` part of a node's name.
     pub(crate) fn name_in(node: &str) -> &str {
         node.rsplit_once('-').map_or(node, |(name, _)| name)
     }
@@ -47,7 +50,7 @@ impl EphemeralNode {
         self.epoch == Some(epoch)
     }
 
-    /// Makes the node, unless this session has. Safe to cancel.
+    /// Creates the node, unless it was already created in this session. Safe to cancel.
     pub(crate) async fn take(&mut self) -> Result<()> {
         let epoch = self.presence.epoch();
         if self.is_taken_in(epoch) {
@@ -58,8 +61,8 @@ impl EphemeralNode {
         let path = self.dir.join(&format!("{}-{}", self.name, self.presence.ctx.env.random() as u32));
         let (bytes, taken) = (self.bytes_of(&path), &self.presence.ephemeral_bytes);
         if taken.try_update(Relaxed, Relaxed, |sum| Some(sum + bytes).filter(|&sum| sum <= MAX_PATH_BYTES)).is_err() {
-            let cause = "one client has too many consumers for the store to list them all, so this consumer works without \
-                         being counted; spread the queues over more clients";
+            let cause = "one client has too many consumers for the store to list them all, so this consumer runs without \
+                         being listed; spread the queues over more clients";
             return Err(Error::new(ErrorKind::TooLarge, cause));
         }
         self.node = Some(path.clone());
@@ -71,7 +74,7 @@ impl EphemeralNode {
         match owner.amend(request.alone()).outcome().await {
             Ok(_) | Err(Rejection::QueueGone) => self.epoch = Some(epoch),
             Err(Rejection::Failed(error)) => return Err(error),
-            Err(_) => return Err(Error::unavailable(format_args!("could not make a node in {:?}", self.dir))),
+            Err(_) => return Err(Error::unavailable(format_args!("could not register this client in {:?}", self.dir))),
         }
         Ok(())
     }
@@ -84,7 +87,8 @@ impl EphemeralNode {
         size_of::<u32>() + root + path.as_str().len()
     }
 
-    /// With no owner there is nothing to do, since an owner that is lost takes its session with it.
+    /// Removes the node. If the client has no owner, nothing needs to be sent, because losing an owner also ends its
+    /// session.
     pub(crate) fn leave(&mut self) {
         self.epoch = None;
         let Some(path) = self.node.take() else { return };

@@ -1,4 +1,4 @@
-//! An owner's set of lanes, and which change goes through which.
+//! An owner's set of lanes, and which kind of change goes through which lane.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, AtomicUsize, Ordering};
@@ -22,12 +22,12 @@ pub(crate) const CLAIM_LANES: usize = 3;
 /// The publishing lane has a second node, for a second transaction in flight.
 pub(super) const LANE_NODES: usize = FIRST_CLAIM_LANE + CLAIM_LANES + 1;
 
-/// A registered owner's way in to its lanes.
+/// The handle through which a registered owner sends changes to its lanes.
 pub(crate) struct Owner {
     pub id: OwnerId,
     lanes: Vec<mpsc::UnboundedSender<PendingWrite>>,
     claims: AtomicUsize,
-    /// Locks taken less locks given up, as of the last commit.
+    /// How many locks the owner holds, as of the last commit.
     locks: Arc<AtomicI64>,
     /// Cancelled when the lanes are known to be gone.
     pub(super) fenced: CancellationToken,
@@ -37,7 +37,7 @@ pub(crate) struct Owner {
 }
 
 impl Owner {
-    /// `abort` drops the lanes wherever they are.
+    /// Starts the lanes' tasks. Cancelling `abort` stops them at once, whatever they are doing.
     pub(super) fn start(ctx: &Arc<Context>, id: OwnerId, versions: &[Version], abort: &CancellationToken) -> Self {
         let (fenced, draining, tasks) = (CancellationToken::new(), CancellationToken::new(), TaskTracker::new());
         let (locks, rollback_detector) = (Arc::new(AtomicI64::new(0)), Arc::<RollbackDetector>::default());
@@ -55,17 +55,19 @@ impl Owner {
         Self { id, lanes, claims: AtomicUsize::new(0), locks, fenced, rollback_detector, draining, tasks }
     }
 
-    /// Changes given to this commit in the order of the calls.
+    /// Sends a change through the publishing lane, which commits changes in the order of the calls.
     pub(crate) fn publish(&self, request: impl Into<WriteRequest>, ordered_group: Option<OrderedGroup>) -> Ticket {
         self.with_ticket(PUBLISH_LANE, request.into(), ordered_group)
     }
 
-    /// A change made on request to a message that this owner does not hold.
+    /// Sends a change that is not a publish, a claim or a settle, such as an edit of a message that this owner does not
+    /// hold.
     pub(crate) fn amend(&self, request: impl Into<WriteRequest>) -> Ticket {
         self.with_ticket(SETTLE_LANE, request.into(), None)
     }
 
-    /// The lane tries until the change commits or cannot, and then tells `then`.
+    /// Sends a change that cannot be withdrawn. The lane tries until the change commits or cannot commit, and then calls
+    /// `then`.
     pub(crate) fn settle(&self, request: impl Into<WriteRequest>, then: impl CommitCallback + 'static) {
         self.send(SETTLE_LANE, PendingWrite::insistent(request.into(), then));
     }
@@ -90,7 +92,7 @@ impl Owner {
         }
     }
 
-    /// `false` once it is fenced or closing.
+    /// Returns `false` once the owner is fenced or closing.
     pub(crate) fn is_taking_changes(&self) -> bool {
         !self.lanes[PUBLISH_LANE].is_closed()
     }
@@ -99,7 +101,7 @@ impl Owner {
         self.fenced.is_cancelled()
     }
 
-    /// Refuses further changes, and waits for those that were accepted. Returns whether any locks may be left.
+    /// Refuses further changes, and waits for the changes that were accepted. Returns whether any locks may be left.
     pub(super) async fn drain(&self) -> bool {
         self.draining.cancel();
         self.tasks.wait().await;

@@ -1,4 +1,5 @@
-//! Keeps a client registered as an owner: from its first write, through lost sessions, and anew after being fenced.
+//! Keeps a client registered as an owner: from its first write, through lost sessions, and as a new owner after it is
+//! fenced.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -20,16 +21,18 @@ use crate::store::{Freshness, Session, Target};
 
 /// Handlers are stopped this long before anyone else may start them.
 const STOP_MARGIN: Duration = Duration::from_millis(250);
-/// Between looks at the owner's own nodes, when the connection has broken.
+/// The longest pause before an owner checks its own nodes again, as after a break in the connection.
 const LONGEST_PAUSE: Duration = Duration::from_millis(750);
-/// How many queues the record may list without a stake, so that polling them in turn does not rewrite it each time.
+/// How many queues with no [`QueueRef`] the owner's record may list. Keeping them listed means that polling queues in turn
+/// does not rewrite the record each time.
 const MAX_IDLE_QUEUES: usize = 256;
 
+/// A client's registration as an owner: its current owner, if it has one, and that owner's safe period.
 pub(crate) struct Presence {
     pub(super) ctx: Arc<Context>,
-    /// Stands for this client through all its owners.
+    /// An id that stays the same for this client through all its owners.
     pub client: OwnerId,
-    /// The length of the paths of all its [posts](super::ephemeral::EphemeralNode).
+    /// The total length of the paths of the client's [ephemeral nodes](super::ephemeral::EphemeralNode).
     pub(super) ephemeral_bytes: AtomicUsize,
     state: watch::Sender<PresenceState>,
 }
@@ -45,27 +48,28 @@ struct PresenceState {
     owner: Option<Arc<Owner>>,
     /// The queues that the stored record is sure to list.
     recorded: BTreeSet<QueueId>,
-    /// The session that holds the ephemeral node.
+    /// The session that holds the owner's ephemeral node.
     epoch: Option<u64>,
     safe_period: Option<Arc<SafePeriod>>,
     /// Why registering was refused.
     refusal: Option<Error>,
 }
 
-/// An owner that may claim.
+/// An owner that may claim, with the safe period that its claims will rely on.
 #[derive(Clone)]
 pub(crate) struct ActiveOwner {
     pub owner: Arc<Owner>,
     pub safe_period: Arc<SafePeriod>,
 }
 
-/// Keeps a queue in the owner's record, so that recovery looks there. Held by whatever has or may take a lock in it.
+/// A reference that keeps a queue in the owner's record, so that recovery looks for locks in that queue. Whatever has a
+/// lock in the queue, or may take one, holds such a reference.
 pub(crate) struct QueueRef {
     presence: Arc<Presence>,
     queue: QueueId,
 }
 
-/// Keeps a [`ConsumerRecord`] in the owner's record.
+/// A guard that keeps a [`ConsumerRecord`] in the owner's record.
 pub(crate) struct ConsumerRegistration {
     presence: Arc<Presence>,
     pub registration: ConsumerRecord,
@@ -86,7 +90,7 @@ impl Presence {
         self.state.borrow().owner.clone().filter(|owner| !owner.is_fenced())
     }
 
-    /// The owner, registered first if need be.
+    /// Returns the owner, and registers one first if there is none.
     pub(crate) async fn owner(&self) -> Result<Arc<Owner>> {
         self.until(|state| state.owner.clone().filter(|owner| !owner.is_fenced() && !state.is_leaving)).await
     }
@@ -106,12 +110,14 @@ impl Presence {
         ConsumerRegistration { presence: self.clone(), registration }
     }
 
-    /// Completes once an owner is registered, without asking for that. `false` if the client leaves first.
+    /// Completes once an owner is registered, but does not cause a registration. Returns `false` if the client leaves
+    /// first.
     pub(crate) async fn is_registered(&self) -> bool {
         self.wait_for(|state| state.owner.is_some()).await
     }
 
-    /// The roster lags behind this.
+    /// Whether this client still has the consumer with this number. The registration nodes in the store lag behind the
+    /// answer.
     pub(crate) fn has_consumer(&self, number: u64) -> bool {
         self.state.borrow().registrations.contains_key(&number)
     }
@@ -136,7 +142,7 @@ impl Presence {
         }
     }
 
-    /// Runs until [`leave`](Self::leave). `abort` drops the lanes wherever they are.
+    /// Runs until [`leave`](Self::leave) is called. Cancelling `abort` stops the lanes at once, whatever they are doing.
     pub(crate) async fn run(&self, abort: &CancellationToken) {
         let owners = async {
             while self.wait_for(|state| state.is_wanted).await {
@@ -156,7 +162,7 @@ impl Presence {
         }
     }
 
-    /// Ends the term and makes [`run`](Self::run) return.
+    /// Ends the safe period and makes [`run`](Self::run) return.
     pub(crate) fn leave(&self) {
         self.state.send_modify(|state| {
             state.is_leaving = true;
@@ -170,13 +176,14 @@ impl Presence {
         Some((owner.id, owner.drain().await))
     }
 
-    /// `false` if the client is leaving.
+    /// Waits until `condition` holds. Returns `false` if the client is leaving.
     async fn wait_for(&self, condition: impl Fn(&PresenceState) -> bool) -> bool {
         let mut changes = self.state.subscribe();
         changes.wait_for(|state| state.is_leaving || condition(state)).await.is_ok_and(|state| !state.is_leaving)
     }
 
-    /// The record to store now. Queues that it leaves out stop counting as recorded before it is written.
+    /// Builds the record to store next. A queue that it leaves out stops counting as recorded at once, before the record
+    /// is written.
     fn next_record(&self) -> OwnerRecord {
         let mut record = OwnerRecord {
             name: self.ctx.name.clone(),
@@ -277,8 +284,9 @@ impl Presence {
         self.start_afresh().await;
     }
 
-    /// After a rollback the store may have ephemeral nodes of this session that the client has long removed. So the session
-    /// goes too, and whatever it kept alive is then recovered as after a crash.
+    /// Gives up the owner and its session. After a rollback, the store may have ephemeral nodes of this session that the
+    /// client removed long ago. Ending the session removes them, and whatever they kept alive is then recovered as after a
+    /// crash.
     async fn start_afresh(&self) {
         self.state.send_modify(|state| {
             state.end_safe_period();
@@ -295,7 +303,7 @@ impl Presence {
         }
     }
 
-    /// For a rollback that the store itself has noticed.
+    /// Gives up the owner whenever the store's session reports a rollback.
     async fn heed_rollbacks(&self) {
         let (mut session, mut heeded) = (self.ctx.store.session(), 0);
         while let Ok(rollbacks) = session.wait_for(|session| session.rollbacks > heeded).await.map(|s| s.rollbacks) {
@@ -311,16 +319,16 @@ impl Presence {
         std::future::pending().await
     }
 
-    /// Completes when the ephemeral node is gone, or the store has been rolled back. etcd can revoke a lease and go on
-    /// renewing it, and a backup holds sessions too.
+    /// Completes when the owner's ephemeral node is gone, or the store has been rolled back. Either can happen while the
+    /// session seems alive: etcd can revoke a lease and go on renewing it, and a backup holds sessions too.
     async fn disturbed(&self, owner: &Owner, revision: u64) {
         let (store, path) = (&*self.ctx.store, owner.id.alive(revision));
-        // A client that lives for one command is gone before this costs it anything.
+        // The pause comes first, so that a client that lives for one command is gone before this check costs it anything.
         let pause = (self.ctx.config.session_timeout / 8).min(LONGEST_PAUSE);
         loop {
             sleep(pause).await;
-            // A client that only publishes has no claim at stake, and there may be thousands of those. So it takes no
-            // watch, and looks seldom.
+            // A client that only publishes has no claims to lose, and there may be thousands of such clients. So it sets
+            // no watch, and checks seldom.
             let (news, patience) = if self.state.borrow().recorded.is_empty() {
                 let link = store.session().borrow().link;
                 (Session::link_changed(store.session(), link).boxed(), 8 * LOOK_ANYWAY)
@@ -340,7 +348,8 @@ impl Presence {
         }
     }
 
-    /// Extends the term with each proof that the ephemeral node's session lives, and ends it on time without one.
+    /// Extends the safe period with each proof that the ephemeral node's session is alive, and ends the period on time if
+    /// no proof comes.
     async fn keep_safe_period(&self) {
         let (mut session, mut changes) = (self.ctx.store.session(), self.state.subscribe());
         loop {
@@ -352,10 +361,10 @@ impl Presence {
             let safe_until = alive_until.map(|until| until + self.ctx.config.orphan_grace - margin);
             self.state
                 .send_if_modified(|state| state.renew_safe_period(safe_until.filter(|_| state.epoch == Some(epoch))));
-            let ends = changes.borrow_and_update().safe_period.as_ref().map(|safe_period| safe_period.until());
+            let expiry = changes.borrow_and_update().safe_period.as_ref().map(|safe_period| safe_period.until());
             tokio::select! {
                 biased;
-                () = sleep_until(ends.unwrap_or_else(Instant::now)), if ends.is_some() => {}
+                () = sleep_until(expiry.unwrap_or_else(Instant::now)), if expiry.is_some() => {}
                 Ok(()) = session.changed() => {}
                 _ = changes.changed() => {}
             }
@@ -370,7 +379,7 @@ fn warn_of_rollback() {
 }
 
 impl PresenceState {
-    /// Returns whether a term began or ended.
+    /// Returns whether a safe period began or ended.
     fn renew_safe_period(&mut self, proved: Option<Instant>) -> bool {
         let has_lapsed = self.safe_period.as_ref().is_some_and(|safe_period| !safe_period.holds());
         if has_lapsed {
@@ -398,7 +407,7 @@ impl PresenceState {
 }
 
 impl QueueRef {
-    /// Waits until the owner's record lists the queue, and its session is known to be alive.
+    /// Waits until the owner's record lists the queue, and the owner's session is known to be alive.
     pub(crate) async fn active_owner(&self) -> Result<ActiveOwner> {
         let ready = |state: &PresenceState| {
             let owner =

@@ -1,4 +1,4 @@
-//! The transactions by which an owner comes to exist, and shows that it still does.
+//! The transactions by which an owner registers, and later shows that it is still alive.
 
 use crate::base::{Error, ErrorKind, Result};
 use crate::counts::LaneCounts;
@@ -7,8 +7,8 @@ use crate::store::{Attempt, CommitError, Freshness, Op, Path, Store, Version};
 
 /// Creates the record, the ephemeral node and the lanes, and returns the lanes' versions.
 ///
-/// Within one session it can be repeated with the same id and record: a late copy then finds the nodes there, or
-/// the session over.
+/// Within one session, this can be repeated with the same id and record. A copy of the request that arrives late then
+/// finds that the nodes exist, or that the session is over.
 pub(super) async fn register(store: &(dyn Store + 'static), id: OwnerId, record: &OwnerRecord) -> Result<Vec<Version>> {
     let lanes: Vec<Path> = record.lanes(id).collect();
     let mut ops = vec![Op::Create { path: id.record(), data: codec::encode(record) }];
@@ -28,8 +28,8 @@ pub(super) async fn register(store: &(dyn Store + 'static), id: OwnerId, record:
     }
 }
 
-/// Rewrites the record and replaces the ephemeral node, which ends every observer's wait. Returns the new revision,
-/// or `None` if the owner has been fenced.
+/// Rewrites the record and replaces the ephemeral node, which ends every orphan monitor's wait for this owner. Returns the
+/// new revision, or `None` if the owner has been fenced.
 pub(super) async fn reassert(store: &(dyn Store + 'static), id: OwnerId, record: &OwnerRecord) -> Result<Option<u64>> {
     let path = id.record();
     let ([Some(node)], [stamps]) = store.view([path.clone()], [path.clone()], Freshness::Latest).await? else {
@@ -42,7 +42,7 @@ pub(super) async fn reassert(store: &(dyn Store + 'static), id: OwnerId, record:
     let data = codec::encode(&OwnerRecord { revision, ..record.clone() });
     let mut ops = vec![Op::Update { path: path.clone(), data, version: Some(node.version) }];
     ops.push(Op::Ephemeral { path: id.alive(revision) });
-    // The last session's node may still be there.
+    // The ephemeral node of the last session may still exist.
     let old_alive = store.read(&id.alive(old.revision), Freshness::Monotonic).await?.map(|_| id.alive(old.revision));
     let stale = stamps
         .iter()
@@ -52,6 +52,6 @@ pub(super) async fn reassert(store: &(dyn Store + 'static), id: OwnerId, record:
     ops.extend(stale.map(|path| Op::DeleteOwned { path }));
     match store.try_commit(&ops).await? {
         Attempt::Committed => Ok(Some(revision)),
-        Attempt::Conflict => Err(Error::unavailable("the owner's record changed while it was being rewritten")),
+        Attempt::Conflict => Err(Error::unavailable("this client's registration changed while it was being rewritten")),
     }
 }

@@ -7,8 +7,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::base::MutexExt;
 
-/// A stretch of time in which nobody can have taken the owner's claims. It is extended with each proof that the
-/// session lives. Once it has ended it stays ended, and an owner that gets back in touch starts another.
+/// A stretch of time in which nobody can have taken the owner's claims. It is extended with each proof that the session is
+/// alive. Once a safe period has ended it stays ended, and an owner that reconnects starts a new one.
 #[derive(Debug)]
 pub(crate) struct SafePeriod {
     until: Mutex<Instant>,
@@ -20,7 +20,8 @@ impl SafePeriod {
         Self { until: Mutex::new(until), ended: CancellationToken::new() }
     }
 
-    /// Asks the clock too, because a process that was frozen may get here before its timers fire.
+    /// Whether the period still lasts. This reads the clock too, because a process that was frozen may get here before its
+    /// timers fire.
     pub(crate) fn holds(&self) -> bool {
         !self.ended.is_cancelled() && Instant::now() < self.until()
     }

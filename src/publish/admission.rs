@@ -1,7 +1,7 @@
 //! Admitting a publish: keeps each queue within its limits, and the root within its budget.
 //!
 //! Counting a queue for every message would be slow. So a publisher counts once, takes a share of what is free as its
-//! *room*, and counts again when it has used that.
+//! *room*, and counts again when it has used that room.
 
 use std::time::Duration;
 
@@ -18,10 +18,11 @@ use crate::message::{Draft, NODE_BYTES, Row, Tally, Unique};
 use crate::schema::layout::Log;
 use crate::schema::{Name, QueueControl, QueueId, Uid};
 
-/// A count is good for a large share of the room for this long, and after that for one batch.
+/// For this long after a count, a publisher may use its whole room. After that, the room shrinks to at most one batch.
 const FRESH: Duration = Duration::from_secs(1);
 const BATCH_MESSAGES: u64 = 1000;
 const BATCH_FOOTPRINT: u64 = 32 << 10;
+/// For this long after a count, a publisher may use some of its share of the root's budget.
 const FOOTPRINT_LASTS: Duration = Duration::from_secs(60);
 const BATCH_BYTES: u64 = 1 << 20;
 
@@ -31,23 +32,24 @@ pub(super) type Rooms = BoundedCache<Name, Room>;
 /// How much one publisher may add to a queue before it must count again.
 pub(crate) struct Room {
     pub queue: QueueId,
-    /// That the limits came from.
+    /// The control that the limits came from.
     pub control: QueueControl,
-    /// Whether the queue may have had messages of an earlier release.
+    /// Whether the queue may have had messages from an earlier release of coordq.
     pub is_mixed: bool,
     left: Need,
     has_budget: bool,
     counted: Instant,
 }
 
-/// What some messages take.
+/// How much some messages take of a queue's limits and of the root's budget.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Need {
     messages: u64,
     bytes: u64,
-    /// Those that are unique for a period. Their digests have the same limit as messages, and a count of their own.
+    /// How many of the messages are unique for a period. Their digests are counted separately, against the same
+    /// `max_messages`.
     lasting_digests: u64,
-    /// Of the root's budget.
+    /// How many bytes the messages take of the root's budget.
     footprint: u64,
 }
 
@@ -65,19 +67,19 @@ impl Need {
         }
     }
 
-    /// For messages whose records are known, as those of an import are.
+    /// The need of messages whose records are already known, as in an import.
     pub(crate) fn of_tally(tally: &Tally) -> Self {
         let ((messages, bytes), lasting_digests) = (tally.total(), tally.count(Row::LastingDigests).max(0) as u64);
         Self { messages, bytes, lasting_digests, footprint: tally.footprint() }
     }
 
-    /// For the list of so many parents.
+    /// The need of a list of `count` parents.
     pub(crate) fn for_parents(count: usize) -> Self {
         let bytes = (count * Uid::BYTES) as u64;
         Self { bytes, footprint: bytes, ..Self::default() }
     }
 
-    /// What is still needed once the room of `old` has been given up.
+    /// What is still needed once the message or digest that `old` supersedes has given up its room.
     pub(crate) fn in_place_of(self, old: &Supersedes) -> Self {
         let replaced = old.replaced.as_ref().map(|message| message.record.bytes() as u64);
         Self {
@@ -107,9 +109,10 @@ impl std::iter::Sum for Need {
     }
 }
 
+/// The answer to a request for room.
 pub(crate) enum Admission {
     Granted(Box<Room>),
-    /// It depends on what becomes of the messages that are on their way.
+    /// Whether there is room depends on what becomes of the messages in flight.
     Undecided,
     QueueGone,
 }
@@ -123,7 +126,7 @@ pub(crate) enum IfUnsealed<'a> {
     Admit,
 }
 
-/// What one count of the queue has come to.
+/// The result of one count of the queue.
 enum RoomCount {
     Done(Admission),
     /// Some room has been freed, or another client has changed the budget's allowances.
@@ -131,8 +134,8 @@ enum RoomCount {
     Unsealed(Box<QueueControl>),
 }
 
-/// Finds room for `need`, evicting kept completions and expired digests if that helps. `pending` is what this publisher
-/// has sent that a count may not include. Fails with `QueueFull` or `StoreFull`.
+/// Finds room for `need`, evicting kept completions and expired digests if that helps. `pending` is the need of the
+/// messages that this publisher has in flight, which a count may not include. Fails with `QueueFull` or `StoreFull`.
 pub(crate) async fn admit(
     ctx: &Context,
     queue: QueueId,
@@ -184,7 +187,7 @@ async fn count(ctx: &Context, queue: QueueId, need: Need, pending: Need) -> Resu
         AllowanceShare::Granted(bytes) => Some(bytes),
         AllowanceShare::Unlimited => None,
         AllowanceShare::Outdated => return Ok(RoomCount::CountAgain),
-        // What takes no more room, such as a replacement, goes ahead in a root that is over its budget.
+        // A publish that takes no more room, such as a replacement, goes ahead even if the root is over its budget.
         AllowanceShare::Refused { .. } if need.footprint == 0 => Some(0),
         AllowanceShare::Refused { .. } if !pending.is_nothing() => return Ok(RoomCount::Done(Admission::Undecided)),
         AllowanceShare::Refused { shortfall, .. }
@@ -197,7 +200,7 @@ async fn count(ctx: &Context, queue: QueueId, need: Need, pending: Need) -> Resu
     Ok(RoomCount::Done(Admission::Granted(Box::new(Room::share_of(queue, queue_counts, need, pending, footprint)))))
 }
 
-/// What the queue's own limits leave. It says nothing of the root's budget.
+/// The room that the queue's own limits leave. The root's budget is not considered.
 fn free_in(queue_counts: &QueueCounts, pending: Need) -> Need {
     let (limits, used) = (&queue_counts.control.settings, Need::of_tally(&queue_counts.tally));
     Need {
@@ -223,7 +226,7 @@ pub(crate) fn check_limits(queue_counts: &QueueCounts, need: Need, pending: Need
 /// Removes expired digests, or kept completions if that can make room for `need`. Returns how many it removed.
 async fn free_some(ctx: &Context, queue: QueueId, queue_counts: &QueueCounts, need: Need) -> Result<u64> {
     if free_in(queue_counts, Need::default()).lasting_digests < need.lasting_digests {
-        // Briefly, since the client's other publishes wait meanwhile.
+        // The pass is brief, because the client's other publishes wait meanwhile.
         let limits = ReapLimits { max_time: Duration::from_millis(50), ..ReapLimits::default() };
         return Ok(reap(ctx, queue, &limits).await?.expired);
     }
@@ -237,7 +240,7 @@ async fn free_some(ctx: &Context, queue: QueueId, queue_counts: &QueueCounts, ne
 impl Room {
     /// `footprint` is what the root's budget allows, if the root has a budget.
     fn share_of(queue: QueueId, queue_counts: QueueCounts, need: Need, pending: Need, footprint: Option<u64>) -> Self {
-        // Every other writer may be doing the same.
+        // Every other writer may be taking a share at the same time.
         let (free, shares) = (free_in(&queue_counts, pending), 2 * queue_counts.writers as u64);
         let left = Need {
             messages: (free.messages / shares).max(need.messages),
@@ -253,7 +256,7 @@ impl Room {
         let left = &mut self.left;
         if now > self.counted + FRESH {
             (left.messages, left.bytes) = (left.messages.min(BATCH_MESSAGES), left.bytes.min(BATCH_BYTES));
-            // All the publishers of all queues share the budget, and what is kept here may have been given to another.
+            // The publishers of all queues share the budget, and an old share may since have been given to another queue.
             left.footprint = left.footprint.min(if now > self.counted + FOOTPRINT_LASTS { 0 } else { BATCH_FOOTPRINT });
         }
         left.messages >= need.messages

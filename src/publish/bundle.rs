@@ -1,4 +1,4 @@
-//! Publishes to any queues that commit together, for topics, transactions and moving in.
+//! Bundles: publishes to one or more queues that commit in one transaction. Topics, transactions and moving in use them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -22,7 +22,7 @@ use crate::message::{Change, Draft, MessageId};
 use crate::schema::{Name, QueueControl, QueueId, Serials};
 use crate::store::{Op, Path};
 
-/// What a client keeps from one bundle to the next.
+/// Plans and commits bundles, and keeps a client's room in each queue from one bundle to the next.
 #[derive(Default)]
 pub(crate) struct Bundler {
     rooms: Mutex<Rooms>,
@@ -34,33 +34,34 @@ pub(crate) struct Bundler {
 pub(crate) struct Bundle {
     changes: Vec<Change>,
     pending: PendingReceipts,
-    /// The digests that the bundle names so far, each with the fate of a further equal.
+    /// The digests that the bundle names so far, each with the fate that a further equal message would have.
     digests: BTreeMap<Path, Fate>,
     /// The shards whose versions the bundle changes so far.
     shards: BTreeSet<Path>,
 }
 
-/// What is needed to read the outcome of a bundle.
+/// What is needed to turn the outcome of a bundle into receipts.
 #[derive(Default)]
 pub(crate) struct PendingReceipts {
-    /// One for each publish.
+    /// One fate for each publish.
     fates: Vec<Fate>,
     /// How many new messages each queue gets.
     counts: BTreeMap<Name, u64>,
     follow_ups: Vec<FollowUp>,
 }
 
-/// The bucket of a new message's id is not known until the commit.
+/// What becomes of one publish if the bundle commits. The bucket in a new message's id is not known until the commit.
 #[derive(Clone, Copy)]
 enum Fate {
     New(QueueId, MessageId),
-    /// An equal earlier in the same bundle is stored in its place.
+    /// An equal message that comes earlier in the same bundle is stored instead.
     DuplicateOfNew(QueueId, MessageId),
     DuplicateOf(MessageId),
 }
 
 impl Bundler {
-    /// `freed` is a digest that the same transaction gives up, so an equal can take it.
+    /// Plans one attempt at `publishes`. `freed` is a digest that the same transaction gives up, so an equal message can
+    /// take it.
     pub(crate) async fn plan(
         &self,
         engine: &Engine,
@@ -92,7 +93,7 @@ impl Bundler {
         Ok(bundle)
     }
 
-    /// Makes the queues that do not exist.
+    /// Finds the id of each queue, and creates the queues that do not exist.
     async fn find_queues<'a>(
         &self,
         ctx: &Context,
@@ -114,7 +115,8 @@ impl Bundler {
         ctx.retry_transient(|| queues::find_or_create(ctx, name)).await
     }
 
-    /// Returns the settings under which the room was taken.
+    /// Takes `need` from the queue's room, counting the queue if necessary. Returns the control under which the room was
+    /// taken.
     async fn take_room(&self, ctx: &Context, name: &Name, queue: QueueId, need: Need) -> Result<QueueControl> {
         let take = |room: &mut Room| {
             (room.queue == queue && room.fits(need, Instant::now())).then(|| {
@@ -125,7 +127,7 @@ impl Bundler {
         if let Some(control) = self.rooms.locked().get_mut(name).and_then(take) {
             return Ok(control);
         }
-        // For a queue that is gone any settings will do, since the lane turns the bundle back.
+        // If the queue is gone, any control will do, because the lane rejects the bundle.
         let Admission::Granted(mut room) =
             admission::admit(ctx, queue, need, Need::default(), IfUnsealed::Repair(name)).await?
         else {
@@ -136,13 +138,14 @@ impl Bundler {
         Ok(control)
     }
 
-    /// Whether a plan for these would make none of them.
+    /// Whether all these queues are cached, so that planning a bundle for them would create no queue.
     pub(super) fn knows_all(&self, queues: &[Name]) -> bool {
         let rooms = self.rooms.locked();
         queues.iter().all(|queue| rooms.contains_key(queue))
     }
 
-    /// The receipts, or `None` if nothing was done and it is worth planning again.
+    /// Turns a bundle's outcome into receipts. Returns `None` if nothing was written and the bundle is worth planning
+    /// again.
     pub(crate) fn conclude(
         &self,
         engine: &Engine,
@@ -182,7 +185,8 @@ async fn contest_digest(queue_ctx: QueueContext<'_>, draft: &Draft, freed: Optio
     queue_ctx.ctx.retry_transient(|| contest(queue_ctx, &path, draft.options.replaces)).await
 }
 
-/// The room that the publishes need in each queue. Also takes their share of the store's space. A duplicate needs neither.
+/// The room that the publishes need in each queue. This also takes their share of the store's space. A duplicate needs
+/// neither room nor space.
 async fn needs<'a>(
     ctx: &Context,
     publishes: &'a [(Name, Draft)],
@@ -219,7 +223,7 @@ async fn vetted(
 }
 
 impl Bundle {
-    /// Adds one publish. `publish` makes its change, and is not called for a duplicate.
+    /// Adds one publish. `publish` builds the change, and is not called for a duplicate.
     fn push(
         &mut self,
         queue: QueueId,
@@ -230,11 +234,12 @@ impl Bundle {
         let digest = draft.digest().map(|digest| queue.digest(digest));
         let old = match (digest.as_ref().and_then(|digest| self.digests.get(digest)), contest) {
             (Some(_), _) if draft.options.replaces => {
-                return Err(Error::invalid("a message cannot replace one of the same transaction"));
+                return Err(Error::invalid("a message cannot replace another message of the same transaction"));
             }
             (Some(&fate), _) => return Ok(fate),
             (None, Contest::Duplicate(equal)) => {
-                // If the equal starts or ends first, this message is needed after all.
+                // If the equal message starts or ends first, this message is needed after all. So the bundle checks that
+                // the digest still exists.
                 self.changes.push(Change::of_ops(queue, digest.clone().map(Op::exists)));
                 self.digests.extend(digest.map(|digest| (digest, Fate::DuplicateOf(equal))));
                 return Ok(Fate::DuplicateOf(equal));
@@ -259,12 +264,13 @@ impl Bundle {
         self.pending.fates.iter().any(|fate| !matches!(fate, Fate::New(..)))
     }
 
-    /// Adds the ack of a message. Fails if the ack or a publish went by settings that are out of date.
+    /// Adds the ack of a message. Fails if the ack and a publish were planned under different versions of a queue's
+    /// settings.
     pub(crate) fn add_ack(&mut self, mut ack: Change) -> Result<(), Rejection> {
         if !self.changes.iter().all(|publish| publish.agrees_with(&ack)) {
             return Err(Rejection::Outdated);
         }
-        // A digest that the ack gives up goes straight to the equal that is published with it.
+        // A digest that the ack gives up goes straight to an equal message that is published in the same transaction.
         self.changes.iter_mut().for_each(|publish| publish.take_over_nodes_from(&mut ack));
         self.changes.push(ack);
         Ok(())

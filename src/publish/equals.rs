@@ -15,14 +15,17 @@ use crate::schema::layout::Log;
 use crate::schema::{QueueId, codec};
 use crate::store::{Freshness, Path};
 
-/// A consumer hands back what it has claimed ahead and not started within 2 s.
+/// A consumer starts or releases a prefetched message within 2 s.
 const LONGEST_PREFETCH: Duration = Duration::from_millis(2500);
 const LOOK_AGAIN: Duration = Duration::from_millis(50);
 
+/// The result of checking who holds a unique message's digest.
 pub(super) enum Contest {
-    /// The digest has gone since.
+    /// The digest is gone, or has changed since it was read, so the publish can simply be tried.
     Free,
+    /// The message with this id holds the digest, so the new message is a duplicate.
     Duplicate(MessageId),
+    /// The new message takes over the digest, and may replace the message that held it.
     Won(Box<Supersedes>),
 }
 
@@ -61,7 +64,7 @@ async fn contest_until(
         return Ok(Contest::Duplicate(id));
     }
     let has_digest = |message: &Stored| match pointer.expires_at_ms {
-        // An idempotency key is there to keep work that is done from being done again.
+        // A digest that lasts for a period is an idempotency key, which must keep completed work from being done again.
         Some(_) => message.log() != Log::Completed,
         None => message.digest().is_some() && !message.has_ended(),
     };
@@ -81,7 +84,8 @@ async fn contest_until(
             sleep(LOOK_AGAIN).await;
             Box::pin(contest_until(queue_ctx, digest, replaces, deadline)).await?
         }
-        // It may have ended, or been replaced, since its digest was read. Then it stands for nothing newer.
+        // The equal message may have ended, or been replaced, since its digest was read. Then the new message is not a
+        // duplicate of it.
         _ if ctx.store.read(digest, Freshness::Monotonic).await?.as_ref() != Some(&node) => Contest::Free,
         _ => Contest::Duplicate(id),
     })
@@ -91,7 +95,7 @@ async fn was_removed(ctx: &Context, queue: QueueId, id: MessageId) -> Result<boo
     Ok(Tombstones::read(&*ctx.store, queue, &[id], Freshness::Monotonic).await?.loss_of(id) == Some(Loss::Message))
 }
 
-/// Whether a locked message may only have been claimed ahead. If so it soon runs, or is handed back.
+/// Whether a locked message may only have been prefetched. If so, it will soon start or be released.
 async fn may_be_unstarted(ctx: &Context, message: &Stored) -> Result<bool> {
     let path = message.address.lock();
     let Some(node) = ctx.store.read(&path, Freshness::Monotonic).await? else { return Ok(true) };

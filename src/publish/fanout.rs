@@ -1,5 +1,5 @@
-//! The task that commits a client's publishes to topics, in the order of the calls. Whatever is waiting shares a
-//! transaction.
+//! The task that commits a client's publishes to topics, in the order of the calls. Messages that are waiting for the same
+//! topic share a transaction.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex};
@@ -16,13 +16,13 @@ use crate::engine::Engine;
 use crate::message::Draft;
 use crate::schema::Name;
 
-/// Copies, that is: messages times queues.
+/// The most copies in one transaction, which is its messages times the topic's queues.
 const MAX_COPIES: usize = 1000;
 const MAX_BYTES: usize = 256 * 1024;
 /// What a copy takes beside its payload and headers.
 const COPY_BYTES: usize = 200;
 
-/// For each queue.
+/// The receipt from each of a topic's queues, by the queue's name.
 pub(crate) type Receipts = BTreeMap<String, Receipt>;
 
 pub(crate) struct Fanout {
@@ -38,11 +38,13 @@ struct FanoutState {
     bindings: BoundedCache<Name, Bindings>,
 }
 
+/// One message that waits to be published to a topic.
 pub(crate) struct FanoutMessage {
     pub topic: Name,
     pub draft: Draft,
     pub allows_unbound: bool,
-    /// Shared by the messages of one call. Once one finds no room or no store, none after it is sent.
+    /// Shared by the messages of one call. Once a message finds no room, or finds the topic unbound, no later message of
+    /// the call is sent.
     pub failure: Arc<Mutex<Option<Error>>>,
     pub reply: oneshot::Sender<Result<Receipts>>,
 }
@@ -68,14 +70,15 @@ impl Fanout {
                     most = (2 * most).min(MAX_COPIES);
                     batch.into_iter().zip(receipts).for_each(|(item, receipts)| _ = item.reply.send(Ok(receipts)));
                 }
-                // What is behind would only wait as long, to no purpose.
+                // The messages behind this batch would only wait as long and then fail too.
                 Err(error) if matches!(error.kind(), ErrorKind::Unavailable | ErrorKind::OutcomeUnknown) => {
-                    let unsent =
-                        Error::unavailable(format_args!("it was not sent, after an earlier one failed: {error}"));
+                    let unsent = Error::unavailable(format_args!(
+                        "the message was not sent, because an earlier publish failed: {error}"
+                    ));
                     self.state.locked().waiting.drain(..).for_each(|item| _ = item.reply.send(Err(unsent.clone())));
                     batch.into_iter().for_each(|item| _ = item.reply.send(Err(error.clone())));
                 }
-                // Fewer may fit, or be without fault.
+                // A smaller batch may fit, or may leave out the message that is at fault.
                 Err(_) if batch.len() > 1 => {
                     most = batch.len() / 2;
                     let waiting = &mut self.state.locked().waiting;
@@ -91,7 +94,7 @@ impl Fanout {
         }
     }
 
-    /// Up to `most` items for one topic.
+    /// Takes up to `most` waiting messages, all for one topic.
     fn next_batch(&self, most: usize) -> Option<Vec<FanoutMessage>> {
         let (mut fanout, mut batch, mut bytes) = (self.state.locked(), Vec::<FanoutMessage>::new(), 0);
         while let Some(item) = fanout.waiting.pop_front() {
@@ -123,13 +126,15 @@ impl Fanout {
             };
             let Bindings { queues, .. } = &bindings;
             if queues.is_empty() {
-                let unbound =
-                    || Error::new(ErrorKind::Unbound, "no queue is bound to it, so the message would go nowhere");
+                let unbound = || {
+                    Error::new(ErrorKind::Unbound, "no queue is bound to the topic, so the message would go nowhere")
+                };
                 return batch.iter().map(|item| item.allows_unbound.then(Receipts::new).ok_or_else(unbound)).collect();
             }
             let copies: Vec<_> =
                 batch.iter().flat_map(|item| queues.iter().map(|queue| (queue.clone(), item.draft.clone()))).collect();
-            // Making a queue that was destroyed since would go unnoticed, so only bindings that are fresh may do that.
+            // Cached bindings may name a queue that has since been destroyed, and planning would silently create it again.
+            // So only bindings that have just been read may create a queue.
             if was_known && !self.bundler.knows_all(queues) {
                 continue;
             }
@@ -143,11 +148,11 @@ impl Fanout {
                     self.state.locked().bindings.insert(topic.clone(), bindings);
                     return Ok(receipts);
                 }
-                // The queue that is full may no longer be bound.
+                // With cached bindings, the queue that is full may no longer be bound, so the bindings are read again.
                 Err(error) if !(was_known && error.kind() == ErrorKind::QueueFull) => return Err(error),
                 _ => {}
             }
         }
-        Err(Error::unavailable("its bindings or its queues kept changing"))
+        Err(Error::unavailable("the topic's bindings or queues kept changing"))
     }
 }

@@ -1,4 +1,4 @@
-//! From a draft to a stored message.
+//! Publishing: from a draft to a stored message.
 //!
 //! The `publisher` takes a client's publishes to single queues, and its `window` keeps them in order. A `bundle` publishes
 //! to several queues in one transaction. Both go through `admission`, which keeps a queue within its limits.

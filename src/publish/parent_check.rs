@@ -16,9 +16,9 @@ use crate::schema::layout::{Log, Place};
 use crate::schema::{QueueId, Uid, codec};
 use crate::store::{Freshness, Path};
 
-/// Each may be a read of an index node.
+/// How many ids are looked up at once. Each id may need a read of an index node.
 const IDS_AT_ONCE: usize = 2048;
-/// Bounds on looking for what a mistyped id may have meant. People type a few ids, and programs do not mistype.
+/// Bounds on the search for what a mistyped id may have meant. People type only a few ids, and programs do not mistype.
 const MOST_BUCKETS_SEARCHED: usize = 32;
 const MOST_IDS_SEARCHED: usize = 16;
 
@@ -28,28 +28,29 @@ pub(crate) struct ParentCheck {
     /// The parents that were looked for, and are not in the queue.
     absent: BTreeSet<Uid>,
     /// Ids that the queue did not issue.
-    strangers: HashSet<MessageId>,
+    not_issued: HashSet<MessageId>,
 }
 
 impl ParentCheck {
     pub(crate) async fn of(ctx: &Context, queue: QueueId, ids: &[MessageId]) -> Result<Self> {
         let store = &*ctx.store;
-        // The latest, because another client may have published a parent a moment ago.
+        // This reads the latest state, because another client may have published a parent a moment ago.
         let tombstones = Tombstones::read(store, queue, ids, Freshness::Latest).await?;
         let open = open_buckets(ctx, queue, ids).await?;
         let checks_out = |id: MessageId| {
             id.was_issued_by(queue) && open.get(&id.origin.log).is_some_and(|&open| id.origin.bucket <= open)
         };
-        let (mut doubtful, mut strangers) = (Vec::new(), HashSet::new());
+        let (mut doubtful, mut not_issued) = (Vec::new(), HashSet::new());
         for &id in ids {
             if checks_out(id) {
-                // In a log that has had only one bucket, the check covers the whole id.
+                // If the log has had only one bucket, the bucket cannot be mistyped, so the id's check covers the whole
+                // id.
                 doubtful.extend((open[&id.origin.log] > 0 || tombstones.forgotten_loss_of(id).is_some()).then_some(id));
             } else if !id.uid.was_issued_by(queue) {
                 doubtful.push(id);
             } else if locate(store, queue, id).await?.is_none() {
-                // The uid is one of this queue's, so the log or the bucket is mistyped.
-                strangers.insert(id);
+                // The UID is one of this queue's, so the log or the bucket is mistyped.
+                not_issued.insert(id);
             }
         }
         let mut absent = Vec::new();
@@ -60,13 +61,13 @@ impl ParentCheck {
         }
         let unproven = absent.iter().copied().filter(|&id| tombstones.loss_of(id).is_none());
         let (checked, unchecked): (Vec<_>, _) = unproven.partition(|&id| checks_out(id));
-        strangers.extend(in_other_buckets(ctx, queue, &checked).await?);
-        strangers.extend(strangers_among(ctx, queue, unchecked).await?);
-        Ok(Self { tombstones, absent: absent.iter().map(|id| id.uid).collect(), strangers })
+        not_issued.extend(in_other_buckets(ctx, queue, &checked).await?);
+        not_issued.extend(not_issued_among(ctx, queue, unchecked).await?);
+        Ok(Self { tombstones, absent: absent.iter().map(|id| id.uid).collect(), not_issued })
     }
 
     pub(crate) fn losses_of(&self, parents: &[MessageId]) -> Result<Losses> {
-        if let Some(id) = parents.iter().find(|id| self.strangers.contains(id)) {
+        if let Some(id) = parents.iter().find(|id| self.not_issued.contains(id)) {
             return Err(Error::invalid(format_args!(
                 "it cannot wait for {id}, which is not an id of this queue; is that mistyped, or from another queue?"
             )));
@@ -74,10 +75,11 @@ impl ParentCheck {
         Ok(self.known_losses_of(parents))
     }
 
-    /// For an imported child, whose parents were elsewhere. One that has not come along is a `loss`.
+    /// The losses of an imported child, whose parents were in another queue. A parent that was not imported too counts as
+    /// `loss`.
     pub(crate) fn losses_on_import(&self, parents: &[MessageId], loss: Loss, queue: QueueId) -> Losses {
         let is_missing =
-            |id: &&MessageId| self.strangers.contains(id) || self.absent.contains(&id.uid) && !id.was_issued_by(queue);
+            |id: &&MessageId| self.not_issued.contains(id) || self.absent.contains(&id.uid) && !id.was_issued_by(queue);
         let mut losses = self.known_losses_of(parents);
         parents.iter().find(is_missing).into_iter().for_each(|&id| losses.note(id, loss));
         losses
@@ -92,7 +94,7 @@ impl ParentCheck {
     }
 }
 
-/// For each log that the ids name and the queue has.
+/// The number of the open bucket, for each log that `ids` name and that the queue has.
 async fn open_buckets(ctx: &Context, queue: QueueId, ids: &[MessageId]) -> Result<BTreeMap<Log, u64>> {
     let logs = BTreeSet::from_iter(ids.iter().map(|id| id.origin.log));
     let paths: Vec<Path> = logs.iter().map(|&log| queue.log(log)).collect();
@@ -102,7 +104,8 @@ async fn open_buckets(ctx: &Context, queue: QueueId, ids: &[MessageId]) -> Resul
     Ok(logs.into_iter().zip(open).filter_map(|(log, open)| Some((log, open?))).collect())
 }
 
-/// Those of `ids` whose message is in a bucket whose number is one digit from the one that they name.
+/// Finds the ids with a mistyped bucket: their message is in a bucket whose number is one digit away from the bucket in
+/// the id.
 async fn in_other_buckets(ctx: &Context, queue: QueueId, ids: &[MessageId]) -> Result<Vec<MessageId>> {
     let (named, mut near) = (BTreeSet::from_iter(ids.iter().map(|id| id.origin)), Vec::new());
     for log in BTreeSet::from_iter(named.iter().map(|place| place.log)) {
@@ -115,13 +118,13 @@ async fn in_other_buckets(ctx: &Context, queue: QueueId, ids: &[MessageId]) -> R
     let (wanted, mut found) = (BTreeMap::from_iter(ids.iter().map(|id| (id.uid, *id))), Vec::new());
     for place in near.into_iter().take(MOST_BUCKETS_SEARCHED) {
         let listing = ctx.store.list(&queue.bucket(place).messages, Freshness::Monotonic).await?;
-        let natives = listing.iter().filter_map(|child| Label::parse(&child.name)).filter(|label| label.moves == 0);
-        found.extend(natives.filter_map(|label| wanted.get(&label.uid)).filter(|id| id.origin != place));
+        let unmoved = listing.iter().filter_map(|child| Label::parse(&child.name)).filter(|label| label.moves == 0);
+        found.extend(unmoved.filter_map(|label| wanted.get(&label.uid)).filter(|id| id.origin != place));
     }
     Ok(found)
 }
 
-/// By one that is changed, added or left out.
+/// Whether changing, adding or removing one digit turns `a` into `b`.
 fn differ_in_one_digit(a: u64, b: u64) -> bool {
     let (short, long) = (a.min(b).to_string(), a.max(b).to_string());
     let without = |number: &str, place: usize| format!("{}{}", &number[..place], &number[place + 1..]);
@@ -130,8 +133,8 @@ fn differ_in_one_digit(a: u64, b: u64) -> bool {
     a != b && (0..long.len()).any(is_difference)
 }
 
-/// Whether the queue has a message whose uid is one digit from that of `id`. In an unchecked run such neighbours are natural,
-/// and a later one shows that `id` was issued.
+/// Whether the queue has a message whose UID is one digit away from the UID in `id`. In a run of unchecked UIDs such
+/// neighbours are normal, and a later neighbour from the same run shows that `id` was really issued.
 async fn is_typo_of_a_message(ctx: &Context, queue: QueueId, id: MessageId) -> Result<bool> {
     let near = Vec::from_iter(id.uid.near_misses().map(|uid| MessageId { uid, ..id }));
     let logs = logs_of(&*ctx.store, queue, &near).await?;
@@ -139,9 +142,11 @@ async fn is_typo_of_a_message(ctx: &Context, queue: QueueId, id: MessageId) -> R
     Ok(!present.is_empty() && !present.iter().any(|uid| uid.unchecked_run() == id.uid.unchecked_run() && *uid > id.uid))
 }
 
-/// `ids` fail the queue's check and are not in it. They may be of messages that have completed, if they have the check of a
-/// queue whose export it has imported, or if it has had messages with no check. Then only an id that is plainly wrong is refused.
-async fn strangers_among(ctx: &Context, queue: QueueId, mut ids: Vec<MessageId>) -> Result<Vec<MessageId>> {
+/// Picks the ids to refuse among `ids`, which fail the queue's check and name no message in the queue.
+///
+/// Such an id may still belong to a completed message. It is accepted if it has the check of a queue whose export was
+/// imported into this queue. If this queue has had unchecked ids, only an id that is plainly wrong is refused.
+async fn not_issued_among(ctx: &Context, queue: QueueId, mut ids: Vec<MessageId>) -> Result<Vec<MessageId>> {
     if ids.is_empty() {
         return Ok(ids);
     }
@@ -156,15 +161,15 @@ async fn strangers_among(ctx: &Context, queue: QueueId, mut ids: Vec<MessageId>)
     let others = queues::all(ctx).await?;
     let mut runs = BTreeMap::<_, BTreeSet<Uid>>::new();
     ids.iter().for_each(|id| _ = runs.entry(id.uid.unchecked_run()).or_default().insert(id.uid));
-    let mut strangers = Vec::new();
+    let mut not_issued = Vec::new();
     // In a long run of unchecked ids, some would look wrong by chance.
     for (index, &id) in ids.iter().filter(|id| runs[&id.uid.unchecked_run()].len() == 1).enumerate() {
         if sources.iter().chain([&queue]).any(|&issuer| id.is_mistyped_from(issuer))
             || others.iter().any(|&(_, other)| id.was_issued_by(other))
             || index < MOST_IDS_SEARCHED && is_typo_of_a_message(ctx, queue, id).await?
         {
-            strangers.push(id);
+            not_issued.push(id);
         }
     }
-    Ok(strangers)
+    Ok(not_issued)
 }

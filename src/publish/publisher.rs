@@ -1,4 +1,4 @@
-//! The publisher's loop. It turns each draft into a change, and gives that to the client's publishing lane.
+//! The publisher's loop. It turns each draft into a change, and gives the change to the client's publishing lane.
 
 use std::collections::VecDeque;
 use std::ops::ControlFlow;
@@ -38,7 +38,8 @@ struct PublishLoop {
     /// The owner that messages were last given to.
     owner: Option<Arc<Owner>>,
     ordered_group: OrderedGroup,
-    /// The last message that was given up on. Until the lane lets go of it, more would only pile up there.
+    /// The ticket of a message that timed out. Until the lane lets go of that message, further messages would only pile up
+    /// behind it.
     abandoned: Option<Ticket>,
 }
 
@@ -81,13 +82,13 @@ impl PublishLoop {
                 incoming.close();
             }
             if self.window.len() > 1 {
-                // The lane's next transaction goes on the wire first, and this task's work overlaps the store's.
+                // Yielding lets the lane send its next transaction first, so that this task works while the store does.
                 tokio::task::yield_now().await;
             }
             std::iter::from_fn(|| incoming.try_recv().ok()).for_each(|call| self.window.push(call));
             self.reply_to_finished_calls().await;
             self.window.fill();
-            // Waiting for the store here must not keep the first call from its reply for longer than its own time.
+            // Waiting for the store here must not delay the first call's reply beyond that call's deadline.
             let deadline = self.deadline();
             let _ = timeout_at(deadline, self.send_unsent()).await;
             let has_calls = self.window.has_calls();
@@ -107,7 +108,7 @@ impl PublishLoop {
         }
     }
 
-    /// Sends in order, until a message has to wait for those in flight. Safe to cancel.
+    /// Sends the unsent messages in order, until one has to wait for the messages in flight. Safe to cancel.
     async fn send_unsent(&mut self) {
         let now = Instant::now();
         while let Some(open) = self.window.unsent() {
@@ -148,8 +149,8 @@ impl PublishLoop {
         }
     }
 
-    /// Sends the first unsent message, unless it is a duplicate or its queue has no room. Breaks if that depends on the
-    /// messages in flight.
+    /// Sends the first unsent message, unless it is a duplicate or its queue has no room. Breaks if the room depends on
+    /// the messages in flight.
     async fn admit_and_send(
         &mut self,
         name: &Name,
@@ -190,7 +191,8 @@ impl PublishLoop {
         Ok(ControlFlow::Continue(()))
     }
 
-    /// Does nothing if the queue has been destroyed and made again, so that the message must be prepared afresh.
+    /// Gives the first unsent message to the lane. Does nothing if the queue has been destroyed and made again, because
+    /// the message must then be prepared afresh.
     fn send(&mut self, name: &Name, queue: QueueId, need: Need, old: Option<&Supersedes>) {
         let room = self.rooms.get_mut(name).filter(|room| room.queue == queue);
         let (Some(OpenEntry { draft, .. }), Some(room), Some(owner)) = (self.window.unsent(), room, &self.owner) else {
@@ -209,7 +211,8 @@ impl PublishLoop {
         });
     }
 
-    /// Counts the queue, making it if need be. Breaks if the answer depends on the messages in flight.
+    /// Counts the queue to renew its room, and creates the queue if need be. Breaks if the answer depends on the messages
+    /// in flight.
     async fn count_queue(&mut self, name: &Name, need: Need) -> Result<ControlFlow<()>> {
         let (ctx, pending) = (&self.ctx, self.window.need_in_flight(name));
         let mut known = self.rooms.get(name).map(|room| room.queue);
@@ -231,7 +234,8 @@ impl PublishLoop {
         }
     }
 
-    /// A duplicate needs no space, so a publish that is repeated gets its receipt from a full store too.
+    /// Renews this client's share of the store's space. A duplicate needs no space, so a repeated publish gets its receipt
+    /// even from a full store.
     async fn ask_for_space(&mut self, name: &Name, bytes: usize, now: Instant) -> Result<()> {
         let (ctx, Some(limit)) = (&*self.ctx, self.ctx.reached_limit_to_publish(bytes, now)) else { return Ok(()) };
         let full = match ctx.retry_transient(|| limit.open(&*ctx.store)).await {
@@ -269,8 +273,8 @@ impl PublishLoop {
         }
     }
 
-    /// If the first message must be sent again, so may those behind it. To keep the order, all of them are answered
-    /// before anything is sent.
+    /// Handles the lane's answer about the first message. If that message must be sent again, the messages behind it may
+    /// have to be too. To keep the order, this waits for all their answers before anything more is sent.
     async fn first_answered(&mut self, outcome: WriteOutcome) {
         if self.answered(0, outcome) {
             return;
@@ -288,7 +292,7 @@ impl PublishLoop {
 
     /// Returns whether the message now has its outcome.
     fn answered(&mut self, index: usize, outcome: WriteOutcome) -> bool {
-        // The wall clock matters only to a digest that is in the way.
+        // The wall clock is needed only to tell whether a conflicting digest has expired.
         let now_ms = if outcome.is_err() { self.ctx.env.now_ms() } else { 0 };
         let decision = self.window.answered(index, outcome, Instant::now(), now_ms);
         self.act_on(&decision);

@@ -1,4 +1,4 @@
-//! What a publish gives back.
+//! The receipt that a publish returns.
 
 use crate::message::MessageId;
 
@@ -18,12 +18,12 @@ impl Receipt {
         Self { id, is_duplicate: true }
     }
 
-    /// The message's id. For a duplicate, it is the id of the equal that was there first.
+    /// The message's id. For a duplicate, this is the id of the equal message that was published first.
     pub fn id(&self) -> MessageId {
         self.id
     }
 
-    /// Whether nothing was stored because an equal message is there.
+    /// Whether the message was a duplicate: nothing was stored, because an equal message had already been published.
     pub fn is_duplicate(&self) -> bool {
         self.is_duplicate
     }

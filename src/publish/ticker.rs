@@ -1,5 +1,5 @@
-//! Publishes the ticks of a queue's schedules. Each is one transaction with the schedule's own record of it, so any
-//! number of consumers may try.
+//! Publishes the ticks of a queue's schedules. Each tick is published in the same transaction that records it in the
+//! schedule, so any number of consumers may try, and only one succeeds.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,11 +16,11 @@ use crate::schema::{Name, QueueId, Serials, codec};
 use crate::store::{Freshness, Node, Op, Path, Store, Target};
 
 const SCHEDULES_AT_ONCE: usize = 32;
-/// How much longer each consumer waits than the one ranked before it, up to the third.
+/// How much longer a consumer waits for each consumer that is ranked before it, counting at most three.
 const RANK_LAG: Duration = Duration::from_millis(100);
 const TRY_AGAIN_MS: u64 = 1000;
 
-/// Those that can be read, in the order of their names.
+/// The queue's schedules, in the order of their names. A schedule that cannot be read is reported and left out.
 pub(crate) async fn schedules(store: &(dyn Store + 'static), queue: QueueId) -> Result<Vec<Schedule>> {
     let mut names = codec::parse_names(
         &queue.crons(),
@@ -42,9 +42,10 @@ fn decode(path: &Path, node: &Node) -> Option<Schedule> {
     codec::or_report(codec::decode(path, node).and_then(check))
 }
 
+/// The duty that publishes the ticks of one queue's schedules.
 pub(crate) struct Ticker<'a> {
     queue_ctx: QueueContext<'a>,
-    /// When each schedule is next worth a look.
+    /// When each schedule must next be checked.
     next_ms: BTreeMap<Name, u64>,
     serials: Serials,
     is_held_up: bool,
@@ -56,7 +57,7 @@ impl Duty for Ticker<'_> {
     async fn work_and_wait(&mut self, rank: &Rank) -> Result<()> {
         let QueueContext { ctx, queue, .. } = self.queue_ctx;
         let mut changed = std::pin::pin!(timeout(LOOK_ANYWAY, ctx.store.watch(Target::Node(queue.crons())).await?));
-        self.survey().await?;
+        self.read_schedules().await?;
         loop {
             let lag_ms = rank.lag(RANK_LAG).as_millis() as u64;
             self.tick_due(lag_ms).await?;
@@ -75,11 +76,11 @@ impl<'a> Ticker<'a> {
     }
 
     pub(crate) async fn run_once(&mut self) -> Result<()> {
-        self.survey().await?;
+        self.read_schedules().await?;
         self.tick_due(0).await
     }
 
-    async fn survey(&mut self) -> Result<()> {
+    async fn read_schedules(&mut self) -> Result<()> {
         self.next_ms.clear();
         for schedule in schedules(&*self.queue_ctx.ctx.store, self.queue_ctx.queue).await? {
             let next = schedule.calendar()?.ticks_after(schedule.done_until_ms).next();
@@ -106,7 +107,7 @@ impl<'a> Ticker<'a> {
         Ok(())
     }
 
-    /// Deals with the first tick that is due, and returns when to look again.
+    /// Publishes or skips the schedule's first due tick, and returns when to check the schedule again.
     async fn tick(&mut self, name: &Name, now_ms: u64) -> Result<Option<u64>> {
         let QueueContext { ctx, queue, presence, chores } = self.queue_ctx;
         let path = queue.cron(name);
@@ -130,7 +131,8 @@ impl<'a> Ticker<'a> {
         schedule.last_tick_ms = tick.filter(|_| published.is_some()).or(schedule.last_tick_ms);
 
         let mut change = published.unwrap_or_else(|| Change::new(queue));
-        // A schedule that is removed and added again is back at its first version, but its directory is not.
+        // A schedule that is removed and added again is back at its first version, so the directory's version is checked
+        // too.
         let guard = Op::Check { path: queue.crons(), version: Some(dir.version) };
         change.extend([guard, Op::Update { path, data: codec::encode(&schedule), version: Some(node.version) }]);
         chores.follow_up(&FollowUp::of(&change));
@@ -147,7 +149,8 @@ impl<'a> Ticker<'a> {
         }
     }
 
-    /// `None` if the tick is skipped, because the last one's message is unfinished.
+    /// The change that publishes a tick's message. Returns `None` if the previous tick's message is unfinished, or the
+    /// queue is gone.
     async fn message(&mut self, schedule: &Schedule, tick_ms: u64) -> Result<Option<Change>> {
         let (QueueContext { ctx, queue, .. }, draft) = (self.queue_ctx, schedule.draft(tick_ms)?);
         if let Some(path) = draft.digest().map(|digest| queue.digest(digest))

@@ -1,4 +1,5 @@
-//! What must be read from a queue before some messages can be published to it. It is read for many at once.
+//! Vetting: the checks of parents and of older digests that some drafts need before they can be published. The queue is
+//! read once for many drafts.
 
 use std::sync::Arc;
 
@@ -37,8 +38,9 @@ pub(super) async fn vet(ctx: &Context, queue: QueueId, drafts: &[&Draft]) -> Res
     Ok(vetted)
 }
 
-/// Stored digests that are not [scoped](Pointer::is_scoped) are of the kind and payload alone, whatever the key. Such a
-/// digest must still keep out an equal that has its message's key, and must not keep out any other.
+/// Chooses each draft's digest, allowing for stored digests that are not [scoped](Pointer::is_scoped). Such a digest is a
+/// hash of the kind and the payload alone, without the key. It must still keep out an equal message that has the same key
+/// as the digest's own message, and must not keep out a message with any other key.
 async fn allow_for_keyless_digests(
     ctx: &Context,
     queue: QueueId,
@@ -54,8 +56,9 @@ async fn allow_for_keyless_digests(
             continue;
         };
         let key = draft.options.key.as_ref().map(|key| key.as_str());
-        let is_alike =
-            |MessageRecord { key: its, dependency, .. }: &MessageRecord| its.as_deref() == key && dependency.is_none();
+        let is_alike = |MessageRecord { key: stored_key, dependency, .. }: &MessageRecord| {
+            stored_key.as_deref() == key && dependency.is_none()
+        };
         let found = locate(&*ctx.store, queue, id).await?;
         let is_equal = draft.options.parents.is_empty() && found.is_none_or(|found| is_alike(&found.message.record));
         let digest = if is_equal { digest } else { draft.scoped_digest() };

@@ -1,5 +1,5 @@
-//! What the publisher decides: which message goes next, what it needs first, and what each answer of the lane means. It reads
-//! no clock and touches no store. `tests/transcripts/publisher.txt` has examples.
+//! The publisher's core. It decides which message goes next, what that message needs first, and what each answer from the
+//! lane means. It reads no clock and touches no store. `tests/transcripts/publisher.txt` has examples.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -17,23 +17,23 @@ use crate::maintenance::FollowUp;
 use crate::message::{Draft, MessageId, Pointer};
 use crate::schema::{Digest, Name, QueueId, codec};
 
-/// Enough to have the next transactions waiting while two are in flight.
+/// Enough messages to have the next transactions waiting while two are in flight.
 const MAX_MESSAGES: usize = 4096;
 const MAX_BYTES: usize = 8 << 20;
 
 /// The messages that have yet to be answered, in the order of their calls. `T` is the ticket of a message in the lane.
 pub(super) struct Window<T> {
     calls: VecDeque<Call>,
-    /// How many of `calls` have all their messages in `entries`, or past it.
+    /// How many of `calls` have no draft left to move into `entries`.
     admitted: usize,
     entries: VecDeque<WindowEntry<T>>,
     bytes: usize,
-    /// How many entries come before the first that is unsent.
+    /// How many entries come before the first unsent message.
     sent: usize,
     last_stored: Instant,
 }
 
-/// One `publish` or `publish_all`.
+/// One call of `publish` or `publish_all`.
 pub(super) struct Call {
     shared: Arc<CallState>,
     drafts: VecDeque<Result<Draft>>,
@@ -43,9 +43,10 @@ pub(super) struct Call {
     reply: oneshot::Sender<Vec<Result<Receipt>>>,
 }
 
+/// What a call shares with its messages in the window.
 struct CallState {
     queue: Name,
-    /// Once a message cannot be sent, no later message of its call is sent, so that none overtakes it.
+    /// Once a message cannot be sent, no later message of the call is sent, so that none overtakes it.
     failure: OnceLock<Error>,
 }
 
@@ -54,14 +55,15 @@ enum WindowEntry<T> {
     Decided(Result<Receipt>),
 }
 
+/// A message that has no outcome yet.
 pub(super) struct OpenEntry<T> {
     call: Arc<CallState>,
     pub draft: Draft,
-    /// Its digest, if it is to replace an equal.
+    /// The message's digest, if the message is to replace an equal message.
     pub replaces: Option<Digest>,
-    /// Whether an equal must be looked at before the message is sent.
+    /// Whether the holder of the message's digest must be checked before the message is sent.
     pub is_contested: bool,
-    /// The queue that it was [vetted](super::vetting) for.
+    /// The queue that the message was [vetted](super::vetting) for.
     vetted_for: Option<QueueId>,
     flight: Option<SentMessage<T>>,
 }
@@ -69,20 +71,20 @@ pub(super) struct OpenEntry<T> {
 /// A message that is in the lane.
 pub(super) struct SentMessage<T> {
     pub ticket: T,
-    /// Its bucket is not known until the commit.
+    /// The message's id, whose bucket is not known until the commit.
     pub id: MessageId,
     pub follow_up: FollowUp,
 }
 
-/// What the publisher has to hand for the first unsent message.
+/// What the publisher already has, of the things that the first unsent message needs.
 pub(super) struct Readiness {
     pub space: SpaceShare,
     pub has_owner: bool,
-    /// The queue's id and whether it may hold messages of an earlier release, if the queue has been counted.
+    /// If the queue has been counted: its id, and whether it may hold messages from an earlier release of coordq.
     pub queue: Option<(QueueId, bool)>,
 }
 
-/// This client's share of the store's free space.
+/// The state of this client's share of the store's free space.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum SpaceShare {
     Open,
@@ -93,7 +95,7 @@ pub(super) enum SpaceShare {
 /// What the first unsent message needs next.
 #[derive(Debug)]
 pub(super) enum PublishStep {
-    /// It depends on what becomes of the messages in flight.
+    /// The next step depends on what becomes of the messages in flight.
     Wait,
     AskForSpace,
     Register,
@@ -102,21 +104,21 @@ pub(super) enum PublishStep {
         queue: QueueId,
         is_mixed: bool,
     },
-    /// With a digest, the equal that has it must be looked at first.
+    /// If `contested` is set, the holder of that digest must be checked first.
     Send {
         queue: QueueId,
         contested: Option<Digest>,
     },
 }
 
-/// What an answer of the lane means for its message.
+/// What an answer from the lane means for its message.
 #[derive(Debug)]
 pub(super) enum Decision {
     Stored(FollowUp),
-    /// It is a duplicate or has failed, or had its outcome already.
+    /// The message is a duplicate, has failed, or already had its outcome.
     NotStored,
     SendAgain,
-    /// The same, once this queue has been counted again.
+    /// The message is sent again once this queue has been counted again.
     RecountAndSendAgain(QueueId),
 }
 
@@ -166,7 +168,8 @@ impl<T> Window<T> {
         self.entries.len()
     }
 
-    /// When the first call's time began to run. A call waits its turn for as long as the calls before it make progress.
+    /// When the first call's timeout began to run. A call may wait its turn for as long as the calls before it make
+    /// progress.
     pub(super) fn waiting_since(&self) -> Instant {
         self.calls.front().map_or(self.last_stored, |call| call.made.max(self.last_stored))
     }
@@ -198,7 +201,7 @@ impl<T> Window<T> {
         }
     }
 
-    /// The first message that has yet to be sent. Those whose call has failed get that failure on the way.
+    /// The first message that has yet to be sent. Messages whose call has failed are given that failure and skipped.
     pub(super) fn unsent(&mut self) -> Option<&mut OpenEntry<T>> {
         loop {
             match self.entries.get(self.sent)? {
@@ -211,7 +214,7 @@ impl<T> Window<T> {
         }
     }
 
-    /// For the message that [`unsent`](Self::unsent) has given.
+    /// The next step for the message that [`unsent`](Self::unsent) has returned.
     pub(super) fn next_step(&self, Readiness { space, has_owner, queue }: Readiness) -> PublishStep {
         let Some(WindowEntry::Open(open)) = self.entries.get(self.sent) else { return PublishStep::Wait };
         let has_any_in_flight = || self.in_flight().next().is_some();
@@ -221,13 +224,13 @@ impl<T> Window<T> {
         }
         // This comes before registering, so that a publish which is refused writes nothing.
         match space {
-            // The store's figure cannot show what is still on its way.
+            // The store's figure for its free space cannot include the messages in flight.
             SpaceShare::Spent if has_any_in_flight() => return PublishStep::Wait,
             SpaceShare::Spent | SpaceShare::Lapsed => return PublishStep::AskForSpace,
             SpaceShare::Open => {}
         }
         if !has_owner {
-            // What the last owner still holds will be sent again, and must not be overtaken.
+            // The messages that the previous owner still holds will be sent again, and must not be overtaken.
             return if has_any_in_flight() { PublishStep::Wait } else { PublishStep::Register };
         }
         let Some((queue, is_mixed)) = queue else { return PublishStep::CountQueue };
@@ -259,7 +262,7 @@ impl<T> Window<T> {
         }
     }
 
-    /// What the messages in flight to one queue will take of its room.
+    /// How much of a queue's room the messages in flight to that queue will take.
     pub(super) fn need_in_flight(&self, queue: &Name) -> Need {
         self.in_flight().filter(|open| open.queue() == queue).map(|open| Need::of(&open.draft)).sum()
     }
@@ -286,7 +289,7 @@ impl<T> Window<T> {
         }
     }
 
-    /// `None` if that message is not in the lane.
+    /// The ticket of the message at `index`, or `None` if that message is not in the lane.
     pub(super) fn ticket(&mut self, index: usize) -> Option<&mut T> {
         Some(&mut self.open_mut(index)?.flight.as_mut()?.ticket)
     }
@@ -338,7 +341,8 @@ impl<T> Window<T> {
         decision
     }
 
-    /// Call this once every message in flight has been answered. Those that are still open are then sent again, in order.
+    /// Call this once every message in flight has been answered. The messages that have no outcome are then sent again, in
+    /// order.
     pub(super) fn start_over(&mut self) {
         self.sent = 0;
     }
@@ -363,8 +367,8 @@ impl<T> Window<T> {
         None
     }
 
-    /// The first call's time is up. `withdraw` takes a message back from the lane and says what became of it. Returns a
-    /// decision for each message that was in the lane.
+    /// Fails the first call, whose time is up. `withdraw` takes a message back from the lane and says what became of it.
+    /// Returns a decision for each message that was in the lane.
     pub(super) fn give_up_first_call(
         &mut self,
         timed_out: Error,
@@ -374,10 +378,10 @@ impl<T> Window<T> {
         let Some(call) = self.calls.front() else { return Vec::new() };
         let cause = call.shared.failure.get_or_init(|| timed_out).clone();
         let (in_window, mut decisions) = (call.total - call.outcomes.len() - call.drafts.len(), Vec::new());
-        // From the back, so that the lane cannot send a later message after an earlier one was withdrawn.
+        // The last message goes first, so that the lane cannot send a later message after an earlier one was withdrawn.
         for index in (0..in_window).rev() {
             if let Some(outcome) = self.ticket(index).map(|ticket| withdraw(ticket, cause.clone())) {
-                // This is no progress, so it gives the calls behind no more time.
+                // Giving up is not progress, so `last_stored` stays as it is and the later calls get no more time.
                 decisions.push(self.answered(index, outcome, self.last_stored, now_ms));
             }
             self.decide_as(index, Err(cause.clone()));
@@ -426,7 +430,8 @@ mod tests {
 
     const QUEUE: QueueId = QueueId(1);
 
-    /// A message's payload is its name. Its ticket has that name, and the node that an equal would have made.
+    /// A message's payload is its name. Its ticket has that name, and the step that creates the digest that an equal
+    /// message would have.
     struct Scene {
         window: Window<(String, Option<Op>)>,
         replies: Vec<oneshot::Receiver<Vec<Result<Receipt>>>>,

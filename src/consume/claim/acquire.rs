@@ -28,19 +28,20 @@ pub(crate) struct ClaimAttempt {
     /// Needed if the queue has a `max_running` or a `rate`.
     pub permit: Option<Permit>,
     pub addresses: Vec<Address>,
-    /// Whether the consumer is waiting for all of these, so that none is claimed ahead.
+    /// Whether the consumer is waiting for all these messages, so that none of them is a prefetch.
     pub are_awaited: bool,
 }
 
+/// The result of a [`ClaimAttempt`].
 #[derive(Default)]
 pub(crate) struct Acquired {
     pub claims: Vec<ClaimGuard>,
-    /// The listing was out of date, so the bucket must be read again.
+    /// Whether the listing was out of date, so that the bucket must be listed again.
     pub is_stale: bool,
 }
 
 impl ClaimAttempt {
-    /// Reads the messages only after it has locked them, which proves that they are still there.
+    /// Locks the messages and then reads them. Reading after locking proves that the messages are still there.
     pub(crate) async fn run(mut self) -> Result<Acquired> {
         self.leave_out_running_equals().await?;
         if self.addresses.is_empty() {
@@ -61,7 +62,8 @@ impl ClaimAttempt {
         Ok(acquired)
     }
 
-    /// A message that must not run beside its equals waits for the `wake` that comes with the end of the equal's run.
+    /// Leaves out each message whose run lock an equal message holds. The end of the equal's run touches `wake`, so the
+    /// feed finds the message again then.
     async fn leave_out_running_equals(&mut self) -> Result<()> {
         let run_locks: Vec<Path> = self.addresses.iter().filter_map(Address::run_lock).collect();
         let mut taken = self.source.store().read_all(&run_locks, Freshness::Monotonic).await?.into_iter();
@@ -69,7 +71,8 @@ impl ClaimAttempt {
         Ok(())
     }
 
-    /// Creates the locks, and reads `paths` with them if those are small. Returns `None` if the store refused the locks.
+    /// Creates the locks. If the messages are small, the same request reads `paths`. Returns `None` if the store refused
+    /// the locks.
     async fn lock(&self, paths: &[Path]) -> Result<Option<(Arc<Grant>, Option<Vec<Option<Node>>>)>> {
         let (Self { source, active_owner, control, addresses, .. }, ctx) = (self, &self.source.engine.ctx);
         let lock = LockRecord {
@@ -84,7 +87,8 @@ impl ClaimAttempt {
         let is_small = addresses.iter().map(|address| address.label.weight()).sum::<usize>() <= READ_WITH_CLAIM_BYTES;
         let request = WriteRequest::from(change).then_reading(if is_small { paths.to_vec() } else { Vec::new() });
 
-        // From before the claim is sent, so that any weaker proof of life is older than the claim's commit.
+        // This starts before the claim is sent, so that any proof of life that no quorum has seen is older than the
+        // claim's commit.
         let _insistence = ctx.store.insist_on_quorum();
         let Applied { commit: token, read, .. } = match active_owner.owner.claim(request).outcome().await {
             Ok(applied) => applied,
@@ -102,7 +106,7 @@ impl ClaimAttempt {
         Ok(Some((Arc::new(Grant { source, counter, owner, validity, control, token, lock, _insistence }), read)))
     }
 
-    /// Fails if another attempt would not help.
+    /// Handles a rejected claim. Fails if another attempt would not help.
     fn refused(&self, rejection: Rejection) -> Result<()> {
         let has_lost_race = matches!(rejection, Rejection::Conflict { .. });
         match rejection {
@@ -120,7 +124,7 @@ impl ClaimAttempt {
         Ok(())
     }
 
-    /// Reads `paths`, unless the claim's transaction has `read` them. Releases the locks if that fails.
+    /// Reads `paths`, unless the claim's transaction has already `read` them. Releases the locks if the read fails.
     async fn read(
         &self,
         grant: &Arc<Grant>,
@@ -143,7 +147,8 @@ impl ClaimAttempt {
     }
 }
 
-/// `nodes` has each message's own node, followed by its body if it has one.
+/// Turns locked messages into claims, and gives back the other locks. `nodes` has each message's own node, followed by its
+/// body if it has one.
 fn sort_out(grant: &Arc<Grant>, addresses: Vec<Address>, nodes: Vec<Option<Node>>) -> Acquired {
     let (mut acquired, mut nodes) =
         (Acquired { claims: Vec::with_capacity(addresses.len()), is_stale: false }, nodes.into_iter());
@@ -162,7 +167,7 @@ fn sort_out(grant: &Arc<Grant>, addresses: Vec<Address>, nodes: Vec<Option<Node>
     acquired
 }
 
-/// Returns `None`, and gives the lock up, if this consumer must not run the message.
+/// Makes the claim on a message. Returns `None`, and gives the lock up, if this consumer must not run the message.
 fn to_deliver(grant: &Arc<Grant>, address: Address, node: &Node, body: Option<Node>) -> Option<ClaimGuard> {
     let selection = &grant.source.selection;
     match Stored::decode(address.clone(), node).and_then(|message| Ok((message.payload(body)?, message))) {
@@ -179,7 +184,7 @@ fn to_deliver(grant: &Arc<Grant>, address: Address, node: &Node, body: Option<No
             return None;
         }
         Ok(_) => {}
-        Err(error) => tracing::warn!(queue = ?selection.name, %error, "leaving a message alone"),
+        Err(error) => tracing::warn!(queue = ?selection.name, %error, "cannot read a message; leaving it in the queue"),
     }
     // The message stays for a consumer that can read it, or that takes its kind.
     selection.set_aside.locked().insert(address.label.uid);

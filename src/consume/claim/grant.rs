@@ -16,6 +16,7 @@ use crate::owner::{Owner, SafePeriod};
 use crate::schema::QueueControl;
 use crate::store::Insistence;
 
+/// The state shared by all the claims whose locks one transaction created.
 pub(super) struct Grant {
     pub source: Arc<Source>,
     pub counter: Arc<dyn ClaimCounter>,
@@ -40,7 +41,7 @@ pub(crate) struct ClaimValidity {
     pub control_cache: Option<Arc<ControlCache>>,
 }
 
-/// Follows a consumer's claims, in order to know how many more to make.
+/// Keeps count of a consumer's claims, so that the consumer knows how many more to make.
 pub(crate) trait ClaimCounter: Send + Sync {
     /// A transaction has tried to take some locks.
     fn attempted(&self, has_lost_race: bool);
@@ -62,14 +63,15 @@ impl ClaimValidity {
 }
 
 impl Grant {
-    /// Sends a change to a message that stays locked. The future says whether the change has committed.
+    /// Sends a change to a message that stays locked. The future gives whether the change has committed.
     pub(super) fn write(&self, change: Change) -> impl Future<Output = bool> + use<> {
         let (sender, is_committed) = oneshot::channel();
         self.owner.settle(change, move |outcome: WriteOutcome| _ = sender.send(outcome.is_ok()));
         async { is_committed.await.unwrap_or(false) }
     }
 
-    /// Removes a lock that never became a claim. `transition` is `release` if the message is there, and `unlock` if not.
+    /// Removes a lock that never became a claim. `transition` is `release` if the message exists, and `unlock` if it does
+    /// not.
     pub(super) fn give_back(self: &Arc<Self>, address: Address, transition: fn(&Address) -> Change) {
         let change = transition(&address).under(&self.source.control_cache.current());
         let follow_up = FollowUp::of(&change);
@@ -84,6 +86,7 @@ impl Grant {
     }
 }
 
+/// The callback of a write that removes a lock which never became a claim.
 struct GiveBack {
     grant: Arc<Grant>,
     address: Address,

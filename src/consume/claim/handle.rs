@@ -42,22 +42,23 @@ pub(crate) struct Claim {
 
 struct Machine {
     state: ClaimState,
-    /// It keeps the client open, so it is let go with the settle, however long the user keeps the job.
+    /// The grant keeps the client open, so it is dropped when the claim is settled, however long the user keeps the job.
     grant: Option<Arc<Grant>>,
 }
 
-/// The duty to settle a claim. Dropping it settles the claim too, so no lock is ever forgotten.
+/// The obligation to settle a claim. Dropping the guard settles the claim too, so no lock is ever forgotten.
 pub(crate) struct ClaimGuard {
     pub payload: Bytes,
-    /// Whether the user's code holds this, so that dropping it is a failure rather than a release.
+    /// Whether the user's code holds the guard. If so, dropping the guard fails the message rather than releases it.
     pub is_delivered: bool,
-    /// Counts the message as running in this process, from when it starts.
+    /// Counts the message as running in this process, once the message has started.
     pub(super) running: Option<Running>,
     pub(super) grant: Arc<Grant>,
     pub(super) claim: Arc<Claim>,
 }
 
-/// A claim whose ack is part of a transaction. Dropping it means that the transaction has failed.
+/// A claim whose ack is part of a transaction. Dropping it without calling `committed` means that the transaction has
+/// failed.
 pub(crate) struct TransactionalAck(SettleWrite);
 
 /// The write that removes a claim's lock. The lane has it planned again if the queue's settings change first.
@@ -70,7 +71,7 @@ struct SettleWrite {
     planned: Option<Planned>,
 }
 
-/// What is known of the latest plan of a [`SettleWrite`].
+/// What the latest plan of a [`SettleWrite`] will do if it commits.
 struct Planned {
     follow_up: FollowUp,
     growth: u64,
@@ -78,7 +79,7 @@ struct Planned {
 }
 
 impl Claim {
-    /// For a job that a test has built.
+    /// A claim with no lock, for a job that a test has built.
     pub(crate) fn without_lock(message: Stored, queue: Name, max_attempts: u32, validity: Arc<ClaimValidity>) -> Self {
         let machine = Mutex::new(Machine { state: ClaimState::without_lock(), grant: None });
         let (fields, settled) = Default::default();
@@ -116,12 +117,13 @@ impl Claim {
     }
 
     fn warn_of_late_result(&self) {
-        tracing::error!(queue = ?self.queue, id = %self.message.id(), "a result came after a transaction's ack; give it to ack_with");
+        tracing::error!(queue = ?self.queue, id = %self.message.id(), "a result was not stored, because a transaction had already acked the message; pass the result to ack_with");
     }
 
-    /// Returns `None` if `event` calls for no write. The future says whether the write has committed.
+    /// Writes the lock if `event` calls for that, and returns `None` if not. The future gives whether the write has
+    /// committed.
     pub(super) fn write_lock(&self, event: Event) -> Option<impl Future<Output = bool> + use<>> {
-        // The machine stays locked, so that this write is in the lane ahead of the settle that deletes the lock.
+        // The machine's mutex stays locked, so that this write enters the lane ahead of the settle that deletes the lock.
         let mut machine = self.machine.locked();
         let Action::WriteLock(LockNotes { progress, is_alone }) = machine.state.handle(event) else { return None };
         let grant = machine.grant.as_ref()?;
@@ -129,7 +131,7 @@ impl Claim {
         Some(grant.write(transition::rewrite_lock(&self.message, &lock)))
     }
 
-    /// Writes the latest report to the lock, now or after a pause.
+    /// Writes the handler's latest progress report to the lock, at once or after a pause.
     pub(crate) fn report(self: &Arc<Self>, progress: String) {
         let mut machine = self.machine.locked();
         if let (Action::StartReporting, Some(grant)) = (machine.state.handle(Event::Reported(progress)), &machine.grant)
@@ -143,7 +145,7 @@ impl Claim {
         }
     }
 
-    /// Fails if the claim is settled, or is in another transaction.
+    /// Lends the claim to a transaction that will ack it. Fails if the claim is settled, or is in another transaction.
     pub(crate) fn ack_in_transaction(self: &Arc<Self>, result: Option<Bytes>) -> Result<TransactionalAck> {
         let mut machine = self.machine.locked();
         let (Action::Lend { since }, Some(grant)) =
@@ -197,8 +199,8 @@ impl ClaimGuard {
         self.claim.raise(&self.grant, event);
     }
 
-    /// Returns `None`, and gives the message up, if it must not start: its claim has come into doubt while it waited, or
-    /// it has been cancelled or has expired.
+    /// Marks the claim as handed out. Returns `None`, and gives the message up, if the message must not start: its claim
+    /// has come into doubt while it was prefetched, or it has been cancelled or has expired.
     pub(crate) fn hand_out(self) -> Option<Self> {
         self.raise(Event::HandedOut { at: Instant::now() });
         if !self.validity.holds() || self.is_cancelled() {
@@ -213,7 +215,7 @@ impl ClaimGuard {
         self.unless_expired()
     }
 
-    /// Makes the message dead if it is too late to start it.
+    /// Returns `None`, and makes the message dead, if the message has expired.
     pub(crate) fn unless_expired(self) -> Option<Self> {
         let record = &self.message.record;
         if record.expires_at_ms.is_some() && record.has_expired(self.grant.source.engine.ctx.env.now_ms()) {
@@ -228,7 +230,8 @@ impl ClaimGuard {
         self.raise(Event::Settled(Settle { verdict, can_wait: false }));
         let (claim, source) = (self.share(), self.grant.source.clone());
         async move {
-            // Callers await thousands of these in one task, which Tokio's budget would make poll them all many times.
+            // Callers await thousands of these futures in one task. Tokio's cooperative budget would make that task poll
+            // them all many times.
             match source.engine.ctx.in_time(unconstrained(claim.settled.wait())).await {
                 Ok(settled) => settled.clone().map(drop),
                 Err(timed_out) => Err(explain_timeout(&source, timed_out).await),
@@ -236,12 +239,12 @@ impl ClaimGuard {
         }
     }
 
-    /// For a worker, which goes on to its next message meanwhile.
+    /// Sends the settle without waiting for the answer, so that a worker can go on to its next message.
     pub(crate) fn settle_unawaited(self, verdict: Verdict) {
         self.raise(Event::Settled(Settle { verdict, can_wait: true }));
     }
 
-    /// For a message that cannot be run. It counts neither as a run nor towards the consumer's limit.
+    /// Settles a message that cannot be run. It counts neither as a run nor towards the consumer's limit.
     pub(crate) fn settle_unused(self, verdict: Verdict) {
         self.raise(Event::TakenBack);
         self.raise(Event::Settled(Settle { verdict, can_wait: false }));
@@ -316,7 +319,7 @@ impl Drop for TransactionalAck {
 }
 
 impl SettleWrite {
-    /// A cancel overrides the verdict.
+    /// Plans the change that settles the claim. If the message has been cancelled, the cancel overrides the verdict.
     fn plan(&mut self, control: &QueueControl) -> Change {
         let (ctx, message) = (&self.grant.source.engine.ctx, &self.claim.message);
         let cancel = control.cancel_of(message.address.name());
@@ -361,7 +364,7 @@ impl SettleWrite {
             Ok(()) if matches!(settle.verdict, Verdict::Release) => Ok(claim.message.log()),
             Ok(()) => Ok(planned.follow_up.goes_to.unwrap_or(Log::Completed)),
         });
-        // Last, so that a worker which waits for its locks to go finds every outcome recorded.
+        // This comes last, so that a worker which waits for its locks to go finds every outcome recorded.
         grant.counter.unlocked();
     }
 

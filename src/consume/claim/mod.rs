@@ -1,6 +1,6 @@
 //! A claim: a message that this client has locked, from the lock's creation to its removal.
 //!
-//! `acquire` takes the locks. `state` decides what each event means for a claim, and `handle` carries that out.
+//! `acquire` takes the locks. `state` decides what each event means for a claim, and `handle` carries out those decisions.
 
 mod acquire;
 mod grant;

@@ -1,7 +1,8 @@
 //! What must happen between handing a message out and running it.
 //!
-//! Most messages need nothing. A message that was held through a crash is a *suspect*. Its lock must first say that it has
-//! started, and whether it runs alone, because recovery has only the lock by which to assign the blame for the next crash.
+//! Most messages need nothing. A message that was claimed when its consumer crashed is a *suspect*. Before a suspect runs,
+//! its lock must say that it has started and whether it runs alone, because recovery has only the lock by which to assign
+//! the blame for the next crash.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,22 +17,25 @@ use crate::context::{Alone, Running};
 use crate::engine::Engine;
 use crate::message::transition;
 
-/// How long a suspect may keep other messages from starting: once to wait for those that are running, and once to run.
+/// How long a suspect may keep other messages from starting. It gets this long to wait for the running messages to end,
+/// and this long again to run.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// The patience grows by this factor with each crash past the limit, so that a slow message is found out in the end.
+/// The patience grows by this factor with each crash past the limit, so that even a message which is slow to crash runs
+/// alone for long enough in the end.
 const PATIENCE_GROWTH: u32 = 8;
 const MOST_PATIENCE: Duration = Duration::from_secs(24 * 3600);
-/// Where a single crash is the limit, a first run that lasts this long is noted in its lock.
+/// If `max_crashes` is 1, a first run that lasts this long, with nothing running beside it, is recorded in its lock.
 const NOTE_FIRST_RUN_AFTER: Duration = Duration::from_millis(100);
 const TRY_AGAIN: Duration = Duration::from_millis(50);
 
+/// Whether a message can start at once, or must be prepared first.
 pub(crate) enum Start {
     Now(ClaimGuard),
     Soon(Starting),
 }
 
-/// Gives `None` if the message is not to run after all. It is a task, since other messages may wait for it while nobody
-/// polls it.
+/// The task that prepares a message to start. It gives `None` if the message is not to run after all. It is a task rather
+/// than a future, because other messages may wait for it while nobody polls it.
 pub(crate) type Starting = AbortOnDropHandle<Option<ClaimGuard>>;
 
 impl ClaimGuard {
@@ -54,11 +58,11 @@ impl ClaimGuard {
         self.grant.control.settings.max_crashes
     }
 
-    /// For a message that is unique until it starts. The message may start once the future gives `true`. If it started
-    /// sooner, an equal that is published after the start could be taken for a duplicate.
+    /// Frees the digest of a message that is unique until it starts. The message may start once the future gives `true`.
+    /// If it started sooner, an equal message that is published after the start could be taken for a duplicate.
     fn free_digest(&mut self) -> Option<impl Future<Output = bool> + use<>> {
         self.message.record.unique.as_ref()?;
-        // No job shares the claim yet.
+        // No job shares the claim yet, so `get_mut` succeeds.
         let change = transition::free_digest(&mut Arc::get_mut(&mut self.claim)?.message)?;
         Some(self.grant.write(change))
     }
@@ -113,12 +117,12 @@ impl ClaimGuard {
     }
 }
 
-/// No other message may start while the lock says that this message runs alone, or this message would be blamed for the
-/// other's crash.
+/// Keeps other messages from starting for as long as the lock says that this message runs alone. Otherwise this message
+/// would be blamed for a crash that another message caused.
 async fn stay_alone(claim: Arc<Claim>, alone: Alone, patience: Duration) {
     let retract = async {
         alone.outstayed(patience).await;
-        // The lock cannot be written while a transaction has it, or once it is being settled.
+        // The lock cannot be written while the claim is in a transaction, or once the claim is being settled.
         while OptionFuture::from(claim.write_lock(Event::StartNoted { is_alone: false })).await != Some(true) {
             sleep(TRY_AGAIN).await;
         }

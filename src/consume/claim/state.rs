@@ -29,13 +29,15 @@ enum Phase {
     Prefetched,
     /// The message is with a handler or a subscriber.
     Started { since: Instant },
-    /// A transaction is trying to ack the message. A settle that comes meanwhile is sent only if the transaction fails.
+    /// A transaction is trying to ack the message. A settle that comes meanwhile is deferred, and is sent only if the
+    /// transaction fails.
     InTransaction { since: Instant, deferred: Option<Settle> },
     /// The write that removes the lock is on its way.
     Settling,
-    /// The write has committed.
+    /// The write that removes the lock has committed.
     Done,
-    /// The write was refused, or its outcome is unknown. Recovery removes the lock if it is still there.
+    /// The write that removes the lock was refused, or its outcome is unknown. Recovery removes the lock if it is still
+    /// there.
     Lost,
 }
 
@@ -47,7 +49,7 @@ pub(super) struct Settle {
     pub can_wait: bool,
 }
 
-/// What the owner has added to its lock since the claim.
+/// What the owner has written in the lock since it claimed the message.
 #[derive(Clone, Debug, Default)]
 pub(super) struct LockNotes {
     pub progress: Option<String>,
@@ -105,7 +107,7 @@ pub(super) enum Action {
     Lend {
         since: Instant,
     },
-    /// Count the run that a transaction has acked. A result that was given since then cannot be stored.
+    /// Count the run that a transaction has acked. If a result was given during the transaction, it cannot be stored.
     CountAsAcked {
         since: Instant,
         has_late_result: bool,
@@ -186,7 +188,7 @@ impl ClaimState {
     }
 }
 
-/// Only the first settle counts.
+/// Applies a settle to `phase`. Only the first settle of a claim counts.
 fn settled(phase: Phase, settle: Settle) -> (Phase, Action) {
     match phase {
         Phase::Prefetched => (Phase::Settling, Action::SendSettle { settle, since: None }),

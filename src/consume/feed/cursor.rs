@@ -1,4 +1,5 @@
-//! A consumer's place in one log: the messages it may claim next, or the watches it waits on for more.
+//! A cursor: a feed's position in one ready log, with the messages that it may claim next and the watches that tell it of
+//! more.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -23,13 +24,16 @@ pub(super) struct Cursor {
     page: Option<(Arc<Bucket>, Instant)>,
     candidates: VecDeque<Candidate>,
     stage: Stage,
-    /// From this bucket on, closed ones are dealt out whole. The one in hand is finished the way it was begun.
+    /// From this bucket on, each closed bucket goes whole to one consumer. The current bucket is finished in the way that
+    /// it was begun.
     whole_from: Option<u64>,
-    /// On the open bucket, with its number, and on the log's own node, which changes when that bucket is closed.
+    /// The watch for appends to the open bucket, with that bucket's number.
     appends: Option<(u64, Watch)>,
+    /// The watch on the log's own node, which changes when the open bucket is closed.
     roll: Option<Watch>,
 }
 
+/// A listed message that this consumer may claim.
 struct Candidate {
     name: String,
     label: Label,
@@ -40,7 +44,8 @@ struct Candidate {
 enum Stage {
     /// There may be more to read.
     Behind,
-    /// The last page was the open bucket. The watches must be armed before a read shows that nothing is missed.
+    /// The last page was the open bucket. The cursor must set its watches and then read again, to be sure that it misses
+    /// nothing.
     AtTail,
     /// Nothing is to be done until a watch fires.
     Parked,
@@ -97,7 +102,8 @@ impl Cursor {
         }
         if let Poll::Ready(added) = added {
             self.appends = None;
-            // Claiming what the watch names, before listing, takes a round trip off the latency.
+            // Claiming the messages that the watch event names, before listing the bucket, takes a round trip off the
+            // latency.
             if let Some((bucket, _)) = self.page.as_ref().filter(|_| was_parked && !added.is_empty()) {
                 self.choose(source, peers, self.reader.preview(bucket, added));
                 self.stage = Stage::AtTail;
@@ -106,7 +112,8 @@ impl Cursor {
         has_fired
     }
 
-    /// Reads one page, once the candidates have run out. Without `waits`, the end of the log is final.
+    /// Reads one page, once the candidates have run out. If `waits` is false, the cursor stops at the end of the log and
+    /// sets no watch.
     pub(super) async fn advance(&mut self, source: &Source, peers: &Peers, waits: bool, is_brisk: bool) -> Result<()> {
         if self.is_at_tail() && waits {
             self.arm(source).await?;
@@ -149,7 +156,8 @@ impl Cursor {
         let number = page.bucket.place.bucket;
         source.note_if_spent(&page);
         let (is_final, mut wants_any) = (page.is_closed && page.is_whole && !page.entries.is_empty(), false);
-        // Locks in another's bucket show that it is at work there, and a race with it would go on to the end.
+        // Locks in another consumer's bucket show that it is at work there. A race with that consumer would last to the
+        // end of the bucket, so this consumer waits longer.
         let is_begun = page.entries.iter().any(|entry| entry.is_locked);
         let whole = whole_distance(self.whole_from, peers, number).filter(|_| page.is_closed);
         let whole = whole.map(|distance| if distance > 0 && is_begun { distance + peers.count() } else { distance });
@@ -168,8 +176,9 @@ impl Cursor {
         self.page = Some((page.bucket, Instant::now()));
     }
 
-    /// Takes the first candidates: at most `messages` in `runs` runs, weighing `bytes` unless the first weighs more.
-    /// A run lock counts as a run, and of equals that need one only the first is taken.
+    /// Takes the first candidates: at most `messages` of them, in at most `runs` runs of neighbouring UIDs, and weighing
+    /// at most `bytes` unless the first alone weighs more. A run lock counts as one more run. Of equal messages that need
+    /// the same run lock, only the first is taken.
     pub(super) fn take(&mut self, source: &Source, messages: usize, mut runs: usize, bytes: usize) -> Vec<Address> {
         let Some((bucket, _)) = &self.page else { return Vec::new() };
         let (mut addresses, mut weight, mut last): (Vec<Address>, _, Option<Position>) = (Vec::new(), 0, None);
@@ -193,6 +202,7 @@ impl Cursor {
     }
 }
 
+/// How many consumers come before this one for `bucket`, if that bucket goes whole to one consumer.
 fn whole_distance(whole_from: Option<u64>, peers: &Peers, bucket: u64) -> Option<usize> {
     whole_from.filter(|&from| from <= bucket).and_then(|_| peers.distance_to_bucket(bucket))
 }

@@ -1,4 +1,5 @@
-//! The consumers of one queue. Each has a seat there, which is an ephemeral node, and watches the others'.
+//! Finds the consumers of one queue. Each consumer has a registration there, which is an ephemeral node, and watches the
+//! registrations of the others.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -16,40 +17,42 @@ use crate::maintenance::Retrier;
 use crate::owner::{ConsumerRegistration, EphemeralNode};
 use crate::store::{Child, Freshness, Target};
 
-/// A seat's name has room for so many. A consumer of more is taken for one of all kinds, which costs the others a short wait.
+/// The most kinds that a registration's name lists. A consumer of more kinds registers as taking all kinds, which costs
+/// the other consumers a short wait.
 const MAX_NAMED_KINDS: usize = 64;
 
-/// That is 3 s for a thousand consumers, who then list 10 MB a second between them.
+/// The pause between listings, for each pair of consumers. It comes to 3 s for a thousand consumers, who then list 10 MB a
+/// second between them.
 const PAUSE_PER_PAIR: Duration = Duration::from_micros(3);
 
-/// Keeps a seat for as long as it is held.
+/// A consumer's view of its peers. The consumer stays registered for as long as its roster is held.
 pub(super) struct Roster {
-    /// `None` until the first look.
+    /// `None` until the first attempt to list the registrations.
     pub peers: watch::Receiver<Option<Peers>>,
     _task: AbortOnDropHandle<()>,
 }
 
-/// A seat is named `CLIENT_NUMBER[_KIND…]`.
+/// The task that keeps this consumer's registration and lists the others. A registration is named `CLIENT_NUMBER[_KIND…]`.
 struct Registrations {
     source: Arc<Source>,
     ephemeral: EphemeralNode,
     peers: watch::Sender<Option<Peers>>,
-    _guard: ConsumerRegistration,
+    _consumer: ConsumerRegistration,
 }
 
 impl Roster {
     pub(super) fn join(source: &Arc<Source>) -> Self {
         let (presence, queue) = (&source.engine.presence, source.queue());
-        let guard =
+        let consumer =
             presence.registration(queue, source.selection.kinds.hashes().map(|kind| kind.bits() as u32).collect());
-        let kinds = guard.registration.kinds.iter().filter(|_| guard.registration.kinds.len() <= MAX_NAMED_KINDS);
-        let name = kinds.fold(format!("{}_{}", presence.client, guard.registration.number), |name, kind| {
+        let kinds = consumer.registration.kinds.iter().filter(|_| consumer.registration.kinds.len() <= MAX_NAMED_KINDS);
+        let name = kinds.fold(format!("{}_{}", presence.client, consumer.registration.number), |name, kind| {
             format!("{name}_{kind:x}")
         });
         let (ephemeral, (sender, peers)) =
             (EphemeralNode::new(presence.clone(), Some(queue), queue.registrations(), name), watch::channel(None));
-        let known_consumers = Registrations { source: source.clone(), ephemeral, peers: sender, _guard: guard };
-        Self { peers, _task: AbortOnDropHandle::new(source.engine.tasks.spawn(known_consumers.run())) }
+        let task = Registrations { source: source.clone(), ephemeral, peers: sender, _consumer: consumer };
+        Self { peers, _task: AbortOnDropHandle::new(source.engine.tasks.spawn(task.run())) }
     }
 }
 
@@ -66,7 +69,7 @@ impl Registrations {
         }
     }
 
-    /// Takes the seat if need be, reads the others, and waits for the next reason to do so.
+    /// Registers this consumer if need be, lists the registrations, and waits for a reason to do so again.
     async fn look(&mut self) -> Result<()> {
         self.ephemeral.take().await?;
         let (store, dir) = (self.source.store(), self.source.queue().registrations());
@@ -75,7 +78,7 @@ impl Registrations {
         let registrations = store.list(&dir, Freshness::Monotonic).await?;
         let peers = Some(self.peers_in(&registrations));
         self.peers.send_if_modified(|known| std::mem::replace(known, peers.clone()) != peers);
-        // Every consumer lists all the seats, so the pause grows with the square of their number.
+        // Every consumer lists all the registrations, so the pause grows with the square of their number.
         let squared =
             PAUSE_PER_PAIR.saturating_mul(registrations.len().saturating_pow(2).try_into().unwrap_or(u32::MAX));
         let pause = if registrations.len() > self.source.engine.ctx.crowd.owners { squared } else { Duration::ZERO };

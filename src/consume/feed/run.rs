@@ -27,23 +27,23 @@ use crate::schema::QueueControl;
 use crate::schema::layout::Place;
 use crate::store::{Freshness, Load, Target, Watch};
 
-/// How often to see whether a full store has room, or a damaged queue is mended.
+/// How often to check whether a full store has space again, or a damaged queue has been mended.
 const TRY_AGAIN: Duration = Duration::from_millis(500);
 
 pub(crate) struct Feed {
     state: FeedState,
     source: Arc<Source>,
     inbox: Arc<Inbox>,
-    /// Only a registered consumer has one.
+    /// Only a registered consumer has a roster.
     roster: Option<Roster>,
     orphan_monitor: Option<Arc<OrphanMonitor>>,
     /// The connection on which the cursors were made.
     link: u64,
     control: Arc<QueueControl>,
     gate: Gate,
-    /// One for each ready log, the highest priority first.
+    /// One cursor for each ready log, with the highest priority first.
     cursors: Vec<Cursor>,
-    /// On the queue's `wake` node.
+    /// The watch on the queue's `wake` node.
     wake: Option<Watch>,
     /// Claims are answered in the order in which they were sent, which is the order of their messages.
     in_flight: FuturesOrdered<JoinHandle<ClaimReply>>,
@@ -78,13 +78,14 @@ impl Feed {
         }
     }
 
-    /// Claims that are still in flight at the end release themselves when they are answered.
+    /// Runs until the consumer ends or `stop` is cancelled. Claims that are still in flight then release themselves when
+    /// they are answered.
     pub(crate) async fn run(mut self, stop: CancellationToken) {
         let outcome = stop.run_until_cancelled(self.supply()).await;
         self.inbox.end(outcome.unwrap_or_else(|| Err(Error::closed())));
     }
 
-    /// Waits out any outage.
+    /// Takes turns until the consumer ends, waiting out any outage.
     async fn supply(&mut self) -> Result<()> {
         let source = self.source.clone();
         let mut retrier = Retrier::new(&source.engine.ctx, "read the queue", Some(&source.selection.name));
@@ -121,7 +122,7 @@ impl Feed {
         let reserve = async {
             let FeedStep::Claim(batching) = next else { return None };
             let reservation = inbox.reserve(batching).await;
-            // While a message runs alone in this process, the others are left to consumers that can start them.
+            // While a suspect runs alone in this process, other messages are left to consumers that can start them.
             quarantine.opened().await;
             Some(reservation)
         };
@@ -201,17 +202,19 @@ impl Feed {
         Ok(())
     }
 
+    /// Releases the prefetched claims if the oldest has waited too long.
     async fn review(&mut self) -> Result<()> {
         if self.state.review(self.inbox.expiry(self.source.queue()), Instant::now()) == Prefetched::Release {
             tracing::debug!("handing back what was claimed ahead");
-            // The claims in flight are released too, or their messages would overtake the others.
+            // The claims in flight are released too, or their messages would overtake the released messages.
             self.receive_all().await?;
             ClaimGuard::release_all(self.inbox.take_back(self.source.queue())).await;
         }
         Ok(())
     }
 
-    /// Lists buckets until a cursor has candidates and none of a higher priority can have any. Returns that cursor's index.
+    /// Lists buckets until a cursor has candidates and no cursor of a higher priority can have any. Returns that cursor's
+    /// index.
     async fn find_candidates(&mut self, is_about_to_claim: bool) -> Result<Option<usize>> {
         let _ = self.poll_watches(&mut Context::from_waker(Waker::noop()));
         if is_about_to_claim || !self.has_candidates() {
@@ -224,7 +227,8 @@ impl Feed {
         let is_waiting = self.is_waiting();
         for (index, cursor) in self.cursors.iter_mut().enumerate() {
             while !cursor.has_candidates() && !cursor.is_parked() {
-                // Watching and listing again can wait for a claim in flight, whose latency they would add to.
+                // Setting watches and listing again would add to the latency of a claim in flight, so they wait for its
+                // answer.
                 if cursor.is_at_tail() && !self.in_flight.is_empty() {
                     return Ok(None);
                 }
@@ -238,7 +242,8 @@ impl Feed {
         Ok(None)
     }
 
-    /// Marks the buckets whose listings are old, and those with messages that other consumers have had time to claim.
+    /// Marks buckets to be listed again: those whose listings are old, and those with messages that were left to other
+    /// consumers for long enough.
     fn mark_stale_buckets(&mut self) {
         let (now, waits) = (Instant::now(), self.waits());
         for cursor in &mut self.cursors {
@@ -348,7 +353,8 @@ impl Feed {
         if has_fired { Poll::Ready(()) } else { Poll::Pending }
     }
 
-    /// An idle feed also wakes when it is time to go back for what it has left to other consumers.
+    /// When the feed must wake if nothing happens. An idle feed also wakes to go back for the messages that it has left to
+    /// other consumers.
     fn deadline(&self) -> Instant {
         let (is_idle, wait) = (!self.has_candidates(), self.waits().idle);
         let parked = self.cursors.iter().filter(|cursor| is_idle && cursor.is_parked());

@@ -1,8 +1,10 @@
-//! Keeps the consumers of a queue from racing for the same locks. Pure, and only a preference: the lock decides.
+//! Keeps the consumers of a queue from racing for the same locks. This module does no I/O, and gives only a preference:
+//! the lock decides who gets a message.
 //!
-//! Each message puts the consumers in an order of its own, which they all work out alike from its name. The first in
-//! that order takes it at once. The others leave it for a while, and the further back they are, the longer.
-//! Consumers that are fast deal out closed buckets in the same way, so that each is listed once and claimed in bulk.
+//! Each message puts the consumers in an order, which they all work out alike from the message's name. A consumer's
+//! *distance* is how many consumers come before it in that order. The first consumer takes the message at once. The others
+//! leave the message for a while, and the greater their distance, the longer they wait. Fast consumers divide closed
+//! buckets in the same way, so that each bucket is listed once and claimed in bulk.
 
 use std::time::Duration;
 
@@ -13,7 +15,8 @@ use crate::message::Label;
 /// The consumers of one queue, as one of them sees them.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Peers {
-    /// The kinds that each takes, where none means all: those ranked before this consumer, itself, and the rest.
+    /// The kinds that each consumer ranked before this one takes. An empty list means all kinds, here and in the other
+    /// fields.
     pub before: Vec<Vec<u32>>,
     pub own: Vec<u32>,
     pub after: Vec<Vec<u32>>,
@@ -28,7 +31,7 @@ impl Peers {
         self.before.len() + 1 + self.after.len()
     }
 
-    /// How many consumers come before this one for that message.
+    /// How many consumers come before this one for the message with this label.
     pub(super) fn distance(&self, label: &Label) -> usize {
         let takes = |kinds: &&Vec<u32>| {
             kinds.is_empty() || label.kind.is_some_and(|kind| kinds.contains(&(kind.bits() as u32)))
@@ -37,15 +40,17 @@ impl Peers {
         distance(rank, rank + 1 + self.after.iter().filter(takes).count(), label.uid.bits() as u64)
     }
 
-    /// The same for a whole bucket, if there are others and all take the same messages.
+    /// How many consumers come before this one for a whole bucket. Returns `None` unless there are other consumers, and
+    /// all take the same kinds.
     pub(super) fn distance_to_bucket(&self, bucket: u64) -> Option<usize> {
         let are_alike = !self.is_alone() && self.before.iter().chain(&self.after).all(|kinds| *kinds == self.own);
         are_alike.then(|| distance(self.before.len(), self.count(), bucket))
     }
 }
 
-/// Things that are numbered in a row are dealt out evenly. The second choice varies too, so that a stuck consumer's
-/// share does not all fall to one other.
+/// The distance of the consumer at `rank`, among `count` consumers, for the message or bucket with this `number`.
+/// Consecutive numbers are spread evenly over the consumers. The second choice varies too, so that a stuck consumer's
+/// share does not all fall to one other consumer.
 fn distance(rank: usize, count: usize, number: u64) -> usize {
     let (rank, count) = (rank as u64, count as u64);
     match (rank + count - number % count) % count {
@@ -60,12 +65,13 @@ pub(super) type Position = (u64, u64);
 /// Decides when one consumer goes back for the messages of one log that it has left to others.
 #[derive(Default)]
 pub(super) struct SharePolicy {
-    /// The first and last messages left since the cursor last went back past them.
+    /// The first and last messages that were left to others since the cursor last went back past them.
     left: Option<(Position, Position)>,
     round: Option<LookBack>,
 }
 
-/// Going back for what was left up to some position. It reaches twice as far each time some of that is still there.
+/// A round of going back for the messages that were left to others, up to some position. `reach` is the greatest distance
+/// at which the consumer takes them, and doubles each time that some are still there.
 #[derive(Clone, Copy)]
 struct LookBack {
     up_to: Position,
@@ -74,7 +80,7 @@ struct LookBack {
 }
 
 impl SharePolicy {
-    /// Whether to take the message. Positions must rise from one rewind to the next.
+    /// Whether to take the message at `position`. Between rewinds, the positions of successive calls must rise.
     pub(super) fn admits(&mut self, position: Position, distance: usize) -> bool {
         let is_mine =
             distance == 0 || self.round.is_some_and(|round| position <= round.up_to && distance <= round.reach);
@@ -111,13 +117,13 @@ impl SharePolicy {
         }
     }
 
-    /// When to go back.
+    /// When to go back for the messages that were left to others.
     pub(super) fn due(&self, wait: Duration) -> Option<Instant> {
         let ((first, _), round) = self.left.zip(self.round)?;
         (first <= round.up_to).then(|| round.since + wait)
     }
 
-    /// Reaches further, and returns the bucket to go back to.
+    /// Doubles the reach, and returns the bucket to go back to.
     pub(super) fn widen(&mut self, now: Instant) -> Option<u64> {
         let round = self.round.as_mut()?;
         (round.reach, round.since) = (round.reach.saturating_mul(2).max(1), now);

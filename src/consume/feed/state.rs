@@ -1,4 +1,5 @@
-//! What a feed decides. It reads no clock and touches no store. `tests/transcripts/feed.txt` has examples.
+//! A feed's core, which decides when to claim and when to read the queue again. It reads no clock and touches no store.
+//! `tests/transcripts/feed.txt` has examples.
 
 use std::time::Duration;
 
@@ -16,20 +17,21 @@ use crate::schema::layout::Place;
 pub(super) const MAX_CLAIM: usize = 1000;
 /// The least time for which an idle consumer leaves a message to the consumer whose share it is.
 const SHORTEST_IDLE_WAIT: Duration = Duration::from_millis(10);
-/// The same for a consumer that has work of its own, in a small fleet.
+/// How long a consumer that has work of its own leaves a message to another, in a small fleet.
 const BUSY_WAIT: Duration = Duration::from_secs(1);
 const SMALL_FLEET: usize = 8;
-/// With other consumers about, a claim from a listing older than this is likely to lose the race.
+/// When the queue has other consumers, a claim from a listing older than this is likely to lose the race.
 const LISTING_LIFE: Duration = Duration::from_millis(250);
 
 /// How long a consumer stays.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum ConsumerMode {
-    /// It ends as soon as nothing is ready, as `poll` does.
+    /// The consumer ends as soon as nothing is ready, as `poll` does.
     Poll,
-    /// It waits for a message, as `poll_timeout` does, but does not stay long enough to be given a share of them.
+    /// The consumer waits for a message, as `poll_timeout` does, but does not stay long enough to be given a share of the
+    /// messages.
     LongPoll,
-    /// It registers among the queue's consumers, as a subscription or a worker does.
+    /// The consumer registers among the queue's consumers, as a subscription or a worker does.
     Registered,
 }
 
@@ -62,7 +64,7 @@ pub(super) enum FeedStep {
     Wait,
 }
 
-/// What a claim's transaction came to.
+/// The result of a claim's transaction.
 pub(super) struct Answer {
     pub place: Place,
     pub claims: usize,
@@ -90,7 +92,7 @@ pub(super) enum Rewind {
 #[derive(Debug)]
 pub(super) enum AfterError {
     Retry,
-    /// Try again after a while. `until` says what the feed waits for, if that has yet to be reported.
+    /// Try again after a while. `until` says what the feed waits for, and is `None` if that has already been logged.
     Pause {
         until: Option<&'static str>,
     },
@@ -125,7 +127,7 @@ impl FeedState {
     }
 
     pub(super) fn next(&self, has_candidates: bool, claims_in_flight: usize) -> FeedStep {
-        // Under a limit, each claim depends on the version that the one before it gives the gate.
+        // Under a limit, each claim depends on the version that the previous claim gives the gate.
         let most_in_flight = if self.is_limited { 1 } else { CLAIM_LANES };
         if has_candidates && claims_in_flight < most_in_flight {
             FeedStep::Claim(Batching {
@@ -147,7 +149,8 @@ impl FeedState {
 
     pub(super) fn waits(&self, round_trip: Duration, is_brisk: bool) -> Waits {
         let idle = SHORTEST_IDLE_WAIT.max(round_trip * 3);
-        // Where jobs are quick the store is what limits them, and a large fleet must not spend it on looking back.
+        // When jobs are quick, the store is the bottleneck, so a large fleet goes back less often for what it has left to
+        // others.
         let fleets = if is_brisk { self.peers.count().div_ceil(SMALL_FLEET).min(3) as u32 } else { 1 };
         // A store that is slow to answer must not be asked for more listings.
         Waits { idle, busy: BUSY_WAIT * fleets, listing_life: LISTING_LIFE.max(2 * idle) }
@@ -161,7 +164,8 @@ impl FeedState {
     pub(super) fn peers_found(&mut self, peers: Peers, now: Instant) {
         let earlier = std::mem::replace(&mut self.peers, peers);
         if self.peers != earlier {
-            // Listing again for each consumer that joins would cost a fleet that starts together the square of its size.
+            // If every consumer listed again whenever another joined, the cost of starting a fleet would grow with the
+            // square of its size.
             let is_growing = self.peers.count() > earlier.count().max(SMALL_FLEET);
             self.next_restart = self.next_restart.min(now + if is_growing { LISTING_LIFE } else { Duration::ZERO });
         }
@@ -182,7 +186,7 @@ impl FeedState {
         if self.next_restart <= now { Rewind::Everything } else { Rewind::Buckets(stale) }
     }
 
-    /// The feed has read the queue's settings again. A pause or a new limit also applies to what was claimed ahead.
+    /// The feed has read the queue's settings again. A pause or a new limit also applies to the prefetched claims.
     pub(super) fn restarted(&mut self, settings: &Settings, now: Instant) -> Prefetched {
         let has_new_limit = settings.is_limited() && !self.is_limited;
         (self.is_paused, self.is_limited) = (settings.paused, settings.is_limited());
@@ -207,12 +211,13 @@ impl FeedState {
         if would_overtake || is_in_doubt { Prefetched::Release } else { Prefetched::Keep }
     }
 
-    /// `expiry` says until when the oldest prefetched claim may wait. It is asked only if no review is planned.
+    /// `expiry` gives the time until which the oldest prefetched claim may wait. It is called only if no review is
+    /// planned.
     pub(super) fn plan_review(&mut self, expiry: impl FnOnce() -> Option<Instant>) {
         self.next_review = self.next_review.or_else(expiry);
     }
 
-    /// A consumer that has slowed down releases what it claimed ahead, so that other consumers can run it.
+    /// A consumer that has slowed down releases its prefetched claims, so that other consumers can run those messages.
     pub(super) fn review(&mut self, expiry: Option<Instant>, now: Instant) -> Prefetched {
         self.next_review = expiry.filter(|&expiry| expiry > now);
         if expiry.is_some_and(|expiry| expiry <= now) { Prefetched::Release } else { Prefetched::Keep }
