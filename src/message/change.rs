@@ -1,4 +1,4 @@
-//! What a transition asks of the store.
+//! [`Change`]: the conditions and writes that a transition asks the store to commit.
 
 use std::sync::Arc;
 
@@ -14,7 +14,7 @@ use crate::store::{Load, Op, Path, Version};
 
 /// Conditions and writes on one queue that commit together, and only while that queue exists.
 ///
-/// Only transitions fill in its parts, so that the writes, the counts and the signals always agree.
+/// Only transitions fill in the fields, so that the writes, the counts and the signals always agree.
 #[derive(Clone, Debug)]
 pub(crate) struct Change {
     pub(super) queue: QueueId,
@@ -22,13 +22,13 @@ pub(crate) struct Change {
     appends: Option<Appends>,
     pub(super) tally: Tally,
     pub(super) signals: Signals,
-    /// The version of the queue's settings that it was planned under, which must still hold when it commits.
+    /// The version of the queue's settings that the change was planned under, which must still hold at the commit.
     settings_version: Option<Version>,
-    /// Whether a directory that it needs is to be made if that is missing, as a shard is on first use.
+    /// Whether to create any missing directory that the change needs. A shard, for example, is created on first use.
     makes_dirs: bool,
-    /// The messages that it completes or deletes.
+    /// The messages that the change completes or deletes.
     pub(super) finished: SmallVec<Uid, 1>,
-    /// The buckets from which it removes a message or a lock.
+    /// The buckets from which the change removes a message or a lock.
     pub(super) vacated: SmallVec<Place, 1>,
 }
 
@@ -36,22 +36,23 @@ pub(crate) struct Change {
 #[derive(Clone, Debug)]
 pub(crate) struct Appends {
     pub log: Log,
-    /// Each is a label and a record.
+    /// The label and the encoded record of each node.
     pub nodes: Vec<(Arc<str>, Bytes)>,
-    /// The indexes, among the change's ops, of the writes whose [`Pointer`](super::record::Pointer) must be given that bucket.
+    /// The indexes, among the change's ops, of the writes whose [`Pointer`](super::record::Pointer) must be given the
+    /// open bucket's number.
     pub pointers: Vec<usize>,
 }
 
 /// What a change tells the queue's other clients. A transaction writes each signal once for all of its changes.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Signals {
-    /// Whether it puts work behind the consumers' cursors, so that they must go back.
+    /// Whether the change puts work behind the consumers' cursors, so that the consumers must rewind.
     pub wakes: bool,
     /// Nodes to touch, because another client's write or watch depends on their versions.
     pub touches: Vec<Path>,
     /// The wait lists that can move on.
     pub events: Vec<FinishedEvent>,
-    /// For removed messages that a child would need to know of.
+    /// Tombstones for the removed messages that a child would need to know about.
     pub tombstones: Vec<Tombstone>,
 }
 
@@ -70,12 +71,12 @@ impl Change {
         }
     }
 
-    /// A change of nodes that are no part of any message.
+    /// Makes a change that writes only nodes which are not part of any message.
     pub(crate) fn of_ops(queue: QueueId, ops: impl IntoIterator<Item = Op>) -> Self {
         Self { ops: ops.into_iter().collect(), ..Self::new(queue) }
     }
 
-    /// Has the directories that it needs made if they are missing.
+    /// Asks for any missing directory that the change needs to be created.
     pub(crate) fn making_dirs(self) -> Self {
         Self { makes_dirs: true, ..self }
     }
@@ -92,7 +93,7 @@ impl Change {
         self
     }
 
-    /// Adds steps on nodes that are no part of any message.
+    /// Adds steps on nodes that are not part of any message.
     pub(crate) fn extend(&mut self, ops: impl IntoIterator<Item = Op>) {
         self.ops.extend(ops);
     }
@@ -108,20 +109,21 @@ impl Change {
         self.makes_dirs = true;
     }
 
-    /// Whether the two are of one queue, and do not differ in the log that they append to or the settings they go by.
+    /// Whether both changes are to the same queue, and agree on the log that they append to and on the settings version.
     pub(crate) fn can_merge(&self, other: &Self) -> bool {
         self.queue == other.queue
-            && self.log().zip(other.log()).is_none_or(|(own, its)| own == its)
+            && self.log().zip(other.log()).is_none_or(|(ours, theirs)| ours == theirs)
             && self.agrees_with(other)
     }
 
-    /// Whether both can commit in one transaction, which they cannot if they went by different settings of one queue.
+    /// Whether both changes can commit in one transaction. They cannot if they were planned under different settings of
+    /// the same queue.
     pub(crate) fn agrees_with(&self, other: &Self) -> bool {
         self.queue != other.queue
-            || self.settings_version.zip(other.settings_version).is_none_or(|(own, its)| own == its)
+            || self.settings_version.zip(other.settings_version).is_none_or(|(ours, theirs)| ours == theirs)
     }
 
-    /// Takes in all of a change that it [can merge](Self::can_merge) with.
+    /// Absorbs `other`. Panics unless the two changes [can merge](Self::can_merge).
     pub(crate) fn merge(&mut self, other: Self) {
         assert!(self.can_merge(&other), "changes to different queues, logs or settings cannot be merged");
         let Self { queue: _, ops, appends, tally, signals, settings_version, makes_dirs, finished, vacated } = other;
@@ -139,7 +141,7 @@ impl Change {
         self.vacated.extend(vacated);
     }
 
-    /// Leaves out the step on `path`, if there is one. Returns whether there was.
+    /// Removes the step on `path`, and returns whether there was such a step.
     pub(crate) fn remove_op(&mut self, path: &Path) -> bool {
         let Some(index) = self.ops.iter().position(|op| op.path() == path) else { return false };
         self.ops.remove(index);
@@ -148,7 +150,8 @@ impl Change {
         true
     }
 
-    /// Allows for a node that the change owns being missing when it should be there, or there when it should be missing.
+    /// Adjusts the step on `path` after outside interference: a node that the change owns is missing when it should
+    /// exist, or exists when it should be missing.
     pub(crate) fn allow_for_meddling(&mut self, path: &Path) {
         match self.ops.iter_mut().find(|op| op.path() == path) {
             Some(Op::WriteOwned { is_new, .. }) => *is_new = !*is_new,
@@ -156,7 +159,8 @@ impl Change {
         }
     }
 
-    /// If this change creates a node that `other` deletes, overwrites the node instead, and spares `other` the deletion.
+    /// Where this change creates a node that `other` deletes, overwrites the node instead and removes the deletion from
+    /// `other`.
     pub(crate) fn take_over_nodes_from(&mut self, other: &mut Self) {
         for op in &mut self.ops {
             if let Op::Create { path, data } = op
@@ -179,12 +183,12 @@ impl Change {
         self.appends.as_ref()
     }
 
-    /// The log that it appends to.
+    /// The log that the change appends to.
     pub(crate) fn log(&self) -> Option<Log> {
         self.appends.as_ref().map(|appends| appends.log)
     }
 
-    /// Its effect on the queue's counts.
+    /// The change's effect on the queue's counts.
     pub(crate) fn tally(&self) -> &Tally {
         &self.tally
     }
@@ -205,30 +209,30 @@ impl Change {
         &self.vacated
     }
 
-    /// Whether a waiting message may be able to go on because of it.
+    /// Whether the change may let a waiting message go on, and so gives the wait scheduler work.
     pub(crate) fn stirs_waiting(&self) -> bool {
         !self.signals.events.is_empty() || self.log() == Some(Log::Waiting)
     }
 
-    /// Whether another message or another client may be held up until it commits.
+    /// Whether another message or another client may be held up until the change commits.
     pub(crate) fn is_awaited_by_others(&self) -> bool {
         let Signals { wakes, touches, events, .. } = &self.signals;
         *wakes || !touches.is_empty() || !events.is_empty() || self.appends.is_some()
     }
 
-    /// Whether it keeps a completed message whose result a child may be waiting for.
+    /// Whether the change keeps a completed message whose result a child may be waiting for.
     pub(crate) fn may_keep_a_result(&self) -> bool {
         let is_signalled = |&uid: &Uid| self.signals.events.contains(&FinishedEvent::new(WaitListId::Parent(uid), 0));
         self.log() == Some(Log::Completed) && self.finished.iter().any(is_signalled)
     }
 
-    /// The size of its own steps, with its appends going to `dir`.
+    /// What the change's own steps add to the size of a transaction, if its appends go to `dir`.
     pub(crate) fn load(&self, dir: &Path) -> Load {
         let appends = self.appended().map(|(label, data)| Load::of_append(dir, label.len() + data.len()));
         self.ops.iter().map(Op::load).chain(appends).sum()
     }
 
-    /// The bytes of data that it stores, which for a deletion is none.
+    /// How many bytes of data the change stores. A deletion stores none.
     pub(crate) fn stored_bytes(&self) -> usize {
         self.value_sizes().sum()
     }

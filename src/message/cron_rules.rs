@@ -1,7 +1,8 @@
-//! Refuses a new schedule that might tick at other times than its writer meant, and gives the form to use.
+//! Checks on a new schedule's expression and zone. They refuse a schedule that might tick at other times than its author
+//! meant, and suggest what to write instead.
 //!
-//! Nothing is rewritten: an expression that passes is stored as it was typed, so every release that shares the root
-//! reads it alike. Stored and imported schedules are not held to these rules.
+//! An expression that passes is stored exactly as it was typed, so every release that shares the root reads it in the
+//! same way. These checks do not apply to stored or imported schedules.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -20,24 +21,25 @@ const MONTH_NAMES: [&str; 12] = [
     "JULY", "AUGUST", "SEPTEMBER", "OCTOBER", "NOVEMBER", "DECEMBER",
 ];
 
-/// The cause of a refusal, with the form to use.
+/// The outcome of a check. An error gives the cause, and what to write instead.
 type Refusal = Result<(), String>;
 
 pub(super) fn check_expression(text: &str) -> Result<()> {
     let words = Vec::from_iter(text.split_whitespace());
-    let verdict = match words[..] {
+    let outcome = match words[..] {
         [first, ..] if first.contains("TZ=") => {
-            Err(format!("give the zone apart, with --zone or zone(), and write {:?}", words[1..].join(" ")))
+            Err(format!("give the zone separately, with --zone or zone(), and write {:?}", words[1..].join(" ")))
         }
         [first, ..] if first.starts_with('@') => check_nickname(first, &words[1..].join(" ")),
         _ => check_shape(&words).and_then(|()| Expression(words).check()),
     };
-    verdict
+    outcome
         .map_err(|cause| Error::invalid(format_args!("{text:?} is not a cron expression that coordq takes: {cause}")))
 }
 
 pub(super) fn check_zone(name: &str) -> Result<()> {
-    // These are in the zone database, but EST ignores summer time, and `localtime` differs from one consumer to the next.
+    // These names are in the zone database, but EST ignores summer time, and `localtime` differs from one consumer to the
+    // next.
     let is_any = |names: &[&str]| names.iter().any(|listed| listed.eq_ignore_ascii_case(name));
     let is_misleading = is_any(&["EST", "MST", "HST", "CET", "EET", "MET", "WET"]);
     let is_placeholder = is_any(&["localtime", "posixrules", "Factory", "Etc/Unknown"]);
@@ -62,12 +64,13 @@ fn check_nickname(word: &str, rest: &str) -> Refusal {
         }
         known if NICKNAMES.contains(&known) && rest.is_empty() => Ok(()),
         known if NICKNAMES.contains(&known) => Err(surplus(rest, word)),
-        _ => Err(format!("the words are {}", NICKNAMES.join(", "))),
+        _ => Err(format!("the supported @ words are {}", NICKNAMES.join(", "))),
     }
 }
 
+/// The error for extra text, `rest`, that follows a whole expression.
 fn surplus(rest: &str, expression: &str) -> String {
-    format!("{rest:?} is not part of a schedule; write {expression:?}, and give a command or a zone apart")
+    format!("{rest:?} is not part of a schedule; write {expression:?}, and give a command or a zone separately")
 }
 
 fn advice_for_interval(interval: Duration) -> String {
@@ -87,7 +90,7 @@ fn advice_for_interval(interval: Duration) -> String {
     }
 }
 
-/// Checks that the words are the fields, and nothing more.
+/// Checks that the words are five to seven cron fields, with nothing after them.
 fn check_shape(words: &[&str]) -> Refusal {
     let is_field = |word: &&str| {
         let is_name = |name: &str| WEEKDAY_NAMES.iter().any(|full| name.len() >= 3 && full.starts_with(name));
@@ -102,7 +105,7 @@ fn check_shape(words: &[&str]) -> Refusal {
     let is_weekday =
         |word: &str| word == "?" || WEEKDAY_NAMES.iter().any(|name| word.to_ascii_uppercase().starts_with(&name[..3]));
     match *words {
-        // As in AWS, whose six fields end with the year.
+        // This looks like an AWS expression, whose six fields end with the year.
         [_, _, day, _, weekday, last] if is_year(last) || day == "?" || is_weekday(weekday) => Err(format!(
             "six fields begin with the second, and have no year; to end with the year, write seven: \"0 {}\"",
             words.join(" ")
@@ -112,17 +115,18 @@ fn check_shape(words: &[&str]) -> Refusal {
     }
 }
 
+/// One field of a cron expression, such as the minute, and the values that it accepts.
 #[derive(PartialEq)]
 struct Field {
     name: &'static str,
     values: RangeInclusive<u32>,
-    /// The names of the values, from the first. An expression has their first three letters.
+    /// The names of the values, starting with the lowest. An expression uses the first three letters of a name.
     value_names: &'static [&'static str],
-    /// What its steps start again with.
+    /// The period after which the field's steps start again, such as "hour" for the minute.
     period: &'static str,
-    /// The time between two values, for the fields of the clock.
+    /// The seconds between two consecutive values. Only the second, the minute and the hour have this.
     unit_s: Option<u64>,
-    /// What it takes, for errors.
+    /// A description of the accepted values, for error messages.
     form: &'static str,
 }
 
@@ -152,7 +156,7 @@ const WEEKDAY: Field = Field {
 const YEAR: Field = Field { name: "year", values: 1970..=5000, period: "range", form: "1970 to 5000", ..DAY };
 const FIELDS: [Field; 7] = [SECOND, MINUTE, HOUR, DAY, MONTH, WEEKDAY, YEAR];
 
-/// Five to seven fields.
+/// A cron expression, split into its five to seven fields.
 struct Expression<'a>(Vec<&'a str>);
 
 impl Expression<'_> {
@@ -181,17 +185,17 @@ impl Expression<'_> {
         self.fields().find(|(field, _)| *field == wanted).map_or("*", |(_, text)| text)
     }
 
-    /// The expression with another text in one field.
+    /// The whole expression, with `new` as the text of the field `changed`.
     fn with(&self, changed: &Field, new: &str) -> String {
         Vec::from_iter(self.fields().map(|(field, old)| if field == changed { new } else { old })).join(" ")
     }
 
-    /// Quartz counts the weekdays from Sunday as 1, and cron from Sunday as 0.
+    /// Refuses weekday numbers in an expression that looks like Quartz's, because Sunday is 1 in Quartz and 0 in cron.
     fn check_weekday_numbers(&self) -> Refusal {
         let weekdays = self.text_of(&WEEKDAY);
         let looks_like_quartz =
             self.text_of(&DAY) == "?" || self.0.len() == 7 || self.0.len() == 6 && weekdays.contains(['#', 'L', 'l']);
-        // A 0 shows that the writer counts as cron does, and has no name by Quartz's count.
+        // A 0 has no name in Quartz's numbering, and so shows that the author uses cron's numbering.
         match (name_weekdays(weekdays, 1), name_weekdays(weekdays, 0)) {
             (Some(quartz), Some(cron)) if looks_like_quartz && quartz != cron => Err(format!(
                 "it looks like Quartz, where Sunday is 1, but in cron Monday is 1; name the weekdays: {:?} for Quartz's \
@@ -203,8 +207,8 @@ impl Expression<'_> {
         }
     }
 
-    /// If both day fields are restricted, croner ticks when either matches. So does a Linux crontab, unless one of them
-    /// begins with `*`: then both must match.
+    /// Refuses day fields on which crons disagree. If both day fields are restricted, croner ticks when either field
+    /// matches. A Linux crontab does the same unless one of the fields begins with `*`, in which case both must match.
     fn check_day_fields(&self) -> Refusal {
         let (days, weekdays) = (self.text_of(&DAY), self.text_of(&WEEKDAY));
         let is_restricted = |text: &str| !matches!(text.split(',').next(), Some("*" | "?"));
@@ -247,7 +251,7 @@ impl Field {
         name.filter(|_| as_name).map_or_else(|| value.to_string(), |name| name[..3].to_owned())
     }
 
-    /// A range with a step, or the one value that the step would reach.
+    /// Formats a range with a step, or a single value if the step reaches no second value.
     fn show_steps(&self, first: u32, end: u32, step: u32, as_names: bool) -> String {
         let last = first + end.saturating_sub(first) / step * step;
         match (self.show(first, as_names), self.show(last, as_names)) {
@@ -269,7 +273,8 @@ impl Field {
         if has_stray_mark || CronParser::new().parse(&alone).is_err() { Err(self.malformed(text)) } else { Ok(()) }
     }
 
-    /// Checks one item of a list, in capitals. What this cannot read is left to [`Self::check_syntax`].
+    /// Checks one item of a list, given in upper case. An item that this function cannot read is left to
+    /// [`Self::check_syntax`].
     fn check_item(&self, item: &str, with_item: impl Fn(&str) -> String) -> Refusal {
         let (name, min, max) = (self.name, *self.values.start(), *self.values.end());
         let (range, step) = item.split_once('/').map_or((item, None), |(range, step)| (range, Some(step)));
@@ -332,7 +337,7 @@ impl Field {
         ))
     }
 
-    /// `*/N` is read as "every N", which is true only if N divides the field.
+    /// People read `*/N` as "every N", which is true only if N divides the number of values in the field.
     fn check_star_step(&self, item: &str, step: u32, with_item: impl Fn(&str) -> String) -> Refusal {
         let (Self { name, period, .. }, min, max) = (self, *self.values.start(), *self.values.end());
         if *self == YEAR && step > 1 {

@@ -1,4 +1,4 @@
-//! A message that has yet to be stored.
+//! Drafts: messages that are not stored yet, and the options that they are published with.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -15,16 +15,18 @@ use crate::schema::{Digest, Name, Priority, Uid};
 
 /// The largest payload or result: 512 KiB.
 pub const MAX_PAYLOAD_BYTES: usize = 512 * 1024;
-/// They are part of the record, which every move copies and etcd loads for every listing.
+/// Headers are limited because they are part of the record, which every move copies and etcd loads for every listing.
 const MAX_HEADER_BYTES: usize = 8 * 1024;
 const MAX_HEADERS: usize = 64;
 
+/// A message that is not stored yet.
 #[derive(Clone, Debug)]
 pub(crate) struct Draft {
     pub payload: Bytes,
     pub options: Arc<Options>,
 }
 
+/// Everything that a message is published with, other than its payload.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     pub title: Option<Name>,
@@ -40,29 +42,33 @@ pub(crate) struct Options {
     pub is_kept: bool,
     pub unique: Option<Unique>,
     pub replaces: bool,
-    /// These two are found out from the queue, just before the message is published.
+    /// `losses` and `digest` are filled in from the queue's state, just before the message is published.
     pub losses: Losses,
     pub digest: Option<Digest>,
 }
 
+/// A due time or an expiry, given as a delay or as a fixed time.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum When {
     After(Duration),
     At(SystemTime),
 }
 
-/// For how long a message is the only one of its equals. Messages are equal if they have the same title or, having
-/// none, the same kind, payload, key and parents.
+/// How long a message keeps equal messages from being published, or from running.
+///
+/// Two messages are equal if they have the same title. Messages with no title are equal if they have the same kind,
+/// payload, key and parents.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Unique {
-    /// Until it is handed to a consumer. An equal can then be published, and may run at the same time.
+    /// Until the message is handed to a consumer. An equal message can then be published, and may run at the same time.
     UntilStarted,
-    /// Until it is completed, dead or deleted, or has expired without running. This is what a title means by itself.
+    /// Until the message is completed, dead or deleted, or has expired without running. This is the default for a message
+    /// with a title.
     UntilEnded,
-    /// For this long after it is published, whatever becomes of it: an idempotency key.
+    /// For this long after the message is published, whatever becomes of the message. This works as an idempotency key.
     For(Duration),
-    /// Equals are all stored, but never run at the same time.
+    /// Equal messages are all stored, but never run at the same time.
     WhileRunning,
 }
 
@@ -80,7 +86,7 @@ impl Options {
         let is_unique = self.unique.map_or(self.title.is_some(), |unique| unique != Unique::WhileRunning);
         if self.replaces && !is_unique {
             Err(Error::invalid(
-                "to replace another, a message must have a title or be unique, and not only while it is running",
+                "to replace another, a message must have a title or be unique; unique while running is not enough",
             ))
         } else if header_bytes(&self.headers) > MAX_HEADER_BYTES || self.headers.len() > MAX_HEADERS {
             Err(Error::new(ErrorKind::TooLarge, "a message takes at most 64 headers, of 8 KiB in all"))
@@ -122,7 +128,7 @@ impl Draft {
         self.payload.len() + header_bytes(&self.options.headers) + parents
     }
 
-    /// About what it will take of the root's budget.
+    /// An estimate of how many bytes of the root's budget the message will take.
     pub(crate) fn footprint(&self) -> u64 {
         let Options { title, kind, key, unique, parents, .. } = &*self.options;
         let names: usize = [title, kind, key].into_iter().flatten().map(|name| name.as_str().len()).sum();
@@ -130,13 +136,14 @@ impl Draft {
         (self.bytes() + names) as u64 + NODE_BYTES * (1 + has_node.into_iter().filter(|&has| has).count() as u64)
     }
 
-    /// etcd loads every value of a range that it lists, so larger payloads are kept out of the buckets.
+    /// Whether the payload goes in a body node. etcd loads every value of a range that it lists, so larger payloads are
+    /// kept out of the buckets.
     pub(crate) fn has_body(&self) -> bool {
         const MAX_INLINE_BYTES: usize = 1024;
         self.payload.len() > MAX_INLINE_BYTES
     }
 
-    /// The digest that an equal would keep it from being stored with.
+    /// The digest that the message must take in order to be stored, and which an equal message may hold already.
     pub(crate) fn digest(&self) -> Option<Digest> {
         self.uniqueness().filter(|&(unique, _)| unique != Unique::WhileRunning).map(|(_, digest)| digest)
     }
@@ -156,14 +163,15 @@ impl Draft {
         self.options.title.is_none() && self.options.unique.is_some_and(|unique| unique != Unique::WhileRunning)
     }
 
-    /// Of the kind and payload. No text has the byte 0xff, so this equals neither a title nor another split of the two.
+    /// The digest of the kind and the payload. UTF-8 never has the byte 0xff, so the hashed bytes cannot equal a title,
+    /// or those of another kind and payload.
     pub(crate) fn payload_digest(&self) -> Digest {
         Digest::digest(
             &[self.options.kind.as_ref().map_or("", Name::as_str).as_bytes(), &[0xff], &self.payload].concat(),
         )
     }
 
-    /// Of the key and the set of parents as well. No text has the byte 0xfe either.
+    /// The digest of the kind, the payload, the key and the set of parents. UTF-8 never has the separator 0xfe either.
     pub(crate) fn scoped_digest(&self) -> Digest {
         let Options { key, parents, .. } = &*self.options;
         let parents = Uid::pack(BTreeSet::from_iter(parents.iter().map(|parent| parent.uid)));

@@ -1,7 +1,7 @@
 //! The JSON fields that handlers and operators merge into a message.
 //!
-//! Stored fields may be nested thousands deep, and whatever walks a [`Value`] recurses. So they are merged, exported and
-//! imported as text.
+//! Stored fields may be nested thousands deep, and any code that walks a [`Value`] recurses. So fields are merged,
+//! exported and imported as text.
 
 use std::collections::BTreeMap;
 
@@ -11,9 +11,9 @@ use serde_json::{Map, Value};
 use super::json_text;
 use crate::base::{Error, ErrorKind, Result};
 
-/// They are part of the record, which every move copies and etcd loads for every listing.
+/// Fields are limited because they are part of the record, which every move copies and etcd loads for every listing.
 const MAX_BYTES: usize = 16 * 1024;
-/// serde_json reads 127 levels by default, and a line of `--json` puts two around a field.
+/// serde_json reads 127 levels by default, and a line of `--json` output puts two levels around a field.
 const MAX_DEPTH: usize = 125;
 /// A value this deep can still be read, printed and dropped on a thread's stack of 2 MiB.
 const MAX_READABLE_DEPTH: usize = 500;
@@ -23,7 +23,7 @@ pub(super) fn texts(stored: &str) -> BTreeMap<String, &str> {
     json_text::members(stored).ok().flatten().unwrap_or_default()
 }
 
-/// A field that no [`Value`] can hold is given as a string with its JSON text.
+/// Parses stored fields. A field that no [`Value`] can hold is returned as a string that contains its JSON text.
 pub(crate) fn parse(stored: &str) -> Map<String, Value> {
     let value_of = |json: &str| read(json).unwrap_or_else(|| json.into());
     texts(stored).into_iter().map(|(name, json)| (name, value_of(json))).collect()
@@ -43,7 +43,7 @@ pub(crate) fn to_object(fields: &impl Serialize) -> Result<Map<String, Value>> {
     }
 }
 
-/// Each of `fields` takes the place of a stored one of the same name.
+/// Merges `fields` into the `stored` fields. Each new field replaces any stored field of the same name.
 pub(crate) fn merge(stored: &str, fields: Map<String, Value>) -> Result<String> {
     let (mut merged, new) = (texts(stored), Vec::from_iter(fields.values().map(Value::to_string)));
     for (name, json) in fields.keys().zip(&new) {

@@ -7,9 +7,10 @@ use crate::base::Error;
 use crate::schema::layout::{Log, Place};
 use crate::schema::{QueueId, Serial, Uid};
 
-/// Names one message for the whole of its life. Print it with `Display` and read it back with `FromStr`.
+/// The id of a message, which stays the same for the message's whole life. Print an id with `Display` and read it back
+/// with `FromStr`.
 ///
-/// It says where the message was first put, so looking one up costs the same at any backlog.
+/// An id says where its message was first stored, so looking up a message costs the same at any backlog.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct MessageId {
     pub(crate) origin: Place,
@@ -17,23 +18,23 @@ pub struct MessageId {
 }
 
 impl MessageId {
-    /// Its bucket is 0 until the commit says which.
+    /// Makes a new id. The id's bucket is 0 until the commit shows which bucket the message went to.
     pub(crate) fn issue(serial: Serial, queue: QueueId, log: Log) -> Self {
         Self { origin: Place { log, bucket: 0 }, uid: Uid::issue(serial, queue, check_of(log)) }
     }
 
-    /// By its check alone, which covers all but the bucket.
+    /// Whether `queue` issued this id, judged only by the UID's check. The check covers all of the id except the bucket.
     pub(crate) fn was_issued_by(self, queue: QueueId) -> bool {
         self.uid.log_in(queue) == Some(check_of(self.origin.log))
     }
 
-    /// Whether changing one digit would make it an id of the queue.
+    /// Whether changing one digit of the UID would give an id that `queue` issued.
     pub(crate) fn is_mistyped_from(self, queue: QueueId) -> bool {
         self.uid.near_misses().any(|uid| Self { uid, ..self }.was_issued_by(queue))
     }
 }
 
-/// Stored ids depend on these numbers.
+/// The number that stands for `log` in a UID's check. Stored ids depend on these numbers.
 fn check_of(log: Log) -> u8 {
     match log {
         Log::Ready(priority) => priority.level(),

@@ -11,7 +11,7 @@ use super::id::MessageId;
 use super::{fields, json_text};
 use crate::base::env::{ms_of, time_from_ms};
 
-/// A member that is skipped when it is `None` belongs only to a listing, or only to an export.
+/// The JSON form of a message. A field that is skipped when it is `None` appears only in a listing, or only in an export.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct MessageJson {
@@ -50,7 +50,7 @@ pub(crate) struct MessageJson {
     pub ended_at: Option<Time>,
     pub host: Option<String>,
     pub worker: Option<String>,
-    /// Empty in an export and an import, which treat the fields as text, apart from the rest.
+    /// Empty in an export and an import, which handle the fields separately, as text.
     pub fields: Map<String, Value>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub result: Option<Option<String>>,
@@ -76,7 +76,7 @@ pub(crate) struct ErrorJson {
     pub error: String,
 }
 
-/// Milliseconds, written as RFC 3339.
+/// A time in milliseconds since the Unix epoch, written as RFC 3339.
 #[derive(Clone, Copy, Serialize, Deserialize)]
 #[serde(try_from = "String", into = "String")]
 pub(crate) struct Time(pub u64);
@@ -95,9 +95,10 @@ impl MessageJson {
         }
     }
 
-    /// One line of JSON, with `stored_fields` in place of its own fields, which must be empty.
+    /// The message as one line of JSON, with `stored_fields` in place of `self.fields`, which must be empty.
     pub(crate) fn to_line(&self, stored_fields: &str) -> String {
-        // Quotes in strings are escaped and headers hold only strings, so nothing else in the line looks like the empty fields.
+        // Quotes in strings are escaped and headers hold only strings, so nothing else in the line looks like the empty
+        // fields.
         let fields = format!(r#""fields":{}"#, json_text::object(&fields::texts(stored_fields)));
         serde_json::to_string(self).expect("every key is text").replacen(r#""fields":{}"#, &fields, 1)
     }
@@ -120,7 +121,7 @@ impl TryFrom<String> for Time {
 
     fn try_from(text: String) -> Result<Self, String> {
         let time = text.parse::<jiff::Timestamp>().and_then(SystemTime::try_from);
-        // jiff's range ends on the last day but one of the year 9999, and stored times go on to the end of that year.
+        // jiff's range ends a day before the end of the year 9999, but stored times go on to the end of that year.
         time.or_else(|_| humantime::parse_rfc3339(&text))
             .map(Self::from)
             .map_err(|_| format!("{text:?} is not a time with a zone, such as 2030-01-31T09:00:00Z"))

@@ -1,6 +1,7 @@
 //! JSON as text, for values that are nested too deep to be walked by recursion.
 //!
-//! serde_json's `RawValue` does the same, but turning it on reserves a key in every payload that a program decodes.
+//! serde_json's `RawValue` does the same job, but enabling that feature reserves a key in every payload that a program
+//! decodes.
 
 use std::collections::BTreeMap;
 
@@ -30,12 +31,12 @@ pub(super) fn object(members: &BTreeMap<String, &str>) -> String {
     format!("{{{}}}", Vec::from_iter(members.iter().map(member)).join(","))
 }
 
-/// How many arrays and objects lie around the innermost value.
+/// How many arrays and objects enclose the most deeply nested value.
 pub(super) fn depth(json: &str) -> usize {
     unquoted(json).map(|mark| mark.depth).max().unwrap_or(0)
 }
 
-/// Valid JSON without the space between its tokens, and with no escape that it does not need.
+/// Rewrites valid JSON without whitespace between its tokens, and without needless escapes.
 pub(super) fn compact(json: &str) -> serde_json::Result<String> {
     let (mut text, mut start) = (String::new(), 0);
     for Mark { at, byte, .. } in unquoted(json) {
@@ -49,11 +50,11 @@ pub(super) fn compact(json: &str) -> serde_json::Result<String> {
     Ok(text)
 }
 
-/// A byte outside the strings, or the quote that ends one.
+/// A byte of JSON that is outside every string, or is the quote that ends a string.
 struct Mark {
     at: usize,
     byte: u8,
-    /// How many arrays and objects are open after it.
+    /// How many arrays and objects are open after this byte.
     depth: usize,
 }
 

@@ -3,7 +3,7 @@
 use super::label::{KindHash, Label};
 use crate::schema::Name;
 
-/// With none, all messages are taken.
+/// A filter on the kinds of messages. An empty filter takes all messages.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Kinds(Vec<(Name, KindHash)>);
 
@@ -21,7 +21,8 @@ impl Kinds {
         self.0.is_empty()
     }
 
-    /// By a message's name alone. Two kinds may share a hash, so [`take`](Self::take) has the last word.
+    /// Whether the filter may take a message, judged by its label alone. Two kinds may share a hash, so
+    /// [`take`](Self::take) makes the final decision.
     pub(crate) fn may_take(&self, label: &Label) -> bool {
         self.are_all() || self.hashes().any(|hash| Some(hash) == label.kind)
     }
@@ -34,12 +35,12 @@ impl Kinds {
         self.0.iter().map(|&(_, hash)| hash)
     }
 
-    /// Whether both name some kind, or both take all.
+    /// Whether the two filters name a kind in common, or both take all messages.
     pub(crate) fn clash_with(&self, other: &Self) -> bool {
         self.are_all() && other.are_all() || self.0.iter().any(|kind| other.0.contains(kind))
     }
 
-    /// Takes what `other` takes too.
+    /// Widens the filter so that it also takes every kind that `other` takes.
     pub(crate) fn widen(&mut self, other: &Self) {
         if self.are_all() || other.are_all() { self.0.clear() } else { self.0.extend_from_slice(&other.0) }
     }

@@ -1,30 +1,34 @@
-//! What a message's name tells a consumer, which then need not read the message to choose it.
+//! Labels, which let a consumer choose messages from a listing without reading the messages.
 
 use std::fmt;
 
 use super::wait_events::KeyHash;
 use crate::schema::{Digest, Token, Uid};
 
-/// Two kinds may share a hash, so a consumer still checks the kind of what it has claimed.
+/// The hash of a message's kind. Two kinds may share a hash, so a consumer still checks the kind of each message that it
+/// claims.
 pub(crate) type KindHash = Token<6>;
 
-/// `UID[-kKIND][-b][-wKIB][-mMOVES][-dDUE][-xDIGEST][-oKEY][-eEXPIRY]`. A reader skips fields with other letters.
+/// The part of a message's name that describes the message.
+///
+/// The format is `UID[-kKIND][-b][-wKIB][-mMOVES][-dDUE][-xDIGEST][-oKEY][-eEXPIRY]`. A reader skips fields with other
+/// letters.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Label {
     pub uid: Uid,
     pub kind: Option<KindHash>,
     pub has_body: bool,
-    /// The size of the record, body and result together, in whole KiB.
+    /// The size of the record, the body, the result and the list of parents together, in whole KiB.
     pub kib: u16,
-    /// How often it has been appended again, so that it never has the same name twice.
+    /// How many times the message has been appended again. This keeps a message from having the same name twice.
     pub moves: u32,
-    /// In a log of messages that wait for a time, that time.
+    /// When the message is due, if it is in a timed log.
     pub due_ms: Option<u64>,
-    /// The run lock that must be taken with it.
+    /// The digest of the run lock that must be taken together with the message's own lock.
     pub exclusive: Option<Digest>,
-    /// In the waiting log, the key that orders it. Without one, it waits for parents.
+    /// In the waiting log, the hash of the message's key. A waiting message with no key waits for its parents.
     pub key: Option<KeyHash>,
-    /// When it expires, if it has the turn on its key.
+    /// When the message expires, if it has the turn on its key.
     pub turn_expires_ms: Option<u64>,
 }
 
@@ -63,7 +67,7 @@ impl Label {
         Some(label)
     }
 
-    /// Whether no other message's name can lie between `previous` and this one.
+    /// Whether this label directly follows `previous`, so that no other message's name can lie between the two.
     pub(crate) fn follows(&self, previous: &Self) -> bool {
         self.uid.follows(previous.uid)
     }

@@ -1,4 +1,4 @@
-//! The messages that a message waits for.
+//! A child's parents: the limits on them, and how their list is stored.
 
 use std::collections::BTreeSet;
 
@@ -11,12 +11,14 @@ use crate::schema::layout::Place;
 use crate::schema::{QueueId, Uid, codec};
 use crate::store::{Node, Path};
 
-/// The most messages that one can wait for: 20,000.
-// With the largest payload, their list must fit one transaction, as must a pin for each of their buckets.
+/// The most parents that a message can wait for: 20,000.
+// The list of parents must fit one transaction, together with the largest payload and a result reference for each of the
+// parents' buckets.
 pub const MAX_PARENTS: usize = 20_000;
 const MAX_PLACES: usize = 300;
 
-/// What has been lost of a child's parents. One example of each loss is enough to stop the child, and to say why.
+/// The parents, or parents' results, that a child has lost. One example of each kind of loss is enough to stop the child,
+/// and to say why.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Losses {
     /// A parent that is gone and is not known to have completed.
@@ -25,11 +27,11 @@ pub(crate) struct Losses {
     pub without_result: Option<MessageId>,
 }
 
-/// A child's list, as it was read.
+/// A child's list of parents, as it was read from the store.
 #[derive(Default)]
 pub(crate) struct Parents {
     pub ids: Vec<MessageId>,
-    /// As of when the child was stored. Tombstones tell of later losses.
+    /// The losses that were known when the child was stored. Tombstones record later losses.
     pub losses: Losses,
 }
 
@@ -42,14 +44,16 @@ impl Losses {
     }
 }
 
-/// What the dependent's record holds. The list itself is in a node of its own.
+/// What a child's own record says about its parents. The list of parents is in a separate node.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Dependency {
     #[prost(uint32, tag = "1")]
     pub list_bytes: u32,
-    /// The buckets that their ids name. A pin for each keeps their results and their tombstones.
+    /// The buckets that the parents' ids name. A result reference for each bucket keeps the parents' results and
+    /// tombstones.
     #[prost(string, repeated, tag = "2")]
     places: Vec<String>,
+    /// Whether the child has finished waiting for its parents.
     #[prost(bool, tag = "3")]
     pub is_met: bool,
 }
@@ -58,14 +62,14 @@ pub(crate) struct Dependency {
 struct ParentsRecord {
     #[prost(message, repeated, tag = "1")]
     runs: Vec<ParentsInBucket>,
-    /// The ids of its [`Losses`].
+    /// This field and the next hold the ids in the child's [`Losses`].
     #[prost(string, optional, tag = "2")]
     removed: Option<String>,
     #[prost(string, optional, tag = "3")]
     without_result: Option<String>,
 }
 
-/// Parents in a row whose ids name one bucket.
+/// Consecutive parents whose ids name the same bucket.
 #[derive(Clone, PartialEq, prost::Message)]
 struct ParentsInBucket {
     #[prost(string, tag = "1")]
@@ -88,7 +92,10 @@ pub(crate) fn check_count(parents: usize, has_key: bool) -> Result<()> {
 }
 
 fn too_many() -> Error {
-    let cause = format!("a message can wait for {MAX_PARENTS} others, whose ids begin in up to {MAX_PLACES} ways");
+    let cause = format!(
+        "a message can wait for at most {MAX_PARENTS} parents, whose ids may have at most {MAX_PLACES} different \
+         prefixes (the part before the last hyphen)"
+    );
     Error::new(ErrorKind::TooLarge, cause)
 }
 
@@ -96,7 +103,7 @@ fn places(parents: &[MessageId]) -> BTreeSet<Place> {
     parents.iter().map(|parent| parent.origin).collect()
 }
 
-/// `None` if there are none.
+/// The child's [`Dependency`] and its encoded list of parents. `None` if there are no parents.
 pub(super) fn describe(parents: &[MessageId], losses: Losses) -> Option<(Dependency, Bytes)> {
     let run = |ids: &[MessageId]| ParentsInBucket {
         place: ids[0].origin.to_string(),
@@ -126,12 +133,13 @@ pub(crate) fn decode(path: &Path, node: Option<&Node>) -> Result<Parents> {
 }
 
 impl Dependency {
-    /// Its list, its pins, and its place in a parent's line.
+    /// How many extra nodes the child counts for: its list of parents, its result references, and its entry in a parent's
+    /// wait list.
     pub(super) fn nodes(&self) -> usize {
         self.places.len() + 2
     }
 
-    pub(super) fn result_refs(&self, queue: QueueId, dependent: Uid) -> impl Iterator<Item = Path> {
-        self.places.iter().filter_map(move |place| Some(queue.result_ref(Place::parse(place)?, dependent)))
+    pub(super) fn result_refs(&self, queue: QueueId, child: Uid) -> impl Iterator<Item = Path> {
+        self.places.iter().filter_map(move |place| Some(queue.result_ref(Place::parse(place)?, child)))
     }
 }

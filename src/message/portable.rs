@@ -1,4 +1,5 @@
-//! The lines of an export: a header with the settings, the messages, the digests that last for a period, the schedules, and an end.
+//! The lines of an export: a header with the settings, then the schedules, the digests that last for a period, the
+//! messages, and an end marker.
 
 use std::time::SystemTime;
 
@@ -27,6 +28,7 @@ const UNIQUE: [(&str, Unique); 3] = [
     ("while-running", Unique::WhileRunning),
 ];
 
+/// One parsed line of an export.
 pub(crate) enum ExportLine {
     /// `source` is the same in every export of one queue.
     Header {
@@ -39,19 +41,20 @@ pub(crate) enum ExportLine {
     End,
 }
 
-/// A message apart from any queue.
+/// A message that was read from an export, and belongs to no queue yet.
 #[derive(Clone)]
 pub(crate) struct Portable {
     pub id: MessageId,
     pub log: Log,
-    /// What it would be published with.
+    /// The payload and options that the message would be published with.
     pub draft: Draft,
-    /// What has happened to it since, and when it was published, is due and expires.
+    /// The message's history, and the times at which it was published, is due and expires.
     pub past: MessageRecord,
     pub result: Option<Bytes>,
-    /// The parents that must come along, each with what is lost if it does not. `None` if the line does not say.
+    /// The parents that must be imported too, each with what the child loses if that parent is missing. `None` if the
+    /// line does not list them.
     pub needed_parents: Option<Vec<(MessageId, Loss)>>,
-    /// Whether the line shows that its parents had completed.
+    /// Whether the line shows that the message's parents had completed.
     pub has_waited: bool,
 }
 
@@ -102,7 +105,7 @@ pub(crate) fn name_of_unique(unique: Option<Unique>) -> &'static str {
 }
 
 impl ExportLine {
-    /// A message with no id gets `spare_id`.
+    /// Parses one line. A message that has no id is given `spare_id`.
     pub(crate) fn parse(text: &[u8], spare_id: MessageId, now_ms: u64) -> Result<Self> {
         fn read<T: serde::de::DeserializeOwned>(object: Value) -> Result<T> {
             serde_path_to_error::deserialize(object).map_err(Error::invalid)
@@ -115,14 +118,14 @@ impl ExportLine {
                 )));
             }
             let HeaderLine { source, settings } = read(object)?;
-            let source =
-                QueueId::parse(&source).ok_or_else(|| Error::invalid("its source is not as an export writes it"))?;
+            let source = QueueId::parse(&source)
+                .ok_or_else(|| Error::invalid("its source is not a queue id as an export writes it"))?;
             Ok(Self::Header { source, settings: settings.try_into()? })
         } else if object.get("digest").is_some() {
             let DigestLine { digest, id, made_at, expires_at, scoped } = read(object)?;
             let mut pointer = Pointer::to(id);
             (pointer.made_at_ms, pointer.expires_at_ms, pointer.is_scoped) = (made_at.0, Some(expires_at.0), scoped);
-            Ok(Self::Digest(Digest::parse(&digest).ok_or_else(|| Error::invalid("its digest is not one"))?, pointer))
+            Ok(Self::Digest(Digest::parse(&digest).ok_or_else(|| Error::invalid("its digest is malformed"))?, pointer))
         } else if let Some(schedule) = object.get("cron") {
             read::<Schedule>(schedule.clone())?.checked().map(|schedule| Self::Cron(Box::new(schedule)))
         } else if object == json!({ "end": true }) {
@@ -133,20 +136,21 @@ impl ExportLine {
     }
 }
 
-/// A line's object without its `fields`, which may be nested deeper than a [`Value`] can be, and their text.
+/// Splits a line into its JSON object without `fields`, and the text of `fields`. The fields stay as text because they
+/// may be nested deeper than a [`Value`] can be.
 fn split_off_fields(line: &[u8]) -> Result<(Value, Option<&str>)> {
-    let without_place = |cause: &serde_json::Error| cause.to_string().split(" at line ").next().map(str::to_owned);
+    let without_position = |cause: &serde_json::Error| cause.to_string().split(" at line ").next().map(str::to_owned);
     let line = std::str::from_utf8(line)
         .map_err(|cause| Error::invalid(format_args!("it is not UTF-8 at column {}", cause.valid_up_to() + 1)))?;
     let members = json_text::members(line).map_err(|cause| {
-        let (what, column) = (without_place(&cause).unwrap_or_default(), cause.column());
+        let (what, column) = (without_position(&cause).unwrap_or_default(), cause.column());
         Error::invalid(format_args!("it is not one whole JSON object: {what} at column {column}"))
     })?;
     let mut members = members.ok_or_else(|| Error::invalid("it is not a JSON object"))?;
     let fields = members.remove("fields");
     let read = |(name, json): (String, &str)| match serde_json::from_str(json) {
         Ok(value) => Ok((name, value)),
-        Err(cause) => Err(Error::invalid(format_args!("{name:?}: {}", without_place(&cause).unwrap_or_default()))),
+        Err(cause) => Err(Error::invalid(format_args!("{name:?}: {}", without_position(&cause).unwrap_or_default()))),
     };
     Ok((members.into_iter().map(read).collect::<Result<Map<_, _>>>()?.into(), fields))
 }
@@ -187,7 +191,8 @@ impl MessageJson {
                     .1,
             ),
         };
-        // A stored message may have headers from a propagator, whose names can be anything.
+        // Only a new message's header names are checked. A stored message may have headers from a trace propagator, whose
+        // names can be anything.
         if self.id.is_none() {
             self.headers.keys().try_for_each(|name| Name::new("header name", name).map(drop))?;
         }
@@ -243,6 +248,7 @@ impl MessageJson {
     }
 }
 
+/// Decodes the payload or result called `name`, which a line gives either as text or in base 64.
 fn bytes(name: &str, text: Option<String>, base64: Option<String>) -> Result<Option<Bytes>> {
     let bytes = match (text, base64) {
         (Some(_), Some(_)) => return Err(Error::invalid(format_args!("it has both {name} and {name}_base64"))),
@@ -256,12 +262,12 @@ fn bytes(name: &str, text: Option<String>, base64: Option<String>) -> Result<Opt
 }
 
 impl Portable {
-    /// Unlike a draft, it can have a title and not be unique.
+    /// How the message is unique, and its digest. Unlike a draft, an imported message can have a title and not be unique.
     pub(crate) fn uniqueness(&self) -> Option<(Unique, Digest)> {
         self.draft.options.unique.and_then(|_| self.draft.uniqueness())
     }
 
-    /// The same message with its title, for a queue in which an equal holds the digest.
+    /// A copy that keeps the title but is not unique, for a queue in which an equal message holds the digest.
     pub(crate) fn without_uniqueness(&self) -> Self {
         let options = Options { unique: None, ..(*self.draft.options).clone() }.into();
         Self { draft: Draft { options, ..self.draft.clone() }, ..self.clone() }
@@ -274,7 +280,7 @@ impl Portable {
         self.draft.options = Options { losses, ..(*self.draft.options).clone() }.into();
     }
 
-    /// The digest that it holds in its present state.
+    /// The digest that the message holds in its present state.
     pub(crate) fn digest(&self) -> Option<Digest> {
         self.uniqueness()
             .filter(|&(unique, _)| unique != Unique::WhileRunning && self.past.ended_at_ms.is_none())

@@ -1,4 +1,4 @@
-//! What the nodes of a message hold.
+//! The records that are stored for a message: its own record, its locks, and the pointers in index nodes and digests.
 
 use std::collections::BTreeMap;
 
@@ -11,16 +11,16 @@ use crate::schema::layout::{Log, Place};
 use crate::schema::{Priority, QueueId, Uid, codec};
 use crate::store::{Node, Path};
 
-/// What a node takes of ZooKeeper's heap, beside its data.
+/// The bytes of ZooKeeper's heap that a node takes, in addition to its data.
 pub(crate) const NODE_BYTES: u64 = 450;
-/// From here on, a JVM with a small heap rounds a value up to a whole MiB.
+/// Above this size, a JVM with a small heap rounds a value up to a whole MiB.
 const HUMONGOUS_BYTES: usize = 500 * 1024;
 
 pub(super) const KEPT_ERRORS: usize = 5;
 const MAX_ERROR_BYTES: usize = 1024;
 const MAX_ERROR_BYTES_OVER_BUDGET: usize = 128;
 
-/// What a message's own node holds. A plain message has only the first two fields.
+/// The record in a message's own node. A plain message has only the first two fields.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct MessageRecord {
     #[prost(uint64, tag = "1")]
@@ -34,7 +34,7 @@ pub(crate) struct MessageRecord {
     pub title: Option<String>,
     #[prost(string, optional, tag = "5")]
     pub kind: Option<String>,
-    /// How often its owner died while holding it, whether or not it had started.
+    /// How many times an owner died while holding the message, whether or not the message had started.
     #[prost(uint32, tag = "6")]
     pub crashes: u32,
     /// The stored form of [`origin`](Self::origin).
@@ -44,17 +44,17 @@ pub(crate) struct MessageRecord {
     pub priority_level: Option<u32>,
     #[prost(btree_map = "string, string", tag = "9")]
     pub headers: BTreeMap<String, String>,
-    /// How many it has spent.
+    /// How many attempts the message has spent.
     #[prost(uint32, tag = "10")]
     pub attempts: u32,
     #[prost(uint32, optional, tag = "11")]
     pub max_attempts: Option<u32>,
-    /// The last few, oldest first.
+    /// The last few errors, oldest first.
     #[prost(message, repeated, tag = "12")]
     pub errors: Vec<ErrorRecord>,
     #[prost(uint64, optional, tag = "13")]
     pub due_at_ms: Option<u64>,
-    /// No attempt starts from then on.
+    /// No attempt starts at or after this time.
     #[prost(uint64, optional, tag = "14")]
     pub expires_at_ms: Option<u64>,
     #[prost(message, optional, boxed, tag = "15")]
@@ -67,33 +67,33 @@ pub(crate) struct MessageRecord {
     pub result_bytes: Option<u32>,
     #[prost(message, optional, boxed, tag = "18")]
     pub last_run: Option<Box<RunRecord>>,
-    /// Whether it is kept once completed, whatever the queue's settings.
+    /// Whether the message is kept once it completes, whatever the queue's settings.
     #[prost(bool, tag = "19")]
     pub is_kept: bool,
-    /// When it became dead or completed.
+    /// When the message became dead or completed.
     #[prost(uint64, optional, tag = "20")]
     pub ended_at_ms: Option<u64>,
     #[prost(string, optional, tag = "21")]
     pub key: Option<String>,
-    /// Its place in its key's line, for as long as the turn is its own.
+    /// The message's position in its key's wait list. Set only while the message has the turn.
     #[prost(uint64, optional, tag = "22")]
     pub turn: Option<u64>,
-    /// Until it is completed.
+    /// Set if the message has parents, until the message completes.
     #[prost(message, optional, boxed, tag = "23")]
     pub dependency: Option<Box<Dependency>>,
     /// The stored form of [`next_log`](Self::next_log).
     #[prost(string, optional, tag = "24")]
     pub(crate) next_log_text: Option<String>,
-    /// Whether it is dead because it was cancelled.
+    /// Whether the message is dead because it was cancelled.
     #[prost(bool, tag = "25")]
     pub is_cancelled: bool,
-    /// When it came into its log, unless it was published there.
+    /// When the message entered its present log. `None` if it was published there.
     #[prost(uint64, optional, tag = "26")]
     pub moved_at_ms: Option<u64>,
-    /// Those of its `crashes` in which it is known to have been running.
+    /// How many of the `crashes` happened while the message is known to have been running.
     #[prost(uint32, tag = "27")]
     pub crashes_running: u32,
-    /// Whether no other message was running in the process at the last of those.
+    /// Whether the message was the only one running in its process at the last of the `crashes_running`.
     #[prost(bool, tag = "28")]
     pub has_crashed_alone: bool,
 }
@@ -108,6 +108,7 @@ pub(crate) struct ErrorRecord {
     pub text: String,
 }
 
+/// Where and when a message last ran.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct RunRecord {
     #[prost(string, tag = "1")]
@@ -120,12 +121,13 @@ pub(crate) struct RunRecord {
     pub ended_at_ms: u64,
 }
 
-/// A digest whose life is tied to its message. One that lasts for a period needs nothing here.
+/// The digest of a unique message, if the digest's life is tied to the message. A digest that lasts for a period is not
+/// recorded here.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Uniqueness {
     #[prost(string, tag = "1")]
     pub digest: String,
-    /// Otherwise it lasts until the message ends.
+    /// Whether the digest is freed when the message starts. Otherwise the digest lasts until the message ends.
     #[prost(bool, tag = "2")]
     pub ends_at_start: bool,
 }
@@ -145,37 +147,39 @@ impl MessageRecord {
         self.origin_text.is_some()
     }
 
-    /// Whether the message has been held through a crash.
+    /// Whether the message has ever been claimed by a consumer that then crashed.
     pub(crate) fn is_suspect(&self) -> bool {
         self.crashes > 0
     }
+
     pub(crate) fn entered_at_ms(&self) -> u64 {
         self.moved_at_ms.unwrap_or(self.published_at_ms)
     }
 
     pub(crate) fn has_expired(&self, now_ms: u64) -> bool {
-        self.expires_at_ms.is_some_and(|end| end <= now_ms)
+        self.expires_at_ms.is_some_and(|expiry_ms| expiry_ms <= now_ms)
     }
 
-    /// Keeps the last few.
+    /// Adds an error, and drops the oldest errors beyond [`KEPT_ERRORS`].
     pub(super) fn add_error(&mut self, at_ms: u64, host: &str, text: &str) {
         self.errors.drain(..self.errors.len().saturating_sub(KEPT_ERRORS - 1));
         self.errors.push(ErrorRecord { at_ms, host: host.to_owned(), text: shorten(text) });
     }
 
-    /// For a root that is over its budget.
+    /// Keeps only the last error, cut short. This is for a root that is over its budget.
     pub(super) fn keep_least_of_errors(&mut self) {
         if let Some(last) = self.errors.pop() {
             self.errors = vec![ErrorRecord { text: shorten_to(&last.text, MAX_ERROR_BYTES_OVER_BUDGET), ..last }];
         }
     }
 
-    /// What it takes of the root's budget.
+    /// How many bytes of the root's budget the message takes.
     pub(crate) fn footprint(&self) -> u64 {
         NODE_BYTES + (self.bytes() + self.overhead()) as u64
     }
 
-    /// What it takes of the store beside its own node and its [`bytes`](Self::bytes): its names, and its other nodes.
+    /// The bytes that the message takes in the store in addition to its own node and its [`bytes`](Self::bytes). These
+    /// are mainly its names and its other nodes.
     pub(crate) fn overhead(&self) -> usize {
         let names: usize = [&self.title, &self.kind, &self.key].into_iter().flatten().map(String::len).sum();
         let history = self.errors.iter().map(|error| error.host.len() + 16).sum::<usize>()
@@ -185,8 +189,8 @@ impl MessageRecord {
         let has_digest = self.unique.is_some() && self.ended_at_ms.is_none();
         let has_node =
             [self.body_bytes > 0, self.result_bytes.is_some(), self.has_moved(), self.key.is_some(), has_digest];
-        let nodes =
-            has_node.into_iter().filter(|&has| has).count() + self.dependency.as_ref().map_or(0, |on| on.nodes());
+        let nodes = has_node.into_iter().filter(|&has| has).count()
+            + self.dependency.as_ref().map_or(0, |dependency| dependency.nodes());
         names + history + rounding + nodes * NODE_BYTES as usize
     }
 
@@ -194,16 +198,17 @@ impl MessageRecord {
         self.payload.len() + self.body_bytes as usize
     }
 
-    /// What counts against the queue's limit: everything whose size is up to the user.
+    /// The bytes that count against the queue's `max_bytes`: everything whose size is up to the user.
     pub(crate) fn bytes(&self) -> usize {
         let headers = header_bytes(&self.headers);
         let errors: usize = self.errors.iter().map(|error| error.text.len()).sum();
         self.payload_bytes() + headers + errors + self.fields.len() + self.side_bytes()
     }
 
-    /// Of its result and its list of parents.
+    /// The bytes of the message's result and of its list of parents.
     pub(super) fn side_bytes(&self) -> usize {
-        self.result_bytes.unwrap_or(0) as usize + self.dependency.as_ref().map_or(0, |on| on.list_bytes as usize)
+        self.result_bytes.unwrap_or(0) as usize
+            + self.dependency.as_ref().map_or(0, |dependency| dependency.list_bytes as usize)
     }
 
     /// Sets [`next_log`](Self::next_log).
@@ -211,15 +216,17 @@ impl MessageRecord {
         Self { next_log_text: log.map(|log| log.to_string()), ..self }
     }
 
-    /// While the message is waiting, the log that it goes to next, unless that depends only on the time.
+    /// The log that a waiting message goes to when its wait ends. `None` if that depends only on the message's due time.
     pub(crate) fn next_log(&self) -> Option<Log> {
         Log::parse(self.next_log_text.as_ref()?).filter(|log| matches!(log, Log::Held | Log::Retrying | Log::Dead))
     }
 
-    /// Where it goes on its way to `log`.
+    /// Returns the log to put the message in when it is bound for `log`. That is the waiting log if the message must
+    /// first wait for its turn or its parents. Also updates [`next_log`](Self::next_log).
     pub(super) fn route(&mut self, log: Log) -> Log {
         let lacks_turn = self.key.is_some() && self.turn.is_none();
-        let waits = !log.has_ended() && (lacks_turn || self.dependency.as_ref().is_some_and(|on| !on.is_met));
+        let waits =
+            !log.has_ended() && (lacks_turn || self.dependency.as_ref().is_some_and(|dependency| !dependency.is_met));
         self.next_log_text = (waits && matches!(log, Log::Held | Log::Retrying)).then(|| log.to_string());
         if waits { Log::Waiting } else { log }
     }
@@ -238,7 +245,7 @@ pub(crate) fn shorten(text: &str) -> String {
     shorten_to(text, MAX_ERROR_BYTES)
 }
 
-/// Keeps both ends: what failed is usually at the start, and why at the end.
+/// Cuts out the middle of a long text, because an error usually says what failed at its start, and why at its end.
 fn shorten_to(text: &str, max_bytes: usize) -> String {
     if text.len() <= max_bytes {
         return text.to_owned();
@@ -249,26 +256,28 @@ fn shorten_to(text: &str, max_bytes: usize) -> String {
     format!("{}…{}", &text[..head], &text[tail..])
 }
 
-/// What a message's lock holds.
+/// The record in a message's lock node.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct LockRecord {
     #[prost(fixed64, tag = "1")]
     pub owner: u64,
     #[prost(uint64, tag = "2")]
     pub claimed_at_ms: u64,
-    /// The owner will clear this before it starts a message that has been through two crashes. Until then, the owner's death
-    /// is not that message's doing.
+    /// A promise that the owner will clear this flag before it starts a message that has been through two crashes. While
+    /// the flag is set, the owner's death is not counted against such a message.
     #[prost(bool, tag = "3")]
     pub is_waiting_if_suspect: bool,
     /// What the handler has last reported, as JSON.
     #[prost(string, optional, tag = "4")]
     pub progress: Option<String>,
-    /// It was claimed for a consumer that was waiting for it, so unless it is a suspect it starts at once.
+    /// Whether the message was claimed for a handler that was already free. If so, the message starts at once unless it
+    /// is a suspect.
     #[prost(bool, tag = "5")]
     pub is_awaited: bool,
     #[prost(bool, tag = "6")]
     pub has_started: bool,
-    /// No other message is running in the owner's process, and none will start until this is cleared.
+    /// Whether the message runs alone: no other message is running in the owner's process, and none will start until this
+    /// flag is cleared.
     #[prost(bool, tag = "7")]
     pub is_alone: bool,
 }
@@ -277,12 +286,14 @@ impl LockRecord {
     pub(crate) fn shows_start_of(&self, message: &MessageRecord) -> bool {
         self.has_started || self.is_awaited && !message.is_suspect()
     }
+
     pub(crate) fn started(&self) -> Self {
         Self { is_waiting_if_suspect: false, has_started: true, ..self.clone() }
     }
 }
 
-/// What the node of a message that runs alone among its equals holds: where that message's own lock is.
+/// The record in a run lock, which keeps equal messages from running at the same time. It says where the holder's own
+/// lock is.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct RunLock {
     #[prost(string, tag = "1")]
@@ -302,7 +313,8 @@ impl RunLock {
     }
 }
 
-/// What an index node holds: where its message is. And what a digest holds: its message's id.
+/// The record in an index node or a digest. In an index node it says where the message is, and in a digest it gives the
+/// message's id.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Pointer {
     #[prost(string, tag = "1")]
@@ -324,12 +336,13 @@ pub(crate) struct Pointer {
 }
 
 impl Pointer {
-    /// A message that is about to be appended is in bucket 0, until [`place`](Self::place) says otherwise.
+    /// A pointer to a message that is about to be appended names bucket 0, until [`place`](Self::place) sets the real
+    /// bucket.
     pub(super) fn to(MessageId { origin, uid }: MessageId) -> Self {
         Self { log: origin.log.to_string(), bucket: origin.bucket, uid: uid.to_string(), ..Self::default() }
     }
 
-    /// In Protocol Buffers, joining two messages merges their fields.
+    /// Sets the bucket in an encoded pointer. In Protocol Buffers, joining two encoded messages merges their fields.
     pub(crate) fn place(unplaced: &Bytes, bucket: u64) -> Bytes {
         [&unplaced[..], &prost::Message::encode_to_vec(&Self { bucket, ..Self::default() })].concat().into()
     }
@@ -343,10 +356,10 @@ impl Pointer {
     }
 
     pub(crate) fn has_expired(&self, now_ms: u64) -> bool {
-        self.expires_at_ms.is_some_and(|end| end <= now_ms)
+        self.expires_at_ms.is_some_and(|expiry_ms| expiry_ms <= now_ms)
     }
 
     pub(crate) fn has_expired_message(&self, now_ms: u64) -> bool {
-        self.message_expires_at_ms.is_some_and(|end| end <= now_ms)
+        self.message_expires_at_ms.is_some_and(|expiry_ms| expiry_ms <= now_ms)
     }
 }

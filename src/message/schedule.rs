@@ -15,12 +15,13 @@ use crate::base::env::{ms_of, time_from_ms};
 use crate::base::{Error, ErrorKind, Result};
 use crate::schema::{Name, Priority};
 
-/// Each tick writes the schedule again.
+/// A schedule's payload is kept small because each tick writes the whole schedule again.
 const MAX_PAYLOAD_BYTES: usize = 16 * 1024;
 const MAX_CATCH_UP: u32 = 100;
-/// A tick that is no later than this was not missed.
+/// A tick that is late by no more than this counts as on time, rather than as missed.
 const LEEWAY_MS: u64 = 5000;
 
+/// A cron schedule: when it ticks, how far it has got, and the message that each tick publishes.
 #[derive(Clone, PartialEq, prost::Message, serde::Serialize, serde::Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Schedule {
@@ -58,11 +59,11 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    /// Makes each tick publish a message like `draft`.
+    /// Makes each tick publish a message with the draft's payload and options.
     pub(crate) fn publishing(self, Draft { payload, options }: &Draft) -> Result<Self> {
-        let is_for_one = options.title.is_some() || options.unique.is_some() || !options.parents.is_empty();
+        let is_for_one_message = options.title.is_some() || options.unique.is_some() || !options.parents.is_empty();
         let expires_in_ms = match options.expires {
-            _ if is_for_one || options.due.is_some() || options.is_held => Err(()),
+            _ if is_for_one_message || options.due.is_some() || options.is_held => Err(()),
             Some(When::At(_)) => Err(()),
             lifetime => Ok(lifetime.map(|lifetime| lifetime.ms(0))),
         };
@@ -82,19 +83,20 @@ impl Schedule {
         schedule.checked()
     }
 
-    /// Refuses times that might not be the ones meant. Only a new schedule must pass this.
+    /// Refuses an expression or a zone that might not mean what its author intended. Only a new schedule must pass this
+    /// check.
     pub(crate) fn check_is_clear(&self) -> Result<()> {
         cron_rules::check_expression(&self.expression)?;
         cron_rules::check_zone(&self.zone)
     }
 
-    /// Whether the two have the same expression and zone, apart from spelling.
+    /// Whether both schedules have the same expression and zone, apart from spelling.
     pub(crate) fn has_times_of(&self, other: &Self) -> bool {
         self.zone.eq_ignore_ascii_case(&other.zone)
             && matches!((self.calendar(), other.calendar()), (Ok(own), Ok(others)) if own.cron == others.cron)
     }
 
-    /// Refuses a schedule that cannot tick. Whatever any release has stored passes this.
+    /// Refuses a schedule that cannot tick. Every schedule that any release has stored passes this check.
     pub(crate) fn checked(self) -> Result<Self> {
         self.calendar()?;
         if self.draft(0)?.payload.len() > MAX_PAYLOAD_BYTES {
@@ -144,6 +146,7 @@ impl Schedule {
     }
 }
 
+/// A parsed cron expression and its time zone, from which the times of ticks are computed.
 pub(crate) struct Calendar {
     cron: Cron,
     zone: TimeZone,
@@ -159,7 +162,8 @@ impl Calendar {
         std::iter::successors(next(&after_ms), next)
     }
 
-    /// The ticks to publish now: those that are on time or, if that makes more, the last `catch_up`.
+    /// The ticks to publish at `now_ms`: either the ticks that are on time or the last `catch_up` ticks, whichever are
+    /// more.
     pub(crate) fn due(&self, done_until_ms: u64, now_ms: u64, catch_up: usize) -> VecDeque<u64> {
         // Looking back twice as far each time keeps the work small however long the downtime was.
         let mut reach_ms = LEEWAY_MS;
@@ -189,7 +193,7 @@ mod tests {
         ms_of(humantime::parse_rfc3339(time).unwrap())
     }
 
-    /// In local time, with the offset.
+    /// The next `count` ticks, in local time with the offset.
     fn ticks(expression: &str, after: &str, count: usize) -> String {
         let calendar = calendar(expression);
         let local = |ms| Timestamp::try_from(time_from_ms(ms)).unwrap().to_zoned_datetime(calendar.zone.clone());

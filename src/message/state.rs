@@ -16,11 +16,11 @@ pub enum State {
     Scheduled,
     /// Failed, and due again later.
     Retrying,
-    /// Waiting for a person or a program to let it go.
+    /// Not delivered until a person or a program lets it go.
     Held,
-    /// Given up on. It is kept until it is retried or removed.
+    /// A dead letter: the queue has given up on the message, and keeps it until it is retried or removed.
     Dead,
-    /// Done, and kept.
+    /// Finished successfully, and kept in the queue.
     Completed,
     /// Waiting for its turn on its key, or for its parents.
     Waiting,
@@ -52,7 +52,7 @@ impl State {
         }
     }
 
-    /// Its name, in lower case.
+    /// The state's name, in lower case.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Ready => Log::any_ready().state(),

@@ -1,4 +1,4 @@
-//! A message at its place in the store.
+//! A stored message and its address.
 
 use std::sync::Arc;
 
@@ -30,7 +30,7 @@ impl Address {
         Self { bucket: bucket.clone(), label, path: bucket.messages.join(name) }
     }
 
-    /// How many of `slots` weigh no more than `bytes` together; at least one.
+    /// How many of the first `addresses` together weigh no more than `bytes`. The answer is at least 1.
     pub(crate) fn within<'a>(addresses: impl Iterator<Item = &'a Self>, bytes: usize) -> usize {
         let totals = addresses.scan(0, |total, address| {
             *total += address.label.weight();
@@ -39,7 +39,7 @@ impl Address {
         totals.take_while(|&total| total <= bytes).count().max(1)
     }
 
-    /// Cuts `slots` into pieces that are small enough to read at once.
+    /// Splits `addresses` into pieces that are small enough to read at once.
     pub(crate) fn pieces(mut addresses: &[Self]) -> impl Iterator<Item = &[Self]> {
         std::iter::from_fn(move || addresses.split_off(..Self::within(addresses.iter(), 1 << 20)))
     }
@@ -90,7 +90,8 @@ impl Stored {
         self.record.is_suspect()
     }
 
-    /// For a suspect. The crash that makes a message dead must be one that no other can have caused.
+    /// Whether a suspect must run with no other message beside it. The crash that makes a message dead must be a crash
+    /// that no other message can have caused.
     pub(crate) fn should_run_alone(&self, max_crashes: u32) -> bool {
         self.record.crashes_running.saturating_add(1) >= max_crashes
     }
@@ -99,12 +100,13 @@ impl Stored {
         self.record.crashes_running >= max_crashes && self.record.has_crashed_alone
     }
 
-    /// The digest that is tied to this message. It holds that only until it ends.
+    /// The path of the digest that is tied to this message. The message holds the digest only until the message ends.
     pub(crate) fn digest(&self) -> Option<Path> {
         self.record.unique.as_ref().and_then(|unique| Digest::parse(&unique.digest)).map(|d| self.queue().digest(d))
     }
 
-    /// An imported message may be dead and yet be waiting, for the turn with which it will block its key.
+    /// Whether the message is dead or completed. An imported dead message counts even while it is in the waiting log,
+    /// where it waits for the turn with which it will block its key.
     pub(crate) fn has_ended(&self) -> bool {
         self.log().has_ended() || self.record.next_log() == Some(Log::Dead)
     }
@@ -113,9 +115,10 @@ impl Stored {
         !self.has_ended() && self.record.has_expired(now_ms)
     }
 
-    /// One that was made dead while it waited will wait again if it is retried.
+    /// Whether the message has yet to finish waiting for its parents. A message that was made dead while it waited will
+    /// wait again if it is retried.
     pub(crate) fn waits_for_parents(&self) -> bool {
-        self.record.dependency.as_ref().is_some_and(|on| !on.is_met)
+        self.record.dependency.as_ref().is_some_and(|dependency| !dependency.is_met)
     }
 
     pub(crate) fn parents(&self) -> Option<Path> {
@@ -132,7 +135,7 @@ impl Stored {
         if payload.len() == self.record.payload_bytes() {
             Ok(payload)
         } else {
-            Err(codec::unreadable(&self.address.path, "its body is missing or has the wrong length"))
+            Err(codec::unreadable(&self.address.path, "its payload is missing or has the wrong length"))
         }
     }
 }

@@ -6,10 +6,11 @@ use crate::schema::layout::Log;
 const LOGS: usize = 7;
 const ROWS: usize = LOGS + 3;
 
-/// One thing that is counted.
+/// One of the counters in a [`Tally`].
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Row {
-    /// The messages in all logs like this one. Ready ones count whether or not they are locked.
+    /// The messages in this log's state. All priorities share one row, which counts ready messages whether or not they
+    /// are locked.
     Log(Log),
     Locks,
     /// Digests that last for a period, and so may outlast their messages.
@@ -18,18 +19,21 @@ pub(crate) enum Row {
     BlockedKeys,
 }
 
+/// The counts of a queue, or what a change adds to them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Tally {
     counts: [i64; ROWS],
     bytes: [i64; LOGS],
-    /// How many ever came into each row, by which a recount can allow for what changed while it ran.
+    /// How many items have ever entered each row. A recount uses this to allow for what changed while it ran.
     arrivals: [u32; ROWS],
-    /// Messages ever published, and ever completed whether kept or not.
+    /// How many messages were ever published and, in the next field, ever completed, whether or not they were kept.
     pub published: i64,
     pub completed: i64,
-    /// Those of the published whose ids have the check of this queue, or of one that it has imported. A release that does not know of it drops it.
+    /// How many published messages have an id with the check of this queue, or of a queue whose export was imported here.
+    /// A release that does not know this field drops it.
     pub checked: i64,
-    /// The sum of the messages' [overheads](MessageRecord::overhead). A release that does not know of it leaves it wrong.
+    /// The sum of the messages' [overheads](MessageRecord::overhead). A release that does not know this field leaves it
+    /// wrong.
     overhead: i64,
 }
 
@@ -81,14 +85,15 @@ impl Row {
 }
 
 impl Tally {
-    /// Notes that `count` come into the row, or leave it if that is negative.
+    /// Records that `count` items enter the row, or leave the row if `count` is negative.
     pub(crate) fn add(&mut self, row: Row, count: i64) {
         let index = row.index();
         self.counts[index] = self.counts[index].wrapping_add(count);
         self.arrivals[index] = self.arrivals[index].wrapping_add(count.max(0) as u32);
     }
 
-    /// The same for a message.
+    /// Records that `count` messages like `record` enter `log`, with their bytes and overhead. A negative `count` means
+    /// that they leave.
     pub(crate) fn note(&mut self, log: Log, count: i64, record: &MessageRecord) {
         if log == Log::Dead && record.turn.is_some() {
             self.add(Row::BlockedKeys, count);
@@ -98,17 +103,18 @@ impl Tally {
         self.overhead += count * record.overhead() as i64;
     }
 
-    /// For a message that stays where it is, with the same bytes.
+    /// Records the change in overhead of a message that is rewritten in place, and whose counted bytes stay the same.
     pub(crate) fn note_rewrite(&mut self, before: &MessageRecord, after: &MessageRecord) {
         self.overhead += after.overhead() as i64 - before.overhead() as i64;
     }
 
-    /// By how much a change makes the [footprint](Self::footprint) of the messages that it keeps grow.
+    /// How much a change adds to the [footprint](Self::footprint) of the messages that it keeps.
     pub(crate) fn growth(&self) -> u64 {
         self.bytes.into_iter().fold(self.overhead, i64::wrapping_add).max(0) as u64
     }
 
-    /// About what the store needs to hold all this, which is what counts against the root's budget.
+    /// An estimate of the bytes that the store needs for everything in the tally. This figure counts against the root's
+    /// budget.
     pub(crate) fn footprint(&self) -> u64 {
         let (messages, bytes) = self.total();
         let nodes = messages.saturating_add(self.count(Row::LastingDigests).max(0) as u64);
@@ -116,7 +122,8 @@ impl Tally {
         nodes.saturating_mul(NODE_BYTES).saturating_add(bytes).saturating_add(overhead)
     }
 
-    /// What must be added to an empty queue whose overhead is not 0, because an earlier release has worked on it.
+    /// The correction for an empty queue whose overhead is not 0, which happens after an earlier release has worked on
+    /// the queue.
     pub(crate) fn stray_overhead(&self) -> Option<Self> {
         (self.total().0 == 0 && self.overhead != 0).then(|| self.overhead_correction(&Self::default()))
     }
@@ -135,13 +142,13 @@ impl Tally {
         self.checked != self.published
     }
 
-    /// The messages in all logs like this one, and their bytes.
+    /// The number of messages in this log's state, and their bytes. All priorities are counted together.
     pub(crate) fn of(&self, log: Log) -> (u64, u64) {
         let index = Row::Log(log).index();
         (self.counts[index].max(0) as u64, self.bytes[index].max(0) as u64)
     }
 
-    /// The messages in every state, and their bytes.
+    /// The number of messages in all states, and their bytes.
     pub(crate) fn total(&self) -> (u64, u64) {
         let sum = |counts: &[i64]| counts.iter().copied().fold(0, i64::wrapping_add).max(0) as u64;
         (sum(&self.counts[..LOGS]), sum(&self.bytes))
@@ -149,21 +156,22 @@ impl Tally {
 
     /// What must be added to a row, given a `recount` that was made between this tally and a `later` one.
     ///
-    /// What stayed throughout was counted once, and what came or went at most once. So on a busy queue this is the
-    /// least that the row is off by, and on a quiet one it is exact, and covers the bytes too if those `are_known`.
-    pub(crate) fn correction(&self, later: &Self, recount: &Self, row: Row, are_known: bool) -> Self {
+    /// The recount saw an item that stayed throughout exactly once, and an item that came or went at most once. So on a
+    /// busy queue, the correction is the least that the row can be off by. On a quiet queue the correction is exact, and
+    /// also covers the bytes if `bytes_are_known`.
+    pub(crate) fn correction(&self, later: &Self, recount: &Self, row: Row, bytes_are_known: bool) -> Self {
         let (index, mut correction) = (row.index(), Self::default());
-        let came = i64::from(later.arrivals[index].wrapping_sub(self.arrivals[index]));
-        let (least, most) = (later.counts[index].saturating_sub(came), self.counts[index].saturating_add(came));
+        let arrived = i64::from(later.arrivals[index].wrapping_sub(self.arrivals[index]));
+        let (least, most) = (later.counts[index].saturating_sub(arrived), self.counts[index].saturating_add(arrived));
         let found = recount.counts[index];
         correction.add(row, found.saturating_sub(found.clamp(least.min(most), most)));
-        if index < LOGS && are_known && came == 0 && least == most && self.bytes[index] == later.bytes[index] {
+        if index < LOGS && bytes_are_known && arrived == 0 && least == most && self.bytes[index] == later.bytes[index] {
             correction.bytes[index] = recount.bytes[index].wrapping_sub(self.bytes[index]);
         }
         correction
     }
 
-    /// Whether every row is at 0, and the overhead too.
+    /// Whether all counts, all bytes and the overhead are 0.
     pub(crate) fn is_empty(&self) -> bool {
         self.counts == [0; ROWS] && self.bytes == [0; LOGS] && self.overhead == 0
     }

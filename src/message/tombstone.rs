@@ -1,6 +1,7 @@
 //! Tombstones: the record of which messages were removed before they completed, and which results are gone.
 //!
-//! A message that completes leaves nothing, so to a child an absent parent has completed unless it has a tombstone.
+//! A message that completes leaves nothing behind, so a child takes an absent parent to have completed unless the parent
+//! has a tombstone.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -12,6 +13,7 @@ use crate::schema::layout::{Log, Place, parse_bucket};
 use crate::schema::{QueueId, Token, Uid, codec};
 use crate::store::{Node, Op, Path};
 
+/// What a tombstone says has been lost.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Loss {
     /// The message was removed before it had completed.
@@ -26,11 +28,11 @@ pub(crate) struct Tombstone {
     pub loss: Loss,
 }
 
-/// Tombstones whose buckets can be compared by age, so that the oldest can be forgotten.
+/// A class of tombstones whose bucket numbers are in order of age, so that the oldest tombstones can be forgotten.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Series {
     pub loss: Loss,
-    /// An imported id names a bucket of another queue.
+    /// Whether this queue issued the ids. An imported id names a bucket of another queue, so it is in a separate series.
     is_own: bool,
     log: Log,
 }
@@ -47,7 +49,7 @@ pub(crate) struct TombstoneGroup {
 pub(crate) struct ListedTombstones {
     pub path: Path,
     pub group: TombstoneGroup,
-    /// How many tombstones it holds.
+    /// How many tombstones the node holds.
     pub count: usize,
     pub written_at_ms: u64,
 }
@@ -58,14 +60,14 @@ struct TombstonesRecord {
     uids: Vec<u8>,
 }
 
-/// For each series, the last bucket of which any tombstones have been forgotten.
+/// A record of which tombstones have been forgotten. For each series, it holds the last bucket that has lost any.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Horizon {
     #[prost(btree_map = "string, uint64", tag = "1")]
     buckets: BTreeMap<String, u64>,
 }
 
-/// The tombstones of one transaction in one queue.
+/// The tombstones that one transaction is to write in one queue.
 #[derive(Default)]
 pub(crate) struct NewTombstones(BTreeMap<TombstoneGroup, Vec<Uid>>);
 
@@ -80,7 +82,8 @@ impl Tombstone {
 }
 
 impl TombstoneGroup {
-    /// The last group of each series of a log whose last bucket is `place`. Imported ids can name any bucket.
+    /// The last possible group in each series of `log`, if `bucket` is the log's last bucket. Imported ids can name any
+    /// bucket, so their series run to the highest number.
     pub(crate) fn all_up_to(Place { log, bucket }: Place) -> impl Iterator<Item = Self> {
         let of_loss = move |loss| {
             [(true, bucket), (false, u64::MAX)]
@@ -93,7 +96,7 @@ impl TombstoneGroup {
         Place { log: self.series.log, bucket: self.bucket }
     }
 
-    /// Makes a node named `LOSS-own|other-LOG-BUCKET-COUNT-TIME-RANDOM`.
+    /// The step that stores `uids` in a node named `LOSS-own|other-LOG-BUCKET-COUNT-TIME-RANDOM`.
     pub(crate) fn write(self, queue: QueueId, uids: &[Uid], env: &dyn Env) -> Op {
         let data = codec::encode(&TombstonesRecord { uids: Uid::pack(uids.iter().copied()) });
         let name =

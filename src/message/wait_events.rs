@@ -1,4 +1,4 @@
-//! What a message that ends tells those that may be waiting for it.
+//! Finished events, which tell the wait scheduler that a message has ended, and the ids of the wait lists that they name.
 
 use std::fmt;
 
@@ -6,7 +6,8 @@ use crate::base::env::Env;
 use crate::schema::{QueueId, Token, Uid, codec};
 use crate::store::Op;
 
-/// Two keys that share a hash share a line, which only holds them back.
+/// The hash of a message's key. Two keys with the same hash share a wait list, which delays their messages but does no
+/// other harm.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct KeyHash(u64);
 
@@ -26,12 +27,12 @@ impl fmt::Display for KeyHash {
     }
 }
 
-/// What some waiting messages stand in line for.
+/// Identifies a wait list by what its messages wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum WaitListId {
-    /// Their turns on a key, one after another.
+    /// The messages wait for their turns on a key, and go on one at a time.
     Key(KeyHash),
-    /// The end of a parent, all at once.
+    /// The messages wait for a parent to end, and then all go on at once.
     Parent(Uid),
 }
 
@@ -50,12 +51,12 @@ impl fmt::Display for WaitListId {
     }
 }
 
-/// A line may move on.
+/// A stored notice that a wait list may move on.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct FinishedEvent {
     #[prost(string, tag = "1")]
     list_text: String,
-    /// In a key's line, the first turn that may not have been had.
+    /// For a key's wait list, the position of the first message that may not have had its turn yet.
     #[prost(uint64, tag = "2")]
     pub next_turn: u64,
 }
@@ -78,23 +79,24 @@ pub(crate) struct Waiter {
     pub bucket: u64,
     #[prost(string, tag = "2")]
     pub name: String,
-    /// How many of its last parents are known to have ended.
+    /// How many of the message's parents, counted from the end of its list, are known to have ended.
     #[prost(uint32, tag = "3")]
     pub parents_ended: u32,
 }
 
-/// Work for the usher. All that one transaction has for it goes in one node.
+/// All the work that one transaction leaves for the wait scheduler, stored in one node.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct FinishedEvents {
     #[prost(message, repeated, tag = "1")]
     pub events: Vec<FinishedEvent>,
-    /// Messages whose parents are to be looked at.
+    /// Children whose parents the wait scheduler must check.
     #[prost(message, repeated, tag = "2")]
     pub dependents: Vec<Waiter>,
 }
 
 impl FinishedEvents {
-    /// Named so that the oldest is listed first.
+    /// The step that stores the events, or `None` if there is nothing to store. The node's name begins with the time, so
+    /// that the oldest node is listed first.
     pub(crate) fn leave(&self, queue: QueueId, env: &dyn Env) -> Option<Op> {
         (*self != Self::default()).then(|| {
             let name = format!("{}-{}", Token::<10>::new(env.now_ms()), Token::<12>::random(env));

@@ -1,6 +1,7 @@
 //! The format of every node that holds a record: one byte for the format, then a Protocol Buffers message.
 //!
-//! A field may be added within a format only if an older reader can safely ignore it, and drop it on rewriting.
+//! A field may be added within a format only if an older reader can safely ignore the field, and can safely drop it when
+//! rewriting the record.
 
 use std::sync::Mutex;
 
@@ -30,14 +31,15 @@ pub(crate) fn unreadable(path: &Path, cause: impl std::fmt::Display) -> Error {
     Error::new(ErrorKind::Unreadable, format_args!("cannot read the node {path:?}: {cause}"))
 }
 
-/// For a node that others can do without: says that it is being left alone, and goes on.
+/// Turns an error into `None` and a warning that the node is being left alone. This is for a node that other work can do
+/// without.
 pub(crate) fn or_report<T>(decoded: Result<T>) -> Option<T> {
     decoded.inspect_err(|error| warn_once("leaving a node alone", error)).ok()
 }
 
-/// For an error that is met again at every look.
+/// Logs a warning unless the same warning has been logged before. This is for an error that recurs at every read.
 pub(crate) fn warn_once(what: &str, error: &Error) {
-    /// After this many, each may be reported again.
+    /// How many warnings are remembered. A warning that has been forgotten may be logged again.
     const REMEMBERED: usize = 1000;
     static REPORTED: Mutex<BoundedCache<String, ()>> = Mutex::new(BoundedCache::new(REMEMBERED));
     let is_new = REPORTED.locked().insert(format!("{what}: {error}"), ()).is_none();
@@ -46,17 +48,19 @@ pub(crate) fn warn_once(what: &str, error: &Error) {
     }
 }
 
-/// `parsed` is what was made of the name of a node in `dir`. If that is nothing, the node is reported.
+/// Returns `parsed`, which is the result of parsing the `name` of a node in `dir`. Reports the node if `parsed` is
+/// `None`.
 pub(crate) fn recognised<T>(dir: &Path, name: &str, parsed: Option<T>) -> Option<T> {
     parsed.or_else(|| or_report(Err(unreadable(&dir.join(name), "coordq makes no node of that name"))))
 }
 
-/// What `parse` makes of the names in a listing of `dir`. The others are reported.
+/// Parses the names in a listing of `dir`, and reports each name that `parse` does not recognise.
 pub(crate) fn parse_names<T>(dir: &Path, listing: &[Child], parse: impl Fn(&str) -> Option<T>) -> Vec<T> {
     listing.iter().filter_map(|child| recognised(dir, &child.name, parse(&child.name))).collect()
 }
 
-/// For one of several things, which must not keep the others from being read.
+/// Turns an `Unreadable` error into `None` and a warning, so that one damaged item does not keep the others from being
+/// read. Other errors are returned.
 pub(crate) fn unless_unreadable<T>(outcome: Result<T>) -> Result<Option<T>> {
     match outcome {
         Err(error) if error.kind() != ErrorKind::Unreadable => Err(error),

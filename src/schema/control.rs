@@ -1,5 +1,7 @@
-//! All that a queue's `settings` node holds. Claims and settles are conditional on its version, so each goes by the
-//! latest of it, and nobody has to read it meanwhile.
+//! A queue's control, which is everything in its `settings` node.
+//!
+//! Claims and settles are conditional on the node's version. So each of them follows the latest control, and no client
+//! has to poll the node.
 
 use bytes::Bytes;
 use prost::Message as _;
@@ -11,6 +13,7 @@ use super::token::QueueId;
 use crate::base::Result;
 use crate::store::{Freshness, Node, Op, Path, Store, Version};
 
+/// A queue's settings and notices, with the version and commit number at which they were read.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct QueueControl {
     pub settings: Settings,
@@ -19,20 +22,22 @@ pub(crate) struct QueueControl {
     pub commit: u64,
 }
 
-/// What coordq keeps there for itself. The numbers leave the settings room to grow.
+/// What coordq keeps for its own use in the `settings` node. The field numbers start at 100, so that more settings can be
+/// added below them.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Notices {
-    /// Set once a message has waited for another. From then on, each that ends leaves a note.
+    /// Set once any message has waited for a parent. From then on, every message that ends leaves a finished event.
     #[prost(bool, tag = "100")]
     pub has_dependents: bool,
     #[prost(message, repeated, tag = "101")]
     pub cancels: Vec<Cancel>,
-    /// Set once a message that expires has had the turn on a key. From then on, consumers look out for such.
+    /// Set once any message with an expiry has had the turn on a key. From then on, consumers look for such messages.
     #[prost(bool, tag = "102")]
     pub has_expiring_turns: bool,
 }
 
-/// Whoever next moves this message must make it dead. A message never has the same name twice, so this then lapses.
+/// A notice that a running message is cancelled: the next client to move the message must make it dead. A message never
+/// has the same name twice, so the notice lapses once the message has moved.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct Cancel {
     #[prost(string, tag = "1")]
@@ -44,7 +49,7 @@ pub(crate) struct Cancel {
 }
 
 impl Cancel {
-    /// For the message whose node has that `name` in the bucket at `place`.
+    /// A notice for the message whose node is called `name`, in the bucket at `place`.
     pub(crate) fn new(place: Place, name: &str, reason: String) -> Self {
         Self { place_text: place.to_string(), name: name.to_owned(), reason }
     }
@@ -68,17 +73,19 @@ impl QueueControl {
         Ok(Self { settings, notices: codec::decode(&path, node)?, version: node.version, commit: node.commit })
     }
 
-    /// In Protocol Buffers, joining two messages merges their fields.
+    /// Encodes the settings and the notices as one record. In Protocol Buffers, joining two encoded messages merges their
+    /// fields.
     pub(crate) fn encode(&self) -> Bytes {
         [&codec::encode(&SettingsRecord::from(&self.settings))[..], &self.notices.encode_to_vec()].concat().into()
     }
 
-    /// Stores them, if nobody has since they were read.
+    /// The step that stores this control, on condition that the node has not changed since it was read.
     pub(crate) fn update(&self, queue: QueueId) -> Op {
         Op::Update { path: queue.settings(), data: self.encode(), version: Some(self.version) }
     }
 
-    /// Why the message whose node has this name was cancelled while it ran, if it was.
+    /// The reason for cancelling the running message whose node is called `name`. `None` if that message is not
+    /// cancelled.
     pub(crate) fn cancel_of(&self, name: &str) -> Option<&str> {
         self.notices.cancels.iter().find(|cancel| cancel.name == name).map(|cancel| cancel.reason.as_str())
     }

@@ -1,16 +1,17 @@
 //! Every path under the root.
 //!
 //! ```text
-//! queues/NAME                       the queue's generation
-//! q/GENERATION/
+//! queues/NAME                       the id of the queue with that name
+//! q/QUEUE_ID/
 //!     wake                          exists until the queue is destroyed; touched to rewind its consumers
-//!     settings                      the same; what `configure` sets, and the running messages that are cancelled
+//!     settings                      what `configure` sets, and which running messages are cancelled;
+//!                                   also exists until the queue is destroyed
 //!     totals                        the counts of lanes that are gone
 //!     totals/GROUP-TIME-RANDOM      tombstones: messages removed before they completed, or whose results are gone
 //!     totals/allowance              the queue's part of the root's budget
-//!     totals/seats/CLIENT_N_KINDS-… ephemeral: a subscription or worker, and the kinds that it takes
+//!     totals/seats/CLIENT_N_KINDS-… ephemeral: a consumer's registration, with the kinds that it takes
 //!     totals/horizon                up to which buckets the tombstones have been forgotten
-//!     totals/source-GENERATION      an export of that queue has been imported
+//!     totals/source-QUEUE_ID        an export of that queue has been imported
 //!     reaper                        where the last pass over the digests stopped
 //!     LOG                           rN (ready, priority N), scheduled, retrying, held, dead, completed or waiting;
 //!                                   holds the number of its open bucket
@@ -19,18 +20,18 @@
 //!     locks                         touched when a permit comes free, under `max_running`
 //!     locks/LOG-BUCKET/LABEL.N      the owner that has claimed that message
 //!     running                       the gate: changed by each claim under a limit, and holds the last start
-//!     running/DIGEST                the lock of the one among its equals that is running
+//!     running/DIGEST                a run lock, for a message that must not run beside its equals
 //!     bodies/SHARD/UID[-PART]       a payload too large to go in its message, a `result`, or a list of `parents`
 //!     moved/SHARD/UID               where a message is that has left the bucket that its id names
 //!     digests/SHARD/DIGEST          the id of a unique message
 //!     imports/SOURCE-RANDOM         the messages of one transaction of an import that is not finished
 //!     imports/run-FIRST-RANDOM      how far an unfinished import of lines with no ids has read and stored
-//!     ends                          guards the lines and the waiting messages
-//!     ends/TIME-RANDOM              the lines that one transaction has let move on
-//!     lines                         how far the waiting log has been put in lines
-//!     lines/SHARD/LINE[-PAGE]       the messages that wait for their turn on one key, or for one parent
-//!     pins/SHARD/LOG-BUCKET-UID     that message has parents from that bucket
-//!     pins/reserved-SINCE-UNTIL-…   results are kept for a child whose parents are still being published
+//!     ends                          guards the wait lists and the waiting messages
+//!     ends/TIME-RANDOM              the finished events of one transaction
+//!     lines                         how far the waiting log has been sorted into wait lists
+//!     lines/SHARD/LIST[-PAGE]       a wait list: the messages that wait for one key, or for one parent
+//!     pins/SHARD/LOG-BUCKET-UID     a result reference: that message has parents from that bucket
+//!     pins/reserved-SINCE-UNTIL-…   keeps results for a child whose parents are still being published
 //!     cron/NAME                     a schedule, and its last tick
 //! q/00000000/SHARD                  changed by each transaction that deletes a user's key of that shard
 //!     budget                        the most that the root may take, and the sum of the queues' allowances
@@ -39,7 +40,7 @@
 //!     open/OWNER-N                  that lane has counts which are not in the totals
 //!     lookouts/CLIENT-…             ephemeral: in a crowd, a consumer that looks for dead owners on behalf of all
 //! topics/NAME                       the queues that are bound to it
-//! trash/GENERATION                  a destroyed queue whose nodes are still being removed
+//! trash/QUEUE_ID                    a destroyed queue whose nodes are still being removed
 //! owners/OWNER                      who it is, its grace, and the queues that it claims from
 //!     stamp-REVISION                since when it has been seen without its ephemeral node
 //! alive/OWNER-REVISION              ephemeral
@@ -54,10 +55,11 @@ use super::name::{Name, Priority};
 use super::token::{Digest, OwnerId, QueueId, Uid};
 use crate::store::Path;
 
-/// Nodes that are looked up by name are spread over this many directories, made on first use. At the default limit
-/// on a queue, each is then about as large as a bucket.
+/// Nodes that are looked up by name are spread over this many directories, called shards, which are created on first use.
+/// At a queue's default limit on messages, a shard is about as large as a bucket.
 const SHARDS: u128 = 256;
-/// For those that one transaction writes many of at random, since etcd checks each directory.
+/// The number of shards for nodes that one transaction writes in many random shards, since etcd must check each
+/// directory.
 const FEW_SHARDS: u128 = 32;
 const SHARDED: [&str; 5] = ["bodies", "moved", "digests", "lines", "pins"];
 
@@ -87,7 +89,7 @@ pub(crate) fn queue(name: &Name) -> Path {
     queues().join(&name.escaped())
 }
 
-/// Made with the first binding.
+/// The directory of topics, which is created with the first binding.
 pub(crate) fn topics() -> Path {
     top("topics")
 }
@@ -100,8 +102,8 @@ pub(crate) fn queue_ids() -> Path {
     top("q")
 }
 
-/// What belongs to the whole root. It is named like a queue's directory, because the audits of earlier releases report
-/// any other new name as foreign.
+/// The directory for nodes that belong to the whole root. It is named like a queue's directory, because the audits of
+/// earlier releases report any other new name as foreign.
 pub(crate) fn common_dir() -> Path {
     QueueId(0).dir()
 }
@@ -118,7 +120,7 @@ pub(crate) fn open_lanes() -> Path {
     common_dir().join("open")
 }
 
-/// Where the lane of that path is listed while it has counts.
+/// The node that marks `lane` as open, which means that the lane has counts that are not in the totals.
 pub(crate) fn open_mark(lane: &Path) -> Path {
     open_lanes().join(lane.split().1)
 }
@@ -135,7 +137,7 @@ pub(crate) fn budget() -> Path {
     common_dir().join("budget")
 }
 
-/// The guard of a user's key.
+/// The guard of a user's key: the node that is changed by every transaction that deletes a key of the same shard.
 pub(crate) fn key_guard(key: &Path) -> Path {
     nth_key_guard(Digest::digest(key.outside_key().unwrap_or_default().as_bytes()).bits() % FEW_SHARDS)
 }
@@ -204,13 +206,13 @@ pub(crate) enum Log {
     Retrying,
     Held,
     Dead,
-    /// Those that are kept.
+    /// The completed messages that are kept.
     Completed,
-    /// For their turn on a key, or for their parents.
+    /// The messages that wait for their turn on a key, or for their parents.
     Waiting,
 }
 
-/// A bucket of a log.
+/// A log, and the number of one of its buckets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Place {
     pub log: Log,
@@ -218,14 +220,14 @@ pub(crate) struct Place {
 }
 
 impl Log {
-    /// Stands for all priorities, where they are counted or named together.
+    /// A ready log that stands for all priorities, where they are counted or named together.
     pub(crate) fn any_ready() -> Self {
         Self::Ready(Priority::default())
     }
 
     pub(crate) const NOT_READY: [Self; 6] =
         [Self::Scheduled, Self::Retrying, Self::Held, Self::Dead, Self::Completed, Self::Waiting];
-    /// Their messages become ready when they are due.
+    /// The logs whose messages become ready when they are due.
     pub(crate) const TIMED: [Self; 2] = [Self::Scheduled, Self::Retrying];
 
     pub(crate) fn parse(text: &str) -> Option<Self> {
@@ -280,13 +282,15 @@ impl fmt::Display for Place {
     }
 }
 
-/// Only the spelling that coordq writes, and only numbers that leave room for the next.
+/// Parses a bucket's number. Accepts only the spelling that coordq writes, and only numbers that can be incremented
+/// without overflow.
 pub(crate) fn parse_bucket(name: &str) -> Option<u64> {
     name.parse::<i64>().ok().filter(|bucket| bucket.to_string() == name)?.try_into().ok()
 }
 
 impl QueueId {
-    /// Reads a name in a queue's directory: a log's, or `Some(None)` for one of the other nodes.
+    /// Parses the name of a node in a queue's directory. Returns `Some(Some(log))` for a log, `Some(None)` for any other
+    /// node that coordq creates there, and `None` for a foreign name.
     pub(crate) fn parse_child(name: &str) -> Option<Option<Log>> {
         let others = [
             "wake", "settings", "totals", "reaper", "locks", "running", "bodies", "moved", "digests", "imports",
@@ -319,12 +323,14 @@ impl QueueId {
         self.dir().join("totals")
     }
 
-    /// Under a node that every queue has and no earlier release lists, so that none takes them for foreign.
+    /// The directory of tombstones. Every queue has the `totals` node and no earlier release lists it, so no release
+    /// reports the tombstones as foreign.
     pub(crate) fn tombstones(self) -> Path {
         self.totals()
     }
 
-    /// Says that the queue has imported an export of `source`, and so may have had ids with that queue's check.
+    /// The node which records that the queue has imported an export of `source`, and so may have had ids with the check
+    /// of `source`.
     pub(crate) fn import_source(self, source: QueueId) -> Path {
         self.totals().join(&format!("source-{source}"))
     }
@@ -345,24 +351,27 @@ impl QueueId {
         self.totals().join("seats")
     }
 
-    /// The directories that a queue is made with.
+    /// The directories that are created together with a queue.
     pub(crate) fn fixed_dirs(self) -> [Path; 6] {
         [self.locks(), self.run_locks(), self.digests(), self.bodies(), self.indexes(), self.registrations()]
     }
 
-    /// The directories whose children take room that is not in the queue's counts: the schedules first, and then shards.
+    /// The directories whose children use some of the budget but are not in the queue's counts. The directory of
+    /// schedules comes first, and the children of the others are shards.
     pub(crate) fn uncounted_dirs(self) -> Vec<Path> {
         std::iter::once(self.crons()).chain(SHARDED.map(|name| self.dir().join(name))).collect()
     }
 
-    /// Under etcd's alarm only deletions commit, so messages that are cleared then leave no counts and no tombstones.
-    /// Deleting this node says so, until a repair makes it again. It is one that every queue has, and that etcd can lack
-    /// without harm to what is under it.
+    /// The node whose absence shows that the queue's counts and tombstones are incomplete.
+    ///
+    /// Under etcd's alarm only deletions commit, so a `clear` can write neither counts nor tombstones. The `clear`
+    /// deletes this node instead, and a repair creates the node again. `digests` serves because every queue has it, and
+    /// on etcd it can be missing without harm to the nodes under it.
     pub(crate) fn seal(self) -> Path {
         self.digests()
     }
 
-    /// The directories that its waiting log is made with.
+    /// The directories that are created together with the queue's waiting log.
     pub(crate) fn waiting_dirs(self) -> [Path; 3] {
         [self.finished_events(), self.wait_lists(), self.result_refs()]
     }
@@ -375,7 +384,7 @@ impl QueueId {
         self.dir().join("lines")
     }
 
-    /// Page 0 is the line's own node. Its pages are in the same shard.
+    /// One page of a wait list. Page 0 is the wait list's own node, and all pages of a list are in the same shard.
     pub(crate) fn wait_list(self, wait_list: impl fmt::Display, page: u64) -> Path {
         let (wait_list, page) = (wait_list.to_string(), if page > 0 { format!("-{page}") } else { String::new() });
         top(&format!("q/{self}/lines/{}/{wait_list}{page}", one_of_few_shards(&wait_list)))
@@ -389,8 +398,8 @@ impl QueueId {
         self.result_refs().join(&one_of_few_shards(&place.to_string()))
     }
 
-    pub(crate) fn result_ref(self, place: Place, dependent: Uid) -> Path {
-        self.result_refs_of(place).join(&format!("{place}-{dependent}"))
+    pub(crate) fn result_ref(self, place: Place, child: Uid) -> Path {
+        self.result_refs_of(place).join(&format!("{place}-{child}"))
     }
 
     pub(crate) fn parents(self, uid: Uid) -> Path {
@@ -409,6 +418,7 @@ impl QueueId {
         self.run_locks()
     }
 
+    /// The node that is touched when a permit comes free under `max_running`.
     pub(crate) fn vacancy(self) -> Path {
         self.locks()
     }
@@ -482,7 +492,7 @@ fn one_of_few_shards(name: &str) -> String {
     format!("{sum:02x}")
 }
 
-/// The two directories of a bucket. A message and its lock have the same name, one in each.
+/// The two directories of a bucket: one for messages and one for their locks. A message and its lock have the same name.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Bucket {
     pub queue: QueueId,

@@ -1,4 +1,4 @@
-//! Users' names for things, and priorities.
+//! The names that users give to things, and message priorities.
 
 use std::fmt;
 use std::sync::Arc;
@@ -10,12 +10,12 @@ use crate::base::{Error, ErrorKind, Result};
 const MAX_BYTES: usize = 200;
 const ESCAPED: &AsciiSet = &NON_ALPHANUMERIC.remove(b'-').remove(b'_');
 
-/// A queue's name, a title or a kind: any text of 1 to 200 bytes.
+/// A name that a user has chosen, such as a queue's name, a title, a kind or a key: any text of 1 to 200 bytes.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Name(Arc<str>);
 
 impl Name {
-    /// `role` says what the name is for, in the error.
+    /// Checks the length of `text`. `role` says what the name is for, and appears in the error.
     pub(crate) fn new(role: &str, text: &str) -> Result<Self> {
         match text.len() {
             1..=MAX_BYTES => Ok(Self(text.into())),
@@ -30,7 +30,7 @@ impl Name {
         &self.0
     }
 
-    /// As one part of a path, in which neither store sees any meaning.
+    /// The name percent-encoded as one segment of a path, with no character that is special to either store.
     pub(crate) fn escaped(&self) -> String {
         utf8_percent_encode(&self.0, ESCAPED).to_string()
     }
@@ -40,14 +40,14 @@ impl Name {
     }
 }
 
-/// Quoted and escaped, so that it is safe in a log line.
+/// Quotes and escapes the name, so that it is safe in a log line.
 impl fmt::Debug for Name {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Debug::fmt(&self.0, f)
     }
 }
 
-/// From 0 to 9. Higher goes first.
+/// A message's priority, from 0 to 9. Messages with a higher priority go first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct Priority(u8);
 

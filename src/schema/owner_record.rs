@@ -1,4 +1,4 @@
-//! What an owner's node holds.
+//! The record in an owner's node, and reading the records of many owners.
 
 use std::time::Duration;
 
@@ -7,9 +7,10 @@ use super::token::OwnerId;
 use crate::base::Result;
 use crate::store::{Freshness, Path, Store};
 
+/// Who an owner is, and what another client needs in order to recover the owner's claims.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct OwnerRecord {
-    /// Rises with each write of this record, by anyone.
+    /// Rises with each write of this record, by any client.
     #[prost(uint64, tag = "1")]
     pub revision: u64,
     #[prost(string, tag = "2")]
@@ -22,12 +23,12 @@ pub(crate) struct OwnerRecord {
     pub grace_ms: u32,
     #[prost(uint32, tag = "6")]
     pub lane_count: u32,
-    /// The generations of the queues in which it may hold locks.
+    /// The ids of the queues in which the owner may hold locks.
     #[prost(fixed64, repeated, tag = "7")]
     pub queues: Vec<u64>,
     #[prost(message, repeated, tag = "8")]
     pub registrations: Vec<ConsumerRecord>,
-    /// Once set, the owner cannot return, and anyone may finish removing it.
+    /// Once this is set, the owner cannot return, and any client may finish removing the owner.
     #[prost(bool, tag = "9")]
     pub is_fenced: bool,
 }
@@ -37,19 +38,20 @@ pub(crate) struct OwnerRecord {
 pub(crate) struct ConsumerRecord {
     #[prost(fixed64, tag = "1")]
     pub queue: u64,
-    /// Tells it from the owner's other seats.
+    /// Distinguishes this registration from the owner's other registrations.
     #[prost(uint64, tag = "2")]
     pub number: u64,
-    /// The hashes of the kinds that it takes. Empty means all.
+    /// The hashes of the kinds that the consumer takes. Empty means all kinds.
     #[prost(uint32, repeated, tag = "3")]
     pub kinds: Vec<u32>,
 }
 
 impl OwnerRecord {
-    /// Keeps a damaged record from asking for a read without end.
+    /// Keeps a damaged `lane_count` from causing a huge read.
     const MAX_LANES: u32 = 16;
 
-    /// Whether all that was the owner's is gone, and this stays only for a foreign node under it.
+    /// Whether everything of the owner's has been removed, and the record remains only because a foreign node is under
+    /// it.
     pub(crate) fn is_husk(&self) -> bool {
         self.is_fenced && self.lane_count == 0
     }

@@ -6,18 +6,19 @@ use std::time::Duration;
 
 use crate::base::{Error, format_duration, parse_duration};
 
-/// So many messages in so much time, evenly spaced. As text it is `10/s`, `100/m` or `3/90s`, where the
-/// time is a unit or a [duration](parse_duration).
+/// A limit on how often messages start: `count` messages in each period of `per`, evenly spaced.
+///
+/// As text, a rate is written like `10/s`, `100/m` or `3/90s`, where the time is a unit or a [duration](parse_duration).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Rate {
-    /// More than 0.
+    /// How many messages may start in each period. It must be more than 0.
     pub count: u32,
-    /// From a millisecond to a year.
+    /// The length of the period, from a millisecond to a year.
     pub per: Duration,
 }
 
 impl Rate {
-    /// `count` each second.
+    /// A rate of `count` messages each second.
     pub const fn per_second(count: u32) -> Self {
         Self { count, per: Duration::from_secs(1) }
     }
@@ -53,7 +54,7 @@ impl FromStr for Rate {
         let is_unit_alone = !per.is_empty() && per.chars().all(char::is_alphabetic);
         let per = if is_unit_alone { parse_duration(&format!("1{per}")) } else { parse_duration(per) };
         let rate = Self { count, per: per.map_err(|cause| refuse(&cause))? };
-        // The time is stored in milliseconds, and rounding a short one would change the rate by much.
+        // The period is stored in milliseconds, and rounding a short period would change the rate greatly.
         if rate.is_valid() && rate.per.subsec_nanos().is_multiple_of(1_000_000) {
             Ok(rate)
         } else {

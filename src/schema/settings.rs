@@ -5,38 +5,43 @@ use std::time::Duration;
 use super::rate::Rate;
 use crate::base::{Error, Result};
 
-/// The settings of a queue, which are stored with it and hold for all its clients.
-/// Change them with [`Queue::configure`](crate::Queue::configure).
+/// The settings of a queue, which are stored with the queue and apply to all its clients. Change them with
+/// [`Queue::configure`](crate::Queue::configure).
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Settings {
-    /// Publishing is refused at this many messages, in all states together: 250,000.
+    /// Publishing is refused once the queue has this many messages, in all states together. The default is 250,000.
     pub max_messages: u64,
-    /// And at this many bytes of payloads, headers, errors, fields and results: 128 MiB.
+    /// Publishing is refused once the queue has this many bytes of payloads, headers, errors, fields and results. The
+    /// default is 128 MiB.
     pub max_bytes: u64,
-    /// How often a message may fail before it is dead, unless it has a number of its own: 25.
+    /// How many times a message may fail before it is dead, unless the message has its own limit. The default is 25.
     pub max_attempts: u32,
-    /// How many crashes a message may be running in before it is dead: 5. The last counts only if it was running alone.
+    /// How many times a consumer may crash while running a message before the message is dead. The last crash counts only
+    /// if the message was running alone. The default is 5.
     pub max_crashes: u32,
-    /// The wait after a first failure, which doubles with each further one: 1 s.
+    /// The wait after a message's first failure. The wait doubles with each further failure. The default is 1 s.
     pub min_backoff: Duration,
-    /// The longest wait after a failure, before jitter adds up to a tenth: 1 h.
+    /// The longest wait after a failure, before jitter adds up to a tenth. The default is 1 h.
     pub max_backoff: Duration,
-    /// Whether every completed message is kept. Otherwise only those with a result or merged fields are, and those
-    /// published with [`keep`](crate::Publish::keep).
+    /// Whether every completed message is kept. By default, a completed message is kept only if it has a result or merged
+    /// fields, or was published with [`keep`](crate::Publish::keep).
     pub keep_completed: bool,
-    /// The most completed messages to keep: 10,000. This and the next both apply; to go by one alone, use
+    /// The most completed messages to keep. The default is 10,000.
+    ///
+    /// This limit and [`max_completed_age`](Self::max_completed_age) both apply. To use only one of them, call
     /// [`keep_completed_for`](Self::keep_completed_for) or [`keep_last_completed`](Self::keep_last_completed).
     pub max_completed: u64,
-    /// How long to keep them: a day.
+    /// How long to keep completed messages. The default is a day.
     pub max_completed_age: Duration,
-    /// While it is set, nothing is claimed.
+    /// Whether the queue is paused. No message is claimed from a paused queue.
     pub paused: bool,
-    /// The most messages that may run at once, in all consumers together: no limit.
+    /// The most messages that may run at once, in all consumers together. By default there is no limit.
     pub max_running: Option<u32>,
-    /// How often a message may start, in all consumers together: no limit.
+    /// How often messages may start, in all consumers together. By default there is no limit.
     pub rate: Option<Rate>,
-    /// Whether a dead message keeps the later ones of its [key](crate::Publish::key) waiting: yes.
+    /// Whether a dead message blocks its [key](crate::Publish::key), so that later messages with that key wait. The
+    /// default is `true`.
     pub dead_blocks_key: bool,
 }
 
@@ -60,7 +65,7 @@ impl Default for Settings {
     }
 }
 
-/// As they are stored, and exported.
+/// [`Settings`] in the form in which they are stored and exported.
 #[derive(Clone, PartialEq, prost::Message, serde::Serialize, serde::Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct SettingsRecord {
@@ -152,13 +157,14 @@ impl Settings {
         (self.keep_completed, self.max_completed, self.max_completed_age) = (true, count, Self::FOR_EVER);
     }
 
-    /// The [`max_completed`](Self::max_completed) that sets no limit. It is the largest number that every reader of JSON keeps exact.
+    /// The [`max_completed`](Self::max_completed) that sets no limit. It is the largest integer that every JSON reader
+    /// keeps exact.
     pub const ANY_NUMBER: u64 = (1 << 53) - 1;
 
     /// The [`max_completed_age`](Self::max_completed_age) that sets no limit.
     pub const FOR_EVER: Duration = Duration::from_millis(Self::ANY_NUMBER);
 
-    /// Whether each claim must ask the queue's gate.
+    /// Whether each claim needs a permit from the queue's gate.
     pub(crate) fn is_limited(&self) -> bool {
         self.max_running.is_some() || self.rate.is_some()
     }
@@ -176,17 +182,17 @@ impl Settings {
         match zeroes.into_iter().find(|&(_, is_zero)| is_zero) {
             Some((name, _)) => Err(Error::invalid(format_args!("{name} must be more than 0"))),
             None if self.min_backoff > self.max_backoff => {
-                Err(Error::invalid("min_backoff must not be over max_backoff"))
+                Err(Error::invalid("min_backoff must not be longer than max_backoff"))
             }
             None if self.rate.is_some_and(|rate| !rate.is_valid()) => {
-                Err(Error::invalid("a rate must be more than 0, in a time from a millisecond to a year"))
+                Err(Error::invalid("a rate must have a count above 0, and a time from a millisecond to a year"))
             }
             None => Ok(()),
         }
     }
 
-    /// The wait after that many failures. Up to a tenth is added at random, so that messages which failed together
-    /// do not all come back together.
+    /// The wait after a message has failed `failures` times. Up to a tenth is added at random, so that messages which
+    /// failed together do not all come back together.
     pub(crate) fn backoff(&self, failures: u32, random: u64) -> Duration {
         let doubled = self.min_backoff.saturating_mul(2_u32.saturating_pow(failures.saturating_sub(1)));
         let wait = doubled.min(self.max_backoff);

@@ -1,10 +1,10 @@
-//! Random identifiers, and the base 32 in which paths hold them.
+//! The identifiers of queues, owners, messages and digests, and the base 32 in which they are written in paths.
 
 use std::fmt;
 
 use crate::base::env::Env;
 
-/// In ASCII order, so that names sort as their numbers do; without the letters that people misread.
+/// The digits are in ASCII order, so that names sort as their numbers do. Letters that people misread are left out.
 const DIGITS: &[u8; 32] = b"0123456789abcdefghjkmnpqrstvwxyz";
 
 const VALUES: [u8; 256] = {
@@ -22,7 +22,7 @@ const VALUES: [u8; 256] = {
 pub(crate) struct Token<const N: usize>(u128);
 
 impl<const N: usize> Token<N> {
-    /// Keeps as many of the low bits as fit.
+    /// Keeps as many of the low bits as fit in `N` digits.
     pub(crate) fn new(bits: impl Into<u128>) -> Self {
         Self(bits.into() & ((1 << (5 * N)) - 1))
     }
@@ -31,7 +31,7 @@ impl<const N: usize> Token<N> {
         Self::new(u128::from(env.random()) << 64 | u128::from(env.random()))
     }
 
-    /// The start of the SHA-256 of `data`.
+    /// A token taken from the first 16 bytes of the SHA-256 hash of `data`.
     pub(crate) fn digest(data: &[u8]) -> Self {
         let hash = <sha2::Sha256 as sha2::Digest>::digest(data);
         Self::new(hash[..16].iter().fold(0_u128, |bits, &byte| bits << 8 | u128::from(byte)))
@@ -87,46 +87,49 @@ macro_rules! random_id {
 }
 
 random_id! {
-    /// One life of a queue, from its creation to `destroy`. A queue made again under the same name gets another.
+    /// The id of a queue, from its creation until `destroy`. A queue that is made again under the same name gets a new
+    /// id.
     QueueId, 8
 }
 
 random_id! {
-    /// One life of a client as a writer, from registering until it closes or is fenced.
+    /// The id of an owner: a client that writes, from when it registers until it closes or is fenced.
     OwnerId, 12
 }
 
 impl QueueId {
-    /// The source of an import whose lines have no header.
+    /// A made-up id to stand as the source of an import whose lines have no header.
     pub(crate) fn of(fingerprint: Uid) -> Self {
         Self(Token::<8>::new(fingerprint.bits()).bits() as u64)
     }
 }
 
-/// What equal messages have in common: the start of a hash of their title, or of their kind, payload, key and parents.
+/// A hash that equal messages share: of their title or, if they have none, of their kind, payload, key and parents.
 pub(crate) type Digest = Token<25>;
 
-/// What tells a message from every other. It is a [`Serial`] times a prime, plus a *check*: a remainder that depends on the
-/// queue and the log. So a queue can tell its own ids from mistyped and foreign ones, long after their messages have gone.
+/// The unique part of a message's id. A UID is a [`Serial`] times a prime, plus a *check*: a remainder that depends on
+/// the queue and the log. With the check, a queue can tell its own ids from mistyped and foreign ids, long after their
+/// messages have gone.
 ///
-/// Stored uids may also be *unchecked*: 60 random bits that a run of messages shares, then a count of 20 bits.
+/// A stored UID may also be *unchecked*: 60 random bits that a run of messages shares, then a 20-bit count.
 pub(crate) type Uid = Token<16>;
 
 impl Uid {
     pub(crate) const BYTES: usize = 10;
-    /// A prime, so that consumers deal out a run evenly however many they are. It is 18 × (2^20 − 2^8) + 1, which keeps
-    /// neighbours in one shard, and is over 2^20, so that no two uids of an unchecked run are this far apart.
+    /// The distance between consecutive UIDs. It is a prime, so that a run of UIDs is shared evenly among any number of
+    /// consumers. It equals 18 × (2^20 − 2^8) + 1, which keeps neighbouring UIDs in one shard. It is over 2^20, so no two
+    /// UIDs of an unchecked run are this far apart.
     const STEP: u128 = 18_869_761;
-    /// How many checks each queue has, for its logs.
+    /// How many checks each queue has: one for each of its logs.
     const CHECKS: u128 = 16;
     const DIGITS: usize = 16;
 
-    /// `log` is under 16.
+    /// Makes the UID with this serial number. `log` is the log's number, which is under 16.
     pub(crate) fn issue(Serial(serial): Serial, queue: QueueId, log: u8) -> Self {
         Self::new(serial * Self::STEP + (u128::from(queue.0) + u128::from(log)) % Self::STEP)
     }
 
-    /// The log that it was issued for, if its check is one of the queue's.
+    /// The number of the log that the UID was issued for. `None` if the UID's check is not one of the queue's checks.
     pub(crate) fn log_in(self, queue: QueueId) -> Option<u8> {
         let log = (self.0 + Self::STEP - u128::from(queue.0) % Self::STEP) % Self::STEP;
         (log < Self::CHECKS).then_some(log as u8)
@@ -136,17 +139,17 @@ impl Uid {
         self.log_in(queue).is_some()
     }
 
-    /// Whether no other uid of the same log can lie between `previous` and this.
+    /// Whether this UID directly follows `previous`, so that no other UID of the same log can lie between the two.
     pub(crate) fn follows(self, previous: Self) -> bool {
         [1, Self::STEP].contains(&self.0.wrapping_sub(previous.0))
     }
 
-    /// What the uids of an unchecked run have in common.
+    /// The random bits that all UIDs of an unchecked run share.
     pub(crate) fn unchecked_run(self) -> u128 {
         self.0 >> 20
     }
 
-    /// All that differ from it in one digit.
+    /// All UIDs that differ from this UID in exactly one digit.
     pub(crate) fn near_misses(self) -> impl Iterator<Item = Self> {
         (0..Self::DIGITS).flat_map(move |place| (1..32_u128).map(move |change| Self(self.0 ^ change << (5 * place))))
     }
@@ -164,7 +167,8 @@ impl Uid {
 #[derive(Clone, Copy)]
 pub(crate) struct Serial(u128);
 
-/// Counts up from a random start. Neighbours in time are neighbours in the store's index, and few random numbers are needed.
+/// A source of serial numbers, which counts up from a random start. Messages that are published together are then
+/// neighbours in the store's index, and few random numbers are needed.
 #[derive(Default)]
 pub(crate) struct Serials {
     last: Option<u128>,

@@ -1,4 +1,4 @@
-//! Making a root ready for use.
+//! Creating a root and its top-level directories.
 
 use super::layout;
 use crate::base::Result;
@@ -12,7 +12,7 @@ pub(crate) async fn create_top_dirs(store: &(dyn Store + 'static)) -> Result<()>
     let creates: Vec<Op> =
         dirs.into_iter().zip(nodes).filter(|(_, node)| node.is_none()).map(|(dir, _)| Op::create_dir(dir)).collect();
     if !creates.is_empty() {
-        // A conflict means that someone else got there first.
+        // A conflict means that another client created the directories first.
         store.try_commit(&creates).await?;
     }
     Ok(())

@@ -21,25 +21,28 @@ use crate::schema::layout::shards;
 use crate::schema::{Name, QueueControl, QueueId, Uid};
 use crate::store::{Freshness, Path};
 
+/// The state of an export while it reads the queue's messages.
 struct Export {
     walk: Walk,
-    /// The walk to go on with, after one over the completed messages alone.
-    then: Option<Walk>,
+    /// The walk over the other states, if the first walk covers only the completed messages.
+    next_walk: Option<Walk>,
     queue: QueueId,
-    before: Tally,
+    /// The queue's counts when the export began. If the counts are still the same, no message has moved.
+    tally_at_start: Tally,
     control: QueueControl,
     seen: BTreeSet<Uid>,
-    /// Once the walk is over, the shards of index nodes still to be looked through.
-    unswept: Option<Vec<Path>>,
+    /// The shards of index nodes that are still to be searched for moved messages. `None` until the walks are over.
+    shards_left: Option<Vec<Path>>,
     unreadable: usize,
 }
 
 impl<T> Queue<T> {
-    /// The queue's settings, schedules and all its messages, of every kind, as lines of JSON for [`import`](Self::import). They are
-    /// read as they are needed, and dropping the stream has no effect. A queue that does not exist gives no lines.
+    /// Exports the queue's settings, its schedules and all its messages, of every kind, as lines of JSON for
+    /// [`import`](Self::import). Messages are read as the stream is polled, and dropping the stream has no effect on the
+    /// queue. A queue that does not exist gives no lines.
     ///
-    /// It is not a snapshot, but has once each message that is in the queue throughout, however that moves meanwhile. For
-    /// that it holds about 30 bytes for each.
+    /// An export is not a snapshot. But a message that is in the queue throughout the export appears exactly once, even
+    /// if its state changes meanwhile. To ensure this, the export holds about 30 bytes of memory for each message.
     ///
     /// # Errors
     /// `Unreadable`, in place of the last line, if some messages could not be read.
@@ -47,7 +50,7 @@ impl<T> Queue<T> {
         let handle: Queue<()> = Queue::new(self.client.clone(), self.name.clone());
         let lines = async move {
             let Some(queue) = handle.find().await? else { return Ok(stream::empty().boxed()) };
-            let QueueCounts { tally: before, control, .. } = handle.queue_counts(queue).await?;
+            let QueueCounts { tally: tally_at_start, control, .. } = handle.queue_counts(queue).await?;
             let header = portable::header(&handle.name, queue, &control.settings);
             let ctx = handle.client.context()?;
             let crons = ctx.retry_transient(|| schedules(&*ctx.store, queue)).await?;
@@ -56,9 +59,10 @@ impl<T> Queue<T> {
                 handle.digests().try_filter_map(async |DigestInfo { digest, id, made_at, expires_at, is_scoped }| {
                     Ok(expires_at.map(|expires_at| portable::digest(digest, id, made_at, expires_at, is_scoped)))
                 });
-            // A child's results must be imported before it can run.
+            // If the queue has children, completed messages go first: parents' results must be imported before their
+            // child can run.
             let result_refs = queue.result_refs();
-            let (walk, then) =
+            let (walk, next_walk) =
                 match ctx.retry_transient(|| ctx.store.list(&result_refs, Freshness::Monotonic)).await?.is_empty() {
                     true => (Walk::new(handle, Vec::new()), None),
                     false => {
@@ -66,8 +70,16 @@ impl<T> Queue<T> {
                         (Walk::new(handle.clone(), vec![State::Completed]), Some(Walk::new(handle, others)))
                     }
                 };
-            let export =
-                Export { walk, then, queue, before, control, seen: BTreeSet::new(), unswept: None, unreadable: 0 };
+            let export = Export {
+                walk,
+                next_walk,
+                queue,
+                tally_at_start,
+                control,
+                seen: BTreeSet::new(),
+                shards_left: None,
+                unreadable: 0,
+            };
             let step = async |export: Option<Export>| OptionFuture::from(export.map(Export::step)).await.transpose();
             let messages =
                 stream::try_unfold(Some(export), step).map_ok(|lines| stream::iter(lines).map(Ok)).try_flatten();
@@ -85,8 +97,8 @@ impl<T> Queue<T> {
     }
 }
 
-/// A message that was cancelled as it ran is dead once its consumer lets go. The notice of that is not exported, so it is
-/// exported as dead, or it would run again where it is imported.
+/// Marks a message as dead if it was cancelled while running, as it will be once its consumer settles it. The cancel
+/// notice is not exported, so the message would otherwise run again in the queue that imports it.
 fn apply_cancel(ctx: &Context, control: &QueueControl, whole: &mut Whole) {
     let Some(reason) = control.cancel_of(whole.message.address.name()) else { return };
     let (record, now_ms) = (&mut whole.message.record, ctx.env.now_ms());
@@ -95,7 +107,8 @@ fn apply_cancel(ctx: &Context, control: &QueueControl, whole: &mut Whole) {
     (record.is_cancelled, record.ended_at_ms, whole.state) = (true, Some(now_ms), State::Dead);
 }
 
-/// What a listing shows of the message, without what an import would ignore, and with what an import also needs.
+/// The export's line for a message: what a listing shows, less the fields that an import ignores, plus the extra fields
+/// that an import needs.
 fn message_line(queue: &Name, mut whole: Whole, lineage: Lineage) -> String {
     let Stored { record, address, .. } = &mut whole.message;
     let unique = match &record.unique {
@@ -124,25 +137,27 @@ fn message_line(queue: &Name, mut whole: Whole, lineage: Lineage) -> String {
 }
 
 impl Export {
-    /// The next lines, and itself unless those are the last.
+    /// Returns the next lines, and the export to continue with. The export is `None` after the last line.
     async fn step(mut self) -> Result<(Vec<String>, Option<Self>)> {
         if let Some(addresses) = self.walk.next_piece().await? {
             let lines = self.read(&addresses).await?;
-            return Ok(([self.catch_holders(&addresses).await?, lines].concat(), Some(self)));
+            return Ok(([self.read_turn_holders(&addresses).await?, lines].concat(), Some(self)));
         }
-        if let Some(walk) = self.then.take() {
+        if let Some(walk) = self.next_walk.take() {
             return Ok((Vec::new(), Some(Self { walk, ..self })));
         }
         let handle = self.walk.queue.clone();
         let ctx = handle.client.context()?;
-        let shards = match &mut self.unswept {
+        let shards = match &mut self.shards_left {
             Some(shards) => shards,
-            unswept if handle.queue_counts(self.queue).await?.tally == self.before => unswept.insert(Vec::new()),
-            unswept => {
+            shards_left if handle.queue_counts(self.queue).await?.tally == self.tally_at_start => {
+                shards_left.insert(Vec::new())
+            }
+            shards_left => {
                 tracing::warn!(
                     "the queue is changing; messages that come or go during the export may or may not be in it"
                 );
-                unswept.insert(shards(&self.queue.indexes()).collect())
+                shards_left.insert(shards(&self.queue.indexes()).collect())
             }
         };
         if let Some(shard) = shards.pop() {
@@ -150,7 +165,7 @@ impl Export {
             for uid in
                 ctx.retry_transient(|| sorted_names(ctx, &shard)).await?.iter().filter_map(|name| Uid::parse(name))
             {
-                lines.extend(self.catch(ctx, uid).await?);
+                lines.extend(self.read_moved(ctx, uid).await?);
             }
             return Ok((lines, Some(self)));
         }
@@ -163,14 +178,15 @@ impl Export {
         }
     }
 
-    /// A message whose turn has come since the walk began must still be written before those that wait behind it.
-    async fn catch_holders(&mut self, addresses: &[(Address, State)]) -> Result<Vec<String>> {
+    /// Returns the lines of any unexported messages that have the turn on the keys in `addresses`. A message whose turn
+    /// has come since the walk began must still be written before the messages that wait behind it.
+    async fn read_turn_holders(&mut self, addresses: &[(Address, State)]) -> Result<Vec<String>> {
         let (handle, keys) = (
             self.walk.queue.clone(),
             BTreeSet::from_iter(addresses.iter().filter_map(|(address, _)| address.label.key)),
         );
         let (ctx, queue, mut lines) = (handle.client.context()?, self.queue, Vec::new());
-        if keys.is_empty() || handle.queue_counts(queue).await?.tally == self.before {
+        if keys.is_empty() || handle.queue_counts(queue).await?.tally == self.tally_at_start {
             return Ok(lines);
         }
         let holder = |key| async move {
@@ -178,13 +194,14 @@ impl Export {
         };
         for found in futures::future::try_join_all(keys.into_iter().map(holder)).await?.into_iter().flatten().flatten()
         {
-            lines.extend(self.catch(ctx, found.message.address.label.uid).await?);
+            lines.extend(self.read_moved(ctx, found.message.address.label.uid).await?);
         }
         Ok(lines)
     }
 
-    /// A message can move from a log that is still to be read to one that has been. It then has an index node.
-    async fn catch(&mut self, ctx: &Context, uid: Uid) -> Result<Vec<String>> {
+    /// Finds the message `uid` through its index node and returns its lines, unless it is exported already. The walk
+    /// misses a message that moves from an unread log to a log that has been read, but such a message has an index node.
+    async fn read_moved(&mut self, ctx: &Context, uid: Uid) -> Result<Vec<String>> {
         while !self.seen.contains(&uid) {
             let found = unless_unreadable(ctx.retry_transient(|| locate_moved(&*ctx.store, self.queue, uid)).await)?;
             let Some(Located { message, is_locked }) = found.flatten() else { break };
@@ -213,7 +230,7 @@ impl Export {
         let awaited = needed.map(|(id, _)| id.uid);
         let missed: BTreeSet<Uid> = awaited.filter(|uid| !self.seen.contains(uid)).collect();
         for &uid in &missed {
-            lines.extend(Box::pin(self.catch(ctx, uid)).await?);
+            lines.extend(Box::pin(self.read_moved(ctx, uid)).await?);
         }
         if !missed.is_empty() {
             found = lineages(ctx, self.queue, &messages).await?;

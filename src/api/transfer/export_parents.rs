@@ -1,4 +1,4 @@
-//! What an export must say of a child's parents, since the queue that it is imported to has no other way to know.
+//! What an export says about a child's parents, which the importing queue has no other way to learn.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::message::{MessageId, ParentJson, State};
 use crate::schema::QueueId;
 use crate::store::Freshness;
 
-/// A message's parents, and what has become of them. Any that is neither present nor lost has completed with no result.
+/// The states of a message's parents. A parent that is neither present nor lost has completed with no result.
 #[derive(Clone, Default)]
 pub(super) struct Lineage {
     pub present: Vec<(MessageId, State)>,
@@ -27,7 +27,7 @@ impl Lineage {
     }
 }
 
-/// One for each of `messages`.
+/// Reads the lineage of each of `messages`, in the same order.
 pub(super) async fn lineages(ctx: &Context, queue: QueueId, messages: &[Whole]) -> Result<Vec<Lineage>> {
     let parents_of = |whole: &Whole| whole.parents.ids.clone();
     let all = Vec::from_iter(messages.iter().flat_map(parents_of));
@@ -36,13 +36,13 @@ pub(super) async fn lineages(ctx: &Context, queue: QueueId, messages: &[Whole]) 
     }
     let states =
         BTreeMap::from_iter(present_among(ctx, queue, &all).await?.into_iter().map(|(id, state)| (id.uid, state)));
-    // After the parents, so that one which is removed meanwhile does not pass for completed.
+    // The tombstones are read after the parents, so that a parent which is removed meanwhile does not pass for completed.
     let tombstones = ctx.retry_transient(|| Tombstones::read(&*ctx.store, queue, &all, Freshness::Monotonic)).await?;
     let lineage = |whole: &Whole| {
         let (parents, waits) = (parents_of(whole), whole.message.waits_for_parents());
         let mut losses = tombstones.add_to(whole.parents.losses, &parents);
         if !waits {
-            // A parent that was removed has made it dead once, and must not do so again.
+            // The child's wait is over. A removed parent has made the child dead once already, and must not do so again.
             losses = Losses { removed: None, without_result: losses.removed.or(losses.without_result) };
         }
         let present = parents.iter().filter_map(|&id| Some((id, *states.get(&id.uid)?)));

@@ -1,4 +1,4 @@
-//! Moving whole queues: exports, imports, and moving in from the old recipes.
+//! Moving whole queues: exports, imports, and moving in from the queue recipes of other libraries.
 
 mod adopt;
 mod export;

@@ -1,6 +1,6 @@
 //! Changes to messages that nobody is running.
 
-use super::parts::{Grip, discard, guard, log_by_time, pass_turn, put, remove, take};
+use super::parts::{Grip, discard, log_by_time, pass_turn, put, remove, start_unlocked_change, take};
 use crate::message::change::Change;
 use crate::message::record::{MessageRecord, Pointer};
 use crate::message::stored::Stored;
@@ -25,14 +25,15 @@ fn relocate(message: &Stored, log: Log, record: MessageRecord, now_ms: u64) -> C
 }
 
 fn rewrite(message: &Stored, record: &MessageRecord) -> Change {
-    let (mut change, path) = (guard(message), message.address.path.clone());
+    let (mut change, path) = (start_unlocked_change(message), message.address.path.clone());
     change.ops.push(Op::Update { path, data: codec::encode(record), version: Some(message.version) });
     change.tally.note(message.log(), -1, &message.record);
     change.tally.note(message.log(), 1, record);
     change
 }
 
-/// It keeps its due time, which applies again when it is let go. One that is waiting keeps its place until its turn.
+/// Holds a message. The message keeps its due time, which applies again when the hold ends. A waiting message keeps its
+/// place, and moves to the held log when its wait is over.
 pub(crate) fn hold(message: &Stored, now_ms: u64) -> Option<Change> {
     let (record, is_held) = (message.record.clone(), message.record.next_log().unwrap_or(message.log()) == Log::Held);
     (!is_held && !message.has_ended()).then(|| match message.log() {
@@ -49,7 +50,8 @@ pub(crate) fn unhold(message: &Stored, now_ms: u64) -> Option<Change> {
     (message.log() == Log::Held).then(|| relocate(message, log_by_time(&mut record, now_ms), record, now_ms))
 }
 
-/// Makes it ready now. A dead one starts afresh, and conflicts on its digest if an equal has taken that since.
+/// Makes a scheduled, retrying or dead message ready at once. A dead message starts afresh, and the change conflicts if
+/// an equal message has since taken its digest.
 pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
     let (ready, mut record) = (
         Log::Ready(message.record.priority()),
@@ -67,12 +69,12 @@ pub(crate) fn retry(message: &Stored, now_ms: u64) -> Option<Change> {
     Some(change)
 }
 
-/// Sets its fields, where it is.
+/// Replaces the message's fields, without moving the message.
 pub(crate) fn merge(message: &Stored, fields: String) -> Change {
     rewrite(message, &MessageRecord { fields, ..message.record.clone() })
 }
 
-/// Lets the key of a dead message move on without it.
+/// Takes the turn from a dead message, so that the later messages with its key can run.
 pub(crate) fn free_key(message: &Stored) -> Option<Change> {
     message.record.turn.map(|_| {
         let mut change = rewrite(message, &MessageRecord { turn: None, ..message.record.clone() });
@@ -81,21 +83,24 @@ pub(crate) fn free_key(message: &Stored) -> Option<Change> {
     })
 }
 
-/// The same for a dead message that has since expired. It is appended again, so that its name no longer calls for this.
+/// Like [`free_key`], for a dead message that has since expired. The message is appended again to drop the expiry from
+/// its label, which would otherwise keep asking for this change.
 pub(crate) fn unblock_expired(message: &Stored, now_ms: u64) -> Change {
     let mut change = relocate(message, Log::Dead, MessageRecord { turn: None, ..message.record.clone() }, now_ms);
     pass_turn(&mut change, message);
     change
 }
 
-/// Ends a message's wait: it has `turn` on its key, or else its parents have ended. The caller guards the waiting log.
+/// Ends a message's wait, because the message gets `turn` on its key or because its parents have ended. The caller adds
+/// the condition that protects the waiting log.
 pub(crate) fn admit(message: &Stored, turn: Option<u64>, now_ms: u64) -> Change {
     let mut record = MessageRecord { turn, ..message.record.clone() };
     let log = record.next_log().unwrap_or_else(|| log_by_time(&mut record, now_ms));
     end_wait(message, log, record, now_ms)
 }
 
-/// Like [`admit`], for a message that must not run. It gets no turn, and once retried it waits for no parent.
+/// Like [`admit`], but makes the message dead because it must not run. The message gets no turn, and waits for no parent
+/// if it is retried.
 pub(crate) fn bury_waiting(message: &Stored, reason: &str, host: &str, now_ms: u64) -> Change {
     let mut record = MessageRecord { due_at_ms: None, ended_at_ms: Some(now_ms), ..message.record.clone() };
     record.add_error(now_ms, host, reason);
@@ -110,8 +115,10 @@ fn end_wait(message: &Stored, log: Log, mut record: MessageRecord, now_ms: u64) 
     change
 }
 
-/// Makes ready some due messages of one bucket and one priority. `bucket` is the directory's own node, as read with
-/// them. Every other change to a message there touches it, so this one condition stands for one on each.
+/// Makes due messages ready. The messages must share one bucket and one priority.
+///
+/// `bucket` is the bucket's own node, as it was read with the messages. Every other change to a message in the bucket
+/// touches that node, so one condition on the node replaces a condition on each message.
 pub(crate) fn promote(first: &Stored, more: &[Stored], bucket: &Node, now_ms: u64) -> Change {
     let mut change = Change::new(first.queue());
     let path = first.address.bucket.messages.clone();

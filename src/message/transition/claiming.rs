@@ -8,11 +8,13 @@ use crate::message::tally::Row;
 use crate::schema::{QueueId, codec};
 use crate::store::Op;
 
-/// From this many crashes on, every release says in the lock when the message starts.
-const CRASHES_TO_NOTE_START: u32 = 2;
+/// Once a message has been through this many crashes, every version of coordq records the message's start in its lock.
+const CRASHES_TO_RECORD_START: u32 = 2;
 
-/// Locks all of `slots` or none. The listing may be stale, and etcd takes few conditions at once.
-/// So this checks the first, the likeliest to be gone, and the caller proves the rest by reading them after.
+/// Locks all of the messages at `addresses`, or none of them.
+///
+/// The listing may be stale, but etcd allows few conditions in one transaction. So the change checks only the first
+/// message, which is the likeliest to be gone. The caller proves that the others exist by reading them afterwards.
 pub(crate) fn claim(queue: QueueId, addresses: &[Address], lock: &LockRecord) -> Change {
     let (mut change, lock) = (Change::new(queue), codec::encode(lock));
     change.ops.extend(addresses.first().map(|first| Op::exists(first.path.clone())));
@@ -36,10 +38,11 @@ pub(crate) fn release(address: &Address) -> Change {
     change
 }
 
-/// Releases a message whose owner died. It keeps its place.
+/// Releases a message whose owner died, and counts the crash unless the lock shows that the message had not started. The
+/// message keeps its place.
 pub(crate) fn crash(message: &Stored, lock: &LockRecord) -> Change {
     let mut change = release(&message.address);
-    if !(message.record.crashes >= CRASHES_TO_NOTE_START && lock.is_waiting_if_suspect) {
+    if !(message.record.crashes >= CRASHES_TO_RECORD_START && lock.is_waiting_if_suspect) {
         let mut record = MessageRecord { crashes: message.record.crashes.saturating_add(1), ..message.record.clone() };
         if lock.shows_start_of(&message.record) {
             (record.crashes_running, record.has_crashed_alone) =
@@ -51,14 +54,15 @@ pub(crate) fn crash(message: &Stored, lock: &LockRecord) -> Change {
     change
 }
 
-/// For the lock's owner, to say that the message has started and how far it has come.
+/// Rewrites a lock, so that its owner can record that the message has started, or the handler's progress.
 pub(crate) fn rewrite_lock(message: &Stored, lock: &LockRecord) -> Change {
     let mut change = Change::new(message.queue());
     change.ops.push(Op::WriteOwned { path: message.address.lock(), data: codec::encode(lock), is_new: false });
     change
 }
 
-/// For a claimed message that is unique only until it starts. Also makes `message` as it will then be.
+/// Frees the digest of a claimed message that is unique only until it starts. Also updates `message` to match what the
+/// change will store.
 pub(crate) fn free_digest(message: &mut Stored) -> Option<Change> {
     let digest =
         message.digest().filter(|_| message.record.unique.as_ref().is_some_and(|unique| unique.ends_at_start))?;

@@ -1,4 +1,5 @@
-//! Every change of a message's state, each as a plain function that gives a [`Change`](super::change::Change).
+//! Transitions: every change of a message's state, each as a pure function that returns a
+//! [`Change`](super::change::Change).
 
 mod amending;
 mod claiming;

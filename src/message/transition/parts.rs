@@ -1,4 +1,4 @@
-//! Every change of a message's state, each as one [`Change`].
+//! The steps that transitions share: taking a message out of a log, putting it in a log, and removing its other nodes.
 
 use bytes::Bytes;
 
@@ -13,12 +13,12 @@ use crate::schema::codec;
 use crate::schema::layout::{Log, Place};
 use crate::store::Op;
 
-/// What entitles a change to take a message from its place.
+/// How a change is protected from other clients when it takes a message out of its log.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Grip {
-    /// The sender holds its lock, which goes too. Such a change cannot conflict.
+    /// The sender holds the message's lock, which the change also deletes. Such a change cannot conflict.
     Lock,
-    /// Nothing, so it conflicts if the message is locked or no longer as it was read.
+    /// The sender holds no lock, so the change conflicts if the message is locked, or has changed since it was read.
     None,
 }
 
@@ -27,13 +27,13 @@ pub(super) fn take(message: &Stored, grip: Grip) -> Change {
     let path = message.address.path.clone();
     let (mut change, delete) = match grip {
         Grip::Lock => (unlock(&message.address), Op::DeleteOwned { path }),
-        Grip::None => (guard(message), Op::Delete { path, version: Some(message.version) }),
+        Grip::None => (start_unlocked_change(message), Op::Delete { path, version: Some(message.version) }),
     };
     remove(&mut change, message, delete);
     change
 }
 
-/// `delete` is the step that deletes the message's own node.
+/// Adds the removal of a message from its log to `change`. `delete` is the step that deletes the message's own node.
 pub(super) fn remove(change: &mut Change, message: &Stored, delete: Op) {
     change.ops.push(delete);
     change.tally.note(message.log(), -1, &message.record);
@@ -42,7 +42,8 @@ pub(super) fn remove(change: &mut Change, message: &Stored, delete: Op) {
     }
 }
 
-/// Gives up the lock of a message that is leaving, or turned out to be gone. Its equals may then run.
+/// Gives up the lock of a message that is leaving its log, or that turned out to be gone. Any run lock goes too, so that
+/// equal messages may run.
 pub(crate) fn unlock(address: &Address) -> Change {
     let mut change = Change::new(address.bucket.queue);
     change.ops.reserve_exact(2);
@@ -55,9 +56,12 @@ pub(crate) fn unlock(address: &Address) -> Change {
     change
 }
 
-/// Starts a change to a message that the sender does not hold, and keeps it from those who need not check the message
-/// itself: its claimant, or whoever promotes its bucket or ushers the waiting.
-pub(super) fn guard(message: &Stored) -> Change {
+/// Starts a change to a message whose lock the sender does not hold.
+///
+/// Three writers move a message without checking its version: its claimant, the due scheduler and the wait scheduler. The
+/// change therefore requires the lock to be absent, or touches the node that the scheduler's transaction is conditional
+/// on.
+pub(super) fn start_unlocked_change(message: &Stored) -> Change {
     let mut change = Change::new(message.queue());
     match message.log() {
         Log::Ready(_) => change.ops.push(Op::Absent { path: message.address.lock() }),
@@ -68,7 +72,8 @@ pub(super) fn guard(message: &Stored) -> Change {
     change
 }
 
-/// Puts a message that was taken at the end of `log`, as `record`.
+/// Appends a message that was taken out of its log to `log`, with `record` as its new record, and writes its index node.
+/// A message that must first wait for its turn or its parents goes to the waiting log instead.
 pub(super) fn put(change: &mut Change, message: &Stored, log: Log, mut record: MessageRecord, now_ms: u64) {
     record.moved_at_ms = Some(now_ms);
     let (Label { uid, moves, .. }, log) = (message.address.label, record.route(log));
@@ -82,6 +87,8 @@ pub(super) fn put(change: &mut Change, message: &Stored, log: Log, mut record: M
     enter(change, log, Label { moves: moves.wrapping_add(1), ..message.address.label }, &record, Some(index));
 }
 
+/// Appends `record` to `log` and counts it. The parts of the label that depend on the record or the log are filled in
+/// here.
 pub(super) fn enter(change: &mut Change, log: Log, label: Label, record: &MessageRecord, pointer: Option<Op>) {
     let data: Bytes = codec::encode(record);
     let bytes = data.len() + record.body_bytes as usize + record.side_bytes();
@@ -93,7 +100,8 @@ pub(super) fn enter(change: &mut Change, log: Log, label: Label, record: &Messag
     change.tally.note(log, 1, record);
 }
 
-/// Removes what else belongs to a message that was taken. These come and go with it, so whatever guards it guards them.
+/// Deletes the other nodes of a message that was taken out of its log. Those nodes are created and deleted with the
+/// message, so the message's conditions protect them too.
 pub(super) fn discard(change: &mut Change, message: &Stored) {
     let index = message.record.has_moved().then(|| change.queue.index(message.address.label.uid));
     let parts = [message.address.body(), message.result(), index];
@@ -102,7 +110,8 @@ pub(super) fn discard(change: &mut Change, message: &Stored) {
     finish(change, message);
 }
 
-/// A message is completed or deleted, so whatever waits for it need wait no longer, and it needs its parents no more.
+/// For a message that is completed or deleted: frees the messages that wait for it, and deletes its list of parents and
+/// its result references.
 pub(super) fn finish(change: &mut Change, message: &Stored) {
     let uid = message.address.label.uid;
     change.finished.extend((message.log() != Log::Completed).then_some(uid));
@@ -113,6 +122,7 @@ pub(super) fn finish(change: &mut Change, message: &Stored) {
     }
 }
 
+/// If the message has the turn on its key, adds the finished event that passes the turn to the next message.
 pub(super) fn pass_turn(change: &mut Change, message: &Stored) {
     if let Some((key, turn)) = message.record.key.as_ref().zip(message.record.turn) {
         change.signals.events.push(FinishedEvent::new(WaitListId::Key(KeyHash::of(key)), turn.saturating_add(1)));
@@ -123,7 +133,7 @@ fn drop_digest(change: &mut Change, message: &Stored) {
     change.ops.extend(message.digest().filter(|_| !message.has_ended()).map(|path| Op::DeleteOwned { path }));
 }
 
-/// Where a message goes that waits for nothing but its time.
+/// The log for a message that waits for nothing but its due time. Clears a due time that has passed.
 pub(super) fn log_by_time(record: &mut MessageRecord, now_ms: u64) -> Log {
     record.due_at_ms.take_if(|due| *due <= now_ms);
     if record.due_at_ms.is_some() { Log::Scheduled } else { Log::Ready(record.priority()) }

@@ -1,4 +1,4 @@
-//! Into a queue.
+//! Putting a message into a queue, by publishing or by importing it.
 
 use bytes::Bytes;
 
@@ -21,16 +21,19 @@ use crate::store::{Op, Version};
 
 /// A digest that a new message takes over, because it has expired or because its message is replaced.
 pub(crate) struct Supersedes {
+    /// The version of the digest's node.
     pub digest: Version,
-    /// A digest that is made again is back at its first version. But whoever takes over or reaps one changes the
-    /// version of its shard.
+    /// The version of the digest's shard. A digest that is deleted and created again restarts at its first version, but
+    /// every client that takes over or reaps a digest changes the shard's version.
     pub shard: Version,
     pub was_for_a_period: bool,
     pub replaced: Option<Stored>,
 }
 
-/// Conflicts on the digest if the message is unique and an equal has that. Also returns its id, in which the
-/// bucket is 0 until the commit says which.
+/// Returns the change that publishes `draft`, and the message's id. The id's bucket is 0 until the commit shows which
+/// bucket the message went to.
+///
+/// If the message is unique and an equal message holds the digest, the change conflicts on the digest.
 pub(crate) fn publish(
     queue: QueueId,
     draft: &Draft,
@@ -73,10 +76,12 @@ pub(crate) fn publish(
     (change, id)
 }
 
-/// Stores a message as it was exported. It has left the place that its id names, so it has an index node, which the caller
-/// must know to be free. `salt` keeps it from having a name that it had in this queue before.
+/// Stores a message as it was exported. The message is not in the place that its id names, so it gets an index node, and
+/// the caller must know that this node does not exist yet. `salt` keeps the message from reusing a name that it had in
+/// this queue before.
 ///
-/// `source` is the queue that the message was exported from. If the message `is_large`, this also returns a change that writes its body ahead.
+/// `source` is the queue that the message was exported from. If the message `is_large`, this also returns a second
+/// change, which writes the body and must commit first.
 pub(crate) fn restore(
     queue: QueueId,
     source: Option<QueueId>,
@@ -117,7 +122,7 @@ pub(crate) fn restore_digest(queue: QueueId, digest: Digest, pointer: &Pointer) 
     change
 }
 
-/// What a draft does not say comes from `past`.
+/// Builds a message's record from `draft`, and takes the fields that a draft does not have from `past`.
 fn record_of(draft: &Draft, uniqueness: Option<(Unique, Digest)>, past: MessageRecord) -> MessageRecord {
     let (options, has_body) = (&*draft.options, draft.has_body());
     let tied = uniqueness.filter(|(unique, _)| matches!(unique, Unique::UntilStarted | Unique::UntilEnded));
@@ -149,7 +154,7 @@ fn body(queue: QueueId, draft: &Draft, label: &Label) -> Option<Op> {
     label.has_body.then(|| Op::WriteOwned { path: queue.body(label.uid), data: draft.payload.clone(), is_new: true })
 }
 
-/// The list of its parents, and the pins that keep their results.
+/// The steps that store a child's list of parents, and the result references that keep the parents' results.
 fn dependency_parts(queue: QueueId, draft: &Draft, uid: Uid) -> Vec<Op> {
     let Some((dependency, list)) = parents::describe(&draft.options.parents, draft.options.losses) else {
         return Vec::new();

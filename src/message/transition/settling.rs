@@ -1,4 +1,4 @@
-//! What becomes of a message that has run, or that an operator settles.
+//! Settling a message that has run, or that an operator settles: the verdicts, and the change that each makes.
 
 use std::time::Duration;
 
@@ -16,28 +16,29 @@ use crate::schema::layout::Log;
 use crate::store::Op;
 
 pub(crate) const EXPIRED: &str = "it expired before it could be started";
+
 /// How a message is settled.
 #[derive(Clone, Debug)]
 pub(crate) enum Verdict {
     Complete {
         result: Option<Bytes>,
     },
-    /// Spends an attempt. `backoff` overrides the queue's.
+    /// Spends an attempt. `backoff` overrides the queue's backoff.
     Fail {
         error: String,
         backoff: Option<Duration>,
     },
-    /// Spends an attempt, and all that are left.
+    /// Spends an attempt and makes the message dead, however many attempts are left.
     Reject {
         error: String,
     },
-    /// Makes it dead without its having run.
+    /// Makes the message dead without running it.
     Bury {
         reason: String,
     },
-    /// Makes it dead because it is too late to start it.
+    /// Makes the message dead because it expired before it could start.
     Expire,
-    /// Makes it dead because someone said so.
+    /// Makes the message dead because it was cancelled.
     Cancel {
         reason: String,
     },
@@ -48,16 +49,16 @@ pub(crate) enum Verdict {
     Release,
 }
 
-/// The circumstances of a settle.
+/// Everything that a settle depends on, other than the message and the verdict.
 pub(crate) struct Occasion<'a> {
     pub env: &'a dyn Env,
     pub settings: &'a Settings,
     pub host: &'a str,
-    /// The worker's name and when it started the message, if it did.
+    /// The worker's name and when it started the message. `None` if the message was not started.
     pub run: Option<(&'a str, Instant)>,
     /// The message's fields, if its handler has changed them.
     pub fields: Option<String>,
-    /// Whether the root is over its budget, so that the message keeps as little of its errors as is of use.
+    /// Whether the root is over its budget, in which case the message keeps only its last error, cut short.
     pub is_over_budget: bool,
 }
 
@@ -77,7 +78,7 @@ impl Verdict {
 }
 
 impl<'a> Occasion<'a> {
-    /// For a message that has not run here.
+    /// The occasion for a message that this client has not run.
     pub(crate) fn new(env: &'a dyn Env, settings: &'a Settings, host: &'a str) -> Self {
         Self { env, settings, host, run: None, fields: None, is_over_budget: false }
     }
@@ -111,7 +112,7 @@ fn complete(message: &Stored, grip: Grip, result: Option<Bytes>, occasion: Occas
     change
 }
 
-/// The message gets a time for its next attempt, or is dead.
+/// Schedules the message's next attempt, or makes the message dead if it gets no further attempt.
 fn retry_or_bury(message: &Stored, grip: Grip, verdict: &Verdict, occasion: Occasion<'_>) -> Change {
     let (mut change, now_ms) = (take(message, grip), occasion.env.now_ms());
     let mut record = record_after_run(message, &occasion, now_ms);
@@ -131,7 +132,7 @@ fn retry_or_bury(message: &Stored, grip: Grip, verdict: &Verdict, occasion: Occa
     }
     let (log, due_at_ms) = next.filter(|_| !is_too_late).map_or((Log::Dead, None), |(log, due_ms)| (log, Some(due_ms)));
     record.due_at_ms = due_at_ms;
-    // Its publisher has said that the message is of no use once expired, so the rest of its key does not wait for it.
+    // An expired message is of no use to its publisher, so it does not block the later messages with its key.
     let has_expired = is_too_late || matches!(verdict, Verdict::Expire) || record.has_expired(now_ms);
     if log == Log::Dead && (has_expired || !occasion.settings.dead_blocks_key) {
         pass_turn(&mut change, message);

@@ -1,4 +1,4 @@
-//! Where the old consumers keep their locks, and the conditions that an item has none.
+//! Where the old consumers keep their locks, and the conditions which ensure that an item is unlocked.
 
 use std::collections::BTreeSet;
 
@@ -8,11 +8,11 @@ use crate::base::{Error, Result};
 use crate::context::Context;
 use crate::store::{Freshness, Op, Path};
 
-/// Where the zk gem keeps its queues and its locks, unless it is told otherwise.
+/// Where the zk gem keeps its queues and its locks by default.
 const GEM_QUEUES: &str = "/_zkqueues";
 const GEM_LOCKS: &str = "/_zklocking";
 
-/// What the user has said of the locks.
+/// What the user has said about the old consumers' locks.
 #[derive(Clone, Debug)]
 pub(super) enum LockOption {
     Nothing,
@@ -24,24 +24,26 @@ pub(super) enum LockOption {
 #[derive(Clone)]
 pub(super) struct LockDir {
     pub path: Path,
-    /// For the gem, whose locks are named after the whole path of their item: the part that its client does not see.
+    /// Set only for the zk gem, which names a lock after the whole path of its item. The chroot is the start of that
+    /// path, which the gem's client does not see.
     chroot: Option<String>,
 }
 
-/// The chroot of a gem's client that keeps a queue at `path`, if that is in the gem's own place for queues.
+/// The chroot of the zk gem client that keeps a queue at `path`. `None` unless `path` is in the gem's own directory of
+/// queues.
 pub(super) fn gem_chroot(path: &str) -> Option<&str> {
     path.rsplit_once('/')?.0.strip_suffix(GEM_QUEUES)
 }
 
-/// The directories to respect for the queue at `path`. Refuses a named one that looks mistyped.
+/// The lock directories to respect for the queue at `path`. Refuses a directory that the user named if it looks mistyped.
 pub(super) async fn find(
     ctx: &Context,
     recipe: Recipe,
     path: &str,
-    said: &LockOption,
+    option: &LockOption,
     is_forced: bool,
 ) -> Result<Vec<LockDir>> {
-    let named = match said {
+    let named = match option {
         LockOption::NoLocks => return Ok(Vec::new()),
         LockOption::Nothing if recipe.is_curators() => {
             return Err(Error::invalid(
@@ -51,7 +53,7 @@ pub(super) async fn find(
         }
         LockOption::Nothing => None,
         LockOption::At(_) if matches!(recipe, Recipe::Kazoo | Recipe::Etcd) => {
-            return Err(Error::invalid("that recipe has no lock path to name"));
+            return Err(Error::invalid("that recipe does not take a lock path; leave the lock path out"));
         }
         LockOption::At(dir) => Some(dir.trim_end_matches('/')),
     };
@@ -61,7 +63,8 @@ pub(super) async fn find(
     if recipe != Recipe::ZkGem {
         return named.map(|dir| Ok(LockDir::plain(outside(ctx, dir)?))).into_iter().collect();
     }
-    // Nothing shows whether what stands before the gem's own place is a chroot, so both readings are respected.
+    // The part of the path before the gem's own directory may or may not be a chroot, so the locks are respected under
+    // both readings.
     let chroots = BTreeSet::from(["", gem_chroot(path).unwrap_or_default()]);
     let lock_dir = |chroot: &str| {
         let path = outside(ctx, &named.map_or_else(|| [chroot, GEM_LOCKS].concat(), str::to_owned))?;
@@ -73,13 +76,14 @@ pub(super) async fn find(
 async fn check_named(ctx: &Context, recipe: Recipe, path: &str, dir: &str, is_forced: bool) -> Result<()> {
     let locks = outside(ctx, dir)?;
     let ([node], [children]) = ctx.store.view([locks.clone()], [locks], Freshness::Latest).await?;
-    // The gem keeps locks of every sort together. Curator's have the names of their items.
+    // Only Curator's locks can be recognised, as they have the names of their items. The gem keeps locks of every sort
+    // together.
     let has_only_others = recipe.is_curators() && children.iter().all(|child| recipe.item(child).is_none());
     let cause = match children.first() {
         _ if dir == path => "is the queue's own path".to_owned(),
         None if node.is_none() => {
-            "does not exist. The old consumers make it, so is it mistyped? If none has ever run, say \
-                                   that there are no locks"
+            "does not exist. The old consumers create it, so check for a typo. If no consumer has ever run, say \
+             that there are no locks"
                 .to_owned()
         }
         Some(other) if has_only_others && !is_forced => {
@@ -91,18 +95,19 @@ async fn check_named(ctx: &Context, recipe: Recipe, path: &str, dir: &str, is_fo
 }
 
 impl LockDir {
-    /// One whose locks have the names of their items.
+    /// A directory whose locks have the same names as their items.
     pub(super) fn plain(path: Path) -> Self {
         Self { path, chroot: None }
     }
 
-    /// For each item, the step that holds only while it has no lock, or `None` if it has one. Several items may share a step.
+    /// For each item, a step that succeeds only while the item is unlocked, or `None` if the item is locked. Several
+    /// items may share a step.
     pub(super) async fn guards(&self, ctx: &Context, items: &[Path]) -> Result<Vec<Option<Op>>> {
         if let Some(path) = self.highest_missing(ctx).await? {
             return Ok(vec![Some(Op::Absent { path }); items.len()]);
         }
         let locks = Vec::from_iter(items.iter().map(|item| self.lock_of(item)));
-        // The gem's lock is a directory with a node for each taker, and may be left behind empty.
+        // The gem's lock is a directory with a node for each client that wants the lock, and may be left behind empty.
         let dirs = if self.chroot.is_some() { &locks[..] } else { &[] };
         let snapshot = ctx.store.snapshot(&locks, dirs, Freshness::Monotonic).await?;
         let guard = |(index, path): (usize, Path)| match (&snapshot.nodes[index], snapshot.dirs.get(index)) {
@@ -120,16 +125,20 @@ impl LockDir {
         self.path.join(&key.strip_prefix(chroot.as_str()).unwrap_or(key).replace('/', "__"))
     }
 
-    /// A store with directories cannot check a node whose parent is missing. Making the parent would decide who may use it,
-    /// which is for the old consumers to do, so the condition is that it is still missing.
+    /// The highest missing node on the path to this directory, or `None` if the directory exists or the store has no
+    /// directories.
+    ///
+    /// A store with directories cannot check a node whose parent is missing. Creating the parent would decide who may use
+    /// it, and that decision belongs to the old consumers. So the move's condition is that the missing node is still
+    /// missing.
     async fn highest_missing(&self, ctx: &Context) -> Result<Option<Path>> {
         if !ctx.store.has_directories() {
             return Ok(None);
         }
         let is_node = |path: &Path| path.outside_key().is_some_and(|key| !key.is_empty());
-        let line = std::iter::successors(Some(self.path.clone()), |path| Some(path.parent()).filter(is_node));
+        let ancestors = std::iter::successors(Some(self.path.clone()), |path| Some(path.parent()).filter(is_node));
         let mut highest = None;
-        for path in line {
+        for path in ancestors {
             if ctx.store.read(&path, Freshness::Monotonic).await?.is_some() {
                 break;
             }

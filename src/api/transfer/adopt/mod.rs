@@ -1,4 +1,4 @@
-//! Moving in from a queue of the old recipes on the same cluster.
+//! Moving in from an *old queue*: a queue that another library's recipe keeps on the same cluster.
 
 mod locks;
 mod mover;

@@ -1,4 +1,4 @@
-//! Moving in from a queue of the old recipes on the same cluster.
+//! [`Queue::adopt`], and the loop that moves an old queue's items in batches.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -20,12 +20,12 @@ use crate::publish::Receipt;
 use crate::schema::Name;
 use crate::store::{Load, Op, Target, Watch};
 
-/// Removing an item, checking that it has no lock, and publishing it.
+/// What one item adds to a transaction: removing the item, checking that it has no lock, and publishing it.
 const ONE_ITEM: Load = Load::of_steps(4, 2);
-/// Nothing tells of a lock that is given up, or of room that comes free.
+/// How long to wait before trying again. No watch fires when an old consumer gives up a lock, or when room comes free.
 const TRY_AGAIN: Duration = Duration::from_secs(1);
 
-/// A move about to begin: add options, then read its [`stream`](Self::stream).
+/// A builder for moving items in from an old queue. Add options, then read the [`stream`](Self::stream).
 #[must_use = "nothing is moved until this is streamed"]
 #[derive(Debug)]
 pub struct Adopt {
@@ -33,49 +33,50 @@ pub struct Adopt {
     options: AdoptOptions,
 }
 
-/// What a move would take, by the names that the store has now.
+/// The nodes that a move would take, by their present names in the store.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct AdoptPreview {
-    /// The items that it takes, unless they are locked or cannot be moved.
+    /// The items that the move takes, unless they are locked or cannot be moved.
     pub items: Vec<String>,
-    /// The nodes that it takes only if it is [forced](Adopt::force).
+    /// The nodes that the move takes only if it is [forced](Adopt::force).
     pub doubtful: Vec<String>,
 }
 
-/// What became of one item of the old queue, which is named as the store names it.
+/// What became of one item of the old queue. An item is identified by its name in the store.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Adopted {
-    /// It is gone from there, and is these messages. Only Curator puts more than one in an item.
+    /// The item was removed from the old queue and published. Only Curator puts more than one message in an item.
     Moved {
-        /// Its name.
+        /// The item's name.
         item: String,
-        /// In their order.
+        /// The ids of the new messages, in their order within the item.
         ids: Vec<MessageId>,
     },
-    /// An old consumer has its lock, so it stays.
+    /// An old consumer holds the item's lock, so the item stays in the old queue.
     Locked {
-        /// Its name.
+        /// The item's name.
         item: String,
     },
-    /// It cannot be moved, so it stays.
+    /// The item cannot be moved, so it stays in the old queue.
     Left {
-        /// Its name.
+        /// The item's name.
         item: String,
-        /// Why not.
+        /// Why the item cannot be moved.
         reason: String,
     },
 }
 
 impl<T> Queue<T> {
-    /// Drains the queue that `recipe` keeps at `path` into this one, while its producers and consumers go on.
+    /// Drains the queue that `recipe` keeps at `path` into this queue. The old queue's producers and consumers can keep
+    /// running.
     ///
     /// Each item is removed and published in one transaction, in the old order and byte for byte, with its old name in
-    /// the header `coordq-source`. So it is safe to stop at any time, to run again, and to run twice at once.
+    /// the header `coordq-source`. So a move is safe to stop at any time, to run again, and to run twice at once.
     ///
-    /// It takes only what is plainly an item of that recipe, unless it is [forced](Adopt::force), and creates nothing
-    /// outside the root. Curator's recipes need [`locks`](Adopt::locks) or [`no_locks`](Adopt::no_locks).
+    /// Unless it is [forced](Adopt::force), a move takes only nodes that are clearly items of that recipe. It creates
+    /// nothing outside coordq's root. Curator's recipes need [`locks`](Adopt::locks) or [`no_locks`](Adopt::no_locks).
     pub fn adopt(&self, recipe: Recipe, path: &str) -> Adopt {
         let (queue, path) = (self.untyped(), path.to_owned());
         Adopt {
@@ -86,27 +87,27 @@ impl<T> Queue<T> {
 }
 
 impl Adopt {
-    /// Where the old consumers keep their locks: Curator's `lockPath`, or the zk gem's root for locks if that is not the
-    /// usual one. It must exist. An item that is locked there stays.
+    /// Says where the old consumers keep their locks: Curator's `lockPath`, or the zk gem's root for locks if that is not
+    /// the default. The path must exist. An item that is locked there stays in the old queue.
     pub fn locks(mut self, path: &str) -> Self {
         self.options.locks = LockOption::At(path.to_owned());
         self
     }
 
-    /// Says that the old consumers have no lock path, as Curator's have none without a `lockPath`.
+    /// Says that the old consumers take no locks, as is true of Curator's consumers without a `lockPath`.
     pub fn no_locks(mut self) -> Self {
         self.options.locks = LockOption::NoLocks;
         self
     }
 
-    /// Says that the paths are right, and so also takes the nodes that may be something other than items: the zk gem's
-    /// titled items outside `/_zkqueues`, and the numbered keys of etcd's recipe where other keys stand beside them.
+    /// Confirms that the paths are right, so that the move also takes nodes that might not be items. These are the zk
+    /// gem's titled items outside `/_zkqueues`, and the numbered keys of etcd's recipe when other keys are beside them.
     pub fn force(mut self) -> Self {
         self.options.is_forced = true;
         self
     }
 
-    /// Looks at the old queue, and changes nothing.
+    /// Lists what the move would take, and changes nothing.
     ///
     /// # Errors
     /// `InvalidArgument`, as for [`stream`](Self::stream).
@@ -117,55 +118,60 @@ impl Adopt {
         Ok(AdoptPreview { items: items.into_iter().map(|item| item.name).collect(), doubtful })
     }
 
-    /// Never ends: moves new items as they come, and waits out locks, outages and a full queue.
+    /// Keeps the stream running, so that new items are moved as they arrive. The move then waits out locks, outages and a
+    /// full queue.
     pub fn follow(mut self) -> Self {
         self.options.follows = true;
         self
     }
 
-    /// Moves items as it is read. One that stays is reported once. An error is the last item: `InvalidArgument` if
-    /// ZooKeeper has no such path, or the lock path is needed and is not given, missing or plainly wrong; or as for
-    /// publishing.
+    /// Returns a stream that moves items as it is polled. An item that stays in the old queue is reported once.
+    ///
+    /// # Errors
+    /// An error ends the stream. It is `InvalidArgument` if ZooKeeper has no such path, or if a lock path is needed and
+    /// is not given, does not exist or is clearly wrong. Other errors are as for publishing.
     pub fn stream(self) -> BoxStream<'static, Result<Adopted>> {
         let (source, listing, reported, watch, is_retrying, is_held_up) = Default::default();
-        let mover = Mover { plan: self, source, listing, next: 0, most: 1, reported, watch, is_retrying, is_held_up };
-        stream::try_unfold(mover, Mover::step).map_ok(|news| stream::iter(news).map(Ok)).try_flatten().boxed()
+        let mover =
+            Mover { plan: self, source, listing, next: 0, batch_size: 1, reported, watch, is_retrying, is_held_up };
+        stream::try_unfold(mover, Mover::step).map_ok(|outcomes| stream::iter(outcomes).map(Ok)).try_flatten().boxed()
     }
 }
 
+/// The state behind [`Adopt::stream`].
 struct Mover {
     plan: Adopt,
     source: Option<OldQueue>,
     listing: Option<Listing>,
-    /// The first of its items that has not been dealt with.
+    /// The index in `listing` of the first item that has not been dealt with.
     next: usize,
-    /// How many to try at once.
-    most: usize,
+    /// How many items to try in the next transaction.
+    batch_size: usize,
     reported: BTreeSet<String>,
-    /// Armed before the listing was made. The mutex only makes this `Sync`.
+    /// A watch for new items, set before the listing was made. The mutex is there only to make the mover `Sync`.
     watch: std::sync::Mutex<Option<Watch>>,
-    /// Whether the listing had items that stayed, and may not next time.
+    /// Whether some items of the listing stayed in the old queue, and might be moved on another try.
     is_retrying: bool,
     is_held_up: bool,
 }
 
 impl Mover {
     async fn step(mut self) -> Result<Option<(Vec<Adopted>, Self)>> {
-        let news = match &self.listing {
+        let outcomes = match &self.listing {
             Some(listing) if self.next < listing.items.len() => self.move_some().await,
             Some(_) if !self.plan.options.follows => return Ok(None),
             _ => self.list().await,
         };
-        match news {
-            Ok(mut news) => {
-                news.retain(|news| match news {
+        match outcomes {
+            Ok(mut outcomes) => {
+                outcomes.retain(|outcome| match outcome {
                     Adopted::Moved { .. } => true,
                     Adopted::Locked { item: name } | Adopted::Left { item: name, .. } => {
                         self.reported.insert(name.clone())
                     }
                 });
                 self.is_held_up = false;
-                Ok(Some((news, self)))
+                Ok(Some((outcomes, self)))
             }
             Err(error)
                 if self.plan.options.follows
@@ -200,32 +206,33 @@ impl Mover {
         };
         let listing = ctx.retry_transient(|| source.list(ctx)).await?;
         watch.take_if(|_| self.listing.as_ref().is_some_and(|last| last.dir != listing.dir));
-        let doubt = "it is not plainly an item of that recipe, so it is taken only if the move is forced";
+        let doubt = "it may not be an item of that recipe, so it is taken only if the move is forced";
         let others = listing.others.iter().map(|(name, reason)| (name, *reason));
         let staying = listing.doubtful.iter().map(|name| (name, doubt)).chain(others);
         let names: BTreeSet<&String> =
             listing.items.iter().map(|item| &item.name).chain(staying.clone().map(|(name, _)| name)).collect();
         self.reported.retain(|name| names.contains(name));
-        let news = staying.map(|(name, reason)| Adopted::Left { item: name.clone(), reason: reason.into() }).collect();
+        let outcomes =
+            staying.map(|(name, reason)| Adopted::Left { item: name.clone(), reason: reason.into() }).collect();
         (self.listing, self.next, self.is_retrying) = (Some(listing), 0, false);
-        Ok(news)
+        Ok(outcomes)
     }
 
     async fn move_some(&mut self) -> Result<Vec<Adopted>> {
         let Some(listing) = &self.listing else { return Ok(Vec::new()) };
         let (queue, ctx) = (&self.plan.queue, self.plan.queue.client.context()?);
-        let items = &listing.items[self.next..listing.items.len().min(self.next + self.most)];
-        let (mut news, mut moving, mut publishes, mut ops) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
+        let items = &listing.items[self.next..listing.items.len().min(self.next + self.batch_size)];
+        let (mut outcomes, mut moving, mut publishes, mut ops) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         let mut named = BTreeSet::new();
         for (item, found) in items.iter().zip(ctx.retry_transient(|| listing.read(ctx, items)).await?) {
             match found {
                 Found::Gone => {}
-                Found::Locked => news.push(Adopted::Locked { item: item.name.clone() }),
+                Found::Locked => outcomes.push(Adopted::Locked { item: item.name.clone() }),
                 Found::HasChildren => {
-                    news.push(Adopted::Left { item: item.name.clone(), reason: "it has nodes under it".into() });
+                    outcomes.push(Adopted::Left { item: item.name.clone(), reason: "it has nodes under it".into() });
                 }
                 Found::Free(data, steps) => match item.drafts(data) {
-                    Err(error) => news.push(Adopted::Left { item: item.name.clone(), reason: error.to_string() }),
+                    Err(error) => outcomes.push(Adopted::Left { item: item.name.clone(), reason: error.to_string() }),
                     Ok(drafts) => {
                         moving.push((&item.name, drafts.len()));
                         publishes.extend(drafts.into_iter().map(|draft| (queue.name.clone(), draft)));
@@ -235,7 +242,7 @@ impl Mover {
                 },
             }
         }
-        let is_retrying = !news.is_empty();
+        let is_retrying = !outcomes.is_empty();
         let committed = match moving.is_empty() {
             true => Ok(Some(Vec::new())),
             false => commit(&queue.client, &publishes, ops).await,
@@ -243,34 +250,35 @@ impl Mover {
         match committed {
             Ok(Some(receipts)) => {
                 let mut ids = receipts.iter().map(Receipt::id);
-                news.extend(moving.iter().map(|&(name, count)| Adopted::Moved {
+                outcomes.extend(moving.iter().map(|&(name, count)| Adopted::Moved {
                     item: name.clone(),
                     ids: ids.by_ref().take(count).collect(),
                 }));
-                self.most = (2 * self.most).min(sizing::items_at_once(&*ctx.store, ONE_ITEM));
+                self.batch_size = (2 * self.batch_size).min(sizing::items_at_once(&*ctx.store, ONE_ITEM));
             }
             Err(error)
                 if items.len() == 1
                     && matches!(error.kind(), ErrorKind::TooLarge | ErrorKind::Duplicate | ErrorKind::Unreadable) =>
             {
-                news.push(Adopted::Left { item: items[0].name.clone(), reason: error.to_string() });
+                outcomes.push(Adopted::Left { item: items[0].name.clone(), reason: error.to_string() });
             }
             Err(error) if items.len() == 1 || error.is_transient() || error.kind() == ErrorKind::OutcomeUnknown => {
                 return Err(error);
             }
-            // An old consumer came first, or fewer may fit.
+            // An old consumer took an item first, or a smaller batch may fit.
             Ok(None) | Err(_) => {
-                self.most = items.len().div_ceil(2);
+                self.batch_size = items.len().div_ceil(2);
                 return Ok(Vec::new());
             }
         }
         self.next += items.len();
-        self.is_retrying |= is_retrying || news.iter().any(|news| matches!(news, Adopted::Left { .. }));
-        Ok(news)
+        self.is_retrying |= is_retrying || outcomes.iter().any(|outcome| matches!(outcome, Adopted::Left { .. }));
+        Ok(outcomes)
     }
 }
 
-/// An item whose title is taken is not dropped as a duplicate, since its payload may differ.
+/// Commits `publishes` and `ops` in one transaction. Fails if an item's title is taken: the item is not dropped as a
+/// duplicate, since its payload may differ.
 async fn commit(client: &Client, publishes: &[(Name, Draft)], ops: Vec<Op>) -> Result<Option<Vec<Receipt>>> {
     let bundle = client.bundler.plan(&client.engine, publishes, None).await?;
     if bundle.has_duplicates() {

@@ -1,4 +1,4 @@
-//! How the old recipes name, order and wrap their items.
+//! How each recipe names, orders and wraps its items.
 
 use bytes::{Buf, Bytes};
 
@@ -20,12 +20,12 @@ const YEAR_2100_MS: u64 = 4_102_444_800_000;
 pub enum Recipe {
     /// Apache Curator's `DistributedQueue`, with its priority, delay and id variants, and `SimpleDistributedQueue`.
     ///
-    /// The delay queue and the id queue name their items alike. They are taken for a delay queue's if every name holds a
-    /// time before the year 2100, and stay if that leaves a doubt.
+    /// The delay queue and the id queue name their items in the same way. The items are read as a delay queue's if every
+    /// name holds a time before the year 2100. If the names leave a doubt, the items stay in the old queue.
     Curator,
-    /// The same, for a path that is known to be a `DistributedDelayQueue`.
+    /// Like [`Curator`](Self::Curator), for a path that is known to be a `DistributedDelayQueue`.
     CuratorDelay,
-    /// The same, for a path that is known to be a `DistributedIdQueue`.
+    /// Like [`Curator`](Self::Curator), for a path that is known to be a `DistributedIdQueue`.
     CuratorId,
     /// kazoo's `Queue` and `LockingQueue`.
     Kazoo,
@@ -35,18 +35,18 @@ pub enum Recipe {
     Etcd,
 }
 
-/// What an item's name says of it.
+/// An item of an old queue, as its name describes it.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct Item {
     pub name: String,
-    /// Where its old consumers would have taken it: by its own priority, and then by its age.
+    /// The item's position in the old consumers' order: by the recipe's own priority, and then by age.
     pub rank: (i64, u64),
     level: Option<u8>,
-    /// What Curator put between bars in its name: a due time or an id.
+    /// The text that Curator put between `|` characters in the name: a due time or an id.
     tag: Option<String>,
     due_ms: Option<u64>,
     title: Option<String>,
-    /// Whether its data is Curator's wrapping of any number of payloads.
+    /// Whether the item's data is in Curator's format, which wraps any number of payloads.
     is_wrapped: bool,
 }
 
@@ -55,7 +55,7 @@ impl Recipe {
         matches!(self, Self::Curator | Self::CuratorDelay | Self::CuratorId)
     }
 
-    /// The items in their order, and the names of the other children, each with why it is not to be taken.
+    /// Returns the items in their order, and the names of the other children, each with the reason that it is not taken.
     pub(super) fn items(self, children: Vec<Child>) -> (Vec<Item>, Vec<(String, &'static str)>) {
         let (mut items, mut others) = (Vec::new(), Vec::new());
         for child in children {
@@ -82,7 +82,8 @@ impl Recipe {
         (items, others)
     }
 
-    /// A queue is of one variant, so all its names are evidence. `None` if they leave it open.
+    /// Whether the items' tags are due times rather than ids. A queue is of only one variant, so all its names count as
+    /// evidence. `None` if the names do not settle the question.
     fn are_tags_times(self, items: &[Item]) -> Option<bool> {
         let times: Option<Vec<u64>> = items.iter().filter_map(|item| item.tag.as_deref()).map(time_of).collect();
         match (self, times) {
@@ -94,7 +95,7 @@ impl Recipe {
         }
     }
 
-    /// `None` if the recipe makes no such name.
+    /// Parses a child's name. `None` if the recipe never creates such a name.
     pub(super) fn item(self, child @ Child { name, order }: &Child) -> Option<Item> {
         let plain = Item { name: name.clone(), ..Item::default() };
         let sequenced = name.split_at_checked(name.len().saturating_sub(SEQUENCE_DIGITS));
@@ -110,7 +111,7 @@ impl Recipe {
                 let level = if priority < 100 { 9 - priority / 20 } else { 4 - (priority - 100 + 224) / 225 };
                 Some(Item { rank: (priority, sequence), level: Some(level as u8), ..plain })
             }
-            // Any name can be a title, but these show that the path is not the gem's.
+            // Any name can be a title, but these names show that the path is not a queue of the zk gem.
             (Self::ZkGem, _)
                 if name.contains('/')
                     || [Self::Curator, Self::Kazoo].iter().any(|other| other.item(child).is_some()) =>
@@ -121,7 +122,7 @@ impl Recipe {
                 let digits = &name[name.trim_end_matches(|c: char| c.is_ascii_digit()).len()..];
                 Some(Item { rank: (0, digits.parse().unwrap_or(0)), title: Some(name.clone()), ..plain })
             }
-            // The recipe puts a slash after its prefix, which may end in one.
+            // The recipe puts a slash after its prefix, and the prefix may itself end in a slash.
             (Self::Etcd, _) => match name.trim_start_matches('/').split_once('/') {
                 Some((priority, sequence)) => {
                     let (priority, sequence) = (number(priority, 5, 10)?, number(sequence, 16, 10)?);
@@ -143,12 +144,13 @@ fn number(text: &str, digits: usize, radix: u32) -> Option<u64> {
     u64::from_str_radix(text, radix).ok().filter(|_| text.len() == digits && text.chars().all(is_digit))
 }
 
-/// `None` unless Curator would write a time so: in capital hex, padded to eight digits.
+/// Parses a tag as a time. `None` unless the tag is written as Curator writes times: in upper-case hex, padded to eight
+/// digits.
 fn time_of(tag: &str) -> Option<u64> {
     i64::from_str_radix(tag, 16).ok().and_then(|ms| u64::try_from(ms).ok()).filter(|ms| format!("{ms:08X}") == tag)
 }
 
-/// `middle` is what stands between `queue-` and the sequence number.
+/// Completes a Curator item from `middle`, the part of its name between `queue-` and the sequence number.
 fn curator(middle: &str, item: Item) -> Option<Item> {
     if let Some(tag) = middle.strip_prefix('|').and_then(|rest| rest.strip_suffix('|')) {
         return Some(Item { tag: Some(tag.to_owned()), ..item });
@@ -158,12 +160,13 @@ fn curator(middle: &str, item: Item) -> Option<Item> {
 }
 
 impl Item {
-    /// Nearly any name can be a title, so such a name does not show that the node is an item.
+    /// Whether the item's name is a title. Nearly any name can be a title, so such a name does not show that the node is
+    /// an item.
     pub(super) fn is_titled(&self) -> bool {
         self.title.is_some()
     }
 
-    /// The messages that it becomes.
+    /// The messages that the item becomes.
     pub(super) fn drafts(&self, data: Bytes) -> Result<Vec<Draft>> {
         let options = Options {
             title: self.title.as_deref().map(|title| Name::new("title", title)).transpose()?,
@@ -180,7 +183,8 @@ impl Item {
     }
 }
 
-/// A version, then for each payload the byte 1 and its length, and at the end the byte 2.
+/// Extracts the payloads from Curator's format: a version, then for each payload the byte 1, the length and the payload,
+/// and at the end the byte 2.
 fn unwrap(mut data: Bytes) -> Option<Vec<Bytes>> {
     let mut payloads = data.try_get_u32().ok().filter(|&version| version == 0x0001_0001).map(|_| Vec::new())?;
     loop {

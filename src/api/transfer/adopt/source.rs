@@ -10,32 +10,35 @@ use crate::config::Location;
 use crate::context::Context;
 use crate::store::{Child, Freshness, Op, Path};
 
+/// A queue that another library's recipe keeps, and from which items are moved.
 pub(super) struct OldQueue {
     recipe: Recipe,
     path: Path,
     locks: Vec<LockDir>,
-    /// Whether the path is known to be a queue, because the user says so or it is in the gem's own place for them.
+    /// Whether the path is known to be a queue, because the user has forced the move or because the path is in the zk
+    /// gem's own directory of queues.
     is_trusted: bool,
 }
 
-/// What one look at the old queue showed.
+/// One listing of the old queue, sorted into items and other nodes.
 pub(super) struct Listing {
     /// Where the items are.
     pub dir: Path,
     locks: Vec<LockDir>,
-    /// Those to take, in their order.
+    /// The items to take, in the old queue's order.
     pub items: Vec<Item>,
-    /// The names of what the recipe's consumers would take too, but which may be something else.
+    /// The names of nodes that the recipe's consumers would also take, but which may not be items.
     pub doubtful: Vec<String>,
-    /// The names of the rest, each with why it is not to be taken.
+    /// The names of the remaining nodes, each with the reason that it is not taken.
     pub others: Vec<(String, &'static str)>,
 }
 
+/// The state in which an item was found when it was read.
 pub(super) enum Found {
     Gone,
     Locked,
     HasChildren,
-    /// Its data, and the steps that remove it on condition that it is as it was, and unlocked.
+    /// The item's data, and the steps that remove the item on condition that it is unchanged and unlocked.
     Free(Bytes, Vec<Op>),
 }
 
@@ -50,8 +53,8 @@ pub(super) struct AdoptOptions {
 }
 
 impl OldQueue {
-    pub(super) async fn open(ctx: &Context, plan: &AdoptOptions) -> Result<Self> {
-        let (recipe, key) = (plan.recipe, plan.path.trim_end_matches('/'));
+    pub(super) async fn open(ctx: &Context, options: &AdoptOptions) -> Result<Self> {
+        let (recipe, key) = (options.recipe, options.path.trim_end_matches('/'));
         if matches!(&ctx.config.location, Location::Cluster(cluster) if is_under(&cluster.root, key)) {
             return Err(Error::invalid(format_args!(
                 "coordq's own root is under {key:?}, so that is not an old queue"
@@ -61,12 +64,13 @@ impl OldQueue {
         let key =
             key.strip_suffix("/entries").filter(|queue| recipe == Recipe::Kazoo && !queue.is_empty()).unwrap_or(key);
         let path = outside(ctx, key)?;
-        // Only a store that has directories can tell an empty queue from a mistyped one.
-        if !plan.follows && ctx.store.has_directories() && ctx.store.read(&path, Freshness::Latest).await?.is_none() {
-            return Err(Error::invalid(format_args!("there is nothing at {:?}", plan.path)));
+        // Only a store that has directories can tell an empty queue from a mistyped path.
+        if !options.follows && ctx.store.has_directories() && ctx.store.read(&path, Freshness::Latest).await?.is_none()
+        {
+            return Err(Error::invalid(format_args!("there is nothing at {:?}", options.path)));
         }
-        let locks = locks::find(ctx, recipe, key, &plan.locks, plan.is_forced).await?;
-        let is_trusted = plan.is_forced || recipe == Recipe::ZkGem && locks::gem_chroot(key).is_some();
+        let locks = locks::find(ctx, recipe, key, &options.locks, options.is_forced).await?;
+        let is_trusted = options.is_forced || recipe == Recipe::ZkGem && locks::gem_chroot(key).is_some();
         Ok(Self { recipe, path, locks, is_trusted })
     }
 
@@ -74,14 +78,14 @@ impl OldQueue {
         let (dir, locks, mut children) = self.children(ctx).await?;
         children.retain(|child| !locks.iter().any(|locks| locks.path == dir.join(&child.name)));
         let (mut items, others) = self.recipe.items(children);
-        // etcd's recipe names its items with bare numbers, as may anything else.
+        // etcd's recipe names its items with bare numbers, and unrelated keys may have such names too.
         let is_mixed = self.recipe == Recipe::Etcd && !others.is_empty();
         let doubtful = items.extract_if(.., |item| !self.is_trusted && (is_mixed || item.is_titled()));
         let doubtful = doubtful.map(|item| item.name).collect();
         Ok(Listing { dir, locks, items, doubtful, others })
     }
 
-    /// Also gives the directory that they are in, and those of their locks.
+    /// Lists the old queue. Returns the directory that holds the items, the directories of their locks, and the listing.
     async fn children(&self, ctx: &Context) -> Result<(Path, Vec<LockDir>, Vec<Child>)> {
         let (path, entries) = (self.path.clone(), self.path.join("entries"));
         let children = match self.recipe {
@@ -113,7 +117,7 @@ impl Listing {
         for locks in &self.locks {
             guards.push(locks.guards(ctx, &paths).await?);
         }
-        // A directory can pass for a titled item.
+        // A directory's name can pass for a titled item's, so check whether the nodes have children.
         let dirs = if items.iter().any(Item::is_titled) { &paths[..] } else { &[] };
         let snapshot = ctx.store.snapshot(&paths, dirs, Freshness::Monotonic).await?;
         let found = |(index, path): (usize, Path)| {

@@ -6,12 +6,13 @@ use tempfile::SpooledTempFile;
 
 use crate::base::{Error, ErrorKind, Result};
 
-/// An import that is run again holds back as many lines as the earlier run read, which may be more than memory takes.
+/// An import that is run again holds back as many lines as the earlier run read, and those may not fit in memory.
 const MAX_BYTES_IN_MEMORY: usize = 32 << 20;
 const BYTES_AT_ONCE: usize = 4 << 20;
-/// Ends each line, and is never a part of valid JSON.
+/// The byte that ends each line in the spool. It never occurs in valid JSON.
 const SEPARATOR: u8 = 0;
 
+/// A first-in, first-out buffer of lines, which spills to a temporary file when it grows large.
 pub(super) struct Backlog {
     spool: SpooledTempFile,
     /// The span of the spool that is still to be taken.
@@ -31,7 +32,7 @@ impl Backlog {
         Ok(())
     }
 
-    /// The oldest lines. None means that it is empty.
+    /// Removes and returns the oldest lines. Returns no lines only if the backlog is empty.
     pub(super) fn take_some(&mut self) -> Result<Vec<Vec<u8>>> {
         self.spool.seek(SeekFrom::Start(self.start)).map_err(unusable)?;
         let (mut lines, mut bytes) = (Vec::new(), 0);
@@ -51,7 +52,8 @@ impl Backlog {
 }
 
 fn unusable(cause: io::Error) -> Error {
-    let cause = format!("cannot hold the lines to import in a temporary file, whose folder TMPDIR sets: {cause}");
+    let cause =
+        format!("cannot hold the lines to import in a temporary file (set TMPDIR to choose its folder): {cause}");
     Error::new(ErrorKind::TooLarge, cause)
 }
 

@@ -1,11 +1,11 @@
-//! Reading an export into a queue.
+//! [`Import`], which checks the lines of an export and stores them in batches.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 
 use super::backlog::Backlog;
 use super::journal::{Journal, JournalGuard};
-use super::parents::note_missing_parents;
+use super::parents::record_missing_parents;
 use super::run::{Fingerprints, ImportProgress, ImportRun};
 use crate::api::queue::Queue;
 use crate::base::{Error, Result};
@@ -25,17 +25,19 @@ use crate::schema::layout::{Log, Place};
 use crate::schema::{Digest, QueueId, Settings, Uid};
 use crate::store::{Attempt, Freshness, Node, Op, Path};
 
-/// With more, a payload and a result do not fit one transaction.
+/// The most bytes of payload and result that fit one transaction together.
 const BYTES_TOGETHER: usize = 768 * 1024;
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
-/// An import under way: [`add`](Self::add) lines, [`flush`](Self::flush) now and then, and [`finish`](Self::finish).
+/// An import in progress. [`add`](Self::add) lines, [`flush`](Self::flush) from time to time, and then
+/// [`finish`](Self::finish).
 ///
-/// Messages keep their ids, states and histories, and those that were running are ready. A message whose id is in the
-/// queue is skipped. Until an import is finished the queue remembers what it stored, so one that was cut off can be made
-/// again from the start, even from a fresh export and with consumers at work, and doubles nothing.
+/// Messages keep their ids, states and histories, except that running messages become ready. A message whose id is
+/// already in the queue is skipped. Until an import is finished, the queue remembers which messages the import has
+/// stored. So an interrupted import can be run again from the start without storing any message twice, even from a fresh
+/// export and while consumers are running.
 ///
-/// A line with no id is a new message, unless the import begins with all the lines that an unfinished one had read.
+/// A line with no id is a new message, unless the import begins with all the lines that an unfinished import had read.
 ///
 /// ```
 /// # #[tokio::main(flavor = "current_thread")] async fn main() -> coordq::Result<()> {
@@ -56,9 +58,9 @@ const BOM: &[u8] = "\u{feff}".as_bytes();
 #[must_use = "nothing is imported until lines are added and flushed"]
 pub struct Import {
     handle: Queue<()>,
-    /// Of all lines so far.
+    /// The fingerprints of all lines so far.
     fingerprints: Fingerprints,
-    /// The lines to be stored next. The backlog has those after them.
+    /// The lines to be stored next. Later lines are in the backlog.
     pending: VecDeque<Pending>,
     backlog: Backlog,
     /// How many lines have left the backlog.
@@ -66,23 +68,25 @@ pub struct Import {
     /// The fingerprint of the first line that has no id. From that line on, the import needs a run.
     first_without_id: Option<Uid>,
     run: Option<ImportRun>,
-    /// Tells this import from another that takes its run over.
+    /// A random number that distinguishes this import from another import that takes over its run.
     holder: Option<u64>,
-    /// What the lines come from: the last header's queue or, with none, the first line.
+    /// The queue that the lines come from, as the last header gives it. With no header, this is an id made from the first
+    /// line.
     source: Option<QueueId>,
     exported_settings: Option<Settings>,
     lacks_end: bool,
-    memory: Option<Journal>,
-    /// Keeps the results that have come, for children that are still to come.
+    journal: Option<Journal>,
+    /// Keeps the imported results from eviction, for children that are still to be imported.
     reservation: Option<ResultReservation>,
     /// How many lines to try in the next transaction.
-    batch: usize,
+    batch_size: usize,
     imported: Imported,
 }
 
+/// A parsed line that is waiting to be stored.
 struct Pending {
     line: ExportLine,
-    /// From 0.
+    /// The line's position in the import, counted from 0.
     index: usize,
     lacks_id: bool,
 }
@@ -91,19 +95,22 @@ struct Pending {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Imported {
-    /// Messages that it stored.
+    /// How many messages the import stored.
     pub stored: u64,
-    /// Those that are in the queue already, or that an earlier try stored.
+    /// How many messages were skipped, because they were already in the queue or an earlier try had stored them.
     pub skipped: u64,
-    /// Those of the stored that have an equal in the queue, such as a message with the same title. The equal stays the
-    /// one that keeps further equals from being published. `tracing` names each.
+    /// How many of the stored messages have an equal message in the queue, such as a message with the same title. The
+    /// message that was there first remains the one that keeps further equal messages from being published. Each
+    /// duplicate's id is logged through `tracing`.
     pub duplicates: u64,
 }
 
 impl<T> Queue<T> {
-    /// Begins an import of what [`export`](Self::export) gave. The queue is made if need be, and takes the export's settings
-    /// if it is unused and has the defaults. An export that is over its own limits still goes whole into an empty queue
-    /// whose limits are no lower.
+    /// Begins an import of the lines that [`export`](Self::export) gave.
+    ///
+    /// The queue is created if it does not exist. It takes the export's settings if it is unused and has the default
+    /// settings. An export that is over its own limits is still imported in full, if the queue is empty and its limits
+    /// are no lower than the export's.
     pub fn import(&self) -> Import {
         Import {
             handle: self.untyped(),
@@ -117,19 +124,20 @@ impl<T> Queue<T> {
             source: None,
             exported_settings: None,
             lacks_end: false,
-            memory: None,
+            journal: None,
             reservation: None,
-            batch: usize::MAX,
+            batch_size: usize::MAX,
             imported: Imported::default(),
         }
     }
 }
 
 impl Import {
-    /// Checks one line, and holds it until the next flush. A blank line is passed over.
+    /// Checks one line, and holds it until the next flush. A blank line is ignored.
     ///
     /// # Errors
-    /// `InvalidArgument`, `InvalidName` or `TooLarge`, saying what is wrong with it. The import can go on without it.
+    /// `InvalidArgument`, `InvalidName` or `TooLarge`, saying what is wrong with the line. The import can go on without
+    /// that line.
     pub fn add(&mut self, line: &[u8]) -> Result<()> {
         let text = line.strip_prefix(BOM).unwrap_or(line).trim_ascii();
         if text.is_empty() {
@@ -146,14 +154,15 @@ impl Import {
         Ok(())
     }
 
-    /// What has been flushed so far.
+    /// The counts for the lines that have been flushed so far.
     pub fn imported(&self) -> Imported {
         self.imported
     }
 
-    /// Stores the lines that were added. While lines with no id repeat those of an unfinished import, they are held back
-    /// until it is known whether this is that import again. After an error, or if the future is dropped, it can be called
-    /// again.
+    /// Stores the lines that were added.
+    ///
+    /// While lines with no id repeat the lines of an unfinished import, they are held back until it is clear whether this
+    /// import is a repeat of that one. `flush` can be called again after an error, or after its future is dropped.
     ///
     /// # Errors
     /// As for publishing, or `Conflict` if a later import of the same lines has taken this one over.
@@ -161,11 +170,11 @@ impl Import {
         self.store_lines(false).await
     }
 
-    /// Flushes, and has the queue forget the import. The same lines would then bring back messages that have left it, and
-    /// those with no id would be stored again.
+    /// Flushes, and then makes the queue forget the import. Importing the same lines after that would bring back messages
+    /// that have left the queue, and would store the messages with no id again.
     ///
     /// # Errors
-    /// `InvalidArgument` if the export's last line never came. What was stored is remembered.
+    /// `InvalidArgument` if the export's last line was never added. The queue then still remembers what was stored.
     pub async fn finish(mut self) -> Result<Imported> {
         self.store_lines(!self.lacks_end).await?;
         if self.lacks_end {
@@ -175,9 +184,9 @@ impl Import {
         if let Some(reservation) = self.reservation {
             reservation.end(ctx).await;
         }
-        if let Some(memory) = self.memory {
-            self.handle.client.engine.chores.add(memory.queue, Chore::MoveWaiting);
-            ctx.retry_transient(|| memory.forget(ctx)).await?;
+        if let Some(journal) = self.journal {
+            self.handle.client.engine.chores.add(journal.queue, Chore::MoveWaiting);
+            ctx.retry_transient(|| journal.forget(ctx)).await?;
         }
         if let Some(mut run) = self.run {
             run.forget(ctx).await?;
@@ -202,7 +211,7 @@ impl Import {
                 Some(ExportLine::Header { source, settings }) => {
                     (self.source, self.exported_settings) = (Some(*source), Some(settings.clone()));
                     self.take_settings(settings).await?;
-                    self.note_source(*source).await?;
+                    self.record_source(*source).await?;
                 }
                 Some(ExportLine::Cron(schedule)) => drop(crate::api::publish::store(&self.handle, schedule).await?),
                 Some(ExportLine::End) => {}
@@ -227,9 +236,9 @@ impl Import {
         Ok(())
     }
 
-    async fn note_source(&self, source: QueueId) -> Result<()> {
+    async fn record_source(&self, source: QueueId) -> Result<()> {
         let (ctx, queue) = (self.handle.client.context()?, self.handle.find_or_create().await?);
-        // A conflict means that it has been noted before.
+        // A conflict means that the source has been recorded before.
         let ops = [Op::exists(queue.wake()), Op::create_dir(queue.import_source(source))];
         ctx.retry_transient(|| ctx.store.try_commit(&ops)).await.map(drop)
     }
@@ -247,7 +256,8 @@ impl Import {
         Ok(())
     }
 
-    /// Stores or skips some lines from the front, or finds that it must look again.
+    /// Stores or skips one batch of the pending lines. May return without doing either, as after a conflict, in which
+    /// case the caller tries again.
     async fn store_some(&mut self) -> Result<()> {
         let client = self.handle.client.clone();
         let (ctx, queue) = (client.context()?, self.journal().await?.queue);
@@ -266,34 +276,34 @@ impl Import {
             {
                 // Fewer lines may still fit.
                 Err(error) if error.is_for_want_of_room() && batch.taken > 1 => {
-                    self.batch = batch.taken / 2;
+                    self.batch_size = batch.taken / 2;
                     return Ok(());
                 }
                 checked => checked?,
             }
-            let note = self.journal().await?.note(ctx, guard, &batch.uids, &mut change);
+            let entry = self.journal().await?.add_entry(ctx, guard, &batch.uids, &mut change);
             let lines_stored = self.pending[0].index + batch.taken;
             change.extend(self.run.as_ref().map(|run| run.advance(&progress, lines_stored, &self.fingerprints)));
             if commit(&client.engine, change).await? == Attempt::Conflict {
                 return Ok(());
             }
             self.run.iter_mut().for_each(ImportRun::confirm);
-            self.journal().await?.confirm(note, &batch.uids);
+            self.journal().await?.confirm(entry, &batch.uids);
         }
         self.count_as_done(&batch);
         let uids = BTreeSet::from_iter(batch.uids);
         tombstones.erase(ctx, &Vec::from_iter(given.into_iter().filter(|id| uids.contains(&id.uid)))).await
     }
 
-    /// Makes the queue if need be.
+    /// The import's journal. The first call creates the queue if it does not exist.
     async fn journal(&mut self) -> Result<&mut Journal> {
-        Ok(match &mut self.memory {
-            Some(memory) => memory,
+        Ok(match &mut self.journal {
+            Some(journal) => journal,
             none => none.insert(Journal::new(self.handle.find_or_create().await?)),
         })
     }
 
-    /// How many lines to try in one transaction. All must be of digests, or of messages for one log.
+    /// How many lines to try in one transaction. The lines must all be digests, or all be messages for the same log.
     fn lines_to_try(&self, ctx: &Context) -> usize {
         let log_of = |line: &ExportLine| match line {
             ExportLine::Message(message) => Some(Some(message.log)),
@@ -301,20 +311,20 @@ impl Import {
             ExportLine::Header { .. } | ExportLine::Cron(_) | ExportLine::End => None,
         };
         let alike = self.pending.iter().take_while(|next| log_of(&next.line) == log_of(&self.pending[0].line));
-        alike.take(self.batch.min(ctx.bucket_size as usize)).count()
+        alike.take(self.batch_size.min(ctx.bucket_size as usize)).count()
     }
 
-    /// Reads what the queue has of the first lines, and prepares the queue for them.
+    /// Reads what the queue already has of the first pending lines, and prepares the queue for those lines.
     async fn survey(&mut self, ctx: &Context, queue_counts: QueueCounts) -> Result<Survey> {
         let (count, queue) = (self.lines_to_try(ctx), self.journal().await?.queue);
-        let memory = self.memory.get_or_insert_with(|| Journal::new(queue));
+        let journal = self.journal.get_or_insert_with(|| Journal::new(queue));
         let ids = Vec::from_iter(self.pending.range(..count).filter_map(|next| Some(message_of(&next.line)?.id)));
-        let (stored, guard) = memory.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
+        let (stored, guard) = journal.recall(ctx, self.source.unwrap_or(queue), &ids).await?;
         let messages = self.pending.range_mut(..count).filter_map(|next| match &mut next.line {
             ExportLine::Message(message) => Some(&mut **message),
             _ => None,
         });
-        note_missing_parents(ctx, memory, self.exported_settings.is_some(), messages).await?;
+        record_missing_parents(ctx, journal, self.exported_settings.is_some(), messages).await?;
         // An id that this import has made up has never been in the queue.
         let given = self.pending.range(..count).filter(|next| !next.lacks_id);
         let given = Vec::from_iter(given.filter_map(|next| Some(message_of(&next.line)?.id)));
@@ -342,17 +352,21 @@ impl Import {
         Ok(Survey { queue, count, queue_counts, stored, guard, held, progress, given, tombstones })
     }
 
-    /// Takes as many of the surveyed lines as fit one transaction and the queue's limits. Fails if not even the first does.
+    /// Takes as many of the surveyed lines as fit one transaction and the queue's limits. Fails if not even the first
+    /// line fits.
     async fn plan_batch(&self, ctx: &Context, survey: &mut Survey) -> Result<LineBatch> {
         let Survey { queue, count, queue_counts, stored, held, progress, .. } = survey;
-        let (queue, noted) = (*queue, self.memory.as_ref());
-        // Version 0.1.0 keeps no record of a run, and its notes name a line with no id by its fingerprint.
+        let (queue, journal) = (*queue, self.journal.as_ref());
+        // Version 0.1.0 keeps no record of a run, and its journal entries list a line with no id by the line's
+        // fingerprint.
         let was_stored = |&Pending { index, lacks_id, .. }: &Pending| {
             lacks_id
-                && (index < progress.lines_stored || noted.is_some_and(|noted| noted.has(self.fingerprints.0[index])))
+                && (index < progress.lines_stored
+                    || journal.is_some_and(|journal| journal.has(self.fingerprints.0[index])))
         };
-        let own_messages = noted.map_or(0, Journal::count).max(self.imported.stored + self.imported.skipped);
-        let is_limited = !self.exported_settings.as_ref().is_some_and(|its| restores(queue_counts, its, own_messages));
+        let own_messages = journal.map_or(0, Journal::count).max(self.imported.stored + self.imported.skipped);
+        let is_limited =
+            !self.exported_settings.as_ref().is_some_and(|exported| is_restoring(queue_counts, exported, own_messages));
         let source = self.exported_settings.as_ref().and(self.source);
         let mut batch =
             LineBatch { change: Change::new(queue), taken: 0, skipped: 0, uids: Vec::new(), duplicates: Vec::new() };
@@ -377,7 +391,8 @@ impl Import {
                     break;
                 }
                 if has_room.is_ok() && ahead.is_some() {
-                    // No count would include the part that goes ahead, if the rest of its message were then refused.
+                    // Check the budget before the body is written. If the rest of the message were refused afterwards, no
+                    // count would include the body.
                     has_room =
                         ctx.retry_transient(|| check_budget(ctx, queue, Some(queue_counts), tally.footprint())).await;
                 }
@@ -405,36 +420,37 @@ impl Import {
         self.imported.skipped += batch.skipped;
         self.imported.duplicates += batch.duplicates.len() as u64;
         self.pending.drain(..batch.taken);
-        self.batch = 2 * batch.taken;
+        self.batch_size = 2 * batch.taken;
     }
 }
 
-/// What the queue has of the first `count` lines.
+/// What the queue already has of the first `count` pending lines.
 struct Survey {
     queue: QueueId,
     count: usize,
     queue_counts: QueueCounts,
-    /// The messages that are not to be stored, and the condition that no other import has stored any since.
+    /// The messages that must not be stored again. `guard` is the condition that no other import has stored any since.
     stored: BTreeSet<Uid>,
     guard: JournalGuard,
-    /// The digests that are taken.
+    /// The lines' digests that are already taken in the queue.
     held: BTreeSet<Digest>,
     progress: ImportProgress,
-    /// The ids that the lines give, and what the tombstones say of them.
+    /// The ids that the lines give. `tombstones` holds the tombstones of those ids.
     given: Vec<MessageId>,
     tombstones: Tombstones,
 }
 
-/// The first `taken` lines, as one change.
+/// The first `taken` pending lines, as one change.
 struct LineBatch {
     change: Change,
     taken: usize,
     skipped: u64,
-    /// The messages that it stores, and those of them that have an equal in the queue.
+    /// The messages that the change stores. `duplicates` lists those that have an equal message in the queue.
     uids: Vec<Uid>,
     duplicates: Vec<MessageId>,
 }
-/// Also says whether it is a message with no id, which then gets `spare_uid`.
+
+/// Parses a line, and also returns whether the line is a message with no id. Such a message gets `spare_uid`.
 fn parse(ctx: &Context, text: &[u8], spare_uid: Uid) -> Result<(ExportLine, bool)> {
     let spare_id = MessageId { origin: Place { log: Log::any_ready(), bucket: 0 }, uid: spare_uid };
     let line = ExportLine::parse(text, spare_id, ctx.env.now_ms())?;
@@ -442,9 +458,10 @@ fn parse(ctx: &Context, text: &[u8], spare_uid: Uid) -> Result<(ExportLine, bool
     Ok((line, lacks_id))
 }
 
-/// Whether the queue holds nothing but the import's own messages, under limits no lower than the export's. It must then
-/// take all that the exported queue held, which is over the limits if they were lowered or its messages grew.
-fn restores(queue_counts: &QueueCounts, exported: &Settings, own_messages: u64) -> bool {
+/// Whether the queue holds only the import's own messages, and has limits no lower than the export's. Such a queue must
+/// accept everything that the exported queue held. That can be more than the limits allow, if the limits were lowered or
+/// the messages grew.
+fn is_restoring(queue_counts: &QueueCounts, exported: &Settings, own_messages: u64) -> bool {
     let limits = &queue_counts.control.settings;
     queue_counts.tally.total().0 <= own_messages
         && limits.max_messages >= exported.max_messages
@@ -459,7 +476,8 @@ fn digest_of(line: &ExportLine) -> Option<Digest> {
     if let ExportLine::Digest(digest, _) = line { Some(*digest) } else { message_of(line)?.digest() }
 }
 
-/// The change that stores a line, and one that must go ahead of it. `has_equal` says that its digest is taken.
+/// The change that stores a line, and any change that must commit before it. `has_equal` says that the line's digest is
+/// taken.
 fn restore(
     ctx: &Context,
     queue: QueueId,
@@ -481,7 +499,7 @@ fn restore(
     }
 }
 
-/// Those of the lines' digests that the queue has. Any that has lapsed is reaped first.
+/// The lines' digests that the queue already has. Any lapsed digest is reaped first.
 async fn held_digests(ctx: &Context, queue: QueueId, lines: &[&ExportLine]) -> Result<BTreeSet<Digest>> {
     let digests: Vec<Digest> = lines.iter().filter_map(|line| digest_of(line)).collect();
     let paths: Vec<Path> = digests.iter().map(|&digest| queue.digest(digest)).collect();

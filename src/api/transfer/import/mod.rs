@@ -1,4 +1,4 @@
-//! Reading an export into a queue, in a way that can be cut off and run again.
+//! Reading an export into a queue, in a way that can be interrupted and run again.
 
 mod backlog;
 mod importer;

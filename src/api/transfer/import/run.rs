@@ -1,8 +1,9 @@
-//! Tells an import that is run again from the import of another file that begins with the same lines.
+//! Import runs, which distinguish an import that is run again from the import of another file that begins with the same
+//! lines.
 //!
-//! A line with no id is known only by the lines up to it. So until it finishes, an import of such lines keeps a record of
-//! how many it has read and stored. A later import takes that run over if it begins with all the lines that the run had
-//! read. Otherwise it is a run of its own, and its messages get ids of their own.
+//! A line with no id is known only by a hash of the lines up to it. So until an import of such lines finishes, it keeps a
+//! *run* record of how many lines it has read and stored. A later import takes the run over if it begins with all the
+//! lines that the run had read. Otherwise the later import starts a new run, and its messages get new ids.
 
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::Context;
@@ -11,13 +12,13 @@ use crate::store::{Freshness, Op, Path, Version};
 
 const RECORDS_AT_ONCE: usize = 100;
 
-/// For each line so far, a hash of it and all the lines before it.
+/// For each line so far, a hash of that line and all the lines before it.
 #[derive(Default)]
 pub(super) struct Fingerprints(pub Vec<Uid>);
 
 #[derive(Clone, PartialEq, prost::Message)]
 struct ImportRunRecord {
-    /// Drawn by the import that writes it now.
+    /// A random number that identifies the import which holds the run.
     #[prost(fixed64, tag = "1")]
     holder: u64,
     #[prost(uint64, tag = "2")]
@@ -29,10 +30,11 @@ struct ImportRunRecord {
     fingerprints: Vec<u8>,
 }
 
+/// The run that this import has started or taken over.
 pub(super) struct ImportRun {
     path: Path,
     holder: u64,
-    /// Whether its record is known to have been written.
+    /// Whether the run's record is known to have been written.
     is_recorded: bool,
 }
 
@@ -43,12 +45,14 @@ pub(super) struct ImportProgress {
     version: Option<Version>,
 }
 
-/// Line numbers, from 1. The powers of two let another file be told apart soon after it differs.
+/// The numbers, counted from 1, of the lines whose fingerprints a run records: each power of two, and the last line. The
+/// powers of two let a different file be recognised soon after its first difference.
 fn checkpoints(lines_read: usize) -> impl Iterator<Item = usize> {
     (0..usize::BITS).map(|power| 1 << power).take_while(move |&line| line < lines_read).chain([lines_read])
 }
 
 impl Fingerprints {
+    /// The fingerprint that `line` has if it comes next.
     pub(super) fn after(&self, line: &[u8]) -> Uid {
         Uid::digest(&[&self.0.last().map_or(0, |last| last.bits()).to_be_bytes(), line].concat())
     }
@@ -57,7 +61,7 @@ impl Fingerprints {
         self.0.get(line.checked_sub(1)?).copied()
     }
 
-    /// Whether these lines are those that a run read, as far as they go.
+    /// Whether these lines match the lines that a run read, as far as these lines go.
     fn agree_with(&self, record: &ImportRunRecord) -> bool {
         checkpoints(record.lines_read as usize)
             .zip(Uid::unpack(&record.fingerprints))
@@ -66,7 +70,8 @@ impl Fingerprints {
 }
 
 impl ImportRun {
-    /// The unfinished run that `lines` repeat, or else a new one. `None` if it takes more lines to tell.
+    /// Takes over the unfinished run that `lines` repeat, or else starts a new run. `None` if more lines are needed to
+    /// decide.
     ///
     /// `first` is the fingerprint of the first line that has no id.
     pub(super) async fn choose(
@@ -77,7 +82,8 @@ impl ImportRun {
         lines: &Fingerprints,
         has_all_lines: bool,
     ) -> Result<Option<Self>> {
-        // Unlike the name of a note, this does not begin with a source, so nothing takes it for one.
+        // Unlike a journal entry's name, this prefix does not begin with a source, so a run is never mistaken for an
+        // entry.
         let (dir, prefix) = (queue.imports(), format!("run-{first}-"));
         loop {
             let mut runs = read_runs(ctx, &dir, &prefix).await?;
@@ -100,12 +106,13 @@ impl ImportRun {
         }
     }
 
-    /// For the message of a line that has no id. It is the same each time that the run is taken up.
+    /// The UID for the message of a line that has no id. The UID is the same each time that the run is resumed.
     pub(super) fn uid_for(&self, fingerprint: Uid) -> Uid {
         Uid::digest(&[self.path.split().1.as_bytes(), &fingerprint.bits().to_be_bytes()].concat())
     }
 
-    /// Fails if a later import has taken the run over, since that one counts the stored lines as its own.
+    /// Reads the run's record. Fails if a later import has taken the run over, since that import counts the stored lines
+    /// as its own.
     pub(super) async fn progress(&mut self, ctx: &Context) -> Result<ImportProgress> {
         let node = ctx.retry_transient(|| ctx.store.read(&self.path, Freshness::Monotonic)).await?;
         let record = node.as_ref().map(|node| codec::decode::<ImportRunRecord>(&self.path, node)).transpose()?;
@@ -125,7 +132,8 @@ impl ImportRun {
         }
     }
 
-    /// The step that records the first `lines_stored` as stored, on condition that the record is as it was read.
+    /// The step that records the first `lines_stored` lines as stored, on condition that the record has not changed since
+    /// it was read.
     pub(super) fn advance(&self, from: &ImportProgress, lines_stored: usize, lines: &Fingerprints) -> Op {
         let data = codec::encode(&ImportRunRecord {
             holder: self.holder,
@@ -139,11 +147,12 @@ impl ImportRun {
         }
     }
 
-    /// That step has committed.
+    /// Records that the step from [`advance`](Self::advance) has committed.
     pub(super) fn confirm(&mut self) {
         self.is_recorded = true;
     }
 
+    /// Deletes the run's record.
     pub(super) async fn forget(&mut self, ctx: &Context) -> Result<()> {
         while let version @ Some(_) = self.progress(ctx).await?.version {
             let (delete, mut tries) = ([Op::Delete { path: self.path.clone(), version }], 0);
@@ -154,7 +163,7 @@ impl ImportRun {
             if ctx.retry_transient(try_delete).await.map_err(Error::in_doubt)?.is_committed() {
                 break;
             }
-            // A try whose reply was lost may have deleted it.
+            // An earlier try whose reply was lost may have deleted the record.
             self.is_recorded = tries == 1;
         }
         Ok(())
