@@ -3,31 +3,30 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::common::{eventually, fresh_root};
+use crate::common::{Counts, eventually, fresh_root};
 use crate::shell::Shell;
 
 on_servers!(
     parts_are_published_with_their_child,
-    a_child_never_runs_on_what_is_missing,
-    a_blocked_key_shows_and_is_mended,
+    a_child_never_runs_if_its_parent_is_missing,
+    a_blocked_key_is_shown_and_can_be_retried,
     a_child_reads_its_parents_results,
     a_running_command_reports_and_is_cancelled,
     schedules_topics_and_limits_are_set_and_shown,
     a_counter_stays_exact_while_workers_are_killed,
 );
 
-async fn a_blocked_key_shows_and_is_mended(shell: Shell) {
+async fn a_blocked_key_is_shown_and_can_be_retried(shell: Shell) {
     shell.ok("seq 3 | coordq publish q --lines --key a && coordq publish q 4 --key b").await;
-    assert_eq!(shell.counts().await, [2, 0, 0]);
+    assert_eq!(shell.counts().await, Counts { ready: 2, running: 0, completed: 0 });
     let shown =
         shell.ok(r#"coordq work q --until-empty -- sh -c 'test $(cat) != 2 || exit 65; echo $COORDQ_KEY'"#).await;
     assert_eq!(shown, "a\nb\n");
     let stats = shell.json("coordq stats q --json").await.remove(0);
-    assert_eq!((&stats["waiting"], &stats["blocked_keys"]), (&json!(1), &json!(1)));
-    assert!(
-        shell.ok("coordq stats").await.contains("blocks: 1")
-            && shell.ok("coordq ls q --blocking").await.contains("a (blocked)")
-    );
+    assert_eq!(stats["waiting"], 1);
+    assert_eq!(stats["blocked_keys"], 1);
+    assert!(shell.ok("coordq stats").await.contains("blocks: 1"));
+    assert!(shell.ok("coordq ls q --blocking").await.contains("a (blocked)"));
     let waiting = shell.json("coordq ls q --state waiting --key a --json").await.remove(0);
     assert!(shell.ok(&format!("coordq get q {}", waiting["id"])).await.contains("(dead)"));
     assert_eq!(shell.ok("coordq retry q --blocking && coordq work q --until-empty -- cat").await, "1\n23");
@@ -50,14 +49,15 @@ async fn a_running_command_reports_and_is_cancelled(shell: Shell) {
     shell.write("job", format!("{bystander}; echo $$ > child; echo coordq-progress: 0.5 >&2; sleep 100"));
     let worker = shell.start("coordq work q --concurrency 2 --until-empty -- sh job");
     shell.await_lines("bystander", 1).await;
-    eventually("it reports", async || shell.json(&get).await[0]["progress"] == 0.5).await;
+    eventually("the command reports its progress", async || shell.json(&get).await[0]["progress"] == 0.5).await;
     shell.ok(&get.replace("get", "cancel")).await;
     shell.await_end_of("child").await;
     shell.write("go", "");
     assert!(worker.finish().await.stderr.contains("it was cancelled"));
-    assert_eq!(shell.counts().await, [0, 0, 1]);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 1 });
     let dead = shell.json(&get).await.remove(0);
-    assert_eq!((&dead["state"], &dead["cancelled"]), (&json!("dead"), &json!(true)));
+    assert_eq!(dead["state"], "dead");
+    assert_eq!(dead["cancelled"], true);
 }
 
 async fn schedules_topics_and_limits_are_set_and_shown(shell: Shell) {
@@ -108,7 +108,8 @@ async fn a_counter_stays_exact_while_workers_are_killed(shell: Shell) {
         worker.signal(Signal::KILL);
     }
     shell.ok("coordq work q --until-empty --transact -- sh count").await;
-    assert_eq!((shell.ok(&format!("coordq read {key}")).await, shell.counts().await), ("20".into(), [0, 0, 20]));
+    assert_eq!(shell.ok(&format!("coordq read {key}")).await, "20");
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 20 });
 }
 
 async fn parts_are_published_with_their_child(shell: Shell) {
@@ -118,7 +119,8 @@ async fn parts_are_published_with_their_child(shell: Shell) {
         .start(r#"coordq work q --kind sum --result --count 1 -- sh -c 'coordq results q "$COORDQ_ID" | paste -sd+'"#);
     let total = shell.ok("seq 20 | coordq publish q --lines --kind part --then '' --then-kind sum --wait").await;
     assert_eq!(total, shell.ok("seq 20 | paste -sd+").await);
-    assert_eq!((parts.finish().await.code, sum.finish().await.code), (0, 0));
+    assert_eq!(parts.finish().await.code, 0);
+    assert_eq!(sum.finish().await.code, 0);
 
     shell.fails("seq 20001 | coordq publish q --lines --then child", 1, "nothing is stored").await;
     shell.fails("false | coordq publish q --lines --then child", 1, "no lines").await;
@@ -130,7 +132,7 @@ async fn parts_are_published_with_their_child(shell: Shell) {
     assert_eq!(child["after"], serde_json::json!(Vec::from_iter(ids.lines().take(2))));
 }
 
-async fn a_child_never_runs_on_what_is_missing(shell: Shell) {
+async fn a_child_never_runs_if_its_parent_is_missing(shell: Shell) {
     shell.ok(r#"coordq publish q backup > parent && coordq publish q drop-old --after-file parent > child"#).await;
     shell.ok("coordq poll q -- sh -c 'exit 65'; coordq clear q --state dead --force").await;
     assert_eq!(shell.ok("coordq work q --until-empty -- cat").await, "");

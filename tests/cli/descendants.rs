@@ -2,8 +2,8 @@
 
 use rustix::process::Signal;
 
-use crate::common::eventually;
 use crate::common::proxy::Mode;
+use crate::common::{Counts, eventually};
 use crate::shell::Shell;
 
 on_servers!(
@@ -14,8 +14,9 @@ on_servers!(
     orphans_are_collected_and_ended_under_pid_1,
 );
 
-/// Starts descendants that leave the command's process group, session, environment and parentage, and a last one that
-/// also ignores SIGTERM. They keep its stdout and stderr open. Their ids are in `$pids` when it returns.
+/// A script that starts descendants which leave the command's process group, session, environment and parentage. The last
+/// descendant also ignores SIGTERM. All keep the command's stdout and stderr open. When the script returns, their process
+/// ids are in the file `$pids`.
 const SCATTER: &str = r#"
 pids=${pids:-pids}; : > $pids
 stay="echo \$\$ >> $pids; exec sleep 100"
@@ -25,8 +26,9 @@ timeout 100 sh -c "$stay" &
 (setsid sh -c "trap '' TERM; $stay" &)
 until test $(wc -l < $pids) = 4; do sleep 0.01; done
 "#;
+/// How many descendants [`SCATTER`] starts.
 const SCATTERED: usize = 4;
-/// Prints the ids in `pids` that still belong to a process, be it a zombie.
+/// A script that prints the ids in the file `pids` that still belong to a process, even to a zombie.
 const SURVIVORS: &str = "for pid in $(cat pids); do if kill -0 $pid 2> /dev/null; then echo $pid; fi; done";
 
 async fn descendants_are_gone_before_the_next_attempt(shell: Shell) {
@@ -62,7 +64,7 @@ async fn descendants_end_with_a_cancel_a_lost_claim_or_a_killed_process(shell: S
     for consumer in ["work", "poll"] {
         let consumer = start(consumer, consumer).await;
         consumer.signal(Signal::KILL);
-        eventually("they end after a kill -9", async || shell.ok(SURVIVORS).await.is_empty()).await;
+        eventually("the descendants end after a kill -9", async || shell.ok(SURVIVORS).await.is_empty()).await;
     }
 
     let worker = start("unsupervised", "work").await;
@@ -73,7 +75,7 @@ async fn descendants_end_with_a_cancel_a_lost_claim_or_a_killed_process(shell: S
     let (proxy, url) = shell.proxy().await;
     let _worker = start("lost", &format!("--url '{url}?session_timeout=3s&orphan_grace=0s' work")).await;
     proxy.set(Mode::Silent);
-    eventually("they end after a lost claim", async || shell.ok(SURVIVORS).await.is_empty()).await;
+    eventually("the descendants end after a lost claim", async || shell.ok(SURVIVORS).await.is_empty()).await;
 }
 
 async fn the_end_of_a_command_spares_the_descendants_of_another(shell: Shell) {
@@ -104,15 +106,15 @@ async fn a_result_is_whole_and_does_not_wait_for_background_processes(shell: She
 }
 
 async fn orphans_are_collected_and_ended_under_pid_1(shell: Shell) {
-    // /proc stays that of the outer namespace. Where namespaces are forbidden, the worker adopts orphans all the same.
+    // /proc still shows the outer namespace. Where namespaces are forbidden, the worker adopts orphans all the same.
     let unshare = "unshare --user --map-root-user --pid --fork";
     let as_pid_1 = if shell.run(&format!("{unshare} true")).await.code == 0 { unshare } else { "" };
     let orphan = "(sh -c 'echo $$ > pids' &); until test -s pids; do sleep 0.01; done";
     let until_collected = format!("until test -z \"$({SURVIVORS})\"; do sleep 0.01; done");
     shell.write("job", format!("{SURVIVORS}; : > pids; {orphan}; {until_collected}\n{SCATTER}"));
-    // A child that the worker inherits, and that is no command's.
+    // The entry point leaves the worker a child process that belongs to no command.
     shell.write("entrypoint", "true & echo $! > pids; exec coordq work q --count 2 --kill-after 50ms -- sh job");
     shell.ok("seq 2 | coordq publish q --lines").await;
     assert_eq!(shell.ok(&format!("{as_pid_1} sh entrypoint")).await, "");
-    assert_eq!(shell.counts().await, [0, 0, 2]);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 2 });
 }

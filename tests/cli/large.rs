@@ -1,10 +1,10 @@
-//! The main job, at full size and with default settings.
+//! Publishing and consuming 100,000 lines with the default settings, while a consumer is killed.
 
 use std::collections::BTreeSet;
 
 use rustix::process::Signal;
 
-use crate::common::eventually;
+use crate::common::{Counts, eventually};
 use crate::shell::Shell;
 
 on_servers!(every_line_arrives_though_a_consumer_is_killed);
@@ -28,5 +28,5 @@ async fn every_line_arrives_though_a_consumer_is_killed(shell: Shell) {
     assert_eq!(survived.len(), second.len() + third.len(), "only what the victim wrote may come twice");
     let arrived: BTreeSet<&String> = survived.into_iter().chain(&killed).collect();
     assert!(lines.iter().all(|line| arrived.contains(line)));
-    assert_eq!(shell.counts().await, [0, 0, 100_000]);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 100_000 });
 }

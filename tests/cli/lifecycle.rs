@@ -1,7 +1,8 @@
-//! Schedules, retries, results, settings and control by id.
+//! Delays, retries, results, settings, uniqueness, and changing messages by id.
 
 use serde_json::json;
 
+use crate::common::Counts;
 use crate::shell::Shell;
 
 on_servers!(
@@ -20,7 +21,8 @@ async fn a_failing_command_runs_out_of_attempts_and_can_be_retried(shell: Shell)
         "read x; echo \"$x $COORDQ_ATTEMPT\" >&2; case $x in fail) exit 3;; reject) exit 65;; esac; sleep 100",
     );
     let ran = shell.run("coordq work q --until-empty --backoff 10ms --timeout 2s --concurrency 3 -- sh job").await;
-    assert!(ran.code == 0 && ran.stderr.contains("hang 2\n"), "{ran:?}");
+    assert_eq!(ran.code, 0, "{ran:?}");
+    assert!(ran.stderr.contains("hang 2\n"), "{ran:?}");
     let mut dead: Vec<_> = shell
         .json("coordq ls q --state dead --json")
         .await
@@ -45,10 +47,8 @@ async fn a_failing_command_runs_out_of_attempts_and_can_be_retried(shell: Shell)
     shell.ok("coordq work q --until-empty --pause 10ms -- true").await;
     assert_eq!(shell.json("coordq ls --has-errors --since 1h --json").await.len(), 1);
     shell.fails("coordq clear q --state dead", 2, "--force").await;
-    assert_eq!(
-        (shell.ok("coordq clear q --state dead --force").await, shell.counts().await),
-        ("1\n".into(), [0, 0, 2])
-    );
+    assert_eq!(shell.ok("coordq clear q --state dead --force").await, "1\n");
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 2 });
 }
 
 async fn a_publisher_can_wait_for_the_result(shell: Shell) {
@@ -69,10 +69,9 @@ async fn a_publisher_can_wait_for_the_result(shell: Shell) {
     shell.ok(&format!("coordq unhold q {id}")).await;
     assert_eq!(shell.ok(&format!("coordq await q {}", id.trim())).await, "cc\n");
     let done = shell.json(&format!("coordq get q --json {id}")).await.remove(0);
-    assert_eq!(
-        [&done["state"], &done["result"], &done["headers"]],
-        [&json!("completed"), &json!("cc\n"), &json!({ "a": "b=c" })]
-    );
+    assert_eq!(done["state"], "completed");
+    assert_eq!(done["result"], "cc\n");
+    assert_eq!(done["headers"], json!({ "a": "b=c" }));
 }
 
 async fn scheduled_and_held_messages_are_changed_by_id(shell: Shell) {
@@ -115,10 +114,8 @@ async fn settings_are_set_as_people_type_them_and_enforced(shell: Shell) {
     );
     assert!(shell.ok("coordq config week max_completed=5 keep_completed=7d").await.contains("max_completed=5\n"));
     let set = shell.ok("coordq config q Max-Messages=2 max_bytes=64MiB keep_completed=90m").await;
-    assert!(
-        set.contains("max_bytes=67108864\n")
-            && set.contains("keep_completed=true\nmax_completed=none\nmax_completed_age=1h30m\n")
-    );
+    assert!(set.contains("max_bytes=67108864\n"));
+    assert!(set.contains("keep_completed=true\nmax_completed=none\nmax_completed_age=1h30m\n"));
     assert_eq!(shell.ok("coordq config copy $(coordq config q)").await, set);
 
     shell.fails("seq 3 | coordq publish q --lines", 1, "2 ready or running (2 bytes); lines 1-2 are stored").await;
@@ -147,5 +144,7 @@ async fn a_command_that_kills_its_worker_ends_up_dead(shell: Shell) {
     let url = r#"--url "$COORDQ_URL?session_timeout=3s&orphan_grace=0s""#;
     shell.ok(&format!("until coordq {url} work q --concurrency 3 --until-empty -- sh job; do :; done")).await;
     let [dead] = &shell.json("coordq ls q --json").await[..] else { panic!("one is left") };
-    assert_eq!([&dead["payload"], &dead["state"], &dead["crashes"]], [&json!("poison"), &json!("dead"), &json!(3)]);
+    assert_eq!(dead["payload"], "poison");
+    assert_eq!(dead["state"], "dead");
+    assert_eq!(dead["crashes"], 3);
 }

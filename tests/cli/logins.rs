@@ -1,4 +1,5 @@
-//! Where a login can come from. ZooKeeper's digest scheme needs no setting on the server.
+//! Logins: where a password can come from, and what the commands do under a login.
+//! Most of these tests use ZooKeeper, whose digest scheme needs no setting on the server.
 
 use crate::shell::Shell;
 
@@ -14,7 +15,8 @@ async fn a_password_comes_from_the_url_a_file_or_the_environment_and_is_never_sh
         r#"COORDQ_USER=other COORDQ_PASSWORD=wrong coordq --url "zk://me:hunter2%20%C3%A9@${COORDQ_URL#zk://}""#,
     ] {
         let ran = shell.run(&format!("COORDQ_LOG=coordq=trace {line} ls q")).await;
-        assert!(ran.stdout.contains("hello") && !ran.stderr.contains("hunter2"), "{line}: {ran:?}");
+        assert!(ran.stdout.contains("hello"), "{line}: {ran:?}");
+        assert!(!ran.stderr.contains("hunter2"), "{line}: {ran:?}");
     }
     shell.fails("coordq ls q", 1, "denies a client with no login").await;
     shell.fails("COORDQ_USER=me COORDQ_PASSWORD=wrong coordq ls q", 1, "the password is wrong").await;
@@ -38,7 +40,7 @@ async fn moving_in_with_a_login_leaves_the_lock_root_to_the_old_consumers() {
 
 #[tokio::test]
 #[ignore = "starts etcd: run scripts/test"]
-async fn the_doctor_says_truly_whether_compact_can_work() {
+async fn the_doctor_says_whether_the_user_may_compact() {
     let script = format!(
         r#"set -e
         cluster='{}/scripts/dev-cluster'

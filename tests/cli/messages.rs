@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::common::eventually;
+use crate::common::{Counts, eventually};
 use crate::shell::Shell;
 
 on_servers!(
@@ -37,7 +37,8 @@ async fn poll_gives_back_the_exact_bytes(shell: Shell) {
 async fn a_duplicate_title_exits_with_3_and_prints_the_first_id(shell: Shell) {
     let id = shell.ok("coordq publish q a --title t").await;
     let again = shell.run("coordq publish q b --title t").await;
-    assert_eq!((again.code, again.stdout), (3, id));
+    assert_eq!(again.code, 3);
+    assert_eq!(again.stdout, id);
 }
 
 async fn lines_read_alike_however_the_file_was_saved(shell: Shell) {
@@ -52,7 +53,8 @@ async fn lines_read_alike_however_the_file_was_saved(shell: Shell) {
 async fn lines_are_sent_when_the_input_pauses(shell: Shell) {
     // The second line is finished only once the first has been received.
     shell.ok("{ printf 'one\\ntw'; coordq poll q --wait 50s > first; echo o; } | coordq publish q --lines").await;
-    assert_eq!((shell.lines("first"), shell.ok("coordq poll q").await), (vec!["one".to_owned()], "two".to_owned()));
+    assert_eq!(shell.lines("first"), ["one"]);
+    assert_eq!(shell.ok("coordq poll q").await, "two");
 }
 
 async fn bad_input_says_what_was_stored(shell: Shell) {
@@ -71,14 +73,15 @@ async fn bad_input_says_what_was_stored(shell: Shell) {
     shell
         .fails("coordq publish q --lines < in", 1, "line 4 is over the payload limit of 512 KiB; lines 1-3 are stored")
         .await;
-    assert_eq!(shell.counts().await, [2, 0, 0]);
+    assert_eq!(shell.counts().await, Counts { ready: 2, running: 0, completed: 0 });
 }
 
 async fn a_message_that_cannot_be_written_stays(shell: Shell) {
     shell.ok("coordq publish q x && touch read-only").await;
     shell.fails("coordq poll q 1< read-only", 1, "cannot write").await;
     shell.fails("coordq subscribe q --until-empty 1< read-only", 1, "cannot write").await;
-    assert_eq!((shell.counts().await, &shell.json("coordq ls q --json").await[0]["attempts"]), ([1, 0, 0], &json!(0)));
+    assert_eq!(shell.counts().await, Counts { ready: 1, running: 0, completed: 0 });
+    assert_eq!(shell.json("coordq ls q --json").await[0]["attempts"], 0);
 }
 
 async fn subscribing_into_a_pipe_must_be_asked_for(shell: Shell) {
@@ -86,9 +89,9 @@ async fn subscribing_into_a_pipe_must_be_asked_for(shell: Shell) {
     shell.fails("coordq subscribe q", 2, "--auto-ack").await;
     assert_eq!(shell.ok("coordq subscribe q --auto-ack --count 2").await, "1\n2\n");
     assert_eq!(shell.json("coordq subscribe q --auto-ack --count 1 --json").await[0]["payload"], "3");
-    assert_eq!(shell.counts().await, [2, 0, 3]);
+    assert_eq!(shell.counts().await, Counts { ready: 2, running: 0, completed: 3 });
 
-    // It stops when its reader does, and never joins a line to one that was cut off.
+    // The subscriber stops when its reader stops, and never joins its first line to an unfinished line in the file.
     assert_eq!(shell.ok("coordq subscribe q --auto-ack | head -n 2").await, "4\n5\n");
     shell.ok("printf torn > out; coordq publish q whole; coordq subscribe q --until-empty >> out").await;
     assert_eq!(shell.lines("out"), ["torn", "whole"]);
@@ -108,27 +111,30 @@ async fn listings_show_every_field_and_no_raw_control_character(shell: Shell) {
         "error": null, "errors": [], "queue": "q", "expires_at": null, "started_at": null, "ended_at": null, "fields": {},
         "due_at": null, "host": null, "worker": null, "headers": {}, "result": null, "payload": hostile,
     });
-    assert_eq!((&listed[0], &listed[1]["payload_base64"]), (&expected, &json!("/wA=")));
+    assert_eq!(listed[0], expected);
+    assert_eq!(listed[1]["payload_base64"], json!("/wA="));
     for (filter, count) in [("--limit 1", 1), ("--kind k", 1), ("--state READY", 2), ("--state running", 0)] {
         assert_eq!(shell.json(&format!("coordq ls q --json {filter}")).await.len(), count, "{filter}");
     }
     for line in ["coordq ls q", "coordq ls q --json", "coordq stats", "coordq stats --json"] {
         let shown = shell.ok(line).await;
-        assert!(shown.contains("[2J") && !shown.contains(|c: char| c.is_control() && c != '\n'), "{shown:?}");
+        assert!(shown.contains("[2J"), "{shown:?}");
+        assert!(!shown.contains(|c: char| c.is_control() && c != '\n'), "{shown:?}");
     }
     shell.fails("coordq ls typo", 1, "no queue").await;
     shell.fails("coordq stats typo", 1, "no queue").await;
 
     shell.ok("seq 3000 | coordq publish q --lines | head -n 1").await;
     let cut_short = shell.run("{ coordq ls q --json; echo $? >&2; } | head -n 1").await;
-    assert_eq!((&*cut_short.stderr, shell.counts().await), ("0\n", [3002, 0, 0]));
+    assert_eq!(cut_short.stderr, "0\n");
+    assert_eq!(shell.counts().await, Counts { ready: 3002, running: 0, completed: 0 });
 }
 
 async fn delete_and_destroy_have_their_exit_codes(shell: Shell) {
     let ids = shell.ok("seq 2 | coordq publish q --lines && coordq publish q 3 --title t").await;
     let ids: Vec<&str> = ids.lines().collect();
     let worker = shell.start("coordq work q --name night-shift --shutdown-timeout 0s -- sleep 100");
-    eventually("the first is running", async || shell.counts().await[1] == 1).await;
+    eventually("the first message is running", async || shell.counts().await.running == 1).await;
     assert_eq!(shell.json("coordq ls q --state running --json").await[0]["worker"], "night-shift");
 
     shell.fails(&format!("coordq delete q {}", ids[0]), 1, "running").await;
@@ -139,7 +145,8 @@ async fn delete_and_destroy_have_their_exit_codes(shell: Shell) {
     shell.fails("coordq destroy q", 2, "--force").await;
     shell.ok("coordq destroy q --force").await;
     let ended = worker.finish().await;
-    assert!(ended.code == 1 && ended.stderr.contains("was destroyed"), "{ended:?}");
+    assert_eq!(ended.code, 1, "{ended:?}");
+    assert!(ended.stderr.contains("was destroyed"), "{ended:?}");
     shell.fails("coordq destroy q --force", 3, "no queue").await;
 }
 

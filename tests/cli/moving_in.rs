@@ -44,12 +44,13 @@ async fn kazoos_queues_move_in_while_it_goes_on() {
 
     shell.ok("coordq config q paused=false").await;
     let follower = shell.start(&format!("coordq import q --from kazoo {old}/locking --follow"));
-    eventually("the free one moves", async || shell.counts().await[0] == 1).await;
+    eventually("the unlocked item is moved", async || shell.counts().await.ready == 1).await;
     shell.write("release", "");
     assert_eq!(python.finish().await.code, 0);
-    eventually("all move", async || shell.counts().await[0] == 52).await;
+    eventually("all items are moved", async || shell.counts().await.ready == 52).await;
     follower.signal(Signal::TERM);
     assert_eq!(follower.finish().await.code, 0);
     let got = shell.ok("coordq subscribe q --until-empty --auto-ack").await;
-    assert!(got.lines().filter_map(|line| line.parse::<u32>().ok()).eq(0..50) && got.contains("held"), "{got}");
+    assert!(got.lines().filter_map(|line| line.parse::<u32>().ok()).eq(0..50), "{got}");
+    assert!(got.contains("held"), "{got}");
 }

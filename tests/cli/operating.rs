@@ -1,9 +1,9 @@
-//! Seeing what is wrong, mending it, and moving a queue.
+//! An operator's commands: stats, workers, the doctor, the budget, changes in bulk, and export and import.
 
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::common::eventually;
+use crate::common::{Counts, eventually};
 use crate::shell::Shell;
 
 on_servers!(
@@ -13,7 +13,7 @@ on_servers!(
     a_mistyped_queue_gets_a_suggestion_and_is_not_made,
     the_doctor_names_what_is_down,
     an_import_names_its_bad_line_and_can_be_run_again,
-    only_the_same_file_goes_on_from_an_unfinished_import,
+    only_the_same_file_resumes_an_unfinished_import,
     the_longest_line_of_an_export_is_imported,
     moving_in_asks_before_it_takes_what_may_not_be_a_queue,
     only_a_terminal_gets_colour_progress_and_escapes,
@@ -36,19 +36,27 @@ async fn stats_can_be_watched_and_workers_listed(shell: Shell) {
     ));
     let pid: u64 = shell.await_lines("pid", 1).await[0].parse().unwrap();
     let listed = shell.json("coordq workers q --json").await.remove(0);
-    let facts = ["name", "pid", "state", "queues", "messages"].map(|field| &listed[field]);
-    assert_eq!(json!(facts), json!(["night", pid, "alive", ["q"], [{ "queue": "q", "id": id.trim() }]]));
+    assert_eq!(listed["name"], "night");
+    assert_eq!(listed["pid"], pid);
+    assert_eq!(listed["state"], "alive");
+    assert_eq!(listed["queues"], json!(["q"]));
+    assert_eq!(listed["messages"], json!([{ "queue": "q", "id": id.trim() }]));
     worker.signal(Signal::KILL);
-    eventually("it is a suspect", async || shell.ok("coordq workers").await.contains("suspect  1h (not begun)")).await;
+    eventually("the worker is listed as a suspect", async || {
+        shell.ok("coordq workers").await.contains("suspect  1h (not begun)")
+    })
+    .await;
     shell.fails("coordq poll q", 3, "").await;
-    eventually("its grace runs", async || shell.ok("coordq workers").await.contains("suspect  59m")).await;
+    eventually("the worker's grace runs down", async || shell.ok("coordq workers").await.contains("suspect  59m"))
+        .await;
 }
 
 async fn messages_are_retried_and_deleted_by_filters(shell: Shell) {
     shell.ok("seq 3 | coordq publish q --lines --kind a && seq 2 | coordq publish q --lines --kind b").await;
     shell.ok("coordq work q --until-empty -- sh -c 'echo no $COORDQ_KIND >&2; exit 65' && coordq publish q later --delay 1h").await;
     let rehearsed = shell.run("coordq retry q --error 'no a' --dry-run --json").await;
-    assert!(rehearsed.stdout.lines().count() == 3 && rehearsed.stderr.contains("3 would be retried"), "{rehearsed:?}");
+    assert_eq!(rehearsed.stdout.lines().count(), 3, "{rehearsed:?}");
+    assert!(rehearsed.stderr.contains("3 would be retried"), "{rehearsed:?}");
     shell.fails("coordq retry q --older-than 1h", 3, "").await;
     assert_eq!(shell.ok("coordq retry q --newer-than 1h --kind b").await, "2\n");
     shell.fails("coordq retry q --state held", 2, "held messages cannot be retried").await;
@@ -58,7 +66,7 @@ async fn messages_are_retried_and_deleted_by_filters(shell: Shell) {
         shell.json("coordq delete q --state dead --state scheduled --force --json").await,
         [json!({ "queue": "q", "deleted": 4 })]
     );
-    assert_eq!(shell.counts().await, [2, 0, 0]);
+    assert_eq!(shell.counts().await, Counts { ready: 2, running: 0, completed: 0 });
 }
 
 async fn a_mistyped_queue_gets_a_suggestion_and_is_not_made(shell: Shell) {
@@ -95,24 +103,20 @@ async fn the_doctor_names_what_is_down(shell: Shell) {
             .map(|f| f["finding"].to_string())
             .collect::<Vec<_>>()
     };
-    assert!(of("member").len() == 3 && of("member").iter().all(|member| member.contains("version 3.")), "{findings:?}");
+    assert_eq!(of("member").len(), 3, "{findings:?}");
+    assert!(of("member").iter().all(|member| member.contains("version 3.")), "{findings:?}");
     assert_eq!(of("member").iter().filter(|member| member.contains("the leader")).count(), 1);
-    assert!(
-        ["session", "clock", "audit"].iter().all(|check| of(check).len() == 1)
-            && of("queue")[0].contains("no consumer")
-    );
+    assert!(["session", "clock", "audit"].iter().all(|check| of(check).len() == 1));
+    assert!(of("queue")[0].contains("no consumer"));
 
-    // Bound, so that no other test takes the port, but not listening.
+    // The socket is bound, so that no other test takes the port, but it does not listen.
     let closed = tokio::net::TcpSocket::new_v4().unwrap();
     closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let closed = closed.local_addr().unwrap();
     let ran = shell.run(&format!("coordq doctor --url $(echo $COORDQ_URL | sed 's#://#://{closed},#')")).await;
-    assert!(
-        ran.code == 1
-            && ran.stdout.contains(&format!("problem  member     {closed}"))
-            && ran.stdout.contains("tree is sound"),
-        "{ran:?}"
-    );
+    assert_eq!(ran.code, 1, "{ran:?}");
+    assert!(ran.stdout.contains(&format!("problem  member     {closed}")), "{ran:?}");
+    assert!(ran.stdout.contains("tree is sound"), "{ran:?}");
     shell.ok("coordq config q max_messages=1").await;
     shell.fails("coordq doctor", 1, "1 problem").await;
 }
@@ -132,7 +136,7 @@ async fn an_import_names_its_bad_line_and_can_be_run_again(shell: Shell) {
     shell.fails("coordq export q missing/file", 1, "cannot write \"missing/file\"").await;
 }
 
-async fn only_the_same_file_goes_on_from_an_unfinished_import(shell: Shell) {
+async fn only_the_same_file_resumes_an_unfinished_import(shell: Shell) {
     let file = |payloads: &str| String::from_iter(payloads.split(' ').map(|p| format!("{{\"payload\":\"{p}\"}}\n")));
     shell.write("broken", file("x a") + "oops\n" + &file("c"));
     shell.write("other", file("x y"));
@@ -146,7 +150,7 @@ async fn only_the_same_file_goes_on_from_an_unfinished_import(shell: Shell) {
 }
 
 async fn the_longest_line_of_an_export_is_imported(shell: Shell) {
-    // Each of these bytes takes six in a line.
+    // An export escapes each of these control characters as six bytes.
     let (most, controls) = (coordq::MAX_PAYLOAD_BYTES, |count| "\u{7f}".repeat(count));
     let message = json!({
         "state": "completed",
@@ -201,11 +205,8 @@ async fn only_a_terminal_gets_colour_progress_and_escapes(shell: Shell) {
         .ok("printf 'a\\033[2Jb\\nc' | coordq publish q --title t && ! coordq poll q -- sh -c 'cat >&2; exit 65'")
         .await;
     let piped = shell.ok("coordq get q --title t").await;
-    assert!(
-        piped.ends_with("exit status: 65: a\x1b[2Jb\nc\n\npayload, 8 bytes:\na\x1b[2Jb\nc\n")
-            && piped.contains("s ago)"),
-        "{piped:?}"
-    );
+    assert!(piped.ends_with("exit status: 65: a\x1b[2Jb\nc\n\npayload, 8 bytes:\na\x1b[2Jb\nc\n"), "{piped:?}");
+    assert!(piped.contains("s ago)"), "{piped:?}");
     if !cfg!(target_os = "linux") {
         return;
     }
@@ -213,8 +214,10 @@ async fn only_a_terminal_gets_colour_progress_and_escapes(shell: Shell) {
         async |line: &str| shell.ok(&format!("env -u NO_COLOR TERM=xterm script -qec \"{line}\" /dev/null")).await;
     for line in ["coordq get q --title t", "coordq ls q"] {
         let (plain, coloured) = (on_terminal(&format!("NO_COLOR=1 {line}")).await, on_terminal(line).await);
-        assert!(!plain.contains('\x1b') && plain.contains("a\\u{1b}[2Jb"), "{plain:?}");
-        assert!(coloured.contains("\x1b[31m") && !coloured.contains("\x1b[2J"), "{coloured:?}");
+        assert!(!plain.contains('\x1b'), "{plain:?}");
+        assert!(plain.contains("a\\u{1b}[2Jb"), "{plain:?}");
+        assert!(coloured.contains("\x1b[31m"), "{coloured:?}");
+        assert!(!coloured.contains("\x1b[2J"), "{coloured:?}");
     }
     let slowly = "(echo a; sleep 3) | coordq publish q --lines > ids";
     assert!(on_terminal(&format!("stty cols 80; {slowly}")).await.contains("lines published"));
@@ -229,12 +232,14 @@ async fn config_with_no_queue_shows_and_sets_the_budget_of_the_root(shell: Shell
     shell.fails("coordq config max_attempts=3", 2, "name the queue first").await;
     shell.ok("coordq config max_bytes=200KiB").await;
     let refused = shell.run("seq 1000 | coordq publish q --lines").await;
-    assert!(refused.code != 0 && refused.stderr.contains("`coordq config max_bytes="), "{refused:?}");
+    assert!(refused.code != 0, "{refused:?}");
+    assert!(refused.stderr.contains("`coordq config max_bytes="), "{refused:?}");
     let findings = shell.json("coordq doctor --json || true").await;
     assert!(findings.iter().any(|found| found["check"] == "budget" && found["level"] == "problem"), "{findings:?}");
 
     let timed = shell.run("coordq config max_bytes=1MiB && coordq bench --messages 5000").await;
-    assert!(timed.code == 0 && timed.stderr.contains("timing only"), "{timed:?}");
+    assert_eq!(timed.code, 0, "{timed:?}");
+    assert!(timed.stderr.contains("timing only"), "{timed:?}");
     assert!(shell.ok("coordq config max_bytes=none").await.starts_with("max_bytes=none\n"));
     shell.ok("seq 3000 | coordq publish q --lines").await;
     assert_eq!(shell.json("coordq config max_bytes=default --json").await[0]["is_default"], true);

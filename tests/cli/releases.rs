@@ -2,13 +2,14 @@
 
 use serde_json::json;
 
+use crate::common::Counts;
 use crate::shell::Shell;
 
 on_servers!(
     each_release_runs_what_the_other_published,
-    each_release_lets_a_child_go_whose_parent_the_other_published,
+    each_release_publishes_a_child_of_parents_that_the_other_published,
     a_stored_digest_keeps_out_only_the_equal_that_has_its_key,
-    the_last_release_takes_nothing_new_for_damage,
+    the_last_release_does_not_mistake_new_nodes_for_damage,
 );
 
 const OLD: &str = "$COORDQ_RELEASED";
@@ -23,10 +24,10 @@ async fn each_release_runs_what_the_other_published(shell: Shell) {
         shell.ok(&format!("{worker} subscribe q --until-empty > out; seq 1506 > all; sort -n out | cmp - all")).await;
         assert_eq!(shell.ok("awk '$1 > 1500 && $1 < 1506' out").await, "1501\n1502\n1503\n1504\n1505\n");
     }
-    assert_eq!(shell.counts().await, [0, 0, 3012]);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 3012 });
 }
 
-async fn each_release_lets_a_child_go_whose_parent_the_other_published(shell: Shell) {
+async fn each_release_publishes_a_child_of_parents_that_the_other_published(shell: Shell) {
     for (first, second) in [(OLD, NEW), (NEW, OLD)] {
         shell.ok(&format!("{first} publish q finished > ids && {first} poll q")).await;
         shell.ok(&format!("seq 3 | {first} publish q --lines --kind part >> ids")).await;
@@ -40,7 +41,8 @@ async fn each_release_lets_a_child_go_whose_parent_the_other_published(shell: Sh
 async fn a_stored_digest_keeps_out_only_the_equal_that_has_its_key(shell: Shell) {
     let first = shell.ok(&format!("{OLD} publish q sync --key a --unique until-ended")).await;
     let again = shell.run("coordq publish q sync --key a --unique until-ended").await;
-    assert_eq!((again.code, again.stdout), (3, first));
+    assert_eq!(again.code, 3);
+    assert_eq!(again.stdout, first);
     shell.ok("coordq publish q sync --key b --unique until-ended --replace").await;
     shell.ok("coordq publish q sync --unique until-ended --replace").await;
     shell.ok("coordq publish q sync --key a --unique until-ended --replace").await;
@@ -50,7 +52,7 @@ async fn a_stored_digest_keeps_out_only_the_equal_that_has_its_key(shell: Shell)
     assert_eq!(keys, [r#""a""#, r#""b""#, "null"]);
 }
 
-async fn the_last_release_takes_nothing_new_for_damage(shell: Shell) {
+async fn the_last_release_does_not_mistake_new_nodes_for_damage(shell: Shell) {
     shell.ok("coordq config q keep_completed=7d && coordq publish q keyed --key k --expires-in 1h").await;
     shell.ok("seq 2 | coordq publish q --lines --hold --then child > ids && xargs coordq delete q < ids").await;
     shell.ok(r#"parent=$(coordq publish q parent) && coordq delete q "$parent" && coordq publish q orphan --after "$parent""#).await;
@@ -67,7 +69,8 @@ async fn the_last_release_takes_nothing_new_for_damage(shell: Shell) {
         "{findings:?}"
     );
     let worked = shell.run(&format!("{OLD} work q --until-empty -- cat")).await;
-    assert!(worked.stdout == "keyed" && !worked.stderr.contains("WARN"), "{worked:?}");
+    assert_eq!(worked.stdout, "keyed", "{worked:?}");
+    assert!(!worked.stderr.contains("WARN"), "{worked:?}");
 
     shell.ok("coordq export q q.jsonl").await;
     shell.ok(&format!("{OLD} import copy q.jsonl && {OLD} destroy q --force && {OLD} destroy copy --force")).await;

@@ -9,20 +9,24 @@ use tempfile::TempDir;
 use tokio::process::{Child, Command};
 
 use crate::common::proxy::Proxy;
-use crate::common::{eventually, fresh_root, hosts, soon};
+use crate::common::{Counts, eventually, fresh_root, hosts, soon};
 
+/// A temporary folder and a URL, with which a test runs command lines through `sh`.
 pub struct Shell {
     url: String,
     dir: TempDir,
 }
 
+/// The outcome of a command line that has ended.
 #[derive(Debug)]
 pub struct Ran {
+    /// The exit code, or -1 if a signal ended the process.
     pub code: i32,
     pub stdout: String,
     pub stderr: String,
 }
 
+/// A process in the background, which is killed when this is dropped.
 pub struct Running(Child);
 
 impl Shell {
@@ -70,22 +74,26 @@ impl Shell {
         ran.stdout
     }
 
+    /// Runs a line that must exit with `code`, and whose stderr must contain `cause`.
     pub async fn fails(&self, line: &str, code: i32, cause: &str) {
         let ran = self.run(line).await;
-        assert!(ran.code == code && ran.stderr.contains(cause), "{line}: {ran:?}");
+        assert_eq!(ran.code, code, "{line}: {ran:?}");
+        assert!(ran.stderr.contains(cause), "{line}: {ran:?}");
     }
 
+    /// Runs a line that must succeed, and parses each line of its stdout as JSON.
     pub async fn json(&self, line: &str) -> Vec<Value> {
         self.ok(line).await.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
     }
 
-    /// Ready, running and completed in the queue `q`.
-    pub async fn counts(&self) -> [u64; 3] {
+    /// The counts of the queue `q`.
+    pub async fn counts(&self) -> Counts {
         let stats = self.json("coordq stats q --json").await.remove(0);
-        ["ready", "running", "completed"].map(|field| stats[field].as_u64().unwrap())
+        let count = |field: &str| stats[field].as_u64().unwrap();
+        Counts { ready: count("ready"), running: count("running"), completed: count("completed") }
     }
 
-    /// Empty if there is no such file.
+    /// The contents of `file`, which are empty if there is no such file.
     pub fn read(&self, file: &str) -> Vec<u8> {
         std::fs::read(self.dir.path().join(file)).unwrap_or_default()
     }
@@ -111,7 +119,7 @@ impl Shell {
     /// Waits until the process whose id is in `file` has ended.
     pub async fn await_end_of(&self, file: &str) {
         let state = format!("ps -o stat= -p \"$(head -n 1 {file})\"");
-        // A zombie has ended, though in a container nobody may collect it.
+        // A zombie counts as ended, because in a container there may be no process that reaps it.
         eventually("the process ends", async || {
             matches!(self.run(&state).await.stdout.trim().chars().next(), None | Some('Z'))
         })

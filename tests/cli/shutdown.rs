@@ -9,16 +9,17 @@ use crate::shell::Shell;
 on_servers!(
     a_signal_to_the_worker_and_its_command_spends_no_attempt,
     a_command_that_is_killed_with_no_shutdown_spends_an_attempt,
-    sighup_is_a_shutdown_but_no_second_signal,
+    sighup_starts_a_shutdown_but_does_not_count_as_a_second_signal,
     sighup_is_ignored_under_nohup,
     a_shutdown_ends_though_the_store_is_frozen,
 );
 
+/// A command that adds its process id to the file `runs`, and then waits until the file `go` exists.
 const GATED: &str = "sh -c 'echo $$ >> runs; until test -e go; do sleep 0.02; done'";
 
 async fn a_signal_to_the_worker_and_its_command_spends_no_attempt(shell: Shell) {
     shell.ok("coordq publish q x --max-attempts 1").await;
-    // The entry point records its id, which the worker takes over.
+    // The script records its process id, which the worker keeps after the `exec`.
     shell.write("consumer", "echo $$ > worker; exec coordq $1 q -- sh job");
     for (consumer, signal, trap, targets) in [
         ("work", "TERM", "", "$worker $supervisor -$command"),
@@ -34,13 +35,15 @@ async fn a_signal_to_the_worker_and_its_command_spends_no_attempt(shell: Shell) 
         shell.write("job", format!("{trap}\n{ids}; while true; do sleep 0.02; done"));
         let running = shell.start(&format!("sh consumer {consumer}"));
         shell.await_lines("ids", 1).await;
-        // Those that are signalled first may have ended the rest by their turn.
+        // `kill` may fail, because the processes that are signalled first may end the others before their signals are sent.
         shell.run(&format!(". ./ids; kill -s {signal} -- {targets}")).await;
         let ran = running.finish().await;
         let case = format!("{consumer}, {signal} to {targets}: {ran:?}");
         assert_eq!(ran.code, if consumer == "work" { 0 } else { 1 }, "{case}");
         let message = shell.json("coordq ls q --json").await.remove(0);
-        assert!(message["state"] == "ready" && message["attempts"] == 0 && message["crashes"] == 0, "{message} {case}");
+        assert_eq!(message["state"], "ready", "{message} {case}");
+        assert_eq!(message["attempts"], 0, "{message} {case}");
+        assert_eq!(message["crashes"], 0, "{message} {case}");
     }
 }
 
@@ -51,7 +54,7 @@ async fn a_command_that_is_killed_with_no_shutdown_spends_an_attempt(shell: Shel
     assert_eq!(shell.json("coordq ls q --state dead --json").await.len(), 2);
 }
 
-async fn sighup_is_a_shutdown_but_no_second_signal(shell: Shell) {
+async fn sighup_starts_a_shutdown_but_does_not_count_as_a_second_signal(shell: Shell) {
     shell.ok("seq 2 | coordq publish q --lines").await;
     for (completed, first) in [(1, Signal::HUP), (2, Signal::TERM)] {
         shell.ok("rm -f go log").await;
@@ -63,7 +66,7 @@ async fn sighup_is_a_shutdown_but_no_second_signal(shell: Shell) {
         worker.signal(Signal::HUP);
         shell.write("go", "");
         assert_eq!(worker.finish().await.code, 0, "{first:?}");
-        assert_eq!(shell.counts().await[2], completed as u64, "{first:?}");
+        assert_eq!(shell.counts().await.completed, completed as u64, "{first:?}");
     }
 }
 
@@ -74,12 +77,13 @@ async fn sighup_is_ignored_under_nohup(shell: Shell) {
     worker.signal(Signal::HUP);
     shell.ok(&format!("kill -s HUP {command} && touch go")).await;
     let log = worker.finish().await.stderr;
-    assert!(log.contains("completed=2") && !log.contains("stopping"), "{log}");
+    assert!(log.contains("completed=2"), "{log}");
+    assert!(!log.contains("stopping"), "{log}");
 }
 
 async fn a_shutdown_ends_though_the_store_is_frozen(shell: Shell) {
     let (proxy, url) = shell.proxy().await;
-    // No limit but the shutdown's runs out while the test waits.
+    // These timeouts are so long that only the shutdown's own timeout can run out while the test waits.
     let coordq = format!("coordq --json --url '{url}?session_timeout=60s&orphan_grace=1h&request_timeout=1h'");
     let stubborn = "sh -c 'trap \"\" TERM; echo $$ > $COORDQ_QUEUE; sleep 100'";
     shell.ok("for queue in work poll subscribe; do coordq publish $queue x; done").await;
@@ -98,7 +102,8 @@ async fn a_shutdown_ends_though_the_store_is_frozen(shell: Shell) {
     let outcomes = Vec::from_iter(log.iter().filter(|line| line["id"].is_string()).map(|line| &line["message"]));
     assert_eq!(outcomes, ["unconfirmed"]);
     let counts = log.iter().find(|line| line["message"] == "stopped").unwrap();
-    assert!(counts["released"] == 0 && counts["unconfirmed"] == 1, "{counts}");
+    assert_eq!(counts["released"], 0, "{counts}");
+    assert_eq!(counts["unconfirmed"], 1, "{counts}");
     for ran in [poll.finish().await, subscriber.finish().await] {
         assert!(ran.stderr.contains("did not answer in time"), "{ran:?}");
     }

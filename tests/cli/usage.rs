@@ -1,4 +1,4 @@
-//! What needs no server.
+//! Tests that need no server: usage errors, hiding passwords, and the benchmark on the memory store.
 
 use crate::shell::Shell;
 
@@ -39,7 +39,8 @@ async fn a_password_is_never_shown() {
     let shell = Shell::with_url("etcd://me:hunter2@127.0.0.1:1");
     for line in ["coordq --help", "coordq stats --help", "coordq stats"] {
         let ran = shell.run(line).await;
-        assert!(ran.stdout.len() + ran.stderr.len() > 0 && !format!("{ran:?}").contains("hunter2"), "{ran:?}");
+        assert!(ran.stdout.len() + ran.stderr.len() > 0, "{ran:?}");
+        assert!(!format!("{ran:?}").contains("hunter2"), "{ran:?}");
     }
 }
 

@@ -2,10 +2,11 @@
 
 use rustix::process::Signal;
 
+use crate::common::Counts;
 use crate::shell::Shell;
 
 on_servers!(
-    the_command_gets_the_payload_and_its_message,
+    the_command_gets_the_payload_and_its_messages_details,
     a_command_has_its_whole_payload_before_it_starts,
     the_command_gets_the_url_of_its_worker,
     a_failed_command_runs_again,
@@ -17,10 +18,10 @@ on_servers!(
     a_frozen_worker_cannot_settle_what_another_took_over,
 );
 
-/// Starts a child, records that child's id, and never ends.
+/// A command that starts a child process, writes the child's id to the file `child`, and outlasts the test.
 const HANGS: &str = "sh -c 'sleep 100 & echo $! > child; wait'";
 
-async fn the_command_gets_the_payload_and_its_message(shell: Shell) {
+async fn the_command_gets_the_payload_and_its_messages_details(shell: Shell) {
     let id = shell.ok("coordq publish q '$(touch x); é'").await;
     let shown = shell
         .ok(r#"coordq work q --until-empty -- sh -c 'cat; echo " $COORDQ_ID $COORDQ_ATTEMPT $((COORDQ_TOKEN > 0))"'"#)
@@ -30,12 +31,12 @@ async fn the_command_gets_the_payload_and_its_message(shell: Shell) {
     shell.write("large", vec![b'x'; 512 * 1024]);
     shell.ok("coordq publish q < large && seq 4 | coordq publish q --lines").await;
     shell.ok("coordq work q --count 3 --concurrency 2 -- true").await;
-    assert_eq!(shell.counts().await, [2, 0, 4]);
+    assert_eq!(shell.counts().await, Counts { ready: 2, running: 0, completed: 4 });
     assert!(shell.run("coordq work q -- yes | head -n 1").await.stderr.contains("released"));
     shell.ok("coordq publish endless x && coordq work endless --count 1 --result -- yes").await;
     assert_eq!(shell.json("coordq stats endless --json").await[0]["dead"], 1);
     shell.ok("coordq work q --until-idle -- true").await;
-    assert_eq!(shell.counts().await, [0, 0, 6]);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 6 });
 }
 
 async fn a_command_has_its_whole_payload_before_it_starts(shell: Shell) {
@@ -73,7 +74,8 @@ async fn a_failed_command_runs_again(shell: Shell) {
     shell.await_end_of("child").await;
     let second_time = "sh -c 'echo run >> runs; test $(wc -l < runs) = 2'";
     shell.fails(&format!("coordq work q --until-empty -- {second_time}"), 0, "WARN retrying").await;
-    assert_eq!((shell.lines("runs").len(), shell.counts().await), (2, [0, 0, 1]));
+    assert_eq!(shell.lines("runs").len(), 2);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 1 });
 }
 
 async fn a_command_that_cannot_start_stops_the_worker(shell: Shell) {
@@ -81,7 +83,7 @@ async fn a_command_that_cannot_start_stops_the_worker(shell: Shell) {
     shell.fails("coordq work q -- ./missing", 1, "cannot run \"./missing\"").await;
     shell.fails("coordq poll q -- ./missing", 1, "cannot run \"./missing\"").await;
     shell.fails("touch job.sh; chmod +x job.sh; coordq work q -- job.sh", 1, "put ./ before its name").await;
-    assert_eq!(shell.counts().await, [3, 0, 0]);
+    assert_eq!(shell.counts().await, Counts { ready: 3, running: 0, completed: 0 });
 }
 
 async fn a_signal_lets_the_command_finish(shell: Shell) {
@@ -89,17 +91,21 @@ async fn a_signal_lets_the_command_finish(shell: Shell) {
     let worker = shell.start("coordq work q -- sh -c 'echo run >> runs; until test -e go; do sleep 0.05; done' 2> log");
     shell.await_lines("runs", 1).await;
     worker.signal(Signal::TERM);
-    crate::common::eventually("it is stopping", async || shell.lines("log").concat().contains("stopping")).await;
+    crate::common::eventually("the worker is stopping", async || shell.lines("log").concat().contains("stopping"))
+        .await;
     shell.write("go", "");
-    assert_eq!((worker.finish().await.code, shell.counts().await), (0, [2, 0, 1]));
+    assert_eq!(worker.finish().await.code, 0);
+    assert_eq!(shell.counts().await, Counts { ready: 2, running: 0, completed: 1 });
 }
 
 async fn the_command_and_its_children_end_with_the_worker(shell: Shell) {
     shell.ok("coordq publish q x").await;
+    let released = Counts { ready: 1, running: 0, completed: 0 };
+    let still_claimed = Counts { ready: 0, running: 1, completed: 0 };
     for (timeout, signals, counts) in [
-        ("100ms", &[Signal::INT][..], [1, 0, 0]),
-        ("1h", &[Signal::TERM, Signal::TERM], [1, 0, 0]),
-        ("1h", &[Signal::KILL], [0, 1, 0]),
+        ("100ms", &[Signal::INT][..], released),
+        ("1h", &[Signal::TERM, Signal::TERM], released),
+        ("1h", &[Signal::KILL], still_claimed),
     ] {
         shell.ok("rm -f child").await;
         let worker = shell.start(&format!("coordq work q --shutdown-timeout {timeout} -- {HANGS} 2> log"));
@@ -128,12 +134,16 @@ async fn a_frozen_worker_cannot_settle_what_another_took_over(shell: Shell) {
     assert!(tokens[1] > tokens[0]);
 
     frozen.signal(Signal::CONT);
-    crate::common::eventually("it finds out", async || shell.lines("log").concat().contains("given up for dead")).await;
+    crate::common::eventually("the frozen worker finds that it was fenced", async || {
+        shell.lines("log").concat().contains("given up for dead")
+    })
+    .await;
     shell.await_text("log", "claim is in doubt").await;
     assert!(shell.lines("log").concat().contains("WARN unconfirmed"), "{:?}", shell.lines("log"));
-    assert_eq!(shell.counts().await, [0, 1, 0]);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 1, completed: 0 });
     shell.write("second", "");
-    assert_eq!((successor.finish().await.code, shell.counts().await), (0, [0, 0, 1]));
+    assert_eq!(successor.finish().await.code, 0);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 1 });
 }
 
 async fn a_command_gets_sigterm_and_then_sigkill(shell: Shell) {
@@ -154,11 +164,8 @@ async fn a_command_gets_sigterm_and_then_sigkill(shell: Shell) {
         signal.into_iter().for_each(|signal| worker.signal(signal));
         worker.finish().await;
         shell.await_end_of("child").await;
-        assert!(
-            shell.lines("signalled") == ["TERM"] && shell.lines("log").concat().contains(said),
-            "{:?}",
-            shell.lines("log")
-        );
+        assert_eq!(shell.lines("signalled"), ["TERM"], "{:?}", shell.lines("log"));
+        assert!(shell.lines("log").concat().contains(said), "{:?}", shell.lines("log"));
     }
 }
 
@@ -174,5 +181,5 @@ async fn each_message_has_one_log_line_and_a_stalled_log_stops_nothing(shell: Sh
     shell.ok("seq 20 | coordq publish q --lines && mkfifo unread").await;
     let job = "sh -c 'test $(cat) != 1 || yes | head -c 20000000 >&2'";
     shell.ok(&format!("coordq work q --count 20 --concurrency 2 -- {job} 2<> unread")).await;
-    assert_eq!(shell.counts().await, [0, 0, 21]);
+    assert_eq!(shell.counts().await, Counts { ready: 0, running: 0, completed: 21 });
 }

@@ -7,13 +7,14 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+/// How a proxy treats its connections.
 #[derive(Clone, Copy, Debug, PartialEq)]
-#[allow(dead_code, reason = "no one set of tests uses them all")]
+#[allow(dead_code, reason = "no single test binary uses every mode")]
 pub enum Mode {
     Open,
     /// Connections are closed, as by a server that has stopped.
     Cut,
-    /// The same for the side that connected, while the server's side stays up and silent.
+    /// The caller's side of each connection is closed, while the server's side stays up and silent.
     CutForCaller,
     /// Connections stay up and carry nothing, as across a partition.
     Silent,
@@ -39,7 +40,7 @@ impl Proxy {
     }
 }
 
-/// Carries each connection in the mode that goes with where it comes from.
+/// Forwards each connection to `server`, in the mode that `mode_of` gives for the connection's source address.
 pub fn relay(
     listener: TcpListener,
     server: String,
@@ -56,16 +57,16 @@ async fn carry(mut client: TcpStream, server: String, mut mode: watch::Receiver<
     let Ok(mut server) = TcpStream::connect(server).await else { return };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let ((mut requests, mut to_client), (mut replies, mut to_server)) = (client.split(), server.split());
-    let mut later = mode.clone();
+    let mut reply_mode = mode.clone();
     let answer = async {
         tokio::select! {
             biased;
-            _ = later.wait_for(|&mode| mode == Mode::Deaf) => {}
+            _ = reply_mode.wait_for(|&mode| mode == Mode::Deaf) => {}
             _ = copy(&mut replies, &mut to_client) => return,
         }
         let mut nowhere = sink();
         tokio::select! {
-            _ = later.wait_for(|&mode| mode != Mode::Deaf) => {}
+            _ = reply_mode.wait_for(|&mode| mode != Mode::Deaf) => {}
             _ = copy(&mut replies, &mut nowhere) => {}
         }
     };

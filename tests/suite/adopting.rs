@@ -1,32 +1,33 @@
-//! Moving in, from nodes laid out as the old recipes do. `tests/cli` has the real Curator and kazoo.
+//! Moving items in from the queues of other libraries, with nodes laid out as those libraries do.
+//! `tests/cli/moving_in.rs` tests the same against the real Curator and kazoo.
 
 use futures::{StreamExt, TryStreamExt};
 use tokio_util::sync::CancellationToken;
 
 use super::common::soon;
 use super::faulty::Fault;
-use super::site::{Kind, Site, drain};
+use super::site::{Kind, Site, assert_error, drain};
 use super::transactions::{set, value};
 use crate::store::{Freshness, Path};
 use crate::{Adopt, Adopted, ErrorKind, Recipe};
 
 on_every_store!(
-    items_move_in_their_order_and_the_others_stay,
+    items_move_in_their_order_and_other_nodes_stay,
     an_item_that_an_old_consumer_locks_meanwhile_stays,
-    following_moves_what_comes_and_what_is_unlocked,
+    following_moves_items_as_they_arrive_or_are_unlocked,
     the_zk_gems_titles_and_locks_are_respected,
     etcds_queues_move_by_age_and_by_priority,
-    what_may_not_be_an_item_is_taken_only_by_force,
-    following_an_empty_path_takes_nothing_doubtful_that_comes,
-    the_gems_own_place_is_trusted_and_its_locks_are_found_under_a_chroot,
-    curators_locks_must_be_named_and_be_there,
-    a_missing_lock_directory_is_not_made_and_still_guards,
+    doubtful_nodes_are_moved_only_by_force,
+    following_an_empty_path_leaves_doubtful_nodes_that_arrive_later,
+    the_zk_gems_default_path_is_trusted_and_its_locks_are_found_under_a_chroot,
+    curators_lock_path_must_be_given_and_must_exist,
+    a_missing_lock_directory_is_not_created_and_a_later_lock_in_it_is_respected,
     an_etcd_prefix_may_end_in_a_slash,
 );
 
-/// The names of the items that stay.
+/// Runs the move to its end, and returns the sorted names of the items that were not moved.
 async fn run(adopt: Adopt) -> Vec<String> {
-    let stayed = |news| match news {
+    let stayed = |event| match event {
         Adopted::Moved { .. } => None,
         Adopted::Locked { item: name } | Adopted::Left { item: name, .. } => Some(name),
     };
@@ -36,7 +37,7 @@ async fn run(adopt: Adopt) -> Vec<String> {
     names
 }
 
-async fn items_move_in_their_order_and_the_others_stay(site: Site) {
+async fn items_move_in_their_order_and_other_nodes_stay(site: Site) {
     let (queue, old) = (site.queue().await, site.outside("old"));
     let wrapped = |payloads: &[&str]| {
         let items = payloads.iter().map(|payload| [&[1, 0, 0, 0, payload.len() as u8], payload.as_bytes()].concat());
@@ -78,19 +79,19 @@ async fn an_item_that_an_old_consumer_locks_meanwhile_stays(site: Site) {
     assert_eq!(drain(&rig.queue()).await, ["0", "2"]);
 }
 
-async fn following_moves_what_comes_and_what_is_unlocked(site: Site) {
+async fn following_moves_items_as_they_arrive_or_are_unlocked(site: Site) {
     let (queue, old) = (site.queue().await, site.outside("old"));
     let (item, lock) = (format!("{old}/entries/entry-100-0000000000"), format!("{old}/taken/entry-100-0000000000"));
     set(&queue.client, &lock, "").await;
     set(&queue.client, &item, "locked").await;
-    let mut news = queue.adopt(Recipe::Kazoo, &old).follow().stream();
-    assert!(matches!(soon(news.next()).await, Some(Ok(Adopted::Locked { .. }))));
-    let (moved, ()) = tokio::join!(soon(news.next()), set(&queue.client, item.replace("00-0", "00-1").leak(), "new"));
+    let mut events = queue.adopt(Recipe::Kazoo, &old).follow().stream();
+    assert!(matches!(soon(events.next()).await, Some(Ok(Adopted::Locked { .. }))));
+    let (moved, ()) = tokio::join!(soon(events.next()), set(&queue.client, item.replace("00-0", "00-1").leak(), "new"));
     assert!(matches!(moved, Some(Ok(Adopted::Moved { .. }))));
     let mut unlock = queue.client.transaction();
     unlock.delete(&lock);
     unlock.commit().await.unwrap();
-    assert!(matches!(soon(news.next()).await, Some(Ok(Adopted::Moved { .. }))));
+    assert!(matches!(soon(events.next()).await, Some(Ok(Adopted::Moved { .. }))));
     assert_eq!(drain(&queue).await, ["new", "locked"]);
 }
 
@@ -118,7 +119,7 @@ async fn the_zk_gems_titles_and_locks_are_respected(site: Site) {
 
 async fn etcds_queues_move_by_age_and_by_priority(site: Site) {
     let (queue, old) = (site.queue().await, site.outside("old"));
-    // The names are the producers' clocks, and only etcd knows which came first.
+    // The names come from the producers' clocks, which may disagree. Only etcd records which key was created first.
     let mut items = vec![("1800000000000000001", "first"), ("1800000000000000002", "second")];
     if site.kind == Kind::Etcd {
         items = vec![
@@ -137,7 +138,7 @@ async fn etcds_queues_move_by_age_and_by_priority(site: Site) {
     assert_eq!(drain(&queue).await, expected);
 }
 
-async fn what_may_not_be_an_item_is_taken_only_by_force(site: Site) {
+async fn doubtful_nodes_are_moved_only_by_force(site: Site) {
     let (queue, config, events) = (site.queue().await, site.outside("config"), site.outside("events"));
     for key in ["database", "flags", "flags/beta"].map(|name| format!("{config}/{name}")) {
         set(&queue.client, &key, "setting").await;
@@ -158,18 +159,18 @@ async fn what_may_not_be_an_item_is_taken_only_by_force(site: Site) {
     assert_eq!(value(&queue.client, &format!("{config}/flags")).await.unwrap(), "setting");
 }
 
-async fn following_an_empty_path_takes_nothing_doubtful_that_comes(site: Site) {
+async fn following_an_empty_path_leaves_doubtful_nodes_that_arrive_later(site: Site) {
     let (queue, old) = (site.queue().await, site.outside("old"));
     let (setting, item) = (format!("{old}/database"), format!("{old}/message0000000001"));
-    let mut news = queue.adopt(Recipe::ZkGem, &old).follow().stream();
-    let (left, ()) = tokio::join!(biased; soon(news.next()), set(&queue.client, &setting, "setting"));
+    let mut events = queue.adopt(Recipe::ZkGem, &old).follow().stream();
+    let (left, ()) = tokio::join!(biased; soon(events.next()), set(&queue.client, &setting, "setting"));
     assert!(matches!(left, Some(Ok(Adopted::Left { .. }))), "{left:?}");
-    let (moved, ()) = tokio::join!(soon(news.next()), set(&queue.client, &item, "item"));
+    let (moved, ()) = tokio::join!(soon(events.next()), set(&queue.client, &item, "item"));
     assert!(matches!(moved, Some(Ok(Adopted::Moved { .. }))), "{moved:?}");
     assert_eq!(drain(&queue).await, ["item"]);
 }
 
-async fn the_gems_own_place_is_trusted_and_its_locks_are_found_under_a_chroot(site: Site) {
+async fn the_zk_gems_default_path_is_trusted_and_its_locks_are_found_under_a_chroot(site: Site) {
     let (queue, old) = (site.queue().await, site.outside("_zkqueues/mail"));
     for title in ["free", "busy"] {
         set(&queue.client, &format!("{old}/{title}"), title).await;
@@ -179,7 +180,7 @@ async fn the_gems_own_place_is_trusted_and_its_locks_are_found_under_a_chroot(si
     assert_eq!(drain(&queue).await, ["free"]);
 }
 
-async fn curators_locks_must_be_named_and_be_there(site: Site) {
+async fn curators_lock_path_must_be_given_and_must_exist(site: Site) {
     let (queue, old, locks) = (site.queue().await, site.outside("old"), site.outside("locks"));
     for key in ["old/qn-0000000000", "old/qn-0000000001", "locks/qn-0000000000", "config/database"] {
         set(&queue.client, &site.outside(key), key).await;
@@ -193,13 +194,13 @@ async fn curators_locks_must_be_named_and_be_there(site: Site) {
         (adopt().locks(&site.outside("config")), "no lock of Curator's"),
     ] {
         let error = soon(adopt.stream().next()).await.unwrap().unwrap_err();
-        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{cause}: {error}");
+        assert_error(&error, ErrorKind::InvalidArgument, cause);
     }
     assert_eq!(run(adopt().locks(&locks)).await, ["qn-0000000000"]);
     assert_eq!(drain(&queue).await, ["old/qn-0000000001"]);
 }
 
-async fn a_missing_lock_directory_is_not_made_and_still_guards(site: Site) {
+async fn a_missing_lock_directory_is_not_created_and_a_later_lock_in_it_is_respected(site: Site) {
     let (rig, client, old, gate) =
         (site.rig("").await, site.client().await, site.outside("old"), CancellationToken::new());
     for n in 0..4 {

@@ -1,12 +1,12 @@
-//! Results, fields, queries, and control by id.
+//! Results, fields, filters on listings, a worker's stop conditions, and changing messages by id.
 
 use std::time::{Duration, SystemTime};
 
 use serde_json::{Value, json};
 use tokio::time::{Instant, sleep};
 
-use super::common::soon;
-use super::site::{Site, close, counts, info, publish_numbers, seconds, text};
+use super::common::{Counts, soon};
+use super::site::{Site, close, info, publish_numbers, seconds, text};
 use crate::{Amended, ErrorKind, Failure, Job, List, MAX_PAYLOAD_BYTES, Outcome, Raw, State, Stats, testing};
 
 on_every_store!(
@@ -14,8 +14,8 @@ on_every_store!(
     a_result_that_cannot_be_stored_is_not_dropped_in_silence,
     fields_are_stored_on_success_and_failure_and_by_operators,
     queries_filter_by_each_property,
-    a_worker_stops_by_its_rule_and_rests_between_tasks,
-    control_by_id_knows_what_it_cannot_do,
+    a_worker_stops_on_its_condition_and_pauses_between_jobs,
+    a_change_by_id_reports_when_it_does_not_apply,
     clearing_takes_one_state_or_all_but_running,
 );
 
@@ -45,18 +45,22 @@ async fn an_outcome_can_be_awaited_from_another_client(site: Site) {
     let (outcomes, _) =
         soon(async { tokio::join!(futures::future::try_join_all(ids.iter().map(|&id| asker.outcome(id))), work) })
             .await;
-    assert!(site.kind != super::site::Kind::Memory || start.elapsed() < seconds(1), "it did not wake on a watch");
+    assert!(
+        site.kind != super::site::Kind::Memory || start.elapsed() < seconds(1),
+        "the wait for the outcomes did not wake on a watch"
+    );
     let [Outcome::Completed(result), Outcome::Dead(dead), Outcome::Gone, Outcome::Completed(kept)] =
         &outcomes.unwrap()[..]
     else {
         panic!("wrong outcomes")
     };
-    assert_eq!(
-        (&*text(result.result.as_ref().unwrap()), &*dead.errors[0].text, &kept.result),
-        (r#"{"sum":3}"#, "why", &None)
-    );
-    assert!(result.worker.as_deref() == Some("tester") && result.host.is_some());
-    assert!(Some(result.published_at) < result.started_at && result.started_at <= result.ended_at);
+    assert_eq!(text(result.result.as_ref().unwrap()), r#"{"sum":3}"#);
+    assert_eq!(dead.errors[0].text, "why");
+    assert_eq!(kept.result, None);
+    assert_eq!(result.worker.as_deref(), Some("tester"));
+    assert!(result.host.is_some());
+    assert!(Some(result.published_at) < result.started_at);
+    assert!(result.started_at <= result.ended_at);
     assert_eq!(queue.clear_all().await.unwrap(), 3);
     close(&queue).await;
     site.assert_tidy().await;
@@ -64,14 +68,16 @@ async fn an_outcome_can_be_awaited_from_another_client(site: Site) {
 
 async fn a_result_that_cannot_be_stored_is_not_dropped_in_silence(site: Site) {
     let queue = site.queue().await;
-    let mut ids = Vec::new();
-    for bytes in [MAX_PAYLOAD_BYTES, MAX_PAYLOAD_BYTES + 1] {
-        ids.push(queue.publish(vec![1; MAX_PAYLOAD_BYTES]).await.unwrap().id());
-        let acked = queue.poll().await.unwrap().unwrap().ack_with(Raw::from(vec![2; bytes])).await;
-        assert_eq!(acked.err().map(|error| error.kind()), (bytes > MAX_PAYLOAD_BYTES).then_some(ErrorKind::TooLarge));
-    }
-    assert!(info(&queue, ids[0]).await.result.unwrap()[..] == vec![2; MAX_PAYLOAD_BYTES]);
-    assert!(info(&queue, ids[1]).await.errors[0].text.starts_with("cannot store the result"));
+    let ack_with_result_of = async |bytes: usize| {
+        let id = queue.publish(vec![1; MAX_PAYLOAD_BYTES]).await.unwrap().id();
+        (id, queue.poll().await.unwrap().unwrap().ack_with(Raw::from(vec![2; bytes])).await)
+    };
+    let (largest, acked) = ack_with_result_of(MAX_PAYLOAD_BYTES).await;
+    acked.unwrap();
+    let (too_large, acked) = ack_with_result_of(MAX_PAYLOAD_BYTES + 1).await;
+    assert_eq!(acked.unwrap_err().kind(), ErrorKind::TooLarge);
+    assert!(info(&queue, largest).await.result.unwrap()[..] == vec![2; MAX_PAYLOAD_BYTES]);
+    assert!(info(&queue, too_large).await.errors[0].text.starts_with("cannot store the result"));
 }
 
 async fn fields_are_stored_on_success_and_failure_and_by_operators(site: Site) {
@@ -93,11 +99,10 @@ async fn fields_are_stored_on_success_and_failure_and_by_operators(site: Site) {
     };
     soon(queue.client.worker().handle(&queue, handler).backoff(Duration::ZERO).run_until_empty()).await.unwrap();
     let done = info(&queue, id).await;
-    assert_eq!(
-        (done.state, Value::from(done.fields)),
-        (State::Completed, json!({ "approved": true, "step": 2, "try 1": null, "try 2": null }))
-    );
-    assert_eq!((queue.delete(id).await.unwrap(), queue.stats().await.unwrap().bytes), (Amended::Done, 0));
+    assert_eq!(done.state, State::Completed);
+    assert_eq!(Value::from(done.fields), json!({ "approved": true, "step": 2, "try 1": null, "try 2": null }));
+    assert_eq!(queue.delete(id).await.unwrap(), Amended::Done);
+    assert_eq!(queue.stats().await.unwrap().bytes, 0);
 }
 
 async fn queries_filter_by_each_property(site: Site) {
@@ -134,10 +139,12 @@ async fn queries_filter_by_each_property(site: Site) {
         assert_eq!(numbers(list).await, expected, "{described}");
     }
     let total: Stats = client.stats().await.unwrap().iter().map(|(_, stats)| stats).sum();
-    assert_eq!((total.ready, total.held, total.dead), (1, 1, 1));
+    assert_eq!(total.ready, 1);
+    assert_eq!(total.held, 1);
+    assert_eq!(total.dead, 1);
 }
 
-async fn a_worker_stops_by_its_rule_and_rests_between_tasks(site: Site) {
+async fn a_worker_stops_on_its_condition_and_pauses_between_jobs(site: Site) {
     let queue = site.queue().await;
     publish_numbers(&queue, 0..20).await;
     let every_third_fails = |job: Job<Raw>| async move {
@@ -149,10 +156,12 @@ async fn a_worker_stops_by_its_rule_and_rests_between_tasks(site: Site) {
     let (start, pause) = (Instant::now(), Duration::from_millis(100));
     let log = soon(worker().pause_between(pause).run_while(|log| log.failed < 2)).await.unwrap();
     assert!(start.elapsed() >= 4 * pause);
-    assert_eq!((log.processed, log.failed, counts(&queue).await), (5, 2, (14, 0, 4)));
+    assert_eq!(log.processed, 5);
+    assert_eq!(log.failed, 2);
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 14, running: 0, completed: 4 });
 }
 
-async fn control_by_id_knows_what_it_cannot_do(site: Site) {
+async fn a_change_by_id_reports_when_it_does_not_apply(site: Site) {
     use Amended::{Done, NotFound, Unchanged};
 
     let queue = site.queue().await;
@@ -169,15 +178,19 @@ async fn control_by_id_knows_what_it_cannot_do(site: Site) {
     assert!(refusals.into_iter().all(|refusal| refusal.unwrap_err().kind() == ErrorKind::Running));
     running.release().await.unwrap();
 
-    let after = async |outcome: crate::Result<Amended>| (outcome.unwrap(), info(&queue, id).await.state);
-    assert_eq!(after(queue.fail(id, "one").await).await, (Done, State::Retrying));
-    assert_eq!(after(queue.fail(id, "two").await).await, (Done, State::Dead));
-    assert_eq!(after(queue.cancel(id, "again").await).await, (Unchanged, State::Dead));
-    assert_eq!(after(queue.hold(id).await).await, (Unchanged, State::Dead));
-    assert_eq!(after(queue.retry(id).await).await, (Done, State::Ready));
-    assert_eq!(after(queue.cancel(id, "why").await).await, (Done, State::Dead));
+    let check = async |outcome: crate::Result<Amended>, expected: Amended, state_after: State| {
+        assert_eq!(outcome.unwrap(), expected, "on the way to {state_after}");
+        assert_eq!(info(&queue, id).await.state, state_after);
+    };
+    check(queue.fail(id, "one").await, Done, State::Retrying).await;
+    check(queue.fail(id, "two").await, Done, State::Dead).await;
+    check(queue.cancel(id, "again").await, Unchanged, State::Dead).await;
+    check(queue.hold(id).await, Unchanged, State::Dead).await;
+    check(queue.retry(id).await, Done, State::Ready).await;
+    check(queue.cancel(id, "why").await, Done, State::Dead).await;
     assert_eq!(info(&queue, id).await.errors.last().unwrap().text, "why");
-    assert_eq!((queue.complete(id).await.unwrap(), queue.retry(id).await.unwrap()), (Done, NotFound));
+    assert_eq!(queue.complete(id).await.unwrap(), Done);
+    assert_eq!(queue.retry(id).await.unwrap(), NotFound);
     assert_eq!(queue.stats().await.unwrap(), Stats { published: 1, completed: 1, ..Stats::default() });
     close(&queue).await;
     site.assert_tidy().await;
@@ -192,7 +205,8 @@ async fn clearing_takes_one_state_or_all_but_running(site: Site) {
     let running = queue.poll().await.unwrap().unwrap();
     assert_eq!(queue.clear(State::Running).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
     assert_eq!(queue.only_kinds(["k"]).unwrap().clear(State::Held).await.unwrap(), 20);
-    assert_eq!((queue.clear(State::Ready).await.unwrap(), queue.clear_all().await.unwrap()), (199, 201));
+    assert_eq!(queue.clear(State::Ready).await.unwrap(), 199);
+    assert_eq!(queue.clear_all().await.unwrap(), 201);
     running.ack().await.unwrap();
     assert_eq!(queue.stats().await.unwrap(), Stats { published: 421, completed: 1, ..Stats::default() });
     close(&queue).await;

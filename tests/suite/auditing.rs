@@ -4,23 +4,28 @@ use std::time::Duration;
 
 use futures::TryStreamExt;
 
-use super::common::eventually;
-use super::site::{Site, close, counts, drain, publish_numbers, seconds};
+use super::common::{Counts, eventually};
+use super::site::{Site, close, drain, publish_numbers, seconds};
 use crate::message::LockRecord;
 use crate::schema::codec;
 use crate::store::{Op, Path};
 use crate::{Client, ErrorKind, Job, Liveness, MessageId, Raw, State};
 
 on_every_store!(
-    what_was_removed_by_hand_is_found_and_mended,
+    damage_done_by_hand_is_found_and_repaired,
     a_busy_queue_is_found_sound_and_its_quiet_states_are_still_recounted,
     workers_are_listed_with_their_messages_and_what_is_left_of_their_grace,
     a_listing_can_be_retried_or_deleted,
 );
 
-async fn checks(client: &Client, repairs: bool) -> Vec<(&'static str, bool)> {
-    let findings = if repairs { client.repair().await } else { client.audit().await };
-    findings.unwrap().into_iter().map(|finding| (finding.check, finding.is_repaired)).collect()
+/// Each finding of an audit, as the name of its check and whether it was repaired.
+async fn audit(client: &Client) -> Vec<(&'static str, bool)> {
+    client.audit().await.unwrap().into_iter().map(|finding| (finding.check, finding.is_repaired)).collect()
+}
+
+/// Each finding of a repair, as the name of its check and whether it was repaired.
+async fn repair(client: &Client) -> Vec<(&'static str, bool)> {
+    client.repair().await.unwrap().into_iter().map(|finding| (finding.check, finding.is_repaired)).collect()
 }
 
 async fn node_of(site: &Site, id: MessageId) -> Path {
@@ -31,12 +36,12 @@ async fn node_of(site: &Site, id: MessageId) -> Path {
         .unwrap()
 }
 
-async fn what_was_removed_by_hand_is_found_and_mended(site: Site) {
+async fn damage_done_by_hand_is_found_and_repaired(site: Site) {
     let queue = site.queue().await;
     let moved = queue.publish([0; 2000]).title("moved").await.unwrap().id();
     let _ = queue.hold(moved).await.unwrap();
     let (unmoved, stuck) = (queue.publish([0; 2000]).await.unwrap().id(), queue.publish("stuck").await.unwrap().id());
-    assert_eq!(checks(&queue.client, false).await, []);
+    assert_eq!(audit(&queue.client).await, []);
 
     let queue_id = queue.find_or_create().await.unwrap();
     let locks = queue_id.bucket(stuck.origin).locks;
@@ -50,18 +55,16 @@ async fn what_was_removed_by_hand_is_found_and_mended(site: Site) {
     ];
     site.store.commit(&meddling).await.unwrap();
     let tree = site.tree().await;
-    assert_eq!(
-        checks(&queue.client, false).await,
-        ["locks", "counts", "payloads", "digests"].map(|check| (check, false))
-    );
+    assert_eq!(audit(&queue.client).await, ["locks", "counts", "payloads", "digests"].map(|check| (check, false)));
     assert_eq!(site.tree().await, tree);
 
-    // Two at once must not both correct the counts.
+    // Two repairs at once must not both correct the counts.
     let other = site.client().await;
-    let (first, second) = tokio::join!(checks(&queue.client, true), checks(&other, true));
+    let (first, second) = tokio::join!(repair(&queue.client), repair(&other));
     assert!(first.contains(&("counts", true)) || second.contains(&("counts", true)), "{first:?} {second:?}");
-    assert_eq!(checks(&queue.client, false).await, []);
-    assert_eq!((counts(&queue).await, queue.stats().await.unwrap().bytes), ((1, 0, 0), 5));
+    assert_eq!(audit(&queue.client).await, []);
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 1, running: 0, completed: 0 });
+    assert_eq!(queue.stats().await.unwrap().bytes, 5);
     assert!(!queue.publish("again").title("moved").await.unwrap().is_duplicate());
     assert_eq!(drain(&queue).await, ["stuck", "again"]);
     close(&queue).await;
@@ -81,8 +84,8 @@ async fn a_busy_queue_is_found_sound_and_its_quiet_states_are_still_recounted(si
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
     };
-    let audit = async {
-        eventually("it is busy", async || counts(&queue).await.2 > 20).await;
+    let audit_and_repair = async {
+        eventually("the queue is busy", async || Counts::of(&queue).await.completed > 20).await;
         for _ in 0..3 {
             let findings = doctor.audit().await.unwrap();
             assert!(
@@ -90,36 +93,39 @@ async fn a_busy_queue_is_found_sound_and_its_quiet_states_are_still_recounted(si
                 "{findings:?}"
             );
         }
-        eventually("it is mended", async || checks(&doctor, true).await == [("counts", true)]).await;
+        eventually("the counts are repaired", async || repair(&doctor).await == [("counts", true)]).await;
     };
     work.run_until(async {
-        tokio::select! { () = publish => {}, () = audit => {} }
+        tokio::select! { () = publish => {}, () = audit_and_repair => {} }
     })
     .await
     .unwrap();
-    assert_eq!(checks(&doctor, false).await, []);
+    assert_eq!(audit(&doctor).await, []);
 }
 
 async fn workers_are_listed_with_their_messages_and_what_is_left_of_their_grace(site: Site) {
-    let (rig, orphan_monitor) = (site.rig("orphan_grace=10m").await, site.client().await);
-    assert!(orphan_monitor.workers().await.unwrap().is_empty());
+    let (rig, operator) = (site.rig("orphan_grace=10m").await, site.client().await);
+    assert!(operator.workers().await.unwrap().is_empty());
     let id = rig.queue().publish("").delay(Duration::from_millis(1)).await.unwrap().id();
     let _running = rig.queue().poll_timeout(seconds(60)).await.unwrap().unwrap();
-    let only = async || orphan_monitor.workers().await.unwrap().pop().unwrap();
-    let worker = only().await;
-    assert_eq!(
-        (worker.liveness, worker.pid, worker.name.as_deref()),
-        (Liveness::Alive, std::process::id(), Some("tester"))
-    );
-    assert_eq!((worker.queues, worker.running), (vec!["q".to_owned()], vec![("q".to_owned(), id)]));
+    let only_worker = async || operator.workers().await.unwrap().pop().unwrap();
+    let worker = only_worker().await;
+    assert_eq!(worker.liveness, Liveness::Alive);
+    assert_eq!(worker.pid, std::process::id());
+    assert_eq!(worker.name.as_deref(), Some("tester"));
+    assert_eq!(worker.queues, ["q"]);
+    assert_eq!(worker.running, vec![("q".to_owned(), id)]);
 
     rig.faults.kill().await;
-    eventually("it is a suspect", async || only().await.liveness == Liveness::Suspect { grace_left: None }).await;
-    assert!(orphan_monitor.raw_queue("q").unwrap().poll().await.unwrap().is_none());
+    eventually("the worker is listed as a suspect", async || {
+        only_worker().await.liveness == Liveness::Suspect { grace_left: None }
+    })
+    .await;
+    assert!(operator.raw_queue("q").unwrap().poll().await.unwrap().is_none());
     let is_running_down = |left: Duration| (seconds(500)..seconds(599)).contains(&left);
     eventually(
-        "its grace runs down",
-        async || matches!(only().await.liveness, Liveness::Suspect { grace_left: Some(left) } if is_running_down(left)),
+        "the worker's grace runs down",
+        async || matches!(only_worker().await.liveness, Liveness::Suspect { grace_left: Some(left) } if is_running_down(left)),
     )
     .await;
 }
@@ -138,5 +144,6 @@ async fn a_listing_can_be_retried_or_deleted(site: Site) {
     assert_eq!(queue.list().published(..long_ago).delete().try_collect::<Vec<_>>().await.unwrap(), []);
     assert_eq!(queue.client.list().published(long_ago..).delete().try_collect::<Vec<_>>().await.unwrap(), ids[1..]);
     let refused = queue.list().state(State::Dead).state(State::Held).retry().try_collect::<Vec<_>>().await;
-    assert_eq!((refused.unwrap_err().kind(), counts(&queue).await), (ErrorKind::InvalidArgument, (0, 1, 0)));
+    assert_eq!(refused.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 1, completed: 0 });
 }

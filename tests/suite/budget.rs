@@ -5,29 +5,25 @@ use futures::future::join_all;
 
 use super::common::{eventually, soon};
 use super::moving::import;
-use super::site::{Kind, Site, close, drain, info, next, publish_numbers, seconds};
+use super::site::{Kind, Site, assert_error, close, drain, info, next, publish_numbers, seconds};
 use crate::counts::QueueCounts;
 use crate::{Budget, ErrorKind, Queue, Raw, Result};
 
 on_every_store!(
     all_queues_together_stay_within_the_budget_until_it_is_raised,
-    many_publishers_at_once_hardly_pass_the_budget,
-    a_root_over_its_budget_refuses_every_way_in_and_still_drains,
-    over_the_budget_failures_keep_less_and_completions_make_way,
-    empty_queues_and_schedules_count_too,
+    concurrent_publishers_fill_the_budget_to_within_a_tenth,
+    a_root_over_its_budget_refuses_every_kind_of_publish_and_still_drains,
+    over_the_budget_results_are_evicted_and_errors_are_shortened,
+    empty_queues_and_schedules_count_against_the_budget,
     an_import_stores_what_fits_the_budget,
     a_publish_that_cannot_fit_evicts_nothing,
-    results_for_a_child_wait_far_over_the_budget_and_small_settles_pass_them,
+    far_over_the_budget_acks_with_results_for_a_child_wait_and_plain_acks_do_not,
 );
 
 const BUDGET: u64 = 1 << 20;
 
 fn assert_refused(outcome: Result<impl std::fmt::Debug>) {
-    let error = outcome.unwrap_err();
-    assert!(
-        error.kind() == ErrorKind::StoreFull && error.to_string().contains("`coordq config max_bytes="),
-        "{error:?}"
-    );
+    assert_error(&outcome.unwrap_err(), ErrorKind::StoreFull, "`coordq config max_bytes=");
 }
 
 /// Publishes until the budget refuses, and returns how many messages were stored.
@@ -67,7 +63,7 @@ async fn all_queues_together_stay_within_the_budget_until_it_is_raised(site: Sit
     assert_eq!(operator.budget().await.unwrap().max_bytes, usual.max_bytes);
 }
 
-async fn many_publishers_at_once_hardly_pass_the_budget(site: Site) {
+async fn concurrent_publishers_fill_the_budget_to_within_a_tenth(site: Site) {
     let clients = join_all((0..8).map(|_| site.client())).await;
     clients[0].set_budget(Some(4 * BUDGET)).await.unwrap();
     let queue_of = |(number, client): (usize, &crate::Client)| client.raw_queue(&format!("q{}", number % 4)).unwrap();
@@ -77,7 +73,7 @@ async fn many_publishers_at_once_hardly_pass_the_budget(site: Site) {
     assert!((4 * BUDGET * 9 / 10..4 * BUDGET * 11 / 10).contains(&used), "{used}");
 }
 
-async fn a_root_over_its_budget_refuses_every_way_in_and_still_drains(site: Site) {
+async fn a_root_over_its_budget_refuses_every_kind_of_publish_and_still_drains(site: Site) {
     let earlier = site.queue().await;
     earlier.publish("titled").title("t").await.unwrap();
     publish_numbers(&earlier, 0..500).await;
@@ -102,7 +98,7 @@ async fn a_root_over_its_budget_refuses_every_way_in_and_still_drains(site: Site
     queue.publish("x").await.unwrap();
 }
 
-async fn over_the_budget_failures_keep_less_and_completions_make_way(site: Site) {
+async fn over_the_budget_results_are_evicted_and_errors_are_shortened(site: Site) {
     let queue = site.queue().await;
     queue.client.set_budget(Some(4 * BUDGET)).await.unwrap();
     queue.configure(|settings| settings.keep_completed = true).await.unwrap();
@@ -111,7 +107,7 @@ async fn over_the_budget_failures_keep_less_and_completions_make_way(site: Site)
     for _ in 0..4 {
         next(&mut subscription).await.ack_with(Raw::from(vec![0; 300_000])).await.unwrap();
     }
-    eventually("the results have made way", async || queue.stats().await.unwrap().kept == 0).await;
+    eventually("the results are evicted", async || queue.stats().await.unwrap().kept == 0).await;
     subscription.unsubscribe().await.unwrap();
     fill(&queue).await;
 
@@ -120,13 +116,16 @@ async fn over_the_budget_failures_keep_less_and_completions_make_way(site: Site)
     for _ in 5..stored {
         drop(std::mem::replace(&mut last, next(&mut subscription).await).reject(&error));
     }
-    eventually("the consumer has noticed", async || queue.client.engine.ctx.is_over_budget()).await;
+    eventually("the consumer knows that the root is over its budget", async || {
+        queue.client.engine.ctx.is_over_budget()
+    })
+    .await;
     let id = last.id();
     last.reject(&error).await.unwrap();
     assert!(info(&queue, id).await.errors[0].text.len() <= 128);
 }
 
-async fn empty_queues_and_schedules_count_too(site: Site) {
+async fn empty_queues_and_schedules_count_against_the_budget(site: Site) {
     for adds_schedules in [false, true] {
         let queue = site.another().await.queue().await;
         queue.client.set_budget(Some(BUDGET / 8)).await.unwrap();
@@ -171,16 +170,17 @@ async fn a_publish_that_cannot_fit_evicts_nothing(site: Site) {
     assert_eq!(queue.stats().await.unwrap().kept, 20);
 }
 
-async fn results_for_a_child_wait_far_over_the_budget_and_small_settles_pass_them(site: Site) {
+async fn far_over_the_budget_acks_with_results_for_a_child_wait_and_plain_acks_do_not(site: Site) {
     let queue = site.queue().await;
     queue.client.set_budget(Some(BUDGET)).await.unwrap();
     queue.publish_all(["part"; 12]).then(queue.publish("child")).await.unwrap();
     queue.publish("plain").await.unwrap();
     let mut subscription = queue.subscribe().await.unwrap();
-    // The first consumer has to see the child before the parts' ends are noted for it.
+    // The wait scheduler must see the child before the parts are acked, or the acks would leave no finished events.
     let queue_id = queue.find_or_create().await.unwrap();
     let queue_counts = async || QueueCounts::take(&queue.client.engine.ctx, queue_id).await.unwrap().unwrap();
-    eventually("the child is in line", async || queue_counts().await.control.notices.has_dependents).await;
+    eventually("the wait scheduler has seen the child", async || queue_counts().await.control.notices.has_dependents)
+        .await;
     let mut acks = Vec::new();
     for _ in 0..12 {
         acks.push(next(&mut subscription).await.ack_with(Raw::from(vec![0; 400_000])));

@@ -9,8 +9,8 @@ use futures::FutureExt;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::common::{PATIENCE, eventually, soon};
-use super::site::{Site, close, counts, drain, next, number, publish_numbers, seconds, text};
+use super::common::{Counts, PATIENCE, eventually, soon};
+use super::site::{Site, close, drain, next, number, publish_numbers, seconds, text};
 use crate::context::LOOK_ANYWAY;
 use crate::store::Op;
 use crate::{ErrorKind, StreamExt};
@@ -23,9 +23,9 @@ on_every_store!(
     a_released_message_keeps_its_place_and_gets_a_higher_token,
     racing_pollers_get_each_message_once,
     higher_priorities_go_first_even_when_they_come_later,
-    kinds_are_left_for_those_who_take_them,
+    a_consumer_of_some_kinds_leaves_the_other_kinds_alone,
     a_slow_subscriber_hands_back_what_it_prefetched_and_keeps_order,
-    unsubscribing_releases_all_but_the_deliveries_that_are_out,
+    unsubscribing_releases_prefetched_messages_but_not_delivered_ones,
     a_limit_claims_no_more_than_it_delivers,
     a_dropped_poll_leaves_nothing_claimed,
     an_idle_subscriber_writes_nothing,
@@ -79,7 +79,7 @@ async fn polling_nothing_writes_nothing(site: Site) {
     assert!(rig.queue().poll().await.unwrap().is_none());
     assert_eq!(rig.faults.writes.load(SeqCst), 0);
 
-    // Nor does it for a client that is an owner, and has claimed from each queue before.
+    // An empty poll also writes nothing when the client is an owner, and has claimed from the queue before.
     let queues = ["a", "b"].map(|name| rig.client.raw_queue(name).unwrap());
     for queue in &queues {
         publish_numbers(queue, 0..1).await;
@@ -96,10 +96,10 @@ async fn a_waiting_poll_wakes_on_a_publish(site: Site) {
     let (queue, publisher, start) = (site.queue().await, site.queue().await, Instant::now());
     assert!(queue.poll_timeout(Duration::from_millis(200)).await.unwrap().is_none());
     assert!(start.elapsed() >= Duration::from_millis(200));
-    // The first message makes the log; the second is only an append to it.
+    // The first message creates the log. The second message is only an append to that log.
     for payload in ["first", "second"] {
         let publish = sleep(Duration::from_millis(300)).then(|()| publisher.publish(payload).into_future());
-        // Too short for the slow timer to stand in for the watch.
+        // The wait ends before the fallback timer fires, so only the watch can wake the poll.
         let (delivery, _) = tokio::join!(queue.poll_timeout(LOOK_ANYWAY - seconds(1)), publish);
         let delivery = delivery.unwrap().unwrap();
         assert_eq!(text(delivery.payload()), payload);
@@ -116,12 +116,14 @@ async fn a_released_message_keeps_its_place_and_gets_a_higher_token(site: Site) 
     let mut token = 0;
     for queue in [&queue, &other].repeat(15) {
         let delivery = queue.poll().await.unwrap().unwrap();
-        assert!(number(delivery.payload()) == 0 && delivery.token() > token && delivery.crashes() == 0);
+        assert_eq!(number(delivery.payload()), 0);
+        assert!(delivery.token() > token);
+        assert_eq!(delivery.crashes(), 0);
         token = delivery.token();
         delivery.release().await.unwrap();
     }
 
-    // A subscriber that has moved on by some buckets comes back for it.
+    // A subscriber that has moved on by some buckets comes back for a released message.
     let held = other.poll().await.unwrap().unwrap();
     let mut subscription = queue.subscribe().await.unwrap();
     for _ in 1..40 {
@@ -148,7 +150,7 @@ async fn racing_pollers_get_each_message_once(site: Site) {
     taken.sort_unstable();
     assert_eq!(taken, Vec::from_iter(0..100));
     assert_eq!(site.locks().await, []);
-    assert_eq!(counts(&site.queue().await).await, (0, 0, 100));
+    assert_eq!(Counts::of(&site.queue().await).await, Counts { ready: 0, running: 0, completed: 100 });
 }
 
 async fn higher_priorities_go_first_even_when_they_come_later(site: Site) {
@@ -160,7 +162,7 @@ async fn higher_priorities_go_first_even_when_they_come_later(site: Site) {
     let mut held = vec![next(&mut subscription).await];
     queue.publish("new level").priority(7).await.unwrap();
     queue.publish("high again").priority(9).await.unwrap();
-    // Long enough for the watches to have fired.
+    // This is long enough for the watches to fire.
     sleep(seconds(1)).await;
     for _ in 0..5 {
         held.push(next(&mut subscription).await);
@@ -170,7 +172,7 @@ async fn higher_priorities_go_first_even_when_they_come_later(site: Site) {
     assert_eq!(order, expected.map(|(payload, priority)| (payload.to_owned(), priority)));
 }
 
-async fn kinds_are_left_for_those_who_take_them(site: Site) {
+async fn a_consumer_of_some_kinds_leaves_the_other_kinds_alone(site: Site) {
     let queue = site.queue().await;
     queue.publish_all(["new"; 40]).kind("new").await.all().unwrap();
     queue.publish("plain").await.unwrap();
@@ -183,7 +185,7 @@ async fn kinds_are_left_for_those_who_take_them(site: Site) {
     assert_eq!(drain(&queue).await, ["plain"]);
 }
 
-/// Settles quickly until the subscription has claimed ahead, and returns how many that took.
+/// Acks messages quickly until the subscription has begun to prefetch, and returns how many messages were acked.
 async fn until_prefetching(
     queue: &crate::Queue<crate::Raw>,
     subscription: &mut crate::Subscription<crate::Raw>,
@@ -192,7 +194,7 @@ async fn until_prefetching(
         let delivery = next(subscription).await;
         assert_eq!(number(delivery.payload()), taken);
         delivery.ack().await.unwrap();
-        if taken % 10 == 9 && counts(queue).await.1 > 1 {
+        if taken % 10 == 9 && Counts::of(queue).await.running > 1 {
             return taken + 1;
         }
     }
@@ -205,7 +207,7 @@ async fn a_slow_subscriber_hands_back_what_it_prefetched_and_keeps_order(site: S
     let mut subscription = queue.subscribe().await.unwrap();
     let taken = until_prefetching(&queue, &mut subscription).await;
     let slow = next(&mut subscription).await;
-    eventually("only the one in hand is claimed", async || counts(&queue).await.1 == 1).await;
+    eventually("only the delivered message is claimed", async || Counts::of(&queue).await.running == 1).await;
     slow.ack().await.unwrap();
     for expected in taken + 1..1000 {
         let delivery = next(&mut subscription).await;
@@ -214,7 +216,7 @@ async fn a_slow_subscriber_hands_back_what_it_prefetched_and_keeps_order(site: S
     }
 }
 
-async fn unsubscribing_releases_all_but_the_deliveries_that_are_out(site: Site) {
+async fn unsubscribing_releases_prefetched_messages_but_not_delivered_ones(site: Site) {
     let queue = site.queue().await;
     publish_numbers(&queue, 0..1000).await;
     let mut subscription = queue.subscribe().await.unwrap();
@@ -222,9 +224,9 @@ async fn unsubscribing_releases_all_but_the_deliveries_that_are_out(site: Site) 
     assert_eq!(queue.stats().await.unwrap().consumers, 1);
     let held = next(&mut subscription).await;
     subscription.unsubscribe().await.unwrap();
-    assert_eq!(counts(&queue).await, (999 - taken, 1, taken));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 999 - taken, running: 1, completed: taken });
     held.ack().await.unwrap();
-    eventually("its seat is given up", async || queue.stats().await.unwrap().consumers == 0).await;
+    eventually("the registration is removed", async || queue.stats().await.unwrap().consumers == 0).await;
 }
 
 async fn a_limit_claims_no_more_than_it_delivers(site: Site) {
@@ -235,7 +237,7 @@ async fn a_limit_claims_no_more_than_it_delivers(site: Site) {
         acks.push(delivery.unwrap().ack());
     }
     assert!(join_all(acks).await.iter().all(Result::is_ok));
-    assert_eq!(counts(&queue).await, (70, 0, 30));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 70, running: 0, completed: 30 });
 }
 
 async fn a_dropped_poll_leaves_nothing_claimed(site: Site) {
@@ -263,7 +265,7 @@ async fn an_idle_subscriber_writes_nothing(site: Site) {
     let (writes, reads) = (rig.faults.writes.load(SeqCst), rig.faults.reads.load(SeqCst));
     assert!(timeout(LOOK_ANYWAY + seconds(2), subscription.next()).await.is_err());
     assert_eq!(rig.faults.writes.load(SeqCst), writes);
-    assert!(rig.faults.reads.load(SeqCst) - reads < 40, "it polls");
+    assert!(rig.faults.reads.load(SeqCst) - reads < 40, "the idle subscriber keeps reading");
 }
 
 async fn unreadable_messages_are_passed_over_and_left_intact(site: Site) {
@@ -286,7 +288,8 @@ async fn unreadable_messages_are_passed_over_and_left_intact(site: Site) {
     }
     assert_eq!(numbers, BTreeSet::from([1, 4, 5]));
     assert!(soon(typed.subscribe().until_empty().await.unwrap().next()).await.is_none());
-    assert_eq!((site.nodes("r4", 5).await.len(), site.locks().await.len()), (3, 0));
+    assert_eq!(site.nodes("r4", 5).await.len(), 3);
+    assert_eq!(site.locks().await.len(), 0);
 }
 
 async fn an_ack_survives_nodes_removed_by_hand(site: Site) {
@@ -311,7 +314,7 @@ async fn closing_ends_subscriptions_and_releases_deliveries(site: Site) {
     soon(held.lost()).await;
     assert_eq!(held.ack().await.unwrap_err().kind(), ErrorKind::Closed);
     let other = site.queue().await;
-    assert_eq!(counts(&other).await, (2, 0, 0));
+    assert_eq!(Counts::of(&other).await, Counts { ready: 2, running: 0, completed: 0 });
     assert_eq!(other.poll().await.unwrap().unwrap().crashes(), 0);
 }
 
@@ -322,6 +325,9 @@ async fn dropping_the_last_handle_closes_the_client(site: Site) {
     drop(queue);
     sleep(Duration::from_millis(200)).await;
     delivery.ack().await.unwrap();
-    eventually("its owner goes", async || site.children(&crate::schema::layout::owners()).await.is_empty()).await;
+    eventually("the client's owner is removed", async || {
+        site.children(&crate::schema::layout::owners()).await.is_empty()
+    })
+    .await;
     site.assert_tidy().await;
 }

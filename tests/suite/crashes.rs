@@ -8,18 +8,18 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::common::{eventually, soon};
-use super::site::{Rig, Site, counts, drain, info, next, publish_numbers, text};
+use super::common::{Counts, eventually, soon};
+use super::site::{Rig, Site, drain, info, next, publish_numbers, text};
 use crate::store::Freshness;
 use crate::{Job, MessageInfo, Queue, Raw, State, StreamExt};
 
 on_every_store!(
     a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not,
-    at_one_crash_only_the_guilty_message_dies,
-    at_two_crashes_only_the_guilty_message_dies,
+    with_max_crashes_of_1_only_the_guilty_message_dies,
+    with_max_crashes_of_2_only_the_guilty_message_dies,
     a_subscription_finds_the_guilty_message_too,
     messages_that_were_only_prefetched_do_not_die,
-    at_one_crash_a_long_job_that_ran_alone_is_not_run_again,
+    with_max_crashes_of_1_a_slow_job_that_ran_alone_is_not_run_again,
 );
 
 const NO_GRACE: &str = "orphan_grace=0s";
@@ -30,7 +30,7 @@ async fn limit_crashes(site: &Site, max_crashes: u32) -> Queue<Raw> {
     queue
 }
 
-/// Starts workers until one outlives the queue. Returns how many the payload `poison` has killed.
+/// Starts one worker after another until a worker empties the queue. Returns how many workers the payload `poison` killed.
 async fn work_through_poison(site: &Site, job_time: Duration) -> usize {
     let deaths = Arc::new(AtomicUsize::new(0));
     loop {
@@ -56,23 +56,27 @@ async fn work_through_poison(site: &Site, job_time: Duration) -> usize {
     }
 }
 
-async fn the_only_dead(queue: &Queue<Raw>) -> MessageInfo {
+/// Asserts that the poison message is dead and that no other message is left, and returns the poison message.
+async fn assert_only_poison_is_left(queue: &Queue<Raw>) -> MessageInfo {
     let [dead] = <[_; 1]>::try_from(queue.list().await.unwrap()).unwrap();
-    assert_eq!((&*text(&dead.payload), dead.state, dead.attempts), ("poison", State::Dead, 0));
+    assert_eq!(text(&dead.payload), "poison");
+    assert_eq!(dead.state, State::Dead);
+    assert_eq!(dead.attempts, 0);
     dead
 }
 
 async fn a_message_that_kills_its_worker_is_dead_and_its_neighbours_are_not(site: Site) {
     let queue = site.queue().await;
     queue.publish_all(["a", "b", "poison", "c", "d", "e", "f"]).await.all().unwrap();
-    // The others take longer, so they are still running when it strikes.
+    // The other jobs take longer, so they are still running when the poison kills the worker.
     assert_eq!(work_through_poison(&site, Duration::from_millis(300)).await, 5);
-    let dead = the_only_dead(&queue).await;
-    assert!(dead.crashes == 5 && dead.errors[0].text.contains("crashed 5 times"), "{dead:?}");
-    assert_eq!(counts(&queue).await, (0, 0, 6));
+    let dead = assert_only_poison_is_left(&queue).await;
+    assert_eq!(dead.crashes, 5, "{dead:?}");
+    assert!(dead.errors[0].text.contains("crashed 5 times"), "{dead:?}");
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 6 });
 }
 
-/// Quick jobs, so that the poison is claimed ahead among many.
+/// The jobs are quick, so that the poison message is prefetched among many others.
 async fn only_the_guilty_message_dies(site: Site, max_crashes: u32) {
     let queue = limit_crashes(&site, max_crashes).await;
     publish_numbers(&queue, 0..40).await;
@@ -80,15 +84,15 @@ async fn only_the_guilty_message_dies(site: Site, max_crashes: u32) {
     publish_numbers(&queue, 40..60).await;
     let deaths = work_through_poison(&site, Duration::from_millis(1)).await as u32;
     assert!((max_crashes..=max_crashes + 1).contains(&deaths), "{deaths}");
-    the_only_dead(&queue).await;
-    assert_eq!(counts(&queue).await, (0, 0, 60));
+    assert_only_poison_is_left(&queue).await;
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 60 });
 }
 
-async fn at_one_crash_only_the_guilty_message_dies(site: Site) {
+async fn with_max_crashes_of_1_only_the_guilty_message_dies(site: Site) {
     only_the_guilty_message_dies(site, 1).await;
 }
 
-async fn at_two_crashes_only_the_guilty_message_dies(site: Site) {
+async fn with_max_crashes_of_2_only_the_guilty_message_dies(site: Site) {
     only_the_guilty_message_dies(site, 2).await;
 }
 
@@ -110,8 +114,8 @@ async fn a_subscription_finds_the_guilty_message_too(site: Site) {
         delivery.ack().await.unwrap();
     }
     drain(&queue).await;
-    the_only_dead(&queue).await;
-    assert_eq!(counts(&queue).await, (0, 0, 3));
+    assert_only_poison_is_left(&queue).await;
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 3 });
 }
 
 async fn messages_that_were_only_prefetched_do_not_die(site: Site) {
@@ -123,20 +127,23 @@ async fn messages_that_were_only_prefetched_do_not_die(site: Site) {
     }
     rig.faults.kill().await;
     drain(&queue).await;
-    assert_eq!((counts(&queue).await, queue.stats().await.unwrap().dead), ((0, 0, 200), 0));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 200 });
+    assert_eq!(queue.stats().await.unwrap().dead, 0);
 }
 
-async fn is_noted_as_alone(site: &Site, rig: &Rig) -> bool {
+/// Whether the queue's one lock records that its message runs alone.
+async fn lock_says_it_runs_alone(site: &Site, rig: &Rig) -> bool {
     let path = site.locks().await.remove(0);
     let node = rig.faults.inner.read(&path, Freshness::Latest).await.unwrap().unwrap();
     crate::schema::codec::decode::<crate::message::LockRecord>(&path, &node).unwrap().is_alone
 }
 
-async fn at_one_crash_a_long_job_that_ran_alone_is_not_run_again(site: Site) {
+async fn with_max_crashes_of_1_a_slow_job_that_ran_alone_is_not_run_again(site: Site) {
     let (queue, rig) = (limit_crashes(&site, 1).await, site.rig(NO_GRACE).await);
     let id = queue.publish("long").await.unwrap().id();
     let _running = rig.queue().poll().await.unwrap().unwrap();
-    eventually("its start is noted", async || is_noted_as_alone(&site, &rig).await).await;
+    eventually("the lock records that the message runs alone", async || lock_says_it_runs_alone(&site, &rig).await)
+        .await;
     rig.faults.kill().await;
     assert!(drain(&queue).await.is_empty());
     assert_eq!(info(&queue, id).await.errors[0].text, "its consumer crashed while running it");

@@ -19,8 +19,8 @@ use crate::{ErrorKind, Queue, Raw};
 on_every_store!(
     each_tick_is_one_message_though_a_scheduler_stalls,
     a_tick_is_skipped_while_the_last_is_unfinished,
-    a_clock_that_steps_repeats_no_tick_and_catches_up_on_few,
-    a_schedule_that_makes_no_sense_is_refused,
+    a_clock_that_jumps_repeats_no_tick_and_keeps_to_the_catch_up_limit,
+    an_invalid_schedule_is_refused,
     a_stored_schedule_that_would_be_refused_ticks_on_and_can_be_added_again,
 );
 
@@ -34,16 +34,17 @@ async fn ticks(queue: &Queue<Raw>) -> Vec<SystemTime> {
 async fn each_tick_is_one_message_though_a_scheduler_stalls(site: Site) {
     let (rig, queue, gate) = (site.rig("").await, site.queue().await, CancellationToken::new());
     rig.faults.trap(|ops| ops.iter().any(|op| op.path().as_str().ends_with("/cron/beat")), Fault::Stall(gate.clone()));
-    // It was running before there was any schedule.
+    // This consumer starts before there is any schedule.
     let _first = rig.queue().subscribe().await.unwrap();
     queue.publish("x").cron("beat", EVERY_SECOND).catch_up(100).await.unwrap();
     soon(rig.faults.sprung.cancelled()).await;
     let _others = join_all([queue.subscribe().into_future(), site.queue().await.subscribe().into_future()]).await;
-    eventually("others take over", async || ticks(&queue).await.len() >= 2).await;
+    eventually("other consumers take over the ticks", async || ticks(&queue).await.len() >= 2).await;
     gate.cancel();
     queue.publish("x").cron("beat", EVERY_SECOND).catch_up(100).await.unwrap();
-    eventually("it goes on", async || ticks(&queue).await.len() >= 4).await;
-    assert_eq!((queue.remove_cron("beat").await.unwrap(), queue.remove_cron("beat").await.unwrap()), (true, false));
+    eventually("the schedule goes on ticking", async || ticks(&queue).await.len() >= 4).await;
+    assert!(queue.remove_cron("beat").await.unwrap());
+    assert!(!queue.remove_cron("beat").await.unwrap());
     let all = ticks(&queue).await;
     assert!(all.windows(2).all(|pair| pair[1] == pair[0] + seconds(1)), "{all:?}");
     sleep(Duration::from_millis(1500)).await;
@@ -56,14 +57,16 @@ async fn a_tick_is_skipped_while_the_last_is_unfinished(site: Site) {
     let mut deliveries = queue.subscribe().await.unwrap();
     let first = next(&mut deliveries).await;
     sleep(Duration::from_millis(2500)).await;
-    assert_eq!((ticks(&queue).await.len(), first.kind(), &*first.headers()["coordq-cron"]), (1, Some("k"), "beat"));
+    assert_eq!(ticks(&queue).await.len(), 1);
+    assert_eq!(first.kind(), Some("k"));
+    assert_eq!(first.headers()["coordq-cron"], "beat");
     first.ack().await.unwrap();
     next(&mut deliveries).await.ack().await.unwrap();
 }
 
-async fn a_clock_that_steps_repeats_no_tick_and_catches_up_on_few(site: Site) {
+async fn a_clock_that_jumps_repeats_no_tick_and_keeps_to_the_catch_up_limit(site: Site) {
     let (queue, ahead) = (site.queue().await, site.client_ahead_by(seconds(24 * 3600)).await.raw_queue("q").unwrap());
-    // Half an hour from any tick, so that none comes by itself.
+    // The next tick is half an hour away, so only the client whose clock is ahead finds any tick due.
     let minute = (queue.client.engine.ctx.env.now_ms() / 60_000 + 30) % 60;
     queue.publish("x").cron("hourly", &format!("{minute} * * * *")).catch_up(3).await.unwrap();
     for queue in [&ahead, &queue, &ahead] {
@@ -71,7 +74,7 @@ async fn a_clock_that_steps_repeats_no_tick_and_catches_up_on_few(site: Site) {
     }
     let all = ticks(&queue).await;
     assert_eq!(all, [0, 1, 2].map(|hours| all[0] + seconds(3600 * hours)));
-    // It goes on after the last tick, not after the present time.
+    // The schedule continues from its last tick, not from the present time.
     assert_eq!(queue.crons().await.unwrap()[0].next_ticks[0], all[2] + seconds(3600));
     assert!(queue.destroy().await.unwrap());
     close(&queue).await;
@@ -79,7 +82,7 @@ async fn a_clock_that_steps_repeats_no_tick_and_catches_up_on_few(site: Site) {
     site.assert_tidy().await;
 }
 
-async fn a_schedule_that_makes_no_sense_is_refused(site: Site) {
+async fn an_invalid_schedule_is_refused(site: Site) {
     let queue = site.queue().await;
     let wrong = [
         (queue.publish("").cron("a", "61 * * * *"), "not a cron expression"),
@@ -96,18 +99,15 @@ async fn a_schedule_that_makes_no_sense_is_refused(site: Site) {
     ];
     for (add, cause) in wrong {
         let error = add.await.unwrap_err();
-        assert!(
-            matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::TooLarge)
-                && error.to_string().contains(cause),
-            "{error}"
-        );
+        assert!(matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::TooLarge), "{error}");
+        assert!(error.to_string().contains(cause), "{error}");
     }
     assert!(!queue.exists().await.unwrap());
 }
 
 async fn a_stored_schedule_that_would_be_refused_ticks_on_and_can_be_added_again(site: Site) {
     let queue = site.queue().await;
-    // Its last three ticks are due.
+    // The schedule's last three ticks are due.
     let done_until_ms = queue.client.engine.ctx.env.now_ms() - 3 * 3_600_000;
     let schedule = json!({
         "name": "old", "expression": "*/90 * * * *", "zone": "EST", "catch_up": 100, "done_until_ms": done_until_ms,

@@ -6,18 +6,18 @@ use std::sync::atomic::Ordering::SeqCst;
 use futures::{StreamExt, stream};
 use tokio::time::sleep;
 
-use super::common::eventually;
+use super::common::{Counts, eventually};
 use super::faulty::Faulty;
-use super::site::{Kind, Site, counts, next, publish_numbers, seconds};
+use super::site::{Kind, Site, next, publish_numbers, seconds};
 use crate::Client;
 use crate::schema::layout;
 use crate::store::{Freshness, Op};
 
 on_every_store!(
     a_publish_and_stats_read_no_more_in_a_crowd,
-    dead_publishers_are_removed_with_no_consumer_about,
-    in_a_crowd_a_few_consumers_recover_the_dead,
-    in_a_crowd_consumers_that_never_stay_for_a_grace_recover_the_dead,
+    dead_publishers_are_removed_though_no_consumer_runs,
+    in_a_crowd_the_lookouts_recover_dead_owners,
+    in_a_crowd_consumers_that_live_for_less_than_a_grace_recover_dead_owners,
     an_owner_of_the_first_release_is_counted_beside_a_stale_mark,
 );
 
@@ -68,20 +68,37 @@ impl Publishers {
     }
 }
 
-/// The requests that a new client makes for one publish and `stats`, and the nodes that they read or list.
-async fn cost(site: &Site) -> [usize; 2] {
+/// What one publish and one call of `stats` cost a new client.
+#[derive(Clone, Copy, Debug)]
+struct Cost {
+    requests: usize,
+    /// The nodes that the requests read or listed.
+    nodes: usize,
+}
+
+impl Cost {
+    #[track_caller]
+    fn assert_at_most_three_times(self, baseline: Self) {
+        assert!(self.requests <= 3 * baseline.requests, "{self:?}, against {baseline:?}");
+        assert!(self.nodes <= 3 * baseline.nodes, "{self:?}, against {baseline:?}");
+    }
+}
+
+/// Publishes one message and calls `stats` through a new client, and then closes that client.
+async fn cost(site: &Site) -> Cost {
     let rig = site.rig("").await;
     rig.queue().publish("").await.unwrap();
     rig.queue().stats().await.unwrap();
-    let cost = [rig.faults.reads.load(SeqCst) + rig.faults.writes.load(SeqCst), rig.faults.nodes_read.load(SeqCst)];
+    let requests = rig.faults.reads.load(SeqCst) + rig.faults.writes.load(SeqCst);
+    let cost = Cost { requests, nodes: rig.faults.nodes_read.load(SeqCst) };
     rig.client.close().await.unwrap();
     cost
 }
 
-/// Now and then a client lists the others, to remove the dead.
-async fn usual_cost(site: &Site) -> [usize; 2] {
+/// The lower quartile of several costs, because now and then a client lists all owners to remove those that are dead.
+async fn usual_cost(site: &Site) -> Cost {
     let mut costs: Vec<_> = stream::iter(0..SAMPLES).then(|_| cost(site)).collect().await;
-    costs.sort_by_key(|&[_, nodes]| nodes);
+    costs.sort_by_key(|cost| cost.nodes);
     costs[SAMPLES / 4]
 }
 
@@ -92,26 +109,25 @@ async fn owners(site: &Site) -> usize {
 async fn a_publish_and_stats_read_no_more_in_a_crowd(site: Site) {
     let (few, count) = (Publishers::start(&site, 10).await, if site.kind == Kind::Memory { 2000 } else { 300 });
     let (with_few, many) = (cost(&site).await, Publishers::start(&site, count - 10).await);
-    eventually("the lanes have handed in their counts", async || {
-        site.children(&layout::open_lanes()).await.len() <= 32
-    })
-    .await;
-    let with_many = usual_cost(&site).await;
-    assert!(with_many.iter().zip(with_few).all(|(many, few)| *many <= 3 * few), "{with_many:?}, {with_few:?}");
-    assert_eq!(counts(&site.queue().await).await, ((count + 1 + SAMPLES) as u64, 0, 0));
+    eventually("the lanes have folded their counts", async || site.children(&layout::open_lanes()).await.len() <= 32)
+        .await;
+    usual_cost(&site).await.assert_at_most_three_times(with_few);
+    assert_eq!(
+        Counts::of(&site.queue().await).await,
+        Counts { ready: (count + 1 + SAMPLES) as u64, running: 0, completed: 0 }
+    );
 
     tokio::join!(few.kill(), many.kill());
     if site.kind == Kind::Memory {
-        let with_dead = usual_cost(&site).await;
-        assert!(with_dead.iter().zip(with_few).all(|(dead, few)| *dead <= 3 * few), "{with_dead:?}, {with_few:?}");
+        usual_cost(&site).await.assert_at_most_three_times(with_few);
     }
     let queue = site.queue().await;
-    assert_eq!(counts(&queue).await.0, queue.list().await.unwrap().len() as u64);
+    assert_eq!(Counts::of(&queue).await.ready, queue.list().await.unwrap().len() as u64);
 }
 
-async fn dead_publishers_are_removed_with_no_consumer_about(site: Site) {
+async fn dead_publishers_are_removed_though_no_consumer_runs(site: Site) {
     Publishers::start(&site, 150).await.kill().await;
-    // Commands that publish one message each and end.
+    // Each further client is like a command that publishes one message and exits.
     let mut published = 150;
     let mut publish_once = async || {
         published += 1;
@@ -122,7 +138,7 @@ async fn dead_publishers_are_removed_with_no_consumer_about(site: Site) {
         owners(&site).await <= 64
     })
     .await;
-    eventually("the last are gone too", async || {
+    eventually("the last dead owners are gone too", async || {
         sleep(seconds(1) / 10).await;
         publish_once().await;
         owners(&site).await == 0
@@ -134,7 +150,7 @@ async fn dead_publishers_are_removed_with_no_consumer_about(site: Site) {
     site.assert_tidy().await;
 }
 
-async fn in_a_crowd_a_few_consumers_recover_the_dead(site: Site) {
+async fn in_a_crowd_the_lookouts_recover_dead_owners(site: Site) {
     let _crowd = Publishers::start(&site, 70).await;
     let (queue, rig) = (site.client().await.raw_queue("jobs").unwrap(), site.rig("orphan_grace=0s").await);
     publish_numbers(&queue, 0..1).await;
@@ -142,8 +158,8 @@ async fn in_a_crowd_a_few_consumers_recover_the_dead(site: Site) {
     let mut subscriptions = Vec::new();
     for number in 1..=12 {
         subscriptions.push(site.client().await.raw_queue("idle").unwrap().subscribe().await.unwrap());
-        let are_posted = async || site.children(&layout::lookouts()).await.len() >= number.min(4);
-        eventually("the first few are lookouts", are_posted).await;
+        let has_enough_lookouts = async || site.children(&layout::lookouts()).await.len() >= number.min(4);
+        eventually("the first few consumers are lookouts", has_enough_lookouts).await;
     }
     let mut subscription = queue.subscribe().await.unwrap();
     assert_eq!(site.children(&layout::lookouts()).await.len(), 4);
@@ -155,7 +171,7 @@ async fn in_a_crowd_a_few_consumers_recover_the_dead(site: Site) {
     assert_eq!(next(&mut subscription).await.id(), held.id());
 }
 
-async fn in_a_crowd_consumers_that_never_stay_for_a_grace_recover_the_dead(site: Site) {
+async fn in_a_crowd_consumers_that_live_for_less_than_a_grace_recover_dead_owners(site: Site) {
     let _crowd = Publishers::start(&site, 70).await;
     let (rig, queue) = (site.rig("orphan_grace=3s").await, site.client().await.raw_queue("jobs").unwrap());
     publish_numbers(&queue, 0..1).await;
@@ -171,19 +187,20 @@ async fn in_a_crowd_consumers_that_never_stay_for_a_grace_recover_the_dead(site:
     };
     visit().await;
     rig.faults.kill().await;
-    eventually("it is recovered", async || {
+    eventually("the message is recovered", async || {
         visit().await;
-        counts(&queue).await == (1, 0, 0)
+        Counts::of(&queue).await == Counts { ready: 1, running: 0, completed: 0 }
     })
     .await;
 }
 
 async fn an_owner_of_the_first_release_is_counted_beside_a_stale_mark(site: Site) {
     let (crowd, old) = (Publishers::start(&site, 260).await, site.client().await.raw_queue("old").unwrap());
-    let has_notice = async || site.store.read(&layout::crowd(), Freshness::Latest).await.unwrap().is_some();
-    eventually("the crowd has been noticed", &has_notice).await;
+    let has_crowd_node = async || site.store.read(&layout::crowd(), Freshness::Latest).await.unwrap().is_some();
+    eventually("the crowd has been noticed", &has_crowd_node).await;
     eventually("few lanes are open", async || site.children(&layout::open_lanes()).await.len() <= 32).await;
-    // As that release would have it: no marks of its own, and the mark of an owner that it has recovered.
+    // Imitate an owner of the first release. It has no marks in `open` or `indexed`, and it leaves behind the mark of an
+    // owner that it has recovered.
     let owner = old.client.engine.owner().await.unwrap().id;
     publish_numbers(&old, 0..5).await;
     sleep(seconds(1)).await;
@@ -202,6 +219,6 @@ async fn an_owner_of_the_first_release_is_counted_beside_a_stale_mark(site: Site
         !site.children(&layout::indexed_owners()).await.contains(&stale)
     })
     .await;
-    assert!(!has_notice().await);
-    assert_eq!(counts(&old).await.0, 5);
+    assert!(!has_crowd_node().await);
+    assert_eq!(Counts::of(&old).await.ready, 5);
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::common::{eventually, soon};
-use super::site::{Site, drain, next, publish_numbers};
+use super::site::{Site, assert_error, drain, next, publish_numbers};
 use crate::schema::layout;
 use crate::store::{Freshness, Op, Path};
 use crate::{ErrorKind, Job, Queue, Raw, State};
@@ -19,14 +19,14 @@ on_every_store!(
 
 /// Leaves a message in every state but running, and so a node of nearly every kind.
 async fn populate(queue: &Queue<Raw>) {
-    let soon = Duration::from_millis(1);
+    let brief = Duration::from_millis(1);
     queue.publish_all(["completed", "dead", "retrying"]).await.all().unwrap();
-    queue.configure(|settings| settings.min_backoff = soon).await.unwrap();
+    queue.configure(|settings| settings.min_backoff = brief).await.unwrap();
     let mut deliveries = Vec::new();
     for _ in 0..3 {
         deliveries.push(queue.poll().await.unwrap().unwrap());
     }
-    queue.publish("scheduled").delay(soon).await.unwrap();
+    queue.publish("scheduled").delay(brief).await.unwrap();
     queue.publish("held").hold().await.unwrap();
     queue.publish([b'x'; 2000]).title("title").priority(7).await.unwrap();
     deliveries.remove(0).ack_with("result").await.unwrap();
@@ -34,13 +34,14 @@ async fn populate(queue: &Queue<Raw>) {
     deliveries.remove(0).fail("retrying").await.unwrap();
 }
 
-/// What must go on working: all that only reads, and plain messages in the queue.
-async fn works(site: &Site, queue: &str) {
+/// Checks what must work despite damage: publishing and consuming plain messages, counting, listing and reaping.
+async fn assert_works(site: &Site, queue: &str) {
     let client = site.client().await;
     let queue = client.raw_queue(queue).unwrap();
     publish_numbers(&queue, 0..2).await;
     let drained = drain(&queue).await;
-    assert!(drained.contains(&"0".into()) && drained.contains(&"1".into()), "{drained:?}");
+    assert!(drained.contains(&"0".into()), "{drained:?}");
+    assert!(drained.contains(&"1".into()), "{drained:?}");
     assert!(client.stats().await.unwrap().iter().any(|(name, _)| name == queue.name()));
     client.list().await.unwrap();
     queue.reap_digests(&Default::default()).await.unwrap();
@@ -65,7 +66,7 @@ async fn foreign_nodes_in_every_directory_stop_nothing(site: Site) {
     }
 
     rig.faults.kill().await;
-    works(&site, "q").await;
+    assert_works(&site, "q").await;
     let other = site.queue().await;
     assert_eq!(other.stats().await.unwrap().completed, 6, "the dead owner's message was recovered too");
     let mut subscription = other.subscribe().await.unwrap();
@@ -76,7 +77,7 @@ async fn foreign_nodes_in_every_directory_stop_nothing(site: Site) {
     }
     assert!(
         site.kind != super::site::Kind::Memory || start.elapsed() < Duration::from_secs(1),
-        "it waited for a timer"
+        "the subscriber waited for a timer instead of a watch"
     );
     other.clear_all().await.unwrap();
     let nodes = site.store.read_all(&foreign, Freshness::Latest).await.unwrap();
@@ -97,7 +98,7 @@ async fn a_damaged_node_of_any_kind_is_left_alone_and_stops_nothing_else(site: S
         let nodes = site.store.read_all(&tree, Freshness::Latest).await.unwrap();
         let mut with_data =
             tree.iter().zip(nodes).filter(|(_, node)| node.as_ref().is_some_and(|n| !n.data.is_empty()));
-        // A payload can hold anything.
+        // Bodies are skipped, because any bytes are a valid payload.
         let Some((path, _)) =
             with_data.find(|(path, _)| kind_of(path) != "bodies/2" && !kinds.contains(&kind_of(path)))
         else {
@@ -108,14 +109,14 @@ async fn a_damaged_node_of_any_kind_is_left_alone_and_stops_nothing_else(site: S
         site.store.commit(&[Op::Update { path: path.clone(), data: data.clone(), version: None }]).await.unwrap();
 
         println!("damaged {path:?}");
-        works(&site, "other").await;
+        assert_works(&site, "other").await;
         if ["/queues/2", "settings/0", "r4/0"].contains(&&*kind_of(path)) {
             let error = site.queue().await.publish("refused").await.unwrap_err();
-            assert!(error.kind() == ErrorKind::Unreadable && error.to_string().contains(path.as_str()), "{error:?}");
+            assert_error(&error, ErrorKind::Unreadable, path.as_str());
         } else {
-            works(&site, "q").await;
+            assert_works(&site, "q").await;
         }
-        // These two belong to a message that is sound, and go with it.
+        // An index node or a digest belongs to an undamaged message, and is deleted with that message.
         if !["moved/2", "digests/2"].contains(&&*kind_of(path)) {
             assert_eq!(site.store.read(path, Freshness::Latest).await.unwrap().unwrap().data, data, "{path:?}");
         }
@@ -132,7 +133,7 @@ async fn a_worker_goes_on_with_its_other_queues_when_one_is_damaged(site: Site) 
     let worker =
         [&bad, &worse, &worst, &good].into_iter().fold(client.worker(), |worker, queue| worker.handle(queue, handler));
     let worker = tokio::spawn(worker.limit(3).run_until(std::future::pending()));
-    eventually("it is at work", async || good.stats().await.unwrap().consumers == 1).await;
+    eventually("the worker is registered", async || good.stats().await.unwrap().consumers == 1).await;
 
     let (first, second) = (bad.find_or_create().await.unwrap(), worse.find_or_create().await.unwrap());
     let damage = [

@@ -1,9 +1,11 @@
-//! Messages that wait for others.
+//! Children: messages that wait for their parents to complete, and read the parents' results.
+
+use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
 
 use super::common::{eventually, soon};
-use super::site::{Site, close, drain, info, next, number, seconds, text};
+use super::site::{Site, assert_error, close, drain, info, next, number, seconds, text};
 use crate::message::tombstone::{Loss, Tombstone};
 use crate::store::Op;
 use crate::{Amended, ErrorKind, Job, MessageId, Queue, Raw, State};
@@ -14,10 +16,10 @@ on_every_store!(
     many_children_wait_for_one_parent,
     a_child_is_not_imported_ahead_of_its_results,
     a_mistyped_bucket_or_imported_id_is_refused_while_the_parent_is_there,
-    a_copy_of_a_queue_takes_the_ids_of_its_source,
-    an_export_carries_what_became_of_each_parent,
+    a_copy_of_a_queue_accepts_parent_ids_from_its_source,
+    an_export_carries_the_outcome_of_each_parent,
     an_imported_child_is_dead_if_its_parent_did_not_come_along,
-    a_parent_that_was_cleared_and_imported_again_lets_its_child_go,
+    a_child_runs_after_a_parent_that_was_cleared_and_imported_again,
     a_child_is_dead_however_its_parent_was_removed_until_it_is_retried,
     a_child_of_a_removed_parent_still_waits_for_the_others,
     a_parent_may_finish_before_its_child_is_published,
@@ -25,12 +27,13 @@ on_every_store!(
     a_queue_that_has_had_imports_still_refuses_ids_that_are_plainly_wrong,
     a_result_that_is_gone_is_an_error_and_not_a_gap,
     parts_published_with_their_child_keep_their_results_from_the_start,
-    a_family_that_is_at_fault_or_does_not_fit_stores_nothing,
-    tombstones_are_bounded_and_what_is_forgotten_does_not_pass_for_completed,
+    a_family_that_is_invalid_or_does_not_fit_stores_nothing,
+    tombstones_are_bounded_and_a_forgotten_parent_does_not_count_as_completed,
     a_repair_makes_dead_the_child_of_a_parent_that_was_removed_by_hand,
-    a_parent_that_was_running_before_any_child_came_lets_it_go,
+    a_child_runs_after_a_parent_that_started_before_the_queue_had_children,
 );
 
+/// Publishes the numbers below `count`, and returns their ids.
 pub async fn fan_out(queue: &Queue<Raw>, count: usize) -> Vec<MessageId> {
     queue
         .publish_all((0..count).map(|n| n.to_string()))
@@ -40,7 +43,7 @@ pub async fn fan_out(queue: &Queue<Raw>, count: usize) -> Vec<MessageId> {
         .collect()
 }
 
-/// Doubles each parent, and gives what the child made of their results.
+/// Runs a worker that doubles each parent's number, and a child that adds up the parents' results. Returns that sum.
 pub async fn sum_of_doubles(queue: &Queue<Raw>, parents: &[MessageId]) -> usize {
     let child = queue.publish("").kind("sum").after(parents.iter().copied()).await.unwrap().id();
     let double = |job: Job<Raw>| async move { Ok(2 * number(job.payload())) };
@@ -73,13 +76,14 @@ async fn a_child_waits_visibly_for_a_dead_parent(site: Site) {
     for result in 1..4 {
         next(&mut deliveries).await.ack_with(result).await.unwrap();
     }
-    // These are evicted, though they are newer than the results that the child needs.
+    // Eviction takes from these results, though they are newer than the results that the child needs.
     for _ in 0..2 {
         queue.publish("other").priority(9).await.unwrap();
         next(&mut deliveries).await.ack_with(0).await.unwrap();
     }
-    eventually("one is evicted", async || queue.stats().await.unwrap().kept == 4).await;
-    assert_eq!((info(&queue, child).await.state, info(&queue, child).await.parents), (State::Waiting, parents.clone()));
+    eventually("one result is evicted", async || queue.stats().await.unwrap().kept == 4).await;
+    assert_eq!(info(&queue, child).await.state, State::Waiting);
+    assert_eq!(info(&queue, child).await.parents, parents.clone());
     assert_eq!(queue.waits_for(child).await.unwrap(), [(parents[0], State::Dead)]);
     assert_eq!(queue.client.audit().await.unwrap(), []);
 
@@ -88,7 +92,8 @@ async fn a_child_waits_visibly_for_a_dead_parent(site: Site) {
     let delivery = next(&mut deliveries).await;
     let results: Vec<_> =
         delivery.parent_results().map_ok(|(_, result)| result.map(|raw| number(&raw))).try_collect().await.unwrap();
-    assert_eq!((delivery.id(), results), (child, vec![None, Some(1), Some(2), Some(3)]));
+    assert_eq!(delivery.id(), child);
+    assert_eq!(results, vec![None, Some(1), Some(2), Some(3)]);
 }
 
 async fn many_children_wait_for_one_parent(site: Site) {
@@ -103,7 +108,7 @@ async fn many_children_wait_for_one_parent(site: Site) {
     site.assert_tidy().await;
 }
 
-async fn a_parent_that_was_running_before_any_child_came_lets_it_go(site: Site) {
+async fn a_child_runs_after_a_parent_that_started_before_the_queue_had_children(site: Site) {
     let (queue, other) = (site.queue().await, site.queue().await);
     let parents = fan_out(&queue, 2).await;
     queue.poll().await.unwrap().unwrap().ack().await.unwrap();
@@ -114,6 +119,7 @@ async fn a_parent_that_was_running_before_any_child_came_lets_it_go(site: Site) 
     assert_eq!(text(other.poll().await.unwrap().unwrap().payload()), "child");
 }
 
+/// Asserts that `child` is dead because `parent` was removed.
 async fn assert_dead_of(queue: &Queue<Raw>, child: MessageId, parent: MessageId) {
     let child = info(queue, child).await;
     assert_eq!(child.state, State::Dead);
@@ -126,23 +132,21 @@ async fn first_result(queue: &Queue<Raw>, child: MessageId) -> crate::Result<Opt
 
 async fn a_child_is_dead_however_its_parent_was_removed_until_it_is_retried(site: Site) {
     let queue = site.queue().await;
-    let mut families = Vec::new();
+    let mut families = BTreeMap::new();
     for title in ["cleared", "deleted", "replaced", "deleted first"] {
         let parent = queue.publish(title).title(title).hold().await.unwrap().id();
         if title == "deleted first" {
             assert_eq!(queue.delete(parent).await.unwrap(), Amended::Done);
         }
-        families.push((parent, queue.publish("child").after([parent]).await.unwrap().id()));
+        families.insert(title, (parent, queue.publish("child").after([parent]).await.unwrap().id()));
     }
-    assert_eq!(queue.cancel(families[0].0, "no").await.unwrap(), Amended::Done);
-    assert_eq!(
-        queue.list().state(State::Dead).error_contains("no").delete().try_next().await.unwrap(),
-        Some(families[0].0)
-    );
-    assert_eq!(queue.delete(families[1].0).await.unwrap(), Amended::Done);
+    let [(cleared, _), (deleted, _)] = [families["cleared"], families["deleted"]];
+    assert_eq!(queue.cancel(cleared, "no").await.unwrap(), Amended::Done);
+    assert_eq!(queue.list().state(State::Dead).error_contains("no").delete().try_next().await.unwrap(), Some(cleared));
+    assert_eq!(queue.delete(deleted).await.unwrap(), Amended::Done);
     queue.publish("replacement").title("replaced").replace().await.unwrap();
     assert_eq!(drain(&queue).await, ["replacement"]);
-    for &(parent, child) in &families {
+    for &(parent, child) in families.values() {
         assert_dead_of(&queue, child, parent).await;
         assert_eq!(first_result(&queue, child).await.unwrap_err().kind(), ErrorKind::ResultMissing);
     }
@@ -177,7 +181,7 @@ async fn a_parent_may_finish_before_its_child_is_published(site: Site) {
     assert_eq!(results, vec![None; 39]);
 }
 
-/// Each with one character changed: in the priority, the bucket, and every place of the uid.
+/// Ids that differ from `id` in one character: in the priority, in the bucket, and at each position of the UID.
 fn typos(id: MessageId) -> Vec<MessageId> {
     let text = id.to_string();
     let change = |place: usize| {
@@ -188,7 +192,7 @@ fn typos(id: MessageId) -> Vec<MessageId> {
 
 async fn assert_refused(queue: &Queue<Raw>, parent: MessageId) {
     let error = queue.publish("child").after([parent]).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(&parent.to_string()), "{error}");
+    assert_error(&error, ErrorKind::InvalidArgument, &parent.to_string());
 }
 
 async fn an_id_that_the_queue_did_not_issue_is_refused(site: Site) {
@@ -230,17 +234,17 @@ async fn a_result_that_is_gone_is_an_error_and_not_a_gap(site: Site) {
     for result in 0..2 {
         queue.poll().await.unwrap().unwrap().ack_with(result).await.unwrap();
     }
-    eventually("one is evicted", async || queue.stats().await.unwrap().kept == 1).await;
+    eventually("one result is evicted", async || queue.stats().await.unwrap().kept == 1).await;
     let late = queue.publish("late").after([parents[1], parents[0]]).hold().await.unwrap().id();
     let error = first_result(&queue, late).await.unwrap_err();
-    assert!(error.kind() == ErrorKind::ResultMissing && error.to_string().contains(&parents[0].to_string()), "{error}");
+    assert_error(&error, ErrorKind::ResultMissing, &parents[0].to_string());
 
     let in_time = queue.publish("in time").after([parents[1]]).hold().await.unwrap().id();
     assert_eq!(number(&first_result(&queue, in_time).await.unwrap().unwrap()), 1);
     assert_eq!(queue.clear(State::Completed).await.unwrap(), 1);
     assert_eq!(first_result(&queue, in_time).await.unwrap_err().kind(), ErrorKind::ResultMissing);
 
-    // Their parents did complete, so they run.
+    // Both children run, because their parents did complete.
     queue.list().unhold().try_collect::<Vec<_>>().await.unwrap();
     assert_eq!(drain(&queue).await.len(), 2);
 }
@@ -262,14 +266,15 @@ async fn parts_published_with_their_child_keep_their_results_from_the_start(site
     };
     let (family, ()) = tokio::join!(publish.into_future(), finish_the_parts_first);
     let (family, child) = (family.unwrap(), next(&mut queue.subscribe().await.unwrap()).await);
-    assert_eq!((child.id(), family.parts.len()), (family.child.id(), 40));
+    assert_eq!(child.id(), family.child.id());
+    assert_eq!(family.parts.len(), 40);
     let sum = child.parent_results().try_fold(0, async |sum, (_, result)| Ok(sum + number(&result.unwrap())));
     assert_eq!(sum.await.unwrap(), 40 * 39);
     child.ack_with(0).await.unwrap();
-    eventually("the results are let go", async || queue.stats().await.unwrap().kept == 1).await;
+    eventually("the parts' results are evicted", async || queue.stats().await.unwrap().kept == 1).await;
 }
 
-async fn a_family_that_is_at_fault_or_does_not_fit_stores_nothing(site: Site) {
+async fn a_family_that_is_invalid_or_does_not_fit_stores_nothing(site: Site) {
     let queue = site.queue().await;
     queue.configure(|settings| settings.max_messages = 3).await.unwrap();
     let (parts, child) = (|count| queue.publish_all(vec!["part"; count]), || queue.publish("child"));
@@ -291,7 +296,7 @@ async fn a_family_that_is_at_fault_or_does_not_fit_stores_nothing(site: Site) {
     site.assert_tidy().await;
 }
 
-async fn tombstones_are_bounded_and_what_is_forgotten_does_not_pass_for_completed(mut site: Site) {
+async fn tombstones_are_bounded_and_a_forgotten_parent_does_not_count_as_completed(mut site: Site) {
     site.bucket_size = 2;
     let queue = site.queue().await;
     let held = queue.publish("held").hold().await.unwrap().id();
@@ -305,7 +310,7 @@ async fn tombstones_are_bounded_and_what_is_forgotten_does_not_pass_for_complete
     later.close().await.unwrap();
     let is_of_tombstones = |path: &&crate::store::Path| !["seats", "allowance"].contains(&path.split().1);
     let kept = site.nodes("totals", 4).await.iter().filter(is_of_tombstones).count();
-    assert_eq!(kept, 64 + 2, "the newest buckets, the bucket that a child has pinned, and the horizon");
+    assert_eq!(kept, 64 + 2, "the newest buckets, the bucket that has a result reference, and the horizon");
 
     let late = queue.publish("late").after([parents[10]]).await.unwrap().id();
     let fresh = fan_out(&queue, 1).await;
@@ -336,27 +341,29 @@ pub async fn import(queue: &Queue<Raw>, lines: impl IntoIterator<Item = &String>
     import.finish().await.unwrap();
 }
 
-async fn an_export_carries_what_became_of_each_parent(site: Site) {
+async fn an_export_carries_the_outcome_of_each_parent(site: Site) {
     let (old, new) = (site.queue().await, site.another().await.queue().await);
     let [completed, resultless, removed, unfinished] = fan_out(&old, 4).await[..] else { unreachable!() };
     old.poll().await.unwrap().unwrap().ack().await.unwrap();
     old.poll().await.unwrap().unwrap().ack_with(1).await.unwrap();
     let child = async |payload, parent| old.publish(payload).after([parent, unfinished]).await.unwrap().id();
-    let children = [child("fine", completed).await, child("gap", resultless).await, child("orphan", removed).await];
+    let fine = child("fine", completed).await;
+    let gap = child("gap", resultless).await;
+    let orphan = child("orphan", removed).await;
     for parent in [resultless, removed] {
         assert_eq!(old.delete(parent).await.unwrap(), Amended::Done);
     }
 
     import(&new, &old.export().try_collect::<Vec<_>>().await.unwrap()).await;
     new.poll().await.unwrap().unwrap().ack().await.unwrap();
-    assert_eq!(first_result(&new, children[0]).await.unwrap(), None);
-    assert_eq!(first_result(&new, children[1]).await.unwrap_err().kind(), ErrorKind::ResultMissing);
+    assert_eq!(first_result(&new, fine).await.unwrap(), None);
+    assert_eq!(first_result(&new, gap).await.unwrap_err().kind(), ErrorKind::ResultMissing);
     assert_eq!(drain(&new).await, ["fine", "gap"]);
-    assert_dead_of(&new, children[2], removed).await;
+    assert_dead_of(&new, orphan, removed).await;
 
-    // Once retried it is let go for good, wherever it is taken.
+    // A retry frees the child from its removed parent for good, even after another export and import.
     let third = site.another().await.queue().await;
-    assert_eq!(new.retry(children[2]).await.unwrap(), Amended::Done);
+    assert_eq!(new.retry(orphan).await.unwrap(), Amended::Done);
     import(&third, &new.export().try_collect::<Vec<_>>().await.unwrap()).await;
     assert_eq!(drain(&third).await, ["orphan"]);
 }
@@ -373,7 +380,7 @@ async fn an_imported_child_is_dead_if_its_parent_did_not_come_along(site: Site) 
     assert_eq!(new.stats().await.unwrap().dead, 2);
 }
 
-async fn a_parent_that_was_cleared_and_imported_again_lets_its_child_go(site: Site) {
+async fn a_child_runs_after_a_parent_that_was_cleared_and_imported_again(site: Site) {
     let queue = site.queue().await;
     queue.publish_all(["part"]).then(queue.publish("child")).await.unwrap();
     let lines: Vec<String> = queue.export().try_collect().await.unwrap();
@@ -420,7 +427,7 @@ async fn a_mistyped_bucket_or_imported_id_is_refused_while_the_parent_is_there(s
     }
 }
 
-async fn a_copy_of_a_queue_takes_the_ids_of_its_source(site: Site) {
+async fn a_copy_of_a_queue_accepts_parent_ids_from_its_source(site: Site) {
     let queue = site.queue().await;
     let (copy, parents) = (queue.client.raw_queue("copy").unwrap(), fan_out(&queue, 1).await);
     import(&copy, &queue.export().try_collect::<Vec<_>>().await.unwrap()).await;
@@ -448,5 +455,6 @@ async fn tombstones_are_bounded_though_imported_ids_all_name_one_bucket() {
     }
     let nodes = site.store.read_all(&site.nodes("totals", 4).await, crate::store::Freshness::Latest).await.unwrap();
     let sizes = Vec::from_iter(nodes.iter().flatten().map(|node| node.data.len()));
-    assert!(sizes.iter().all(|&bytes| bytes < 21 << 10) && sizes.iter().sum::<usize>() < 700_000, "{sizes:?}");
+    assert!(sizes.iter().all(|&bytes| bytes < 21 << 10), "{sizes:?}");
+    assert!(sizes.iter().sum::<usize>() < 700_000, "{sizes:?}");
 }

@@ -1,11 +1,11 @@
-//! Messages that are of no use after some time.
+//! Messages that expire, and what becomes of their titles and keys.
 
 use std::time::{Duration, SystemTime};
 
 use tokio::time::sleep;
 
 use super::common::{eventually, soon};
-use super::site::{Kind, Site, close, drain, info, next, publish_numbers, seconds, text};
+use super::site::{Kind, Site, assert_error, close, drain, info, next, publish_numbers, seconds, text};
 use crate::{Amended, ErrorKind, MessageId, Queue, Raw, State};
 
 on_every_store!(
@@ -19,12 +19,13 @@ on_every_store!(
 );
 
 const BRIEF: Duration = Duration::from_millis(20);
-/// Long enough to start the message first, even on a busy machine.
+/// A lifetime that is long enough for a message to start before it expires, even on a busy machine.
 const LIFETIME: Duration = seconds(5);
 
 async fn assert_expired(queue: &Queue<Raw>, id: MessageId) {
     let dead = info(queue, id).await;
-    assert_eq!((dead.state, dead.blocks_key), (State::Dead, false), "{dead:?}");
+    assert_eq!(dead.state, State::Dead, "{dead:?}");
+    assert!(!dead.blocks_key, "{dead:?}");
     assert!(dead.errors.last().unwrap().text.contains("expired"), "{dead:?}");
 }
 
@@ -94,7 +95,7 @@ async fn a_message_that_could_never_run_is_refused(site: Site) {
         (publish().expires_in(Duration::ZERO), "has passed"),
     ] {
         let error = refused.await.unwrap_err();
-        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{error}");
+        assert_error(&error, ErrorKind::InvalidArgument, cause);
     }
     assert!(!queue.exists().await.unwrap());
 }
@@ -135,10 +136,10 @@ async fn an_expired_message_gives_up_its_key_wherever_it_is(site: Site) {
     let mut deliveries = queue.only_kinds(["served"]).unwrap().subscribe().await.unwrap();
     let old = |key| queue.publish("old").key(key).expires_in(seconds(1));
     let mut expired = Vec::new();
-    for old in [old("held").hold(), old("of another kind"), old("in line"), old("in line")] {
+    for old in [old("held").hold(), old("of another kind"), old("waiting"), old("waiting")] {
         expired.push(old.await.unwrap().id());
     }
-    for key in ["held", "of another kind", "in line"] {
+    for key in ["held", "of another kind", "waiting"] {
         queue.publish("new").kind("served").key(key).await.unwrap();
     }
     for _ in 0..3 {
@@ -158,7 +159,7 @@ async fn a_poll_frees_the_key_of_an_expired_message(site: Site) {
     let queue = site.queue().await;
     let old = queue.publish("old").key("k").hold().expires_in(seconds(1)).await.unwrap().id();
     queue.publish("new").key("k").await.unwrap();
-    eventually("it has its turn", async || info(&queue, old).await.state != State::Waiting).await;
+    eventually("the old message has its turn", async || info(&queue, old).await.state != State::Waiting).await;
     sleep(seconds(1) + BRIEF).await;
     assert_eq!(text(queue.poll().await.unwrap().unwrap().payload()), "new");
     assert_expired(&queue, old).await;
@@ -174,5 +175,7 @@ async fn a_dead_message_blocks_its_key_only_until_it_expires(site: Site) {
     assert_eq!(text(next(&mut deliveries).await.payload()), "new");
     assert!(queue.client.engine.ctx.env.now() >= expiry);
     let dead = info(&queue, old).await;
-    assert_eq!((dead.state, dead.blocks_key, &*dead.errors[0].text), (State::Dead, false, "no"));
+    assert_eq!(dead.state, State::Dead);
+    assert!(!dead.blocks_key);
+    assert_eq!(dead.errors[0].text, "no");
 }

@@ -1,4 +1,4 @@
-//! A store that passes everything on to a real one, except where a test says otherwise.
+//! Fault injection at the `Store` trait.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -15,24 +15,28 @@ use crate::store::{
     Watch,
 };
 
+/// What happens to the write that springs a trap.
 #[derive(Clone, Debug)]
 pub enum Fault {
-    /// The write is applied, and the client does not hear of it.
+    /// The write is applied, and the client is told that the reply was lost.
     LoseReply,
-    /// The same, and the client waits for it until the token is cancelled.
+    /// The write is applied. The client waits until the token is cancelled, and is then told that the reply was lost.
     LoseReplyUntil(CancellationToken),
-    /// The client hears nothing, and the write lands just before its next one.
+    /// The client is told that the reply was lost, and the write is applied just before the client's next write.
     LandNext,
-    /// The client hears nothing, and the write lands when the test says.
+    /// The client is told that the reply was lost, and the write is applied by [`Faulty::land_late_write`].
     LandLate,
     /// The write waits until the token is cancelled.
     Stall(CancellationToken),
+    /// The client is killed, and the write is never applied.
     DieBefore,
+    /// The write is applied, and the client is killed before it gets the reply.
     DieAfter,
 }
 
 type Trigger = Box<dyn FnMut(&[Op]) -> bool + Send>;
 
+/// A store that counts requests and passes them on to a real store, except where a test has set a trap.
 pub struct Faulty {
     pub inner: Arc<dyn Store>,
     trap: Mutex<Option<(Trigger, Fault)>>,
@@ -41,13 +45,13 @@ pub struct Faulty {
     next: Mutex<Option<Vec<Op>>>,
     late: Mutex<Option<Vec<Op>>>,
     is_dead: AtomicBool,
-    /// What to say of the store's room, in place of the truth.
+    /// If set, this is reported as the store's space, in place of the true figure.
     pub space: Mutex<Option<Space>>,
     pub writes: AtomicUsize,
     pub reads: AtomicUsize,
     /// How many nodes all reads have asked for or listed.
     pub nodes_read: AtomicUsize,
-    /// The most that any one reply held, in bytes of names and data.
+    /// The size of the largest reply to a read, in bytes of names and data.
     pub largest_reply: AtomicUsize,
 }
 
@@ -73,7 +77,7 @@ impl Faulty {
         *self.trap.locked() = Some((Box::new(trigger), fault));
     }
 
-    /// Counts from 0.
+    /// Applies `fault` to a later write, where `nth` is 0 for the very next write.
     pub fn trap_nth(&self, mut nth: usize, fault: Fault) {
         self.trap(move |_| nth.checked_sub(1).map(|left| nth = left).is_none(), fault);
     }
@@ -85,7 +89,7 @@ impl Faulty {
         }
     }
 
-    /// As `kill -9` does, but without the wait for the session to time out.
+    /// Stops the client as `kill -9` would, except that its session ends at once instead of timing out.
     pub async fn kill(&self) {
         self.go_dead();
         self.inner.close().await;

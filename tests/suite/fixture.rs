@@ -1,8 +1,9 @@
-//! A tree that a released version stored, which every later version must open whole. Its files are never changed.
+//! Trees that a released version stored, which every later version must open whole. Their files are never changed.
 //!
-//! Each line of `tests/data/format-1.txt` is a path and, after a space, the node's data with bytes escaped as in a URL.
-//! A message's name ends in `.N`, and its lock's in the same, where N is the store's to choose.
-//! Waiting messages are named in full by other nodes, so the other trees have the memory store's numbers.
+//! Each line of `tests/data/format-1*.txt` is a path and, after a space, the node's data with bytes escaped as in a URL.
+//! In `format-1.txt`, the name of a message and of its lock ends in `.N`, for a sequence number that the store chooses.
+//! The other trees have waiting messages, whose full names are stored in other nodes. So those trees have the memory
+//! store's sequence numbers, and load only on that store.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -16,6 +17,7 @@ use crate::{Settings, State};
 
 on_every_store!(a_tree_of_format_1_opens_whole);
 
+/// Creates the nodes that the text `tree` describes.
 async fn load(site: &Site, tree: &str) {
     site.store.create_root().await.unwrap();
     let mut names = BTreeMap::new();
@@ -25,19 +27,12 @@ async fn load(site: &Site, tree: &str) {
         if let Some((label, _)) =
             path.split().1.split_once('.').filter(|_| label.is_none() && !dir.as_str().contains("/locks/"))
         {
-            // Those in between have been removed.
+            // The name has a fixed sequence number. Appending and deleting uses up the numbers that come before it.
             let append = [Op::Append { dir: dir.clone(), label: label.into(), data }];
-            while let Some(made) = site
-                .store
-                .commit(&append)
-                .await
-                .map(|_| site.children(&dir))
-                .unwrap()
-                .await
-                .pop()
-                .filter(|made| *made != path)
-            {
-                site.store.commit(&[Op::DeleteOwned { path: made }]).await.unwrap();
+            loop {
+                site.store.commit(&append).await.unwrap();
+                let Some(filler) = site.children(&dir).await.pop().filter(|made| *made != path) else { break };
+                site.store.commit(&[Op::DeleteOwned { path: filler }]).await.unwrap();
             }
             continue;
         }
@@ -84,21 +79,35 @@ async fn a_tree_of_format_1_opens_whole(site: Site) {
         "completed comp",
     ];
     assert_eq!(shown, states);
-    assert_eq!(State::ALL.iter().map(|&state| stats.count(state)).collect::<Vec<_>>(), [3, 1, 1, 1, 1, 1, 1, 0]);
+    for &state in State::ALL {
+        let expected = match state {
+            State::Ready => 3,
+            State::Waiting => 0,
+            _ => 1,
+        };
+        assert_eq!(stats.count(state), expected, "{state}");
+    }
     for info in &found {
         assert_eq!(queue.get(info.id).await.unwrap().unwrap().payload, info.payload);
     }
     let [high, running, large, _, scheduled, retrying, held, dead, completed] = &found[..] else { panic!("{found:?}") };
-    assert_eq!((high.priority, high.kind.as_deref(), &*high.headers["trace"]), (9, Some("kind"), "1"));
-    assert!(high.expires_at.is_some() && scheduled.due_at > Some(scheduled.published_at + century / 2));
-    assert_eq!((running.worker.as_deref(), large.payload.len()), (Some("tester"), 1200));
-    assert_eq!((retrying.attempts, &*retrying.errors[0].text, &*dead.errors[0].text), (1, "failed", "rejected"));
-    assert_eq!((text(completed.result.as_ref().unwrap()), &completed.fields["field"]), ("42".into(), &true.into()));
+    assert_eq!(high.priority, 9);
+    assert_eq!(high.kind.as_deref(), Some("kind"));
+    assert_eq!(high.headers["trace"], "1");
+    assert!(high.expires_at.is_some());
+    assert!(scheduled.due_at > Some(scheduled.published_at + century / 2));
+    assert_eq!(running.worker.as_deref(), Some("tester"));
+    assert_eq!(large.payload.len(), 1200);
+    assert_eq!(retrying.attempts, 1);
+    assert_eq!(retrying.errors[0].text, "failed");
+    assert_eq!(dead.errors[0].text, "rejected");
+    assert_eq!(text(completed.result.as_ref().unwrap()), "42");
+    assert_eq!(completed.fields["field"], true);
     for (title, holder) in [("title", held), ("for a period", completed)] {
         assert_eq!(queue.publish("again").title(title).await.unwrap().id(), holder.id);
     }
 
-    // Its owner is dead, so the running message is recovered.
+    // The drain gets the running message too, because its owner is dead and is recovered.
     for waiting in [scheduled, retrying, dead] {
         let _ = queue.retry(waiting.id).await.unwrap();
     }
@@ -106,7 +115,8 @@ async fn a_tree_of_format_1_opens_whole(site: Site) {
     assert_eq!(drain(&queue).await.len(), 8);
     assert_eq!(queue.clear_all().await.unwrap(), 1);
     let stats = queue.stats().await.unwrap();
-    assert_eq!((stats.completed, stats.bytes), (9, 0));
+    assert_eq!(stats.completed, 9);
+    assert_eq!(stats.bytes, 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -115,15 +125,17 @@ async fn a_tree_of_format_1_with_waiting_messages_opens_whole() {
     load(&site, include_str!("../data/format-1-waiting.txt")).await;
     let queue = site.queue().await;
     let settings = queue.settings().await.unwrap();
-    assert_eq!((settings.max_running, settings.rate), (Some(3), Some(crate::Rate::per_second(1000))));
+    assert_eq!(settings.max_running, Some(3));
+    assert_eq!(settings.rate, Some(crate::Rate::per_second(1000)));
     assert_eq!(queue.client.topic::<()>("t").unwrap().queues().await.unwrap(), ["q"]);
     let cron = queue.crons().await.unwrap().remove(0);
-    assert_eq!(
-        (&*cron.name, &*cron.expression, &*cron.zone, &*text(&cron.payload)),
-        ("c", "0 0 0 1 1 * 2999", "Europe/Paris", "tick")
-    );
+    assert_eq!(cron.name, "c");
+    assert_eq!(cron.expression, "0 0 0 1 1 * 2999");
+    assert_eq!(cron.zone, "Europe/Paris");
+    assert_eq!(text(&cron.payload), "tick");
     let running = queue.list().state(State::Running).await.unwrap().remove(0);
-    assert_eq!((running.progress, queue.stats().await.unwrap().blocked_keys), (Some(50.into()), 1));
+    assert_eq!(running.progress, Some(50.into()));
+    assert_eq!(queue.stats().await.unwrap().blocked_keys, 1);
     assert_eq!(queue.client.audit().await.unwrap(), []);
 
     assert_eq!(queue.retry_dead().await.unwrap(), 1);
@@ -136,7 +148,7 @@ async fn a_tree_of_format_1_with_waiting_messages_opens_whole() {
 async fn a_tree_of_format_1_with_checked_ids_and_tombstones_opens_whole() {
     let site = Site::new(Kind::Memory).await;
     load(&site, include_str!("../data/format-1-tombstones.txt")).await;
-    // The keyed message has left the waiting log, and the loader does not use up the number that it had there.
+    // The keyed message has left the waiting log, so `load` has not used up the sequence number that it had there.
     let dir = site.nodes("waiting", 4).await.remove(0);
     site.store
         .commit(&[Op::Append { dir: dir.clone(), label: "spent".into(), data: Default::default() }])

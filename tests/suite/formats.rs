@@ -1,4 +1,4 @@
-//! Whatever is parsed: it comes back as it was written, and nothing else causes a panic.
+//! Property tests of ids, labels, names and records: each reads back as it was written, and no input causes a panic.
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -58,7 +58,7 @@ proptest! {
     }
 
     #[test]
-    fn text_that_is_refused_names_its_fault(text in "(zk://|etcd://|r4-)?[-.:,/?&=%\\[\\]0-9a-cé ]{0,30}") {
+    fn malformed_urls_ids_and_labels_are_refused(text in "(zk://|etcd://|r4-)?[-.:,/?&=%\\[\\]0-9a-cé ]{0,30}") {
         if let Err(error) = Config::parse(&text) {
             prop_assert!(error.to_string().starts_with("invalid URL: "));
         }
@@ -67,16 +67,18 @@ proptest! {
 }
 
 #[test]
-fn an_id_with_any_one_digit_wrong_is_not_its_queues() {
+fn an_id_with_any_one_digit_wrong_fails_its_queues_check() {
     let (queue, other, mut serials) = (QueueId(0x12_3456_789a), QueueId(0x77_0000_1234), Serials::default());
     let ids =
         Vec::from_iter((0..100).map(|_| MessageId::issue(serials.next(&crate::base::env::System), queue, Log::Held)));
     for (&previous, &id) in ids.iter().zip(&ids[1..]) {
-        assert!(id.was_issued_by(queue) && id.uid.follows(previous.uid));
+        assert!(id.was_issued_by(queue));
+        assert!(id.uid.follows(previous.uid));
         assert!(!id.was_issued_by(other));
         assert!(!MessageId { origin: Place { log: Log::Scheduled, bucket: 0 }, ..id }.was_issued_by(queue));
         for typo in id.uid.near_misses().map(|uid| MessageId { uid, ..id }) {
-            assert!(!typo.was_issued_by(queue) && typo.is_mistyped_from(queue));
+            assert!(!typo.was_issued_by(queue));
+            assert!(typo.is_mistyped_from(queue));
         }
     }
 }

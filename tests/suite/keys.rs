@@ -1,4 +1,4 @@
-//! Ordered keys.
+//! Keys: messages that share a key run one at a time, in the order in which they were published.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -14,14 +14,14 @@ use crate::{Amended, Job, MessageId, Queue, Raw, State, StreamExt};
 
 on_every_store!(
     each_key_runs_in_order_through_retries_among_several_workers,
-    a_dead_head_blocks_only_its_own_key_until_it_is_dealt_with,
-    a_key_can_be_set_to_move_on_past_the_dead,
+    a_dead_message_blocks_only_its_own_key_until_it_is_retried_or_deleted,
+    a_key_can_be_set_to_move_on_past_dead_messages,
     a_key_keeps_its_order_through_a_crash,
     waiting_messages_can_be_held_cancelled_and_deleted,
-    a_key_whose_head_was_removed_by_hand_is_repaired,
+    a_key_whose_first_message_was_removed_by_hand_is_repaired,
     keys_keep_their_order_and_their_blocks_through_an_export,
     a_key_that_moves_on_during_an_export_keeps_its_order,
-    clearing_a_long_key_leaves_nothing,
+    clearing_a_key_with_many_messages_leaves_nothing,
 );
 
 pub async fn publish_keyed(queue: &Queue<Raw>, key: &str, payloads: &[&str]) -> Vec<MessageId> {
@@ -30,25 +30,29 @@ pub async fn publish_keyed(queue: &Queue<Raw>, key: &str, payloads: &[&str]) -> 
 
 async fn each_key_runs_in_order_through_retries_among_several_workers(site: Site) {
     const KEYS: usize = 7;
+    #[derive(Default)]
+    struct KeyHistory {
+        is_running: bool,
+        succeeded: Vec<usize>,
+    }
     let queue = site.queue().await;
     let publish =
         |n: usize| queue.publish(n.to_string()).key(&(n % KEYS).to_string()).priority((n % 3) as u8).into_future();
     join_all((0..40 * KEYS).map(publish)).await.into_iter().for_each(|outcome| _ = outcome.unwrap());
-    // For each key: whether one is running, and those that have succeeded.
-    let keys = Arc::new(Mutex::new(BTreeMap::<String, (bool, Vec<usize>)>::new()));
+    let keys = Arc::new(Mutex::new(BTreeMap::<String, KeyHistory>::new()));
     let work = async |queue: Queue<Raw>| {
         let keys = keys.clone();
         let handler = move |job: Job<Raw>| {
             let (keys, key, n) = (keys.clone(), job.key().unwrap().to_owned(), number(job.payload()));
             async move {
-                if std::mem::replace(&mut keys.locked().entry(key.clone()).or_default().0, true) {
+                if std::mem::replace(&mut keys.locked().entry(key.clone()).or_default().is_running, true) {
                     return Err(crate::Failure::permanent("two of one key ran at once"));
                 }
                 tokio::time::sleep(Duration::from_millis(1)).await;
                 let (fails, mut keys) = (n % 11 == 0 && job.attempt() == 1, keys.locked());
-                let (is_running, done) = keys.get_mut(&key).unwrap();
-                *is_running = false;
-                done.extend((!fails).then_some(n));
+                let history = keys.get_mut(&key).unwrap();
+                history.is_running = false;
+                history.succeeded.extend((!fails).then_some(n));
                 if fails { Err("again".into()) } else { Ok(()) }
             }
         };
@@ -58,20 +62,22 @@ async fn each_key_runs_in_order_through_retries_among_several_workers(site: Site
     };
     join_all([site.queue().await, site.queue().await, site.queue().await].map(&work)).await;
     for key in 0..KEYS {
-        assert_eq!(keys.locked()[&key.to_string()].1, Vec::from_iter((key..40 * KEYS).step_by(KEYS)));
+        assert_eq!(keys.locked()[&key.to_string()].succeeded, Vec::from_iter((key..40 * KEYS).step_by(KEYS)));
     }
     close(&queue).await;
     site.assert_tidy().await;
 }
 
-async fn a_dead_head_blocks_only_its_own_key_until_it_is_dealt_with(site: Site) {
+async fn a_dead_message_blocks_only_its_own_key_until_it_is_retried_or_deleted(site: Site) {
     let queue = site.queue().await;
     let ids = publish_keyed(&queue, "a", &["a1", "a2", "a3"]).await;
     publish_keyed(&queue, "b", &["b1", "b2"]).await;
     queue.poll().await.unwrap().unwrap().reject("bad").await.unwrap();
     assert_eq!(drain(&queue).await, ["b1", "b2"]);
     let stats = queue.stats().await.unwrap();
-    assert_eq!((stats.dead, stats.waiting, stats.blocked_keys), (1, 2, 1));
+    assert_eq!(stats.dead, 1);
+    assert_eq!(stats.waiting, 2);
+    assert_eq!(stats.blocked_keys, 1);
     assert_eq!(queue.list().blocking().await.unwrap()[0].key.as_deref(), Some("a"));
     assert_eq!(queue.waits_for(ids[2]).await.unwrap(), [(ids[0], State::Dead)]);
     assert_eq!(queue.client.audit().await.unwrap(), []);
@@ -87,7 +93,7 @@ async fn a_dead_head_blocks_only_its_own_key_until_it_is_dealt_with(site: Site) 
     assert_eq!(queue.stats().await.unwrap().blocked_keys, 0);
 }
 
-async fn a_key_can_be_set_to_move_on_past_the_dead(site: Site) {
+async fn a_key_can_be_set_to_move_on_past_dead_messages(site: Site) {
     let queue = site.queue().await;
     let ids = publish_keyed(&queue, "a", &["1", "2", "3"]).await;
     queue.poll().await.unwrap().unwrap().reject("bad").await.unwrap();
@@ -95,7 +101,7 @@ async fn a_key_can_be_set_to_move_on_past_the_dead(site: Site) {
     queue.configure(|settings| settings.dead_blocks_key = false).await.unwrap();
     queue.poll().await.unwrap().unwrap().reject("bad").await.unwrap();
     assert_eq!(queue.stats().await.unwrap().blocked_keys, 0);
-    // It has given up its turn, so it goes to the back.
+    // The dead message has given up its turn, so a retry puts it at the end of its key's wait list.
     assert_eq!(queue.retry(ids[0]).await.unwrap(), Amended::Done);
     assert_eq!(drain(&queue).await, ["3", "1"]);
 }
@@ -123,10 +129,8 @@ async fn waiting_messages_can_be_held_cancelled_and_deleted(site: Site) {
             .iter()
             .all(|done| matches!(done, Ok(Amended::Done)))
     );
-    assert_eq!(
-        (queue.hold(ids[99]).await.unwrap(), queue.fail(ids[98], "no").await.unwrap()),
-        (Amended::Done, Amended::Unchanged)
-    );
+    assert_eq!(queue.hold(ids[99]).await.unwrap(), Amended::Done);
+    assert_eq!(queue.fail(ids[98], "no").await.unwrap(), Amended::Unchanged);
     first.ack().await.unwrap();
     assert_eq!(drain(&queue).await, ["98"]);
     assert_eq!(info(&queue, ids[99]).await.state, State::Held);
@@ -139,11 +143,11 @@ async fn waiting_messages_can_be_held_cancelled_and_deleted(site: Site) {
     }
 }
 
-async fn a_key_whose_head_was_removed_by_hand_is_repaired(site: Site) {
+async fn a_key_whose_first_message_was_removed_by_hand_is_repaired(site: Site) {
     let queue = site.queue().await;
     publish_keyed(&queue, "a", &["1", "2"]).await;
-    // With no consumer, the publisher does the ushering.
-    eventually("the first is ready", async || queue.stats().await.unwrap().ready == 1).await;
+    // With no consumer, the publisher runs the wait scheduler.
+    eventually("the first message is ready", async || queue.stats().await.unwrap().ready == 1).await;
     let path = site.nodes("r4", 5).await.remove(0);
     site.store.commit(&[Op::Delete { path, version: None }]).await.unwrap();
     assert!(queue.poll().await.unwrap().is_none());
@@ -191,12 +195,12 @@ async fn a_key_that_moves_on_during_an_export_keeps_its_order(site: Site) {
     assert_eq!(drain(&new).await, ["1", "2", "3", "4"]);
 }
 
-async fn clearing_a_long_key_leaves_nothing(site: Site) {
+async fn clearing_a_key_with_many_messages_leaves_nothing(site: Site) {
     let queue = site.queue().await;
     publish_keyed(&queue, "a", &["x"; 200]).await;
-    eventually("all are in line", async || site.nodes("lines", 5).await.len() == 7).await;
+    eventually("all messages are in the wait list", async || site.nodes("lines", 5).await.len() == 7).await;
     assert_eq!(queue.clear_all().await.unwrap(), 200);
-    eventually("the line is gone", async || site.nodes("lines", 5).await.is_empty()).await;
+    eventually("the wait list is gone", async || site.nodes("lines", 5).await.is_empty()).await;
     close(&queue).await;
     site.assert_tidy().await;
 }

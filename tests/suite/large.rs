@@ -2,15 +2,16 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::common::Counts;
 use super::dependencies::{fan_out, sum_of_doubles};
-use super::site::{Site, counts, next, number, publish_numbers, seconds, text};
+use super::site::{Site, next, number, publish_numbers, seconds, text};
 use crate::{Amended, StreamExt};
 
 on_every_store!(
     a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces,
-    a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come,
+    a_hundred_thousand_scheduled_messages_delay_neither_ready_nor_due_ones,
     a_hundred_thousand_keyed_messages_cost_no_more_than_a_few,
-    one_child_reads_the_results_of_ten_thousand,
+    one_child_reads_the_results_of_ten_thousand_parents,
 );
 
 async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut site: Site) {
@@ -30,7 +31,7 @@ async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut 
     publish_numbers(&queue, 100..BACKLOG).await;
     // Background duties may add a read or two.
     assert!(reads_to_inspect().await <= when_short + 4);
-    assert_eq!(counts(&queue).await, (BACKLOG as u64, 0, 0));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: BACKLOG as u64, running: 0, completed: 0 });
 
     let listed =
         queue.list().stream().enumerate().map(|(index, info)| assert_eq!(number(&info.unwrap().payload), index));
@@ -41,22 +42,23 @@ async fn a_backlog_of_200_000_is_counted_listed_and_drained_in_small_pieces(mut 
         assert_eq!(number(delivery.payload()), index);
         drop(delivery.ack());
     }
-    assert_eq!(counts(&queue).await, (0, 0, BACKLOG as u64));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: BACKLOG as u64 });
     assert!(rig.faults.largest_reply.load(SeqCst) < 100_000);
     rig.client.close().await.unwrap();
     site.assert_tidy().await;
 }
 
-async fn a_hundred_thousand_for_later_hold_up_nothing_and_then_all_come(mut site: Site) {
+async fn a_hundred_thousand_scheduled_messages_delay_neither_ready_nor_due_ones(mut site: Site) {
     site.bucket_size = 1000;
     let (publisher, rig) = (site.queue().await, site.rig("").await);
     publisher.publish_all(std::iter::repeat_n([0; 256], 100_000)).delay(seconds(24 * 3600)).await.all().unwrap();
     publisher.publish("now").await.unwrap();
     let mut subscription = rig.queue().subscribe().await.unwrap();
     let delivery = next(&mut subscription).await;
-    assert_eq!((&*text(delivery.payload()), publisher.stats().await.unwrap().scheduled), ("now", 100_000));
+    assert_eq!(text(delivery.payload()), "now");
+    assert_eq!(publisher.stats().await.unwrap().scheduled, 100_000);
     delivery.ack().await.unwrap();
-    assert!(rig.faults.largest_reply.load(SeqCst) < 100_000, "it read their payloads");
+    assert!(rig.faults.largest_reply.load(SeqCst) < 100_000, "the consumer read the scheduled messages' payloads");
 
     publisher.publish_all((0..20_000).map(|number| number.to_string())).delay(seconds(1)).await.all().unwrap();
     for expected in 0..20_000 {
@@ -83,7 +85,7 @@ async fn a_hundred_thousand_keyed_messages_cost_no_more_than_a_few(mut site: Sit
             let delivery = rig.client.raw_queue(name).unwrap().poll().await.unwrap().unwrap();
             assert_eq!(number(delivery.payload()), expected);
             delivery.ack().await.unwrap();
-            // A pass over the backlog would take a hundred, but ushering may go on in the background.
+            // A pass over the backlog would take a hundred reads. The bound allows for the wait scheduler's background reads.
             assert!(site.kind != super::site::Kind::Memory || rig.faults.reads.load(SeqCst) - before < 60);
         }
         assert!(rig.faults.largest_reply.load(SeqCst) < 512 * 1024);
@@ -91,7 +93,7 @@ async fn a_hundred_thousand_keyed_messages_cost_no_more_than_a_few(mut site: Sit
     }
 }
 
-async fn one_child_reads_the_results_of_ten_thousand(mut site: Site) {
+async fn one_child_reads_the_results_of_ten_thousand_parents(mut site: Site) {
     site.bucket_size = 1000;
     let queue = site.queue().await;
     queue.configure(|settings| settings.max_completed = 100).await.unwrap();

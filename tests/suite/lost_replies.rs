@@ -1,10 +1,10 @@
-//! A fault at each write in turn.
+//! Lost replies, late writes and crashes, injected at each write of a client in turn.
 
 use std::collections::BTreeSet;
 
-use super::common::{eventually, soon};
+use super::common::{Counts, eventually, soon};
 use super::faulty::Fault;
-use super::site::{Site, close, counts, drain, next, publish_numbers, text};
+use super::site::{Site, close, drain, next, publish_numbers, text};
 use crate::schema::layout;
 use crate::store::Op;
 use crate::{Amended, ErrorKind, Queue, Raw, Result, State};
@@ -12,13 +12,14 @@ use crate::{Amended, ErrorKind, Queue, Raw, Result, State};
 on_every_store!(
     a_lost_reply_to_any_write_changes_nothing,
     a_write_that_lands_just_after_its_timeout_changes_nothing,
-    a_write_that_lands_long_after_its_timeout_changes_nothing,
+    a_write_that_lands_well_after_its_timeout_changes_nothing,
     a_fault_in_a_stream_of_publishes_keeps_their_order,
     dying_at_any_write_loses_nothing,
     a_publish_in_doubt_is_not_resent_by_the_next_owner,
 );
 
-/// Makes every kind of write that a client makes, and notes each message once its publish is confirmed.
+/// Makes every kind of write that a client makes. Adds a payload to `stored` once its publish is confirmed, and to
+/// `handled` just before its ack is sent.
 async fn exercise(queue: &Queue<Raw>, stored: &mut BTreeSet<String>, handled: &mut Vec<String>) -> Result<()> {
     assert!(!queue.publish("titled").title("t").await?.is_duplicate());
     stored.insert("titled".into());
@@ -31,10 +32,8 @@ async fn exercise(queue: &Queue<Raw>, stored: &mut BTreeSet<String>, handled: &m
     its_kind.poll().await?.expect("it is due").fail("once").await?;
     assert_eq!(queue.retry(doomed).await?, Amended::Done);
     its_kind.poll().await?.expect("it was retried").reject("twice").await?;
-    assert_eq!(
-        (queue.get(doomed).await?.map(|dead| dead.attempts), queue.delete(doomed).await?),
-        (Some(2), Amended::Done)
-    );
+    assert_eq!(queue.get(doomed).await?.map(|dead| dead.attempts), Some(2));
+    assert_eq!(queue.delete(doomed).await?, Amended::Done);
     let mut token = 0;
     for round in 0..6 {
         let delivery = queue.poll().await?.expect("the client does not wait on its own lock");
@@ -49,6 +48,7 @@ async fn exercise(queue: &Queue<Raw>, stored: &mut BTreeSet<String>, handled: &m
     Ok(())
 }
 
+/// Runs [`exercise`] once for each of its writes, with `fault` at that write, and checks that the outcome is the same.
 async fn at_each_write(site: Site, fault: Fault) {
     for write in 0.. {
         let mut site = site.another().await;
@@ -62,7 +62,7 @@ async fn at_each_write(site: Site, fault: Fault) {
 
         let after = site.queue().await;
         assert!(after.poll().await.unwrap().is_none(), "write {write}");
-        assert_eq!(counts(&after).await, (0, 0, 5), "write {write}");
+        assert_eq!(Counts::of(&after).await, Counts { ready: 0, running: 0, completed: 5 }, "write {write}");
         close(&after).await;
         site.assert_tidy().await;
         if !rig.faults.sprung.is_cancelled() {
@@ -79,7 +79,7 @@ async fn a_write_that_lands_just_after_its_timeout_changes_nothing(site: Site) {
     at_each_write(site, Fault::LandNext).await;
 }
 
-async fn a_write_that_lands_long_after_its_timeout_changes_nothing(site: Site) {
+async fn a_write_that_lands_well_after_its_timeout_changes_nothing(site: Site) {
     at_each_write(site, Fault::LandLate).await;
 }
 
@@ -99,7 +99,7 @@ async fn a_fault_in_a_stream_of_publishes_keeps_their_order(site: Site) {
         );
         rig.client.close().await.unwrap();
     }
-    assert_eq!(counts(&site.queue().await).await, (0, 0, 1200));
+    assert_eq!(Counts::of(&site.queue().await).await, Counts { ready: 0, running: 0, completed: 1200 });
 }
 
 async fn dying_at_any_write_loses_nothing(site: Site) {
@@ -114,7 +114,7 @@ async fn dying_at_any_write_loses_nothing(site: Site) {
             () = rig.faults.sprung.cancelled() => {}
             Ok(()) = exercise(&queue, &mut stored, &mut handled) => return assert!(write > 20),
         }
-        eventually("its session ends", async || site.alive().await == 0).await;
+        eventually("the killed client's session ends", async || site.alive().await == 0).await;
 
         let survivor = site.queue().await;
         let (all, stats) = (survivor.list().await.unwrap(), survivor.stats().await.unwrap());
@@ -122,11 +122,15 @@ async fn dying_at_any_write_loses_nothing(site: Site) {
         for message in &all {
             assert_ne!(survivor.retry(message.id).await.unwrap(), Amended::NotFound);
         }
-        let (listed, before) = (all.len() as u64, counts(&survivor).await);
+        let (listed, before) = (all.len() as u64, Counts::of(&survivor).await);
         let recovered = drain(&survivor).await;
         assert_eq!(recovered.iter().collect::<BTreeSet<_>>().len() as u64, listed, "write {write}");
         assert!(stored.iter().all(|message| handled.contains(message) || recovered.contains(message)), "write {write}");
-        assert_eq!(counts(&survivor).await, (0, 0, before.2 + listed), "write {write}");
+        assert_eq!(
+            Counts::of(&survivor).await,
+            Counts { ready: 0, running: 0, completed: before.completed + listed },
+            "write {write}"
+        );
         close(&survivor).await;
         site.assert_tidy().await;
     }
@@ -138,13 +142,13 @@ async fn a_publish_in_doubt_is_not_resent_by_the_next_owner(site: Site) {
     publish_numbers(&rig.queue(), 0..1).await;
     next(&mut subscription).await.ack().await.unwrap();
 
-    // The write lands, and the client is given up for dead before it can ask whether it did.
+    // The write lands, and the client is given up for dead before it can find that out.
     let gate = tokio_util::sync::CancellationToken::new();
     rig.faults.trap(|ops| ops.iter().any(|op| matches!(op, Op::Append { .. })), Fault::LoseReplyUntil(gate.clone()));
     let outage = async {
         rig.faults.sprung.cancelled().await;
         rig.cut();
-        eventually("it is recovered", async || site.children(&layout::owners()).await.len() == 1).await;
+        eventually("the cut-off owner is recovered", async || site.children(&layout::owners()).await.len() == 1).await;
         rig.heal();
         gate.cancel();
     };

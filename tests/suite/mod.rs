@@ -1,6 +1,6 @@
 //! One suite for all three stores. It is compiled into the library, so that it can inject faults below the public API.
 
-/// Makes each `async fn(Site)` into a test on each store. On memory the clock is paused, so waits take no time.
+/// Makes each `async fn(Site)` into a test on each store. With the memory store the clock is paused, so waits take no time.
 macro_rules! on_every_store {
     ($($test:ident),* $(,)?) => {$(
         mod $test {
@@ -16,6 +16,7 @@ macro_rules! on_every_store {
     )*};
 }
 
+/// Makes an `async fn(Site)` of the parent module into a test on ZooKeeper and a test on etcd.
 macro_rules! on_servers {
     ($test:ident) => {
         #[cfg(feature = "zookeeper")]

@@ -4,24 +4,24 @@ use futures::TryStreamExt;
 use serde_json::json;
 
 use super::faulty::Fault;
-use super::site::{Kind, Site, close, drain, info, publish_numbers, seconds};
+use super::site::{Kind, Site, assert_error, close, drain, info, publish_numbers, seconds};
 use crate::schema::{QueueId, Uid};
 use crate::store::Op;
 use crate::{ErrorKind, Imported, MAX_PAYLOAD_BYTES, Queue, Raw, Result, State, Unique};
 
 on_every_store!(
-    an_export_has_once_each_message_that_moves_while_it_runs,
-    every_state_and_option_comes_through_whole,
+    a_message_that_changes_state_during_an_export_is_exported_once,
+    every_state_and_option_survives_an_export_and_an_import,
     an_import_that_is_cut_off_anywhere_doubles_nothing,
-    imports_at_once_or_into_the_source_store_each_message_once,
+    concurrent_imports_and_an_import_into_the_source_store_each_message_once,
     an_import_keeps_to_the_limits_and_titles_of_its_queue,
     files_with_no_ids_that_begin_alike_are_each_stored_whole,
     a_file_with_no_ids_is_told_from_an_unfinished_one_that_begins_alike,
     an_import_with_no_ids_that_is_cut_off_anywhere_doubles_nothing,
     an_import_that_is_taken_over_while_it_runs_says_so,
-    an_unfinished_import_of_the_first_release_is_taken_up,
-    equal_messages_of_one_export_all_come_through,
-    a_queue_over_its_limits_comes_through_whole,
+    an_unfinished_import_of_the_first_release_is_resumed,
+    equal_messages_of_one_export_are_all_imported,
+    a_queue_over_its_limits_is_imported_whole,
     a_message_cancelled_as_it_runs_is_imported_dead,
 );
 
@@ -39,7 +39,7 @@ fn lines_of(payloads: &[impl AsRef<str>]) -> Vec<String> {
     payloads.iter().map(|payload| json!({ "payload": payload.as_ref() }).to_string()).collect()
 }
 
-/// Flushes after each line, as for a slow pipe.
+/// Starts an import and leaves it unfinished. It flushes after each line, as an import from a slow pipe does.
 async fn begin_import(queue: &Queue<Raw>, lines: &[String]) -> crate::Import {
     let mut import = queue.import();
     for line in lines {
@@ -53,7 +53,7 @@ fn numbers(range: std::ops::Range<usize>) -> Vec<String> {
     range.map(|number| number.to_string()).collect()
 }
 
-async fn every_state_and_option_comes_through_whole(site: Site) {
+async fn every_state_and_option_survives_an_export_and_an_import(site: Site) {
     let (old, hour) = (site.queue().await, seconds(3600));
     old.configure(|settings| (settings.min_backoff, settings.max_attempts) = (hour, 9)).await.unwrap();
     let (binary, largest): (Vec<u8>, _) = ((0..=255).collect(), vec![0xff; MAX_PAYLOAD_BYTES]);
@@ -72,7 +72,7 @@ async fn every_state_and_option_comes_through_whole(site: Site) {
     old.publish([b'x'; 3000]).delay(hour).unique(Unique::UntilStarted).await.unwrap();
     let held = old.publish("held").title("title").hold().delay(hour).await.unwrap().id();
 
-    // By way of another kind of store.
+    // The messages pass through the memory store on their way, which is another kind of store than either server.
     let (between, new) = (Site::new(Kind::Memory).await.queue().await, site.another().await.queue().await);
     let lines = export(&old).await;
     assert_eq!(import(&between, &lines).await.unwrap(), Imported { stored: 8, ..Imported::default() });
@@ -80,10 +80,8 @@ async fn every_state_and_option_comes_through_whole(site: Site) {
     let expected = lines[1..].iter().map(|line| line.replace(r#""state":"running""#, r#""state":"ready""#));
     assert!(expected.eq(export(&new).await.split_off(1)));
     assert_eq!(new.settings().await.unwrap(), old.settings().await.unwrap());
-    assert_eq!(
-        (new.stats().await.unwrap().bytes, new.client.audit().await.unwrap()),
-        (old.stats().await.unwrap().bytes, vec![])
-    );
+    assert_eq!(new.stats().await.unwrap().bytes, old.stats().await.unwrap().bytes);
+    assert_eq!(new.client.audit().await.unwrap(), []);
 
     assert_eq!(new.get(held).await.unwrap().unwrap().state, State::Held);
     for title in ["once", "title"] {
@@ -96,18 +94,19 @@ async fn every_state_and_option_comes_through_whole(site: Site) {
 async fn an_import_that_is_cut_off_anywhere_doubles_nothing(site: Site) {
     let old = site.queue().await;
     publish_numbers(&old, 0..40).await;
-    for write in 0.. {
+    for (write, fault) in (0..).flat_map(|write| [(write, Fault::DieBefore), (write, Fault::DieAfter)]) {
         let site = site.another().await;
         let (rig, new) = (site.rig("orphan_grace=0s").await, site.queue().await);
-        rig.faults.trap_nth(write / 2, if write % 2 == 0 { Fault::DieBefore } else { Fault::DieAfter });
-        // Without its last line, so that it is never finished.
+        rig.faults.trap_nth(write, fault.clone());
+        // The first import does not get the export's last line, so it never finishes.
         let lines = export(&old).await;
         rig.faults.sprung.run_until_cancelled(import(&rig.queue(), &lines[..41])).await.transpose().ok();
         let mut arrived = drain(&new).await;
         let imported = import(&new, &export(&old).await).await.unwrap();
-        assert_eq!((imported.skipped as usize, imported.stored + imported.skipped), (arrived.len(), 40));
+        assert_eq!(imported.skipped as usize, arrived.len());
+        assert_eq!(imported.stored + imported.skipped, 40);
         arrived.extend(drain(&new).await);
-        assert_eq!(arrived, numbers(0..40), "cut at write {write}");
+        assert_eq!(arrived, numbers(0..40), "{fault:?} at write {write}");
         if !rig.faults.sprung.is_cancelled() {
             rig.faults.trap(|_| false, Fault::DieBefore);
             close(&new).await;
@@ -117,7 +116,7 @@ async fn an_import_that_is_cut_off_anywhere_doubles_nothing(site: Site) {
     }
 }
 
-async fn imports_at_once_or_into_the_source_store_each_message_once(site: Site) {
+async fn concurrent_imports_and_an_import_into_the_source_store_each_message_once(site: Site) {
     let old = site.queue().await;
     publish_numbers(&old, 0..50).await;
     let (lines, other) = (export(&old).await, site.another().await);
@@ -162,17 +161,18 @@ async fn an_import_keeps_to_the_limits_and_titles_of_its_queue(site: Site) {
         (r#"{"coordq_export":2}"#, "version 2"),
     ] {
         let error = import(&queue, &[line]).await.unwrap_err();
-        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{line}: {error}");
+        assert_error(&error, ErrorKind::InvalidArgument, cause);
     }
 }
 
-async fn an_export_has_once_each_message_that_moves_while_it_runs(site: Site) {
+async fn a_message_that_changes_state_during_an_export_is_exported_once(site: Site) {
     let queue = site.queue().await;
     publish_numbers(&queue, 0..40).await;
     let held = queue.publish("held").hold().priority(9).await.unwrap().id();
     let mut export = queue.export();
     let mut lines: Vec<String> = futures::StreamExt::take(&mut export, 3).try_collect().await.unwrap();
-    // One goes to where the export has been, and one from there to where it is going.
+    // Two messages swap states during the export. One was exported already and moves to a log that is still to be read.
+    // The other is not exported yet and moves to a log that the export has passed.
     let _ = queue.hold(queue.list().await.unwrap()[0].id).await.unwrap();
     let _ = queue.unhold(held).await.unwrap();
     lines.extend(export.try_collect::<Vec<_>>().await.unwrap());
@@ -204,7 +204,7 @@ async fn a_file_with_no_ids_is_told_from_an_unfinished_one_that_begins_alike(sit
     assert_eq!(again, Imported { stored: 1, skipped: 5, duplicates: 0 });
     assert_eq!(drain(&queue).await, ["c"]);
 
-    // What an import had read tells it apart, even if it stored only what the two have in common.
+    // An unfinished import is recognised by the lines that it read, even if it stored only the lines that both files share.
     queue.configure(|settings| settings.max_messages = 1).await.unwrap();
     assert_eq!(import(&queue, &lines_of(&["x", "a"])).await.unwrap_err().kind(), ErrorKind::QueueFull);
     queue.configure(|settings| settings.max_messages = 9).await.unwrap();
@@ -217,17 +217,17 @@ async fn a_file_with_no_ids_is_told_from_an_unfinished_one_that_begins_alike(sit
 
 async fn an_import_with_no_ids_that_is_cut_off_anywhere_doubles_nothing(site: Site) {
     let lines = lines_of(&numbers(0..20));
-    for write in 0.. {
+    for (write, fault) in (0..).flat_map(|write| [(write, Fault::DieBefore), (write, Fault::DieAfter)]) {
         let site = site.another().await;
         let (rig, queue) = (site.rig("orphan_grace=0s").await, site.queue().await);
-        rig.faults.trap_nth(write / 2, if write % 2 == 0 { Fault::DieBefore } else { Fault::DieAfter });
+        rig.faults.trap_nth(write, fault.clone());
         let mut cut_off = rig.queue().import();
         lines.iter().for_each(|line| cut_off.add(line.as_bytes()).unwrap());
         rig.faults.sprung.run_until_cancelled(cut_off.flush()).await.transpose().ok();
         let mut arrived = drain(&queue).await;
         import(&queue, &lines).await.unwrap();
         arrived.extend(drain(&queue).await);
-        assert_eq!(arrived, numbers(0..20), "cut at write {write}");
+        assert_eq!(arrived, numbers(0..20), "{fault:?} at write {write}");
         if !rig.faults.sprung.is_cancelled() {
             return;
         }
@@ -244,26 +244,26 @@ async fn an_import_that_is_taken_over_while_it_runs_says_so(site: Site) {
     assert_eq!(drain(&queue).await, ["x", "b", "x", "a"]);
 }
 
-async fn an_unfinished_import_of_the_first_release_is_taken_up(site: Site) {
+async fn an_unfinished_import_of_the_first_release_is_resumed(site: Site) {
     let (rig, lines) = (site.rig("").await, lines_of(&["consumed", "left"]));
     let queue = rig.queue();
     import(&queue, &lines_of(&["other"])).await.unwrap();
     let uid = Uid::digest(&[&[0; 16], lines[0].as_bytes()].concat());
     let path = queue.find_or_create().await.unwrap().imports().join(&format!("{}-{uid}", QueueId::of(uid)));
-    // Format 1, and a field 1 of ten bytes.
+    // The record is the format byte 1, and then Protocol Buffers field 1 with a length of ten bytes.
     let data = [vec![1, 0x0a, 10], Uid::pack([uid])].concat().into();
     rig.faults.inner.commit(&[Op::Create { path, data }]).await.unwrap();
     assert_eq!(import(&queue, &lines).await.unwrap(), Imported { stored: 1, skipped: 1, duplicates: 0 });
     assert_eq!(drain(&queue).await, ["other", "left"]);
 }
 
-async fn equal_messages_of_one_export_all_come_through(site: Site) {
+async fn equal_messages_of_one_export_are_all_imported(site: Site) {
     let (old, new) = (site.queue().await, site.another().await.queue().await);
     old.publish("older").title("report").await.unwrap();
     let mut lines = export(&old).await;
     old.poll().await.unwrap().unwrap().ack().await.unwrap();
     old.publish("newer").title("report").await.unwrap();
-    // As if the title had passed on while the export ran.
+    // The export has both messages, as if the title had passed from one to the other while the export ran.
     lines.insert(2, export(&old).await.remove(1));
     assert_eq!(import(&new, &lines).await.unwrap(), Imported { stored: 2, skipped: 0, duplicates: 1 });
     assert!(new.list().await.unwrap().iter().all(|message| message.title.as_deref() == Some("report")));
@@ -272,7 +272,7 @@ async fn equal_messages_of_one_export_all_come_through(site: Site) {
     assert!(!new.publish("").title("report").await.unwrap().is_duplicate());
 }
 
-async fn a_queue_over_its_limits_comes_through_whole(site: Site) {
+async fn a_queue_over_its_limits_is_imported_whole(site: Site) {
     let (old, new) = (site.queue().await, site.another().await.queue().await);
     for number in numbers(0..20) {
         old.publish(number).unique(Unique::For(seconds(3600))).await.unwrap();
@@ -298,5 +298,6 @@ async fn a_message_cancelled_as_it_runs_is_imported_dead(site: Site) {
     import(&new, &export(&old).await).await.unwrap();
     let message = info(&new, id).await;
     assert_eq!(message.state, State::Dead);
-    assert!(message.is_cancelled && message.errors[0].text.contains("not needed"), "{message:?}");
+    assert!(message.is_cancelled, "{message:?}");
+    assert!(message.errors[0].text.contains("not needed"), "{message:?}");
 }

@@ -4,20 +4,20 @@ use futures::FutureExt;
 
 use super::common::proxy::Mode;
 use super::common::{eventually, hosts, soon};
-use super::site::{Kind, Site, drain, next, number, publish_numbers};
+use super::site::{Kind, Site, assert_error, drain, next, number, publish_numbers};
 use crate::{Client, ErrorKind};
 
-mod a_client_fails_over_to_whichever_member_answers {
+mod a_client_fails_over_to_whichever_server_answers {
     use super::{Kind, Site};
-    on_servers!(a_client_fails_over_to_whichever_member_answers);
+    on_servers!(a_client_fails_over_to_whichever_server_answers);
 }
 
-mod a_wrong_address_is_named {
+mod a_failure_to_connect_names_its_cause {
     use super::{Kind, Site};
-    on_servers!(a_wrong_address_is_named);
+    on_servers!(a_failure_to_connect_names_its_cause);
 }
 
-async fn a_client_fails_over_to_whichever_member_answers(site: Site) {
+async fn a_client_fails_over_to_whichever_server_answers(site: Site) {
     let rig = site.rig("session_timeout=6s&orphan_grace=30s").await;
     let queue = rig.queue();
     publish_numbers(&queue, 0..1).await;
@@ -36,30 +36,25 @@ async fn a_client_fails_over_to_whichever_member_answers(site: Site) {
     assert!(drain(&queue).await.into_iter().eq((1..601).map(|number| number.to_string())));
 }
 
-async fn a_wrong_address_is_named(site: Site) {
+async fn a_failure_to_connect_names_its_cause(site: Site) {
     let (scheme, other) = if site.kind == Kind::Etcd { ("etcd", "zk") } else { ("zk", "etcd") };
     let fails =
         async |host: &str, options: &str| Client::connect(format!("{scheme}://{host}?{options}")).await.unwrap_err();
 
     let error = fails(&hosts(other).join(","), "").await;
-    assert!(
-        error.kind() == ErrorKind::WrongServer && error.to_string().contains(&format!("use {other}://")),
-        "{error:?}"
-    );
+    assert_error(&error, ErrorKind::WrongServer, &format!("use {other}://"));
 
-    // Bound, so that no other test takes the port, but not listening.
+    // The socket is bound, so that no other test takes the port, but it does not listen.
     let closed = tokio::net::TcpSocket::new_v4().unwrap();
     closed.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let closed = closed.local_addr().unwrap().to_string();
     let error = fails(&closed, "").await;
-    assert!(
-        error.kind() == ErrorKind::Unavailable && error.to_string().contains(&format!("{closed}: Connection refused"))
-    );
+    assert_error(&error, ErrorKind::Unavailable, &format!("{closed}: Connection refused"));
     Client::connect(format!("{scheme}://{closed},{}", hosts(scheme)[0])).await.unwrap().health().await.unwrap();
 
     let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let error = soon(fails(&silent.local_addr().unwrap().to_string(), "connect_timeout=2s")).await;
-    assert!(error.kind() == ErrorKind::Unavailable && error.to_string().contains("within 2s"), "{error:?}");
+    assert_error(&error, ErrorKind::Unavailable, "within 2s");
 }
 
 #[tokio::test]
@@ -70,7 +65,7 @@ async fn a_subscriber_misses_nothing_that_was_compacted_while_it_was_away() {
     let mut subscription = rig.queue().subscribe().await.unwrap();
     publish_numbers(&other, 0..1).await;
     next(&mut subscription).await.ack().await.unwrap();
-    eventually("it has a seat", async || other.stats().await.unwrap().consumers == 1).await;
+    eventually("the subscriber is registered", async || other.stats().await.unwrap().consumers == 1).await;
 
     rig.cut();
     publish_numbers(&other, 1..60).await;

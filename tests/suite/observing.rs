@@ -8,18 +8,18 @@ use futures::stream::BoxStream;
 use tracing_subscriber::Registry;
 use tracing_subscriber::registry::LookupSpan;
 
-use super::common::soon;
-use super::site::{Site, counts, drain, info, number, publish_numbers, seconds};
+use super::common::{Counts, soon};
+use super::site::{Site, drain, info, number, publish_numbers, seconds};
 use crate::base::MutexExt;
 use crate::{Amended, Client, ErrorKind, Job, MessageId, Propagator, Raw, Result, State};
 
 on_every_store!(
-    a_message_is_as_old_as_its_present_state,
-    pages_show_each_message_once_while_others_go,
-    a_listing_is_held_let_go_and_cancelled
+    a_messages_age_counts_from_when_it_entered_its_state,
+    pages_show_each_message_once_while_messages_are_deleted,
+    a_listing_can_be_held_unheld_or_cancelled
 );
 
-async fn pages_show_each_message_once_while_others_go(site: Site) {
+async fn pages_show_each_message_once_while_messages_are_deleted(site: Site) {
     let queue = site.queue().await;
     for start in (0..60).step_by(10) {
         publish_numbers(&queue, start..start + 10).await;
@@ -41,7 +41,7 @@ async fn pages_show_each_message_once_while_others_go(site: Site) {
     assert_eq!(queue.client.list().page(None, 7).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
 
-async fn a_message_is_as_old_as_its_present_state(site: Site) {
+async fn a_messages_age_counts_from_when_it_entered_its_state(site: Site) {
     let queue = site.queue().await;
     let id = queue.publish("held").hold().await.unwrap().id();
     let published = info(&queue, id).await.entered_at;
@@ -54,13 +54,14 @@ async fn a_message_is_as_old_as_its_present_state(site: Site) {
     assert!(queue.list().entered(..=published).await.unwrap().is_empty());
 }
 
-async fn a_listing_is_held_let_go_and_cancelled(site: Site) {
+async fn a_listing_can_be_held_unheld_or_cancelled(site: Site) {
     let count = async |changed: BoxStream<'_, Result<MessageId>>| changed.try_collect::<Vec<_>>().await.unwrap().len();
     let queue = site.queue().await;
     publish_numbers(&queue, 0..20).await;
     queue.publish("odd").kind("odd").await.unwrap();
     let running = queue.poll().await.unwrap().unwrap();
-    assert_eq!((count(queue.list().hold()).await, counts(&queue).await), (20, (0, 1, 0)));
+    assert_eq!(count(queue.list().hold()).await, 20);
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 1, completed: 0 });
     let narrow = queue.only_kinds(["odd", "even"]).unwrap();
     assert_eq!(count(narrow.list().kind("even").delete()).await, 0);
     assert_eq!(narrow.list().kind("other").await.unwrap_err().kind(), ErrorKind::InvalidArgument);
@@ -70,13 +71,17 @@ async fn a_listing_is_held_let_go_and_cancelled(site: Site) {
     assert!(running.ack().await.is_err());
     assert_eq!(drain(&queue).await, Vec::from_iter((1..20).map(|number| number.to_string())));
     let dead = queue.list().state(State::Dead).await.unwrap();
-    assert_eq!(Vec::from_iter(dead.iter().map(|dead| (dead.is_cancelled, &*dead.errors[0].text))), [(true, "why"); 2]);
+    assert_eq!(dead.len(), 2);
+    for message in &dead {
+        assert!(message.is_cancelled);
+        assert_eq!(message.errors[0].text, "why");
+    }
 }
 
 #[tokio::test]
-async fn a_handler_runs_in_a_span_that_its_publisher_can_reach() {
-    struct Noting(Arc<Mutex<Vec<(String, tracing::Id)>>>);
-    impl Propagator for Noting {
+async fn a_handler_runs_in_a_span_that_gets_its_publishers_trace_context() {
+    struct Recording(Arc<Mutex<Vec<(String, tracing::Id)>>>);
+    impl Propagator for Recording {
         fn inject(&self, headers: &mut BTreeMap<String, String>) {
             headers.insert("trace".into(), "ambient".into());
         }
@@ -85,19 +90,19 @@ async fn a_handler_runs_in_a_span_that_its_publisher_can_reach() {
             self.0.locked().push((headers["trace"].clone(), span.id().unwrap()));
         }
     }
-    // With only one subscriber, `tracing` would remember for all threads that another test's had no use for the span.
+    // With only one subscriber, `tracing` would disable the span for all threads if another test's thread reached it first.
     let _second = tracing::Dispatch::new(Registry::default());
     let _subscriber = tracing::subscriber::set_default(Registry::default());
-    let noted = Arc::new(Mutex::default());
-    let client = Client::connect("memory://").propagate(Noting(noted.clone())).await.unwrap();
+    let extracted = Arc::new(Mutex::default());
+    let client = Client::connect("memory://").propagate(Recording(extracted.clone())).await.unwrap();
     let queue = client.raw_queue("q").unwrap();
     queue.publish("ambient").await.unwrap();
     queue.publish("own").header("trace", "own").await.unwrap();
     let handler = move |job: Job<Raw>| {
-        let noted = noted.clone();
+        let extracted = extracted.clone();
         async move {
             let span = tracing::Span::current();
-            assert!(noted.locked().contains(&(super::site::text(job.payload()), span.id().unwrap())));
+            assert!(extracted.locked().contains(&(super::site::text(job.payload()), span.id().unwrap())));
             let fields = span.with_subscriber(|(id, dispatch)| {
                 let span = dispatch.downcast_ref::<Registry>().unwrap().span(id).unwrap();
                 Vec::from_iter(span.fields().iter().map(|field| field.name()))
@@ -107,5 +112,6 @@ async fn a_handler_runs_in_a_span_that_its_publisher_can_reach() {
         }
     };
     let log = soon(client.worker().handle(&queue, handler).run_until_empty()).await.unwrap();
-    assert_eq!((log.processed, log.failed), (2, 0));
+    assert_eq!(log.processed, 2);
+    assert_eq!(log.failed, 0);
 }

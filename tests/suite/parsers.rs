@@ -1,4 +1,4 @@
-//! Feeds any bytes to everything that parses. The property tests and the fuzzer both call this.
+//! Gives arbitrary bytes to every parser. The property tests and the fuzzer both call this.
 
 use std::sync::Arc;
 
@@ -18,7 +18,7 @@ use crate::schema::{Name, OwnerId, OwnerRecord, QueueControl, QueueId, Uid, code
 use crate::store::{Node, Path};
 use crate::{MessageId, Rate};
 
-/// Panics if a parser does, or if what it accepts does not read back the same.
+/// Panics if a parser panics, or if a value that a parser accepts changes when it is written and read again.
 pub fn parse_as_everything(data: &[u8]) {
     if let Ok(text) = std::str::from_utf8(data) {
         parse_text(text);
@@ -86,7 +86,8 @@ fn parse_record(path: &Path, node: &Node) {
     let _ = codec::decode(path, node).and_then(Schedule::checked);
     if let Ok(control) = QueueControl::decode(QueueId(1), node) {
         let again = QueueControl::decode(QueueId(1), &Node { data: control.encode(), ..node.clone() }).unwrap();
-        assert_eq!((again.settings, again.notices), (control.settings.clone(), control.notices));
+        assert_eq!(again.settings, control.settings.clone());
+        assert_eq!(again.notices, control.notices);
         let settings = control.settings;
         assert!(settings.backoff(u32::MAX, 999) >= settings.min_backoff);
     }
@@ -102,6 +103,7 @@ fn parse_record(path: &Path, node: &Node) {
     let _ = (Pointer::decode(path, node), codec::decode::<RunLock>(path, node), crate::log::open_bucket(path, node));
 }
 
+/// Applies the transitions to a message that was decoded from arbitrary bytes. None of them may panic.
 fn move_every_way(message: &Stored, node: &Node) {
     let _ = (message.id(), message.payload(None), fields::merge(&message.record.fields, Default::default()));
     let _ = (transition::delete(message), transition::retry(message, 0), transition::promote(message, &[], node, 0));

@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use futures::future::join_all;
 use serde::{Deserialize, Serialize};
 
-use super::common::{eventually, soon};
-use super::site::{BUCKET_SIZE, Site, close, counts, drain, publish_numbers, text};
+use super::common::{Counts, eventually, soon};
+use super::site::{BUCKET_SIZE, Site, assert_error, close, drain, publish_numbers, text};
 use crate::schema::layout;
 use crate::store::Freshness;
 use crate::{ErrorKind, MAX_PAYLOAD_BYTES};
@@ -38,7 +38,8 @@ async fn payloads_arrive_byte_for_byte(site: Site) {
     assert_eq!(queue.stats().await.unwrap().bytes, payloads.iter().map(|payload| payload.len() as u64).sum::<u64>());
     for (payload, receipt) in payloads.iter().zip(receipts) {
         let delivery = queue.poll().await.unwrap().unwrap();
-        assert!(delivery.payload()[..] == payload[..] && delivery.id() == receipt.unwrap().id());
+        assert!(delivery.payload()[..] == payload[..]);
+        assert_eq!(delivery.id(), receipt.unwrap().id());
         delivery.ack().await.unwrap();
     }
     assert_eq!(queue.stats().await.unwrap().bytes, 0);
@@ -66,7 +67,9 @@ async fn any_text_is_a_name(site: Site) {
     assert_eq!(client.queue_names().await.unwrap(), names);
     for name in names {
         let delivery = client.raw_queue(name).unwrap().only_kinds([name]).unwrap().poll().await.unwrap().unwrap();
-        assert_eq!((&*text(delivery.payload()), delivery.title(), delivery.kind()), (name, Some(name), Some(name)));
+        assert_eq!(text(delivery.payload()), name);
+        assert_eq!(delivery.title(), Some(name));
+        assert_eq!(delivery.kind(), Some(name));
     }
 }
 
@@ -83,7 +86,7 @@ async fn bad_input_is_refused_and_stores_nothing(site: Site) {
         (queue.publish(vec![0; MAX_PAYLOAD_BYTES + 1]).await.unwrap_err(), ErrorKind::TooLarge, "524289 bytes"),
         (queue.client.queue("q").unwrap().publish(&unwritable).await.unwrap_err(), ErrorKind::Encode, "JSON"),
     ] {
-        assert!(error.kind() == kind && error.to_string().contains(cause), "{error:?}");
+        assert_error(&error, kind, cause);
     }
     assert_eq!(site.tree().await, []);
 }
@@ -111,7 +114,7 @@ async fn overlapping_publishes_commit_in_call_order(site: Site) {
 }
 
 async fn one_shot_publishers_keep_buckets_small(site: Site) {
-    // Each message is gone before the next comes, so only a count of all appends can close a bucket.
+    // Each message is acked before the next is published, so only the count of all appends ever can close a bucket.
     let (consumer, mut last) = (site.queue().await, None);
     for _ in 0..2 * BUCKET_SIZE + 1 {
         let queue = site.queue().await;
@@ -130,7 +133,8 @@ async fn a_title_is_unique_until_its_message_is_completed(site: Site) {
     let first = queue.publish("first").title("t").priority(9).await.unwrap();
     let assert_taken = async || {
         let again = queue.publish("again").title("t").await.unwrap();
-        assert_eq!((again.is_duplicate(), again.id()), (true, first.id()));
+        assert!(again.is_duplicate());
+        assert_eq!(again.id(), first.id());
     };
     assert!(!first.is_duplicate());
     assert_taken().await;
@@ -151,7 +155,7 @@ async fn racing_publishers_store_each_title_once(site: Site) {
     assert_eq!(receipts.iter().filter(|receipt| !receipt.is_duplicate()).count(), 50);
     assert_eq!(receipts.iter().map(|receipt| receipt.id()).collect::<HashSet<_>>().len(), 50);
     assert_eq!(drain(&queues[0]).await.into_iter().collect::<HashSet<_>>().len(), 50);
-    assert_eq!(counts(&queues[0]).await, (0, 0, 50));
+    assert_eq!(Counts::of(&queues[0]).await, Counts { ready: 0, running: 0, completed: 50 });
 }
 
 async fn a_publish_that_times_out_unsent_is_never_stored(site: Site) {
@@ -171,11 +175,11 @@ async fn a_publish_that_times_out_unsent_is_never_stored(site: Site) {
 }
 
 async fn publishes_keep_their_order_across_being_fenced(site: Site) {
-    let (rig, orphan_monitor) = (site.rig("session_timeout=2s&orphan_grace=0s").await, site.queue().await);
-    let (queue, subscription) = (rig.queue(), orphan_monitor.subscribe().await.unwrap());
+    let (rig, consumer) = (site.rig("session_timeout=2s&orphan_grace=0s").await, site.queue().await);
+    let (queue, subscription) = (rig.queue(), consumer.subscribe().await.unwrap());
     publish_numbers(&queue, 0..1).await;
     rig.cut();
-    eventually("it is recovered", async || site.children(&layout::owners()).await.len() == 1).await;
+    eventually("the cut-off owner is recovered", async || site.children(&layout::owners()).await.len() == 1).await;
     let calls = (1..200).map(|n| {
         let (queue, rig) = (&queue, &rig);
         async move {
@@ -190,7 +194,7 @@ async fn publishes_keep_their_order_across_being_fenced(site: Site) {
     static CALLS: std::sync::atomic::AtomicUsize = std::sync::atomic::AtomicUsize::new(1);
     join_all(calls).await;
     subscription.unsubscribe().await.unwrap();
-    assert!(drain(&orphan_monitor).await.iter().map(|text| text.parse::<usize>().unwrap()).is_sorted());
+    assert!(drain(&consumer).await.iter().map(|text| text.parse::<usize>().unwrap()).is_sorted());
 }
 
 async fn closing_in_an_outage_fails_what_is_waiting(site: Site) {
@@ -209,7 +213,7 @@ async fn closing_finishes_the_publishes_under_way(site: Site) {
     assert_eq!(queue.publish("late").await.unwrap_err().kind(), ErrorKind::Closed);
     assert_eq!(queue.poll().await.unwrap_err().kind(), ErrorKind::Closed);
     assert_eq!(site.children(&layout::owners()).await, []);
-    assert_eq!(counts(&site.queue().await).await, (100, 0, 0));
+    assert_eq!(Counts::of(&site.queue().await).await, Counts { ready: 100, running: 0, completed: 0 });
 }
 
 async fn counts_survive_more_queues_than_a_lane_holds(site: Site) {
@@ -225,8 +229,12 @@ async fn counts_survive_more_queues_than_a_lane_holds(site: Site) {
     assert_eq!(site.children(&layout::owners()).await, []);
     let client = site.client().await;
     for n in 0..140 {
-        let expected = if n < 70 { (1, 0, 1) } else { (2, 0, 0) };
-        assert_eq!(counts(&client.raw_queue(&n.to_string()).unwrap()).await, expected, "queue {n}");
+        let expected = if n < 70 {
+            Counts { ready: 1, running: 0, completed: 1 }
+        } else {
+            Counts { ready: 2, running: 0, completed: 0 }
+        };
+        assert_eq!(Counts::of(&client.raw_queue(&n.to_string()).unwrap()).await, expected, "queue {n}");
     }
 }
 

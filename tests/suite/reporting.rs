@@ -12,6 +12,7 @@ use super::site::{Kind, Site, next, text};
 use crate::base::MutexExt;
 use crate::{Client, ErrorKind, Space};
 
+/// A `tracing` layer that collects the text of warnings.
 #[derive(Clone, Default)]
 pub struct Warnings(Arc<Mutex<Vec<String>>>);
 
@@ -24,11 +25,11 @@ impl<S: Subscriber> Layer<S> for Warnings {
 }
 
 impl Warnings {
-    /// Hears those of this thread, for as long as the second value is held.
+    /// Collects the warnings of this thread, until the guard that is returned with the collector is dropped.
     pub fn listen() -> (Self, impl Sized) {
         let warnings = Self::default();
         let listening = tracing::subscriber::set_default(tracing_subscriber::registry().with(warnings.clone()));
-        // With a single subscriber, tracing would go by that of whichever thread first reaches each event.
+        // With only one subscriber, `tracing` would disable an event everywhere if another test's thread reached it first.
         (warnings, (listening, tracing::Dispatch::new(tracing_subscriber::registry())))
     }
 
@@ -38,7 +39,7 @@ impl Warnings {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_duty_that_keeps_failing_is_a_warning_once() {
+async fn a_duty_that_keeps_failing_warns_once() {
     let (warnings, _listening) = Warnings::listen();
     let site = Site::new(Kind::Memory).await;
     let (queue, rig) = (site.queue().await, site.rig("").await);
@@ -48,9 +49,11 @@ async fn a_duty_that_keeps_failing_is_a_warning_once() {
     queue.publish("keyed").key("k").await.unwrap();
 
     let duties = ["cannot make due messages ready", "cannot let waiting messages move on; trying again"];
-    eventually("both are reported", async || duties.iter().all(|duty| warnings.count(duty) > 0)).await;
+    eventually("both duties have warned", async || duties.iter().all(|duty| warnings.count(duty) > 0)).await;
     tokio::time::sleep(Duration::from_secs(60)).await;
-    assert_eq!(duties.map(|duty| warnings.count(duty)), [1, 1]);
+    for duty in duties {
+        assert_eq!(warnings.count(duty), 1, "{duty}");
+    }
 
     *rig.faults.space.locked() = None;
     let mut payloads = [text(next(&mut deliveries).await.payload()), text(next(&mut deliveries).await.payload())];
@@ -69,7 +72,7 @@ async fn an_error_has_its_cause_as_its_source() {
 #[cfg(feature = "zookeeper")]
 #[tokio::test]
 async fn a_refused_connection_has_the_io_error_as_its_source() {
-    // Bound and not listening, so the port refuses connections and no other test can take it.
+    // The socket is bound and does not listen, so the port refuses connections and no other test can take it.
     let socket = tokio::net::TcpSocket::new_v4().unwrap();
     socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
     let error = Client::connect(format!("zk://{}", socket.local_addr().unwrap())).await.unwrap_err();

@@ -1,16 +1,18 @@
-//! Restores at chosen instants, which only the memory store can arrange. Real servers are restored in `proof::clusters`.
+//! Restoring a backup at a chosen instant, which only the memory store allows. `proof::clusters` restores real servers.
 
 use std::pin::{Pin, pin};
 use std::sync::atomic::Ordering::SeqCst;
 
 use futures::FutureExt;
 
-use super::site::{Kind, Rig, Site, close, counts, drain, next};
+use super::common::Counts;
+use super::site::{Kind, Rig, Site, close, drain, next};
 use crate::ErrorKind;
 use crate::base::MutexExt;
 use crate::store::memory::MemoryServer;
 
-/// Returns the function that restores the backup, and breaks a client's connection as a restart of the servers would.
+/// Takes a backup, and returns a function that restores it. That function also cuts the connection of the given client,
+/// as a restart of the servers would.
 fn back_up(site: &Site) -> impl FnOnce(&Rig) + use<> {
     let server = MemoryServer::named(Some(&format!("/{}", site.root)));
     let backup = server.locked().tree.clone();
@@ -34,7 +36,7 @@ async fn an_ack_whose_claim_was_undone_leaves_the_message_to_its_new_holder() {
     let held = queue.poll().await.unwrap().unwrap();
     rig.heal();
     assert_eq!(undone.ack().await.unwrap_err().kind(), ErrorKind::ClaimLost);
-    assert_eq!(counts(&queue).await, (0, 1, 0));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 1, completed: 0 });
     held.ack().await.unwrap();
 }
 
@@ -54,7 +56,7 @@ async fn run_until_read(reads: usize, rig: &Rig, mut work: Pin<&mut impl Future>
 async fn repair_across_a_restore(reads_before_drain: usize, reads_before_restore: usize) -> bool {
     let site = Site::new(Kind::Memory).await;
     let (queue, rig) = (site.queue().await, site.rig("").await);
-    // Large enough to be stored apart from their messages.
+    // The payloads are large enough to be stored as bodies, apart from their messages.
     let payloads = ["a", "b", "c"].map(|letter| letter.repeat(2000));
     queue.publish_all(&payloads).await.all().unwrap();
     close(&queue).await;
@@ -76,7 +78,7 @@ async fn repair_across_a_restore(reads_before_drain: usize, reads_before_restore
     let case = format!("drained after {reads_before_drain} reads, and restored after {reads_before_restore}");
     assert_eq!(repair.await.unwrap(), [], "{case}");
     let queue = site.queue().await;
-    assert_eq!(counts(&queue).await, (3, 0, 0), "{case}");
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 3, running: 0, completed: 0 }, "{case}");
     assert!(drain(&queue).await == payloads, "{case}");
     true
 }

@@ -21,7 +21,7 @@ on_every_store!(
     all_dead_messages_can_be_retried_at_once,
     large_records_are_recovered_in_pieces_that_fit,
     old_workers_leave_a_new_kind_alone_through_a_crash,
-    a_shutdown_on_the_last_attempt_spends_none,
+    a_shutdown_during_the_last_attempt_spends_no_attempt,
 );
 
 const BRIEF: Duration = Duration::from_millis(20);
@@ -36,17 +36,24 @@ async fn a_message_keeps_its_id_options_and_bytes_wherever_it_goes(site: Site) {
         let take = async |attempt| {
             let delivery = queue.poll_timeout(PATIENCE).await.unwrap().unwrap();
             assert!(delivery.payload()[..] == payload[..]);
-            assert_eq!((delivery.id(), delivery.attempt(), delivery.priority()), (id, attempt, 7));
-            assert_eq!((delivery.title(), delivery.kind(), &*delivery.headers()["h"]), (Some("t"), Some("k"), "é"));
+            assert_eq!(delivery.id(), id);
+            assert_eq!(delivery.attempt(), attempt);
+            assert_eq!(delivery.priority(), 7);
+            assert_eq!(delivery.title(), Some("t"));
+            assert_eq!(delivery.kind(), Some("k"));
+            assert_eq!(delivery.headers()["h"], "é");
             delivery
         };
         take(1).await.snooze(BRIEF).await.unwrap();
         take(1).await.fail("first").await.unwrap();
         take(2).await.fail("second").await.unwrap();
         let dead = info(&queue, id).await;
-        assert!(dead.state == State::Dead && dead.attempts == 2 && dead.payload[..] == payload[..]);
+        assert_eq!(dead.state, State::Dead);
+        assert_eq!(dead.attempts, 2);
+        assert!(dead.payload[..] == payload[..]);
         assert_eq!(queue.retry(id).await.unwrap(), Amended::Done);
-        assert_eq!((queue.hold(id).await.unwrap(), queue.unhold(id).await.unwrap()), (Amended::Done, Amended::Done));
+        assert_eq!(queue.hold(id).await.unwrap(), Amended::Done);
+        assert_eq!(queue.unhold(id).await.unwrap(), Amended::Done);
         take(1).await.ack().await.unwrap();
         assert!(queue.get(id).await.unwrap().is_none());
     }
@@ -69,7 +76,9 @@ async fn the_backoff_grows_and_the_attempts_run_out(site: Site) {
     }
     delivery.fail("no").await.unwrap();
     let dead = info(&queue, id).await;
-    assert_eq!((dead.state, dead.attempts, queue.stats().await.unwrap().dead), (State::Dead, 4, 1));
+    assert_eq!(dead.state, State::Dead);
+    assert_eq!(dead.attempts, 4);
+    assert_eq!(queue.stats().await.unwrap().dead, 1);
 }
 
 async fn only_the_last_errors_are_kept_and_each_is_bounded(site: Site) {
@@ -90,9 +99,11 @@ async fn a_dropped_delivery_has_failed_and_holds_up_nothing(site: Site) {
     queue.configure(|settings| settings.min_backoff = seconds(3600)).await.unwrap();
     publish_numbers(&queue, 0..2).await;
     let id = queue.poll().await.unwrap().unwrap().id();
-    eventually("it is retrying", async || info(&queue, id).await.state == State::Retrying).await;
+    eventually("the message is retrying", async || info(&queue, id).await.state == State::Retrying).await;
     let failed = info(&queue, id).await;
-    assert!(failed.attempts == 1 && failed.errors[0].text.contains("dropped") && failed.due_at > failed.ended_at);
+    assert_eq!(failed.attempts, 1);
+    assert!(failed.errors[0].text.contains("dropped"));
+    assert!(failed.due_at > failed.ended_at);
     assert_eq!(text(queue.poll().await.unwrap().unwrap().payload()), "1");
 }
 
@@ -115,17 +126,30 @@ async fn a_handler_can_snooze_reject_release_or_run_out_of_time(site: Site) {
     let log = soon(queue.client.worker().handle(&queue, handler).timeout(BRIEF).backoff(BRIEF).run_until_empty())
         .await
         .unwrap();
-    assert_eq!((log.processed, log.failed, log.cancelled), (5, 3, 1));
+    assert_eq!(log.processed, 5);
+    assert_eq!(log.failed, 3);
+    assert_eq!(log.cancelled, 1);
     let all = queue.list().await.unwrap();
-    let all: Vec<_> =
-        all.iter().map(|m| (text(&m.payload), m.state, m.attempts, m.errors.last().map(|e| &*e.text))).collect();
-    let expected = [
-        ("snooze", State::Scheduled, 0, None),
-        ("reject", State::Dead, 1, Some("never")),
-        ("hang", State::Dead, 2, Some("timed out after 20ms")),
-        ("release", State::Completed, 0, None),
-    ];
-    assert_eq!(all, expected.map(|(payload, state, attempts, error)| (payload.to_owned(), state, attempts, error)));
+    assert_eq!(
+        Vec::from_iter(all.iter().map(|message| text(&message.payload))),
+        ["snooze", "reject", "hang", "release"]
+    );
+    let [snoozed, rejected, timed_out, released] = &all[..] else { panic!("{all:?}") };
+    assert_eq!(snoozed.state, State::Scheduled);
+    assert_eq!(snoozed.attempts, 0);
+    assert!(snoozed.errors.is_empty());
+
+    assert_eq!(rejected.state, State::Dead);
+    assert_eq!(rejected.attempts, 1);
+    assert_eq!(rejected.errors.last().unwrap().text, "never");
+
+    assert_eq!(timed_out.state, State::Dead);
+    assert_eq!(timed_out.attempts, 2);
+    assert_eq!(timed_out.errors.last().unwrap().text, "timed out after 20ms");
+
+    assert_eq!(released.state, State::Completed);
+    assert_eq!(released.attempts, 0);
+    assert!(released.errors.is_empty());
 }
 
 async fn a_payload_that_does_not_decode_is_dead_with_its_bytes_and_the_reason(site: Site) {
@@ -135,7 +159,9 @@ async fn a_payload_that_does_not_decode_is_dead_with_its_bytes_and_the_reason(si
     let log =
         soon(raw.client.worker().handle(&typed, |_| async { Ok(()) }).limit(2).run_until(pending())).await.unwrap();
     let [dead] = &raw.list().await.unwrap()[..] else { panic!("one is left") };
-    assert_eq!((log.processed, dead.state, &dead.payload[..]), (2, State::Dead, &b"\xffnot JSON"[..]));
+    assert_eq!(log.processed, 2);
+    assert_eq!(dead.state, State::Dead);
+    assert_eq!(&dead.payload[..], &b"\xffnot JSON"[..]);
     assert!(dead.errors[0].text.contains("does not decode as u32"), "{dead:?}");
 }
 
@@ -157,11 +183,18 @@ async fn a_panic_in_decoding_or_in_dropping_stops_no_worker(site: Site) {
     let handler = async |job: Job<Touchy>| if job.payload().0 == 1 { pending().await } else { Ok(()) };
     let worker = queue.client.worker().handle(&typed, handler).timeout(BRIEF).limit(2);
     let log = soon(worker.run_until_empty()).await.unwrap();
-    assert_eq!((log.processed, log.failed), (2, 1));
+    assert_eq!(log.processed, 2);
+    assert_eq!(log.failed, 1);
     assert!(typed.poll().await.unwrap().is_none());
-    for (index, reason) in [(0, "decoding it panicked: zero"), (1, "panicked"), (3, "decoding it panicked: zero")] {
-        let dead = info(&queue, ids[index].id()).await;
-        assert!(dead.state == State::Dead && dead.errors[0].text.contains(reason), "{dead:?}");
+    let [undecodable, panics_on_drop, _sound, also_undecodable] = ids[..] else { panic!("{ids:?}") };
+    for (receipt, reason) in [
+        (undecodable, "decoding it panicked: zero"),
+        (panics_on_drop, "panicked"),
+        (also_undecodable, "decoding it panicked: zero"),
+    ] {
+        let dead = info(&queue, receipt.id()).await;
+        assert_eq!(dead.state, State::Dead, "{dead:?}");
+        assert!(dead.errors[0].text.contains(reason), "{dead:?}");
     }
 }
 
@@ -170,7 +203,8 @@ async fn all_dead_messages_can_be_retried_at_once(site: Site) {
     publish_numbers(&queue, 0..300).await;
     let reject = |_| async { Err::<(), _>(Failure::permanent("no")) };
     soon(queue.client.worker().handle(&queue, reject).run_until_empty()).await.unwrap();
-    assert_eq!((queue.retry_dead().await.unwrap(), queue.retry_dead().await.unwrap()), (300, 0));
+    assert_eq!(queue.retry_dead().await.unwrap(), 300);
+    assert_eq!(queue.retry_dead().await.unwrap(), 0);
     assert!(drain(&queue).await.into_iter().eq((0..300).map(|number| number.to_string())));
     close(&queue).await;
     site.assert_tidy().await;
@@ -194,20 +228,24 @@ async fn old_workers_leave_a_new_kind_alone_through_a_crash(site: Site) {
     let mut subscription = old.subscribe().await.unwrap();
     let _held = new.queue().poll().await.unwrap().unwrap();
     new.faults.kill().await;
-    eventually("the old worker recovers it", async || info(&old, id).await.state == State::Ready).await;
+    eventually("the old worker recovers the message", async || info(&old, id).await.state == State::Ready).await;
     old.publish("old").kind("old").await.unwrap();
     assert_eq!(text(next(&mut subscription).await.payload()), "old");
     let delivery = old.only_kinds(["new"]).unwrap().poll().await.unwrap().unwrap();
-    assert_eq!((delivery.id(), delivery.attempt(), delivery.crashes()), (id, 1, 1));
+    assert_eq!(delivery.id(), id);
+    assert_eq!(delivery.attempt(), 1);
+    assert_eq!(delivery.crashes(), 1);
 }
 
-async fn a_shutdown_on_the_last_attempt_spends_none(site: Site) {
+async fn a_shutdown_during_the_last_attempt_spends_no_attempt(site: Site) {
     let queue = site.queue().await;
     let id = queue.publish("x").max_attempts(1).await.unwrap().id();
-    let running = eventually("it runs", async || info(&queue, id).await.state == State::Running);
+    let running = eventually("the message runs", async || info(&queue, id).await.state == State::Running);
     let worker = queue.client.worker().handle(&queue, |_| pending::<Result<(), Failure>>());
     soon(worker.shutdown_timeout(BRIEF).run_until(running)).await.unwrap();
     let after = info(&queue, id).await;
-    assert_eq!((after.state, after.attempts, after.crashes), (State::Ready, 0, 0));
+    assert_eq!(after.state, State::Ready);
+    assert_eq!(after.attempts, 0);
+    assert_eq!(after.crashes, 0);
     assert_eq!(queue.publish("x").max_attempts(0).await.unwrap_err().kind(), ErrorKind::InvalidArgument);
 }

@@ -11,8 +11,8 @@ use crate::message::json_text;
 use crate::{ErrorKind, MAX_PAYLOAD_BYTES, Publish, Queue, Rate, Raw, Result, Unique};
 
 on_every_store!(
-    whatever_is_accepted_comes_back,
-    what_the_first_release_stored_comes_through,
+    random_messages_and_settings_survive_an_export_and_an_import,
+    an_export_of_the_first_release_survives_an_import_and_an_export,
     stored_fields_of_any_depth_are_kept_and_read,
 );
 
@@ -39,7 +39,7 @@ fn odd_bytes(rng: &mut Rng) -> Vec<u8> {
     }
 }
 
-/// None ends while a test runs.
+/// A duration that is too long to run out during a test.
 fn long_time(rng: &mut Rng) -> Duration {
     pick(rng, &[seconds(3600), YEAR + Duration::from_nanos(1), 7000 * YEAR, 9000 * YEAR, Duration::MAX])
 }
@@ -84,7 +84,7 @@ fn odd_message(rng: &mut Rng, queue: &Queue<Raw>) -> Publish {
     publish
 }
 
-/// A clear refusal is as good as a round trip.
+/// Returns `None` if the input was refused as invalid or too large, which these tests allow. Panics on any other error.
 fn accepted<T>(outcome: Result<T>) -> Option<T> {
     match outcome {
         Err(error) if matches!(error.kind(), ErrorKind::InvalidArgument | ErrorKind::TooLarge) => None,
@@ -129,8 +129,9 @@ async fn fill(rng: &mut Rng, queue: &Queue<Raw>) {
     accepted(configure.await);
 }
 
-/// Messages with a key go through the waiting log again, which changes their order among the rest, and their state for a
-/// moment.
+/// The queue's export, in a form that an import must not change. An import sends keyed messages through the waiting log
+/// again, which changes their order among the other messages, and their state for a moment. So the lines are sorted, and
+/// those states are left out.
 async fn contents(queue: &Queue<Raw>) -> Vec<String> {
     let without_source = |line: &String| {
         let mut line: Value = serde_json::from_str(line).unwrap();
@@ -145,12 +146,13 @@ async fn contents(queue: &Queue<Raw>) -> Vec<String> {
     lines
 }
 
-async fn whatever_is_accepted_comes_back(site: Site) {
+async fn random_messages_and_settings_survive_an_export_and_an_import(site: Site) {
     for seed in 0..if site.kind == Kind::Memory { 20 } else { 3 } {
         let (old, new) = (site.another().await.queue().await, site.another().await.queue().await);
         fill(&mut Rng::with_seed(seed), &old).await;
         let imported = import(&new, &export(&old).await).await.unwrap_or_else(|error| panic!("seed {seed}: {error}"));
-        assert_eq!((imported.skipped, imported.duplicates), (0, 0), "seed {seed}");
+        assert_eq!(imported.skipped, 0, "seed {seed}");
+        assert_eq!(imported.duplicates, 0, "seed {seed}");
         let (before, after) = (contents(&old).await, contents(&new).await);
         assert_eq!(before.len(), after.len(), "seed {seed}");
         for (before, after) in before.iter().zip(&after) {
@@ -160,13 +162,13 @@ async fn whatever_is_accepted_comes_back(site: Site) {
     }
 }
 
-async fn what_the_first_release_stored_comes_through(site: Site) {
+async fn an_export_of_the_first_release_survives_an_import_and_an_export(site: Site) {
     let (queue, lines) = (site.queue().await, Vec::from_iter(include_str!("../data/export-1.jsonl").lines()));
     import(&queue, &lines).await.unwrap();
     let again = export(&queue).await;
     assert_eq!(again.len(), lines.len());
     for (line, again) in lines.iter().zip(&again).skip(1) {
-        // A later version may add to a line.
+        // A later version may add JSON members to a line, so only the old members are compared.
         let [exported, again] = [line, again.as_str()].map(|line| json_text::members(line).unwrap().unwrap());
         for (name, json) in exported {
             if name == "cron" {

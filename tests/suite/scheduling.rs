@@ -1,4 +1,4 @@
-//! Messages that wait: for a time, for a person, or for a paused queue.
+//! Delayed messages, held messages, and paused queues.
 
 use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,9 +8,9 @@ use futures::future::join_all;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::common::{eventually, soon};
+use super::common::{Counts, eventually, soon};
 use super::faulty::Fault;
-use super::site::{Kind, Site, close, counts, drain, info, next, number, publish_numbers, seconds, text};
+use super::site::{Kind, Site, close, drain, info, next, number, publish_numbers, seconds, text};
 use crate::store::Op;
 use crate::{Amended, State, StreamExt};
 
@@ -29,7 +29,7 @@ async fn delayed_messages_come_on_time_and_never_early(site: Site) {
     let (queue, publisher) = (site.queue().await, site.queue().await);
     let mut subscription = queue.subscribe().await.unwrap();
     publisher.publish("far").delay(seconds(3600)).await.unwrap();
-    // Across buckets, and each published while the consumer is already waiting for a later one.
+    // The messages span several buckets, and each is published while the consumer waits for a message that is due later.
     let delay = |n: usize| Duration::from_millis(3000 - 50 * n as u64);
     let publish = async {
         let mut published = Vec::new();
@@ -51,7 +51,7 @@ async fn delayed_messages_come_on_time_and_never_early(site: Site) {
     let (published, arrivals) = tokio::join!(publish, consume);
     for (n, arrived) in arrivals {
         let late = (arrived - published[n]).checked_sub(delay(n)).expect("it came early");
-        // Only the paused clock can hold a run to a time.
+        // An upper bound on time is reliable only with the memory store's paused clock.
         assert!(site.kind != Kind::Memory || late < Duration::from_millis(25), "{late:?}");
     }
     assert_eq!(queue.stats().await.unwrap().scheduled, 1);
@@ -95,12 +95,13 @@ async fn racing_consumers_promote_each_message_once(site: Site) {
     }
     sleep(seconds(1)).await;
     let taken = join_all(queues.iter().map(drain)).await.concat();
-    assert_eq!((taken.len(), taken.iter().collect::<BTreeSet<_>>().len()), (300, 300));
+    assert_eq!(taken.len(), 300);
+    assert_eq!(taken.iter().collect::<BTreeSet<_>>().len(), 300);
     assert_eq!(queues[0].stats().await.unwrap().scheduled, 0);
     for queue in &queues {
         close(queue).await;
     }
-    // The last to leave a bucket may have looked at it before the others had left.
+    // An empty bucket may remain, if its last consumer looked at it before the others had finished. A new consumer removes it.
     let last = site.queue().await;
     drain(&last).await;
     close(&last).await;
@@ -121,8 +122,10 @@ async fn a_message_deleted_during_its_promotion_stays_deleted(site: Site) {
     };
     let queue = rig.queue();
     let delivery = soon(async { tokio::join!(queue.poll(), meddle) }).await.0.unwrap().unwrap();
-    assert_eq!((delivery.id(), &delivery.fields()["a"]), (merged, &1.into()));
-    assert_eq!((operator.list().await.unwrap().len(), counts(&operator).await), (1, (0, 1, 0)));
+    assert_eq!(delivery.id(), merged);
+    assert_eq!(delivery.fields()["a"], 1);
+    assert_eq!(operator.list().await.unwrap().len(), 1);
+    assert_eq!(Counts::of(&operator).await, Counts { ready: 0, running: 1, completed: 0 });
 }
 
 async fn future_messages_are_neither_read_nor_listed_twice(site: Site) {
@@ -132,10 +135,10 @@ async fn future_messages_are_neither_read_nor_listed_twice(site: Site) {
         publish_numbers(&publisher, 0..1).await;
         let rig = site.rig("").await;
         rig.queue().poll().await.unwrap().unwrap().ack().await.unwrap();
-        assert!(rig.faults.largest_reply.load(SeqCst) < 1000, "it read a payload");
+        assert!(rig.faults.largest_reply.load(SeqCst) < 1000, "the poll read a scheduled message's payload");
         rig.faults.reads.load(SeqCst)
     };
-    assert!(poll_cost().await > 50, "the first lists each of the 50 buckets");
+    assert!(poll_cost().await > 50, "the first poll lists each of the 50 buckets");
     assert!(poll_cost().await < 25);
 }
 
@@ -148,7 +151,8 @@ async fn a_held_message_waits_until_it_is_let_go(site: Site) {
     for (id, expected) in [(born_held, Amended::Unchanged), (timed, Amended::Done), (ready, Amended::Done)] {
         assert_eq!(queue.hold(id).await.unwrap(), expected);
     }
-    assert_eq!((queue.stats().await.unwrap().held, drain(&queue).await.len()), (3, 0));
+    assert_eq!(queue.stats().await.unwrap().held, 3);
+    assert_eq!(drain(&queue).await.len(), 0);
 
     let mut subscription = queue.subscribe().await.unwrap();
     for id in [timed, ready, born_held] {
@@ -156,10 +160,9 @@ async fn a_held_message_waits_until_it_is_let_go(site: Site) {
     }
     assert_eq!([next(&mut subscription).await.id(), next(&mut subscription).await.id()], [ready, born_held]);
     let timed = info(&queue, timed).await;
-    assert_eq!(
-        (timed.state, timed.due_at, queue.unhold(timed.id).await.unwrap()),
-        (State::Scheduled, due_at, Amended::Unchanged)
-    );
+    assert_eq!(timed.state, State::Scheduled);
+    assert_eq!(timed.due_at, due_at);
+    assert_eq!(queue.unhold(timed.id).await.unwrap(), Amended::Unchanged);
 }
 
 async fn a_paused_queue_delivers_nothing_and_takes_publishes(site: Site) {
@@ -169,13 +172,14 @@ async fn a_paused_queue_delivers_nothing_and_takes_publishes(site: Site) {
     let running = next(&mut subscription).await;
     operator.pause().await.unwrap();
     publish_numbers(&queue, 3..4).await;
-    assert!(operator.stats().await.unwrap().paused && operator.poll().await.unwrap().is_none());
+    assert!(operator.stats().await.unwrap().paused);
+    assert!(operator.poll().await.unwrap().is_none());
     running.ack().await.unwrap();
     assert!(timeout(seconds(1), subscription.next()).await.is_err());
     let idle = operator.client.worker().handle(&operator, |_| async { Ok(()) }).stop_when_idle();
     assert_eq!(soon(idle.run_until(std::future::pending())).await.unwrap().processed, 0);
 
-    eventually("only one has a seat", async || operator.stats().await.unwrap().consumers == 1).await;
+    eventually("only the subscriber is registered", async || operator.stats().await.unwrap().consumers == 1).await;
     operator.resume().await.unwrap();
     let mut rest = BTreeSet::new();
     while rest.len() < 3 {

@@ -10,9 +10,9 @@ use tokio::sync::mpsc;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::common::{eventually, soon};
+use super::common::{Counts, eventually, soon};
 use super::faulty::Fault;
-use super::site::{Kind, Site, close, counts, drain, next, number, publish_numbers, seconds};
+use super::site::{Kind, Site, close, drain, next, number, publish_numbers, seconds};
 use crate::schema::layout;
 use crate::store::Op;
 use crate::{ErrorKind, Job, Raw, StreamExt};
@@ -24,7 +24,7 @@ on_every_store!(
     a_cut_off_worker_stops_its_handler_before_another_starts_it,
     a_handler_stopped_in_doubt_runs_again_if_nobody_took_over,
     polls_alone_recover_a_dead_owner_after_its_grace,
-    an_observer_that_was_cut_off_too_starts_its_wait_afresh,
+    an_orphan_monitor_that_was_cut_off_waits_for_the_whole_grace_again,
     a_stalled_recovery_cannot_undo_a_later_claim,
     a_recovery_that_dies_at_any_write_is_finished_by_another,
     a_dead_owners_title_stays_taken_until_its_message_ends,
@@ -48,10 +48,10 @@ async fn an_owner_that_is_back_within_the_grace_keeps_its_claims(site: Site) {
     let away = async {
         rig.cut();
         eventually("the session expires", async || site.alive().await == 1).await;
-        eventually("it is stamped", async || !site.nodes("owners", 3).await.is_empty()).await;
+        eventually("the absent owner is stamped", async || !site.nodes("owners", 3).await.is_empty()).await;
         rig.heal();
         eventually("the owner returns", async || site.alive().await == 2).await;
-        // Past the end of the wait that the observer had begun.
+        // Sleep past the end of the grace that the other client's orphan monitor had begun to wait for.
         sleep(seconds(16)).await;
     };
     tokio::select! {
@@ -74,25 +74,28 @@ async fn an_owner_that_stays_away_is_recovered_and_its_settles_refused(site: Sit
     rig.cut();
     let successors = [next(&mut waiting).await, next(&mut waiting).await];
     assert!(cut_at.elapsed() >= seconds(3));
-    // Only the paused clock can hold a run to a time.
+    // An upper bound on time is reliable only with the memory store's paused clock.
     assert!(site.kind != Kind::Memory || cut_at.elapsed() < seconds(2 + 3 + 1));
     for (zombie, successor) in zombies.iter().zip(&successors) {
         assert!(zombie.lost().now_or_never().is_some());
-        assert!(successor.id() == zombie.id() && successor.token() > zombie.token() && successor.crashes() == 1);
+        assert_eq!(successor.id(), zombie.id());
+        assert!(successor.token() > zombie.token());
+        assert_eq!(successor.crashes(), 1);
     }
 
     rig.heal();
     let [acked, released] = zombies;
     assert_eq!(acked.ack().await.unwrap_err().kind(), ErrorKind::ClaimLost);
     assert_eq!(released.release().await.unwrap_err().kind(), ErrorKind::ClaimLost);
-    assert_eq!((counts(&other).await, site.locks().await.len()), ((0, 2, 0), 2));
+    assert_eq!(Counts::of(&other).await, Counts { ready: 0, running: 2, completed: 0 });
+    assert_eq!(site.locks().await.len(), 2);
     for successor in successors {
         successor.ack().await.unwrap();
     }
-    // It carries on as a new owner.
+    // The fenced client carries on as a new owner.
     publish_numbers(&rig.queue(), 2..3).await;
     next(&mut waiting).await.ack().await.unwrap();
-    assert_eq!(counts(&other).await, (0, 0, 3));
+    assert_eq!(Counts::of(&other).await, Counts { ready: 0, running: 0, completed: 3 });
     rig.client.close().await.unwrap();
     close(&other).await;
     site.assert_tidy().await;
@@ -115,7 +118,7 @@ async fn a_cut_off_worker_stops_its_handler_before_another_starts_it(site: Site)
     next(&mut waiting).await.ack().await.unwrap();
     assert!(stopped.is_cancelled());
 
-    // The same run takes new work once it is back.
+    // The same worker takes new work once it has reconnected.
     drop(waiting);
     rig.heal();
     publish_numbers(&other, 1..2).await;
@@ -139,7 +142,8 @@ async fn a_handler_stopped_in_doubt_runs_again_if_nobody_took_over(site: Site) {
         }
     };
     let log = soon(rig.client.worker().handle(&rig.queue(), handler).run_until_empty()).await.unwrap();
-    assert_eq!((log.processed, log.cancelled), (1, 1));
+    assert_eq!(log.processed, 1);
+    assert_eq!(log.cancelled, 1);
 }
 
 /// Leaves `count` messages locked by an owner whose session has ended.
@@ -151,7 +155,10 @@ async fn die_holding(site: &Site, options: &str, count: usize) {
         held.push(next(&mut subscription).await);
     }
     rig.faults.kill().await;
-    eventually("its session ends", async || site.children(&layout::owners()).await.len() > site.alive().await).await;
+    eventually("the killed client's session ends", async || {
+        site.children(&layout::owners()).await.len() > site.alive().await
+    })
+    .await;
 }
 
 async fn polls_alone_recover_a_dead_owner_after_its_grace(site: Site) {
@@ -174,16 +181,16 @@ async fn polls_alone_recover_a_dead_owner_after_its_grace(site: Site) {
     site.assert_tidy().await;
 }
 
-async fn an_observer_that_was_cut_off_too_starts_its_wait_afresh(site: Site) {
+async fn an_orphan_monitor_that_was_cut_off_waits_for_the_whole_grace_again(site: Site) {
     publish_numbers(&site.queue().await, 0..1).await;
     die_holding(&site, "orphan_grace=6s", 1).await;
-    let orphan_monitor = site.rig("").await;
-    let mut waiting = orphan_monitor.queue().subscribe().await.unwrap();
-    eventually("the wait has begun", async || !site.nodes("owners", 3).await.is_empty()).await;
+    let rescuer = site.rig("").await;
+    let mut waiting = rescuer.queue().subscribe().await.unwrap();
+    eventually("the wait for the grace has begun", async || !site.nodes("owners", 3).await.is_empty()).await;
     assert!(timeout(seconds(1), waiting.next()).await.is_err());
-    orphan_monitor.cut();
+    rescuer.cut();
     sleep(seconds(6)).await;
-    orphan_monitor.heal();
+    rescuer.heal();
     let back = Instant::now();
     drop(next(&mut waiting).await);
     assert!(back.elapsed() >= seconds(6));
@@ -205,12 +212,14 @@ async fn a_stalled_recovery_cannot_undo_a_later_claim(site: Site) {
     let queue = stalled.queue();
     let (late, delivery) = soon(async { tokio::join!(queue.poll(), overtake) }).await;
     assert!(late.unwrap().is_none());
-    assert_eq!((counts(&other).await, site.locks().await.len(), delivery.crashes()), ((0, 1, 0), 1, 1));
+    assert_eq!(Counts::of(&other).await, Counts { ready: 0, running: 1, completed: 0 });
+    assert_eq!(site.locks().await.len(), 1);
+    assert_eq!(delivery.crashes(), 1);
     delivery.ack().await.unwrap();
 }
 
 async fn a_recovery_that_dies_at_any_write_is_finished_by_another(site: Site) {
-    // The fence, two batches of locks, and the record.
+    // A recovery has four writes: the fence, two batches of locks, and the deletion of the owner's record.
     for write in 0..4 {
         let site = site.another().await;
         let queue = site.queue().await;
@@ -223,11 +232,12 @@ async fn a_recovery_that_dies_at_any_write_is_finished_by_another(site: Site) {
         let mut subscription = queue.subscribe().await.unwrap();
         for expected in 0..100 {
             let delivery = next(&mut subscription).await;
-            assert_eq!((number(delivery.payload()), delivery.crashes()), (expected, 1));
+            assert_eq!(number(delivery.payload()), expected);
+            assert_eq!(delivery.crashes(), 1);
             drop(delivery.ack());
         }
         subscription.unsubscribe().await.unwrap();
-        assert_eq!(counts(&queue).await, (0, 0, 100));
+        assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 100 });
         close(&queue).await;
         site.assert_tidy().await;
     }

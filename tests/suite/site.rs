@@ -1,4 +1,4 @@
-//! A root of its own on one of the stores, and clients of it that a test can break.
+//! The setting of a test: a fresh root on one of the stores, clients that the test can break, and common helpers.
 
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::common::proxy::{Mode, Proxy};
-use super::common::{fresh_root, hosts, soon};
+use super::common::{Counts, fresh_root, hosts, soon};
 use super::faulty::Faulty;
 use crate::base::MutexExt;
 use crate::base::env::Env;
@@ -15,13 +15,14 @@ use crate::context::Context;
 use crate::schema::layout;
 use crate::store::memory::{Memory, MemoryServer};
 use crate::store::{self, Freshness, Path, Store};
-use crate::{Client, Delivery, Error, Queue, Raw, StreamExt, Subscription};
+use crate::{Client, Delivery, Error, ErrorKind, Queue, Raw, StreamExt, Subscription};
 
-/// Small, so that every test crosses bucket boundaries.
+/// The messages in a bucket. The number is small so that every test crosses bucket boundaries.
 pub const BUCKET_SIZE: u64 = 16;
-/// For clients that are not meant to lose their session, even on a machine that is very busy.
-const STURDY: &str = "session_timeout=30s";
+/// The URL option that keeps a client from losing its session by accident, even on a machine that is very busy.
+const LONG_SESSION: &str = "session_timeout=30s";
 
+/// The store that a test runs on.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Memory,
@@ -31,24 +32,27 @@ pub enum Kind {
     Etcd,
 }
 
+/// A root that belongs to one test. It makes the test's clients, and lets the test look at the stored tree.
 pub struct Site {
     pub kind: Kind,
     pub root: String,
     pub bucket_size: u64,
-    /// A connection of the test's own.
+    /// The test's own connection, for reading and changing nodes directly.
     pub store: Arc<dyn Store>,
 }
 
-/// A client with the means to break it.
+/// A client whose writes a test can disturb through `faults`, and whose connection the test can cut and heal.
 pub struct Rig {
     pub client: Client,
     pub faults: Arc<Faulty>,
     link: Link,
 }
 
+/// The means by which a [`Rig`] is cut off from its store.
 enum Link {
-    /// With the timer that expires the session while it is cut off.
+    /// A connection to the memory store, and the timer that expires its session while it is cut off.
     Memory(Arc<Memory>, Mutex<Option<AbortOnDropHandle<()>>>),
+    /// A proxy in front of each server.
     Proxies(Vec<Proxy>),
 }
 
@@ -67,7 +71,7 @@ impl Kind {
             Some(proxies) => proxies.iter().map(|proxy| proxy.address.clone()).collect(),
             None => hosts(self.scheme()),
         };
-        format!("{}://{}/{root}?{STURDY}&{options}", self.scheme(), hosts.join(","))
+        format!("{}://{}/{root}?{LONG_SESSION}&{options}", self.scheme(), hosts.join(","))
     }
 }
 
@@ -78,7 +82,7 @@ impl Site {
         Self { kind, root, bucket_size: BUCKET_SIZE, store }
     }
 
-    /// The same store with another root.
+    /// A site with a fresh root on the same kind of store.
     pub async fn another(&self) -> Self {
         Self::new(self.kind).await
     }
@@ -92,12 +96,12 @@ impl Site {
         store::open(&Config::parse(&self.kind.url(None, &self.root, "")).unwrap()).await.unwrap()
     }
 
-    /// `options` are those of a URL.
+    /// A client that uses the connection `session`. `options` is a URL's query string.
     pub fn client_on(&self, session: Arc<dyn Store>, options: &str) -> Client {
         self.start(session, Config::parse(&self.kind.url(None, &self.root, options)).unwrap())
     }
 
-    /// A client whose wall clock is wrong.
+    /// A client whose wall clock is ahead of the true time by `error`.
     pub async fn client_ahead_by(&self, error: Duration) -> Client {
         struct Ahead(Arc<dyn Env>, Duration);
         impl Env for Ahead {
@@ -114,7 +118,7 @@ impl Site {
         Client::start(Context { env: Arc::new(Ahead(ctx.env.clone(), error)), ..ctx })
     }
 
-    /// A key of the test's own, beside the root.
+    /// A key that is outside the root, and that no other test uses.
     pub fn outside(&self, name: &str) -> String {
         format!("/{}-keys/{name}", self.root)
     }
@@ -124,7 +128,7 @@ impl Site {
         self.client().await.raw_queue("q").unwrap()
     }
 
-    /// `options` are those of a URL.
+    /// A new client that the test can break. `options` is a URL's query string.
     pub async fn rig(&self, options: &str) -> Rig {
         let mut proxies = Vec::new();
         for host in if self.kind == Kind::Memory { Vec::new() } else { hosts(self.kind.scheme()) } {
@@ -170,18 +174,19 @@ impl Site {
         self.nodes("locks", 5).await
     }
 
+    /// The number of owners that have an ephemeral node.
     pub async fn alive(&self) -> usize {
         self.children(&layout::alive()).await.len()
     }
 
-    /// For when every queue is destroyed and every client closed.
+    /// Asserts that only the root's own nodes are left. Call it once every queue is destroyed and every client is closed.
     pub async fn assert_has_no_queue(&self) {
         let of_root = [&layout::top_dirs()[..], &layout::common_dirs(), &[layout::budget()]].concat();
         let tree = self.tree().await;
         assert!(tree.iter().all(|path| of_root.contains(path)), "{tree:#?}");
     }
 
-    /// For when every message is gone and every client closed.
+    /// Asserts that no node has leaked. Call it once every message is gone and every client is closed.
     pub async fn assert_tidy(&self) {
         let tree = self.tree().await;
         assert_eq!(leftovers(&tree), [] as [&Path; 0], "in {tree:#?}");
@@ -202,14 +207,14 @@ pub async fn tree(store: &(dyn Store + 'static)) -> Vec<Path> {
     paths.split_off(1)
 }
 
-/// What is in `tree` beyond the bare queues, each log with its open bucket.
+/// The paths in `tree` that empty queues do not need. An empty queue keeps its directories, and one bucket in each log.
 pub fn leftovers(tree: &[Path]) -> Vec<&Path> {
     let mut logs = std::collections::HashSet::new();
     let mut is_fine = |path: &'_ Path| match path.as_str().split('/').skip(1).collect::<Vec<_>>()[..] {
         [_] | ["queues", _] | ["q", _] | ["q", _, _] => true,
         ["q", _, "bodies" | "digests" | "moved" | "lines" | "pins", shard] => shard.len() == 2,
         ["q", queue, "locks", bucket] => logs.insert(format!("{queue} locks {}", bucket.split('-').next().unwrap())),
-        // Tombstones, which have a bound of their own, the allowance and the directory of the seats.
+        // These are the allowance, the directory of registrations, and tombstones, which have a bound of their own.
         ["q", _, "totals", _] => true,
         ["q", _, "running" | "ends" | "cron" | "indexed" | "open" | "lookouts", _] => false,
         ["q", queue, log, _] => logs.insert(format!("{queue} {log}")),
@@ -223,7 +228,7 @@ impl Rig {
         self.client.raw_queue("q").unwrap()
     }
 
-    /// Cuts the client off from the store, whose timer for its session runs on.
+    /// Cuts the client off from the store. Its session expires unless [`Self::heal`] is called within the session timeout.
     pub fn cut(&self) {
         match &self.link {
             Link::Proxies(proxies) => proxies.iter().for_each(|proxy| proxy.set(Mode::Cut)),
@@ -276,7 +281,7 @@ pub async fn next(subscription: &mut Subscription<Raw>) -> Delivery<Raw> {
     soon(subscription.next()).await.unwrap().unwrap()
 }
 
-/// Acks all that is in the queue, and gives the payloads in the order of delivery.
+/// Acks messages until the queue is empty, and returns their payloads in the order of delivery.
 pub async fn drain(queue: &Queue<Raw>) -> Vec<String> {
     let (mut subscription, mut payloads) = (queue.subscribe().until_empty().await.unwrap(), Vec::new());
     while let Some(delivery) = soon(subscription.next()).await.transpose().unwrap() {
@@ -290,12 +295,28 @@ pub async fn info<T>(queue: &Queue<T>, id: crate::MessageId) -> crate::MessageIn
     queue.get(id).await.unwrap().unwrap()
 }
 
-/// Ready, running and completed.
-pub async fn counts<T>(queue: &Queue<T>) -> (u64, u64, u64) {
-    let stats = queue.stats().await.unwrap();
-    (stats.ready, stats.running, stats.completed)
+impl Counts {
+    pub async fn of<T>(queue: &Queue<T>) -> Self {
+        let stats = queue.stats().await.unwrap();
+        Self { ready: stats.ready, running: stats.running, completed: stats.completed }
+    }
 }
 
+/// [`Counts::of`] as a tuple of ready, running and completed.
+#[allow(dead_code, reason = "only the tests on real clusters use it")]
+pub async fn counts<T>(queue: &Queue<T>) -> (u64, u64, u64) {
+    let Counts { ready, running, completed } = Counts::of(queue).await;
+    (ready, running, completed)
+}
+
+/// Asserts that `error` is of the given kind, and that its message contains `words`.
+#[track_caller]
+pub fn assert_error(error: &Error, kind: ErrorKind, words: &str) {
+    assert_eq!(error.kind(), kind, "expected {words:?}, and got {error:?}");
+    assert!(error.to_string().contains(words), "expected {words:?}, and got {error:?}");
+}
+
+/// Closes the queue's client.
 pub async fn close<T>(queue: &Queue<T>) {
     queue.client.close().await.unwrap();
 }

@@ -17,11 +17,11 @@ on_every_store!(
     one_failed_condition_undoes_the_whole_transaction,
     appends_list_in_commit_order_and_stay_counted_once_deleted,
     the_largest_transactions_that_fit_do_commit,
-    a_large_snapshot_is_of_one_instant,
+    a_large_snapshot_shows_one_instant,
     one_of_racing_conditional_writers_wins,
     watches_fire_for_their_target,
-    a_break_fires_the_watches_and_expiry_brings_a_new_session,
-    a_stamp_ripens_by_the_stores_clock,
+    a_broken_connection_fires_the_watches_and_an_expired_session_is_replaced,
+    a_stamp_ages_by_the_stores_clock,
     roots_do_not_see_each_other,
 );
 
@@ -45,6 +45,7 @@ fn run(names: &[&str]) -> Op {
     Op::CreateRun { paths: names.iter().map(|name| path(name)).collect(), data: Bytes::new() }
 }
 
+/// Creates the root and the empty nodes `names`, and returns the site's store.
 async fn prepared<'a>(site: &'a Site, names: &[&str]) -> &'a (dyn Store + 'static) {
     site.store.create_root().await.unwrap();
     site.store.commit(&names.iter().map(|name| create(name)).collect::<Vec<_>>()).await.unwrap();
@@ -64,9 +65,12 @@ async fn each_write_gives_a_new_version_and_a_higher_commit_number(site: Site) {
         let committed =
             store.transact(&[update("dir/a", vec![round], &node)], &[path("dir/a"), path("none")]).await.unwrap();
         let new = read(store, "dir/a").await.unwrap();
-        assert_eq!((&new.data[..], new.version, new.commit), (&[round][..], committed.updated[0], committed.number));
+        assert_eq!(&new.data[..], &[round][..]);
+        assert_eq!(new.version, committed.updated[0]);
+        assert_eq!(new.commit, committed.number);
         assert_eq!(committed.read, Some(vec![Some(new.clone()), None]));
-        assert!(new.version != node.version && new.commit > node.commit);
+        assert!(new.version != node.version);
+        assert!(new.commit > node.commit);
         node = new;
     }
 }
@@ -94,7 +98,7 @@ async fn one_failed_condition_undoes_the_whole_transaction(site: Site) {
         Op::Absent { path: path("dir/a") },
         Op::Absent { path: path("none/child") },
     ] {
-        let outcome = store.commit(&[create("witness"), failing.clone()]).await;
+        let outcome = store.commit(&[create("undone"), failing.clone()]).await;
         assert!(matches!(outcome, Err(CommitError::Conflict)), "{failing:?} gave {outcome:?}");
     }
     assert_eq!(site.tree().await, before);
@@ -110,7 +114,7 @@ async fn one_failed_condition_undoes_the_whole_transaction(site: Site) {
 
 async fn appends_list_in_commit_order_and_stay_counted_once_deleted(site: Site) {
     let store = prepared(&site, &["log", "other"]).await;
-    // Labels that sort against the order of their commits.
+    // The labels sort in the reverse order of their commits.
     let labels: Vec<String> = (0..30).rev().map(|number| format!("m{number:02}")).collect();
     let mut ever = 0;
     for batch in [&labels[..1], &labels[1..14], &labels[14..]] {
@@ -148,7 +152,7 @@ async fn the_largest_transactions_that_fit_do_commit(site: Site) {
     assert_eq!(site.children(&path("log")).await.len() + site.children(&path("dir")).await.len(), total);
 }
 
-async fn a_large_snapshot_is_of_one_instant(site: Site) {
+async fn a_large_snapshot_shows_one_instant(site: Site) {
     let store = prepared(&site, &["first", "last"]).await;
     let filler = (0..400).map(|n| path(&format!("none{n}")));
     let paths: Vec<Path> = [path("first")].into_iter().chain(filler).chain([path("last")]).collect();
@@ -161,7 +165,8 @@ async fn a_large_snapshot_is_of_one_instant(site: Site) {
         for _ in 0..30 {
             // etcd gives up on a snapshot if another test compacts it away.
             let Ok(nodes) = store.read_all(&paths, Freshness::Monotonic).await else { continue };
-            assert_eq!(nodes[0].as_ref().unwrap().commit, nodes[401].as_ref().unwrap().commit);
+            let [Some(first), .., Some(last)] = &nodes[..] else { panic!("a node is missing") };
+            assert_eq!(first.commit, last.commit);
         }
     };
     tokio::join!(write, check);
@@ -196,7 +201,7 @@ async fn watches_fire_for_their_target(site: Site) {
     assert!((&mut unrelated).now_or_never().is_none());
 }
 
-async fn a_break_fires_the_watches_and_expiry_brings_a_new_session(site: Site) {
+async fn a_broken_connection_fires_the_watches_and_an_expired_session_is_replaced(site: Site) {
     prepared(&site, &["dir"]).await;
     let rig = site.rig("session_timeout=3s").await;
     let (store, mut session) = (&*rig.faults.inner, rig.faults.session());
@@ -206,7 +211,7 @@ async fn a_break_fires_the_watches_and_expiry_brings_a_new_session(site: Site) {
     rig.cut();
     soon(watch).await;
     let promised = session.borrow().alive_until.unwrap();
-    eventually("the node goes", async || read(&*site.store, "dir/first").await.is_none()).await;
+    eventually("the ephemeral node is removed", async || read(&*site.store, "dir/first").await.is_none()).await;
     assert!(Instant::now() >= promised, "the session ended sooner than the store had promised");
     assert!(store.commit(&[create("dir/unsent")]).await.is_err());
 
@@ -215,16 +220,16 @@ async fn a_break_fires_the_watches_and_expiry_brings_a_new_session(site: Site) {
     store.commit(&[Op::Ephemeral { path: path("dir/second") }]).await.unwrap();
     assert!(read(&*site.store, "dir/second").await.is_some());
     store.close().await;
-    eventually("closing removes it", async || read(&*site.store, "dir/second").await.is_none()).await;
+    eventually("closing removes the ephemeral node", async || read(&*site.store, "dir/second").await.is_none()).await;
 }
 
-async fn a_stamp_ripens_by_the_stores_clock(site: Site) {
+async fn a_stamp_ages_by_the_stores_clock(site: Site) {
     let (store, stamp, start) = (prepared(&site, &["dir"]).await, path("dir/stamp"), Instant::now());
     assert!(!store.stamp(&path("none/stamp"), seconds(2)).await.unwrap());
     assert!(!store.stamp(&stamp, seconds(2)).await.unwrap());
     sleep(Duration::from_millis(500)).await;
     let other = site.rig("").await;
-    eventually("the stamp ripens", async || other.faults.stamp(&stamp, seconds(2)).await.unwrap()).await;
+    eventually("the stamp is old enough", async || other.faults.stamp(&stamp, seconds(2)).await.unwrap()).await;
     assert!(start.elapsed() >= seconds(2));
 }
 
@@ -234,7 +239,7 @@ async fn roots_do_not_see_each_other(site: Site) {
     assert_eq!(site.another().await.tree().await, []);
 }
 
-/// The publishing lane would otherwise lose every second transaction.
+/// If pipelined transactions could commit out of order, the publishing lane would lose every second transaction.
 /// A store that predicts versions gets all eight updates at once. Any other store gets them one by one, as a lane sends them.
 async fn pipelined_transactions_commit_in_order(site: Site) {
     const UPDATES: usize = 8;

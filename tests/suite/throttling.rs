@@ -1,4 +1,4 @@
-//! Fleet-wide limits.
+//! The limits that hold across all workers of a queue: `max_running` and `rate`.
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
@@ -8,8 +8,8 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::{Instant, sleep};
 
-use super::common::soon;
-use super::site::{Kind, Site, counts, next, publish_numbers};
+use super::common::{Counts, soon};
+use super::site::{Kind, Site, next, publish_numbers};
 use crate::base::MutexExt;
 use crate::{Job, Queue, Rate, Raw};
 
@@ -24,15 +24,14 @@ async fn max_running_holds_across_workers(site: Site) {
     let queue = site.queue().await;
     queue.configure(|settings| settings.max_running = Some(3)).await.unwrap();
     publish_numbers(&queue, 0..60).await;
-    let running = Arc::new([AtomicUsize::new(0), AtomicUsize::new(0)]);
+    let (now, most) = (Arc::new(AtomicUsize::new(0)), Arc::new(AtomicUsize::new(0)));
     let work = async |queue: Queue<Raw>| {
-        let running = running.clone();
+        let (now, most) = (now.clone(), most.clone());
         let handler = move |job: Job<Raw>| {
-            let running = running.clone();
+            let (now, most) = (now.clone(), most.clone());
             async move {
-                let [now, most] = &*running;
                 most.fetch_max(now.fetch_add(1, SeqCst) + 1, SeqCst);
-                // The first two wait for company, which shows that all the permits can be used.
+                // The first two jobs wait until three jobs run at once, which shows that all the permits can be used.
                 while super::site::number(job.payload()) < 2 && most.load(SeqCst) < 3 {
                     sleep(Duration::from_millis(5)).await;
                 }
@@ -44,7 +43,8 @@ async fn max_running_holds_across_workers(site: Site) {
         soon(queue.client.worker().handle(&queue, handler).concurrency(4).run_until_empty()).await.unwrap();
     };
     join_all([site.queue().await, site.queue().await, site.queue().await].map(&work)).await;
-    assert_eq!((running[1].load(SeqCst), counts(&queue).await), (3, (0, 0, 60)));
+    assert_eq!(most.load(SeqCst), 3);
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 60 });
 }
 
 async fn a_permit_comes_back_after_a_crash_and_a_new_limit_is_picked_up(site: Site) {
@@ -56,7 +56,8 @@ async fn a_permit_comes_back_after_a_crash_and_a_new_limit_is_picked_up(site: Si
     let mut deliveries = queue.subscribe().await.unwrap();
     rig.faults.kill().await;
     let recovered = next(&mut deliveries).await;
-    assert!(recovered.crashes() == 1 && queue.poll().await.unwrap().is_none());
+    assert_eq!(recovered.crashes(), 1);
+    assert!(queue.poll().await.unwrap().is_none());
     let raise = async { queue.configure(|settings| settings.max_running = Some(2)).await.unwrap() };
     let (_second, _) = tokio::join!(next(&mut deliveries), raise);
     let start = Instant::now();
@@ -64,8 +65,9 @@ async fn a_permit_comes_back_after_a_crash_and_a_new_limit_is_picked_up(site: Si
         sleep(Duration::from_millis(200)).await;
         recovered.ack().await
     });
-    assert!(acked.is_ok() && (site.kind != Kind::Memory || start.elapsed() < Duration::from_millis(300)));
-    assert_eq!(counts(&queue).await, (1, 2, 1));
+    assert!(acked.is_ok());
+    assert!(site.kind != Kind::Memory || start.elapsed() < Duration::from_millis(300));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 1, running: 2, completed: 1 });
 }
 
 async fn a_rate_holds_across_workers(site: Site) {
@@ -83,8 +85,9 @@ async fn a_rate_holds_across_workers(site: Site) {
     };
     join_all([site.queue().await, site.queue().await].map(&work)).await;
     let starts = starts.locked();
-    assert!(starts.len() == 21 && starts.iter().zip(0..).all(|(&at, before)| at + 2 >= before * 100), "{starts:?}");
-    // Only the paused clock can hold a run to a time.
+    assert_eq!(starts.len(), 21, "{starts:?}");
+    assert!(starts.iter().zip(0..).all(|(&at, before)| at + 2 >= before * 100), "{starts:?}");
+    // An upper bound on time is reliable only with the memory store's paused clock.
     assert!(site.kind != Kind::Memory || starts[20] < 2200, "{starts:?}");
 }
 
@@ -96,5 +99,6 @@ async fn only_messages_that_start_use_up_the_rate(site: Site) {
     publish_numbers(&queue, 0..2).await;
     let worker = queue.client.worker().handle(&queue, |_| async { Ok(()) }).stop_when_idle();
     assert_eq!(soon(worker.run_until(std::future::pending())).await.unwrap().processed, 1);
-    assert_eq!((counts(&queue).await, queue.stats().await.unwrap().dead), ((1, 0, 1), 3));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 1, running: 0, completed: 1 });
+    assert_eq!(queue.stats().await.unwrap().dead, 3);
 }

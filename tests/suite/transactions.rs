@@ -1,25 +1,25 @@
-//! Acks, publishes and the user's own keys, all or nothing.
+//! Transactions, which commit acks, publishes and changes to the user's own keys together or not at all.
 
 use futures::future::join_all;
 use tokio_util::sync::CancellationToken;
 
-use super::common::soon;
+use super::common::{Counts, soon};
 use super::faulty::Fault;
-use super::site::{Kind, Rig, Site, counts, drain, info, number, publish_numbers, text};
+use super::site::{Kind, Rig, Site, drain, info, number, publish_numbers, text};
 use crate::schema::layout::key_guard;
 use crate::store::{Op, Path};
 use crate::{Client, ErrorKind, Failure, Job, Raw, Result, Transaction, Unique};
 
 on_every_store!(
-    all_of_it_happens_or_none,
+    a_transaction_commits_all_of_its_changes_or_none,
     a_counter_stays_exact_whichever_write_its_worker_dies_at,
     a_lost_claim_commits_nothing,
-    a_title_passes_to_a_successor_and_a_duplicate_is_a_condition,
-    keys_under_one_another_come_and_go_together,
+    a_title_passes_to_a_successor_and_duplicates_are_decided_at_the_commit,
+    nested_keys_are_set_and_deleted_in_one_transaction,
     a_key_that_is_deleted_and_made_again_is_a_conflict,
     deleting_other_keys_is_no_conflict_and_leaves_nothing,
     a_transaction_commits_while_its_client_keeps_deleting_other_keys,
-    one_that_is_too_large_or_wrong_is_refused_whole,
+    a_transaction_that_is_too_large_or_invalid_is_refused_whole,
 );
 
 pub async fn value(client: &Client, key: &str) -> Option<String> {
@@ -38,7 +38,7 @@ async fn delete(client: &Client, key: &str) {
     transaction.commit().await.unwrap();
 }
 
-async fn all_of_it_happens_or_none(site: Site) {
+async fn a_transaction_commits_all_of_its_changes_or_none(site: Site) {
     let (queue, other) = (site.queue().await, site.client().await);
     let (client, [a, b, c]) = (&queue.client, ["a", "deep/b", "c"].map(|name| site.outside(name)));
     let next = client.raw_queue("next").unwrap();
@@ -59,23 +59,32 @@ async fn all_of_it_happens_or_none(site: Site) {
         let transaction = prepare().await;
         set(&other, &a, change).await;
         assert_eq!(transaction.commit().await.unwrap_err().kind(), ErrorKind::Conflict);
-        assert_eq!((counts(&queue).await, counts(&next).await, value(&other, &b).await), ((0, 1, 0), (1, 0, 0), None));
+        assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 1, completed: 0 });
+        assert_eq!(Counts::of(&next).await, Counts { ready: 1, running: 0, completed: 0 });
+        assert_eq!(value(&other, &b).await, None);
     }
     let transaction = prepare().await;
     queue.configure(|settings| settings.max_attempts = 2).await.unwrap();
     let receipts = transaction.commit().await.unwrap();
-    assert_eq!(Vec::from_iter(receipts.iter().map(|receipt| receipt.is_duplicate())), [true, false, true, false]);
-    assert_eq!((receipts[0].id(), receipts[2].id()), (taken, receipts[1].id()));
-    assert_eq!((value(&other, &b).await, value(&other, &c).await), (Some("new".into()), None));
+    let [equal_of_first, second, equal_of_second, keyed] = receipts[..] else { panic!("{receipts:?}") };
+    assert!(equal_of_first.is_duplicate());
+    assert_eq!(equal_of_first.id(), taken);
+    assert!(!second.is_duplicate());
+    assert!(equal_of_second.is_duplicate());
+    assert_eq!(equal_of_second.id(), second.id());
+    assert!(!keyed.is_duplicate());
+    assert_eq!(value(&other, &b).await, Some("new".into()));
+    assert_eq!(value(&other, &c).await, None);
     assert_eq!(prepare().await.commit().await.unwrap_err().kind(), ErrorKind::ClaimLost);
     let id = delivery.id();
     drop(delivery);
     assert_eq!(number(&info(&queue, id).await.result.unwrap()), 7);
-    assert_eq!(info(&queue, receipts[3].id()).await.payload.len(), 2000);
+    assert_eq!(info(&queue, keyed.id()).await.payload.len(), 2000);
     assert_eq!(drain(&next).await, ["first", "second"]);
 }
 
-async fn count(client: Client, key: String, job: Job<Raw>) -> Result<(), Failure> {
+/// A handler that adds one to the number at `key`, and acks its job in the same transaction.
+async fn increment(client: Client, key: String, job: Job<Raw>) -> Result<(), Failure> {
     loop {
         let mut transaction = client.transaction();
         let count = transaction.get(&key).await?.map_or(0, |count| number(&count));
@@ -93,7 +102,7 @@ async fn a_counter_stays_exact_whichever_write_its_worker_dies_at(site: Site) {
     publish_numbers(&queue, 0..60).await;
     let worker = |client: &Client| {
         let (own, key) = (client.clone(), key.clone());
-        let handler = move |job| count(own.clone(), key.clone(), job);
+        let handler = move |job| increment(own.clone(), key.clone(), job);
         client.worker().handle(&client.raw_queue("q").unwrap(), handler).concurrency(3).run_until_empty()
     };
     for (nth, fault) in (2..7).flat_map(|nth| [(nth, Fault::DieBefore), (nth, Fault::DieAfter)]) {
@@ -105,7 +114,8 @@ async fn a_counter_stays_exact_whichever_write_its_worker_dies_at(site: Site) {
     rig.faults.trap(|ops| ops.iter().any(|op| op.path().outside_key().is_some()), Fault::LoseReply);
     assert_eq!(soon(worker(&rig.client)).await.unwrap().failed, 0);
     assert!(rig.faults.sprung.is_cancelled());
-    assert_eq!((value(&queue.client, &key).await, counts(&queue).await), (Some("60".into()), (0, 0, 60)));
+    assert_eq!(value(&queue.client, &key).await, Some("60".into()));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 60 });
 }
 
 async fn a_lost_claim_commits_nothing(site: Site) {
@@ -118,52 +128,61 @@ async fn a_lost_claim_commits_nothing(site: Site) {
     rig.heal();
     let mut transaction = rig.client.transaction();
     transaction.set(&key, "x").publish(rig.queue().publish("never")).ack(&zombie);
-    // If the write was sent as the connection came back, only the lane that is gone could have told.
+    // If the write was sent just as the connection came back, its outcome is unknown, because recovery has deleted the lane.
     let kind = transaction.commit().await.unwrap_err().kind();
     assert!(matches!(kind, ErrorKind::ClaimLost | ErrorKind::OutcomeUnknown), "{kind:?}");
-    assert_eq!((value(&queue.client, &key).await, counts(&queue).await), (None, (0, 0, 1)));
+    assert_eq!(value(&queue.client, &key).await, None);
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 1 });
 }
 
-async fn one_that_is_too_large_or_wrong_is_refused_whole(site: Site) {
+async fn a_transaction_that_is_too_large_or_invalid_is_refused_whole(site: Site) {
+    #[derive(Clone, Copy, Debug)]
+    enum Flaw {
+        TooManyBytes,
+        TooManyKeys,
+        TooManyMessages,
+        QueueOfAnotherClient,
+        InvalidKey,
+    }
     let (queue, other, key) = (site.queue().await, site.queue().await, site.outside("a"));
     queue.configure(|settings| settings.max_messages = 10).await.unwrap();
     publish_numbers(&queue, 0..1).await;
     let delivery = queue.poll().await.unwrap().unwrap();
-    for (case, kind) in [
-        ErrorKind::TooLarge,
-        ErrorKind::TooLarge,
-        ErrorKind::QueueFull,
-        ErrorKind::InvalidArgument,
-        ErrorKind::InvalidArgument,
-    ]
-    .into_iter()
-    .enumerate()
-    {
+    for (flaw, kind) in [
+        (Flaw::TooManyBytes, ErrorKind::TooLarge),
+        (Flaw::TooManyKeys, ErrorKind::TooLarge),
+        (Flaw::TooManyMessages, ErrorKind::QueueFull),
+        (Flaw::QueueOfAnotherClient, ErrorKind::InvalidArgument),
+        (Flaw::InvalidKey, ErrorKind::InvalidArgument),
+    ] {
         let mut transaction = queue.client.transaction();
         transaction.set(&key, "x").ack(&delivery);
-        match case {
-            0 => (0..4).for_each(|_| _ = transaction.publish(queue.publish(vec![0; 500_000]))),
-            1 => (0..64).for_each(|n| _ = transaction.set(&format!("{key}{n}"), "")),
-            2 => (0..10).for_each(|_| _ = transaction.publish(queue.publish(""))),
-            3 => _ = transaction.publish(other.publish("")),
-            _ if site.kind == Kind::Memory => _ = transaction.set("", ""),
-            _ => _ = transaction.set(&format!("/{}/queues/q", site.root), ""),
+        match flaw {
+            Flaw::TooManyBytes => (0..4).for_each(|_| _ = transaction.publish(queue.publish(vec![0; 500_000]))),
+            Flaw::TooManyKeys => (0..64).for_each(|n| _ = transaction.set(&format!("{key}{n}"), "")),
+            Flaw::TooManyMessages => (0..10).for_each(|_| _ = transaction.publish(queue.publish(""))),
+            Flaw::QueueOfAnotherClient => _ = transaction.publish(other.publish("")),
+            Flaw::InvalidKey if site.kind == Kind::Memory => _ = transaction.set("", ""),
+            Flaw::InvalidKey => _ = transaction.set(&format!("/{}/queues/q", site.root), ""),
         }
-        assert_eq!(transaction.commit().await.unwrap_err().kind(), kind, "{case}");
-        assert_eq!((value(&queue.client, &key).await, counts(&queue).await), (None, (0, 1, 0)));
+        assert_eq!(transaction.commit().await.unwrap_err().kind(), kind, "{flaw:?}");
+        assert_eq!(value(&queue.client, &key).await, None);
+        assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 1, completed: 0 });
     }
     delivery.ack().await.unwrap();
 }
 
-async fn a_title_passes_to_a_successor_and_a_duplicate_is_a_condition(site: Site) {
+async fn a_title_passes_to_a_successor_and_duplicates_are_decided_at_the_commit(site: Site) {
     let (rig, queue, gate) = (site.rig("").await, site.queue().await, CancellationToken::new());
     queue.publish("first").title("t").await.unwrap();
     let (first, mut transaction) = (queue.poll().await.unwrap().unwrap(), queue.client.transaction());
     transaction.ack(&first).publish(queue.publish("second").title("t").unique(Unique::UntilStarted));
     let second = transaction.commit().await.unwrap()[0];
-    assert_eq!((second.is_duplicate(), queue.id_of("t").await.unwrap()), (false, Some(second.id())));
+    assert!(!second.is_duplicate());
+    assert_eq!(queue.id_of("t").await.unwrap(), Some(second.id()));
 
-    // Its equal starts between the plan and the commit, and so will not see the key.
+    // The second message starts after the transaction is planned and before it commits. That message does not see the new
+    // key, so the third message must not be dropped as its duplicate.
     rig.faults.trap(|ops| ops.iter().any(|op| op.path().outside_key().is_some()), Fault::Stall(gate.clone()));
     let mut transaction = rig.client.transaction();
     transaction.set(&site.outside("a"), "new").publish(rig.queue().publish("third").title("t"));
@@ -176,13 +195,15 @@ async fn a_title_passes_to_a_successor_and_a_duplicate_is_a_condition(site: Site
     assert_eq!(drain(&queue).await, ["third"]);
 }
 
-async fn keys_under_one_another_come_and_go_together(site: Site) {
+async fn nested_keys_are_set_and_deleted_in_one_transaction(site: Site) {
     let (client, [parent, child, far]) = (site.client().await, ["a", "a/b", "c/d/e"].map(|name| site.outside(name)));
     let mut transaction = client.transaction();
-    assert_eq!((transaction.get(&parent).await.unwrap(), transaction.get(&far).await.unwrap()), (None, None));
+    assert_eq!(transaction.get(&parent).await.unwrap(), None);
+    assert_eq!(transaction.get(&far).await.unwrap(), None);
     transaction.set(&child, "2").set(&parent, "1");
     transaction.commit().await.unwrap();
-    assert_eq!((value(&client, &parent).await, value(&client, &site.outside("c")).await), (Some("1".into()), None));
+    assert_eq!(value(&client, &parent).await, Some("1".into()));
+    assert_eq!(value(&client, &site.outside("c")).await, None);
 
     let mut transaction = client.transaction();
     transaction.delete(&parent);
@@ -191,7 +212,8 @@ async fn keys_under_one_another_come_and_go_together(site: Site) {
     let mut transaction = client.transaction();
     transaction.delete(&parent).delete(&child).delete(&far);
     transaction.commit().await.unwrap();
-    assert_eq!((value(&client, &parent).await, value(&client, &child).await), (None, None));
+    assert_eq!(value(&client, &parent).await, None);
+    assert_eq!(value(&client, &child).await, None);
 }
 
 /// Commits `transaction`, whose write waits on its way to the store until `meanwhile` is done.
@@ -258,7 +280,7 @@ async fn deleting_other_keys_is_no_conflict_and_leaves_nothing(site: Site) {
     transaction.set(&key, "new").ack(&delivery);
     commit_around(&rig, transaction, delete(&other, &neighbour)).await.unwrap();
     assert_eq!(value(&other, &key).await.as_deref(), Some("new"));
-    assert_eq!(counts(&rig.queue()).await, (0, 0, 1));
+    assert_eq!(Counts::of(&rig.queue()).await, Counts { ready: 0, running: 0, completed: 1 });
 
     let nodes_before = site.nodes("q", 3).await;
     let come_and_go = async |number: usize| {
@@ -290,7 +312,7 @@ async fn a_transaction_commits_while_its_client_keeps_deleting_other_keys(site: 
     let (is_busy, is_done) = (CancellationToken::new(), CancellationToken::new());
     let keep_deleting = async |number: usize| {
         let key = site.outside(&format!("other{number}"));
-        // Out of step with one another, so that a deletion is always on its way.
+        // Half of these tasks run one step behind the others, so that a deletion is always in flight.
         if number % 2 == 1 {
             set(&client, &key, "").await;
         }

@@ -1,4 +1,4 @@
-//! Equal messages, and the reaper.
+//! Unique messages, replacing a message, and the reaper, which removes stale digests.
 
 use std::collections::HashSet;
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use futures::future::join_all;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::common::{eventually, soon};
+use super::common::{Counts, eventually, soon};
 use super::faulty::Fault;
-use super::site::{Kind, Site, close, counts, drain, next, seconds, text};
+use super::site::{Kind, Site, close, drain, next, seconds, text};
 use crate::store::Op;
 use crate::{Amended, DigestInfo, ErrorKind, Job, Queue, Raw, ReapLimits, Unique};
 
@@ -23,7 +23,7 @@ on_every_store!(
     a_message_that_was_only_prefetched_has_not_started,
     replacing_a_message_as_it_falls_due_fails_nothing,
     a_title_is_held_through_retries_and_freed_by_death,
-    a_period_outlasts_completion_and_then_lapses,
+    a_period_of_uniqueness_outlasts_completion_and_then_lapses,
     equals_that_are_unique_while_running_queue_up_and_never_overlap,
     a_dead_owners_run_lock_is_freed_with_its_message,
     a_replacement_wins_over_any_equal_that_is_not_running,
@@ -33,7 +33,7 @@ on_every_store!(
     a_replacement_wins_over_an_equal_that_was_only_prefetched,
     without_a_title_other_keys_and_other_parents_are_not_equal,
     a_hundred_racing_publishers_store_one_message,
-    the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes,
+    the_reaper_removes_expired_and_orphaned_digests_in_bounded_passes,
     a_stalled_reaper_cannot_remove_a_newer_digest,
 );
 
@@ -49,14 +49,17 @@ fn whole_pass() -> ReapLimits {
 
 async fn without_a_title_equal_means_the_same_kind_and_payload(site: Site) {
     let queue = site.queue().await;
-    let mut duplicates = Vec::new();
-    for (kind, payload) in [("a", "bc"), ("ab", "c"), ("a", "bc"), ("a", "b")] {
-        duplicates.push(queue.publish(payload).kind(kind).unique(Unique::UntilEnded).await.unwrap().is_duplicate());
+    for (kind, payload, is_duplicate) in [("a", "bc", false), ("ab", "c", false), ("a", "bc", true), ("a", "b", false)]
+    {
+        let receipt = queue.publish(payload).kind(kind).unique(Unique::UntilEnded).await.unwrap();
+        assert_eq!(receipt.is_duplicate(), is_duplicate, "kind {kind}, payload {payload}");
     }
-    let bulk = queue.publish_all(["x", "y", "x"]).unique(Unique::UntilEnded).await;
-    duplicates.extend(bulk.iter().map(|receipt| receipt.as_ref().unwrap().is_duplicate()));
-    duplicates.push(queue.publish("x").await.unwrap().is_duplicate());
-    assert_eq!(duplicates, [false, false, true, false, false, false, true, false]);
+    let bulk = queue.publish_all(["x", "y", "x"]).unique(Unique::UntilEnded).await.all().unwrap();
+    let [first, different, repeated] = bulk[..] else { panic!("{bulk:?}") };
+    assert!(!first.is_duplicate());
+    assert!(!different.is_duplicate());
+    assert!(repeated.is_duplicate());
+    assert!(!queue.publish("x").await.unwrap().is_duplicate(), "a message that is not unique is never a duplicate");
     drain(&queue).await;
     close(&queue).await;
     site.assert_tidy().await;
@@ -65,12 +68,13 @@ async fn without_a_title_equal_means_the_same_kind_and_payload(site: Site) {
 async fn until_started_lets_an_equal_in_once_it_runs(site: Site) {
     let queue = site.queue().await;
     let publish = async || queue.publish("x").title("t").unique(Unique::UntilStarted).await.unwrap();
-    assert!(!publish().await.is_duplicate() && publish().await.is_duplicate());
+    assert!(!publish().await.is_duplicate());
+    assert!(publish().await.is_duplicate());
     let first = queue.poll().await.unwrap().unwrap();
     let second = publish().await;
     assert!(!second.is_duplicate());
     first.ack().await.unwrap();
-    assert_eq!(publish().await.id(), second.id(), "the first one's end must not free the second's digest");
+    assert_eq!(publish().await.id(), second.id(), "acking the first message must not free the second's digest");
 }
 
 async fn a_message_that_was_only_prefetched_has_not_started(site: Site) {
@@ -104,25 +108,26 @@ async fn a_title_is_held_through_retries_and_freed_by_death(site: Site) {
     let publish = async || queue.publish("x").title("t").max_attempts(2).await.unwrap();
     let first = publish().await.id();
     queue.poll().await.unwrap().unwrap().fail("no").await.unwrap();
-    assert_eq!((publish().await.id(), queue.retry(first).await.unwrap()), (first, Amended::Done));
+    assert_eq!(publish().await.id(), first);
+    assert_eq!(queue.retry(first).await.unwrap(), Amended::Done);
     queue.poll().await.unwrap().unwrap().fail("no").await.unwrap();
 
     let second = publish().await;
     assert!(!second.is_duplicate());
-    assert_eq!(
-        (queue.retry(first).await.unwrap_err().kind(), queue.retry_dead().await.unwrap()),
-        (ErrorKind::Duplicate, 0)
-    );
+    assert_eq!(queue.retry(first).await.unwrap_err().kind(), ErrorKind::Duplicate);
+    assert_eq!(queue.retry_dead().await.unwrap(), 0);
     assert_eq!(drain(&queue).await.len(), 1);
-    assert_eq!((queue.retry(first).await.unwrap(), publish().await.id()), (Amended::Done, first));
+    assert_eq!(queue.retry(first).await.unwrap(), Amended::Done);
+    assert_eq!(publish().await.id(), first);
 
-    // Deleting a dead one leaves its successor's digest alone.
+    // Deleting a dead message leaves its successor's digest alone.
     assert_eq!(queue.cancel(first, "no").await.unwrap(), Amended::Done);
     let third = publish().await.id();
-    assert_eq!((queue.delete(first).await.unwrap(), publish().await.id()), (Amended::Done, third));
+    assert_eq!(queue.delete(first).await.unwrap(), Amended::Done);
+    assert_eq!(publish().await.id(), third);
 }
 
-async fn a_period_outlasts_completion_and_then_lapses(site: Site) {
+async fn a_period_of_uniqueness_outlasts_completion_and_then_lapses(site: Site) {
     let queue = site.queue().await;
     let publish = async |title, period| queue.publish("x").title(title).unique(Unique::For(period)).await.unwrap();
     let (long, short) = (publish("long", seconds(3600)).await, publish("short", BRIEF).await);
@@ -130,7 +135,8 @@ async fn a_period_outlasts_completion_and_then_lapses(site: Site) {
     sleep(2 * BRIEF).await;
     assert_eq!(publish("long", seconds(3600)).await.id(), long.id());
     let again = publish("short", seconds(3600)).await;
-    assert!(!again.is_duplicate() && again.id() != short.id());
+    assert!(!again.is_duplicate());
+    assert!(again.id() != short.id());
     assert_eq!(publish("short", seconds(3600)).await.id(), again.id());
 
     // Consumers reap by themselves, but only once a minute.
@@ -168,7 +174,8 @@ async fn equals_that_are_unique_while_running_queue_up_and_never_overlap(site: S
         queue.client.worker().handle(queue, handler).concurrency(4).run_until_empty()
     };
     assert!(soon(join_all(queues.iter().map(work))).await.into_iter().all(|log| log.unwrap().failed == 0));
-    assert_eq!((counts(&queues[0]).await, site.nodes("running", 4).await.len()), ((0, 0, 60), 0));
+    assert_eq!(Counts::of(&queues[0]).await, Counts { ready: 0, running: 0, completed: 60 });
+    assert_eq!(site.nodes("running", 4).await.len(), 0);
 }
 
 async fn a_dead_owners_run_lock_is_freed_with_its_message(site: Site) {
@@ -178,7 +185,7 @@ async fn a_dead_owners_run_lock_is_freed_with_its_message(site: Site) {
     let mut subscription = queue.subscribe().await.unwrap();
     assert_eq!(text(next(&mut subscription).await.payload()), "other");
     rig.faults.kill().await;
-    // Its equal may have been listed before the recovery, and so go first.
+    // The recovered message's equal may have been listed before the recovery, and so may go first.
     let first = next(&mut subscription).await;
     let first_id = first.id();
     first.ack().await.unwrap();
@@ -195,7 +202,8 @@ async fn without_a_title_other_keys_and_other_parents_are_not_equal(site: Site) 
 
     let parents = super::dependencies::fan_out(&queue, 2).await;
     let child = sync().after(parents.clone()).await.unwrap();
-    assert!(!child.is_duplicate() && !sync().after([parents[0]]).await.unwrap().is_duplicate());
+    assert!(!child.is_duplicate());
+    assert!(!sync().after([parents[0]]).await.unwrap().is_duplicate());
     assert_eq!(sync().after([parents[1], parents[0]]).await.unwrap().id(), child.id());
     assert_eq!(drain(&queue).await.iter().filter(|payload| *payload == "sync").count(), 5);
 }
@@ -204,9 +212,11 @@ async fn within_a_period_a_replacement_wins_unless_the_work_is_done(site: Site) 
     let queue = site.queue().await;
     let publish = || queue.publish("x").title("t").unique(Unique::For(seconds(3600)));
     assert_eq!(queue.delete(publish().await.unwrap().id()).await.unwrap(), Amended::Done);
-    assert!(publish().await.unwrap().is_duplicate() && !publish().replace().await.unwrap().is_duplicate());
+    assert!(publish().await.unwrap().is_duplicate());
+    assert!(!publish().replace().await.unwrap().is_duplicate());
     queue.poll().await.unwrap().unwrap().reject("no").await.unwrap();
-    assert!(publish().await.unwrap().is_duplicate() && !publish().replace().await.unwrap().is_duplicate());
+    assert!(publish().await.unwrap().is_duplicate());
+    assert!(!publish().replace().await.unwrap().is_duplicate());
     assert_eq!(drain(&queue).await, ["x"]);
     assert!(publish().replace().await.unwrap().is_duplicate());
 }
@@ -253,18 +263,21 @@ async fn a_replacement_wins_over_any_equal_that_is_not_running(site: Site) {
     let replace = |payload: &str| queue.publish(payload).title("t").replace();
     let first = replace(&"x".repeat(5000)).delay(seconds(3600)).await.unwrap();
     let second = replace("second").hold().await.unwrap();
-    assert!(!second.is_duplicate() && queue.get(first.id()).await.unwrap().is_none());
+    assert!(!second.is_duplicate());
+    assert!(queue.get(first.id()).await.unwrap().is_none());
     let burst = join_all((0..20).map(|n| replace(&n.to_string()).into_future())).await;
     assert!(burst.iter().all(|receipt| !receipt.as_ref().unwrap().is_duplicate()));
 
     let running = queue.poll().await.unwrap().unwrap();
-    assert_eq!((&*text(running.payload()), replace("too late").await.unwrap().id()), ("19", running.id()));
+    assert_eq!(text(running.payload()), "19");
+    assert_eq!(replace("too late").await.unwrap().id(), running.id());
     running.fail("no").await.unwrap();
     let after_failure = replace("during the back-off").await.unwrap();
     assert!(!after_failure.is_duplicate());
     queue.poll().await.unwrap().unwrap().snooze(seconds(3600)).await.unwrap();
     let after_snooze = replace("during the snooze").await.unwrap();
-    assert!(!after_snooze.is_duplicate() && queue.get(after_failure.id()).await.unwrap().is_none());
+    assert!(!after_snooze.is_duplicate());
+    assert!(queue.get(after_failure.id()).await.unwrap().is_none());
     assert_eq!(queue.delete(after_snooze.id()).await.unwrap(), Amended::Done);
     assert_eq!(queue.publish("x").replace().await.unwrap_err().kind(), ErrorKind::InvalidArgument);
     assert_eq!(queue.stats().await.unwrap(), crate::Stats { published: 24, ..Default::default() });
@@ -289,7 +302,7 @@ async fn a_hundred_racing_publishers_store_one_message(site: Site) {
     assert_eq!(drain(&queues[0]).await, ["end", "period"]);
 }
 
-async fn the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes(site: Site) {
+async fn the_reaper_removes_expired_and_orphaned_digests_in_bounded_passes(site: Site) {
     let queue = site.queue().await;
     let payloads = |name: &'static str| (0..10).map(move |n| format!("{name}{n}"));
     queue.publish("running").unique(Unique::WhileRunning).await.unwrap();
@@ -305,22 +318,36 @@ async fn the_reaper_removes_the_expired_and_the_orphaned_in_bounded_passes(site:
     sleep(2 * BRIEF).await;
     assert_eq!(digests(&queue).await.len(), 40);
 
-    // Each pass by another client: the place is kept in the store. The first round spares recent digests.
-    for (min_age, expected) in [(seconds(3600), (40, 10, 1)), (Duration::ZERO, (30, 0, 10))] {
-        let (limits, mut sum) = (ReapLimits { max_digests: 7, min_age, ..whole_pass() }, (0, 0, 0));
+    #[derive(Debug, Default, PartialEq)]
+    struct Totals {
+        examined: u64,
+        expired: u64,
+        orphaned: u64,
+    }
+    // A new client makes each pass, which shows that the reaper's position is kept in the store.
+    // The first round spares recent digests.
+    for (min_age, expected) in [
+        (seconds(3600), Totals { examined: 40, expired: 10, orphaned: 1 }),
+        (Duration::ZERO, Totals { examined: 30, expired: 0, orphaned: 10 }),
+    ] {
+        let (limits, mut totals) = (ReapLimits { max_digests: 7, min_age, ..whole_pass() }, Totals::default());
         loop {
             let reaped = site.queue().await.reap_digests(&limits).await.unwrap();
             assert!(reaped.examined <= 7);
-            sum = (sum.0 + reaped.examined, sum.1 + reaped.expired, sum.2 + reaped.orphaned);
+            totals.examined += reaped.examined;
+            totals.expired += reaped.expired;
+            totals.orphaned += reaped.orphaned;
             if reaped.is_finished {
                 break;
             }
         }
-        assert_eq!(sum, expected);
+        assert_eq!(totals, expected);
     }
-    assert_eq!((digests(&queue).await.len(), site.nodes("running", 4).await.len()), (20, 0));
+    assert_eq!(digests(&queue).await.len(), 20);
+    assert_eq!(site.nodes("running", 4).await.len(), 0);
     let out_of_time = queue.reap_digests(&ReapLimits { max_time: Duration::ZERO, ..whole_pass() }).await.unwrap();
-    assert!((1..10).contains(&out_of_time.examined) && !out_of_time.is_finished);
+    assert!((1..10).contains(&out_of_time.examined));
+    assert!(!out_of_time.is_finished);
 }
 
 async fn a_stalled_reaper_cannot_remove_a_newer_digest(site: Site) {
@@ -330,12 +357,16 @@ async fn a_stalled_reaper_cannot_remove_a_newer_digest(site: Site) {
     stalled.faults.trap(|ops| ops.iter().any(|op| matches!(op, Op::Delete { .. })), Fault::Stall(gate.clone()));
     let overtake = async {
         stalled.faults.sprung.cancelled().await;
-        eventually("another reaps it", async || queue.reap_digests(&whole_pass()).await.unwrap().expired == 1).await;
+        eventually("another client reaps the digest", async || {
+            queue.reap_digests(&whole_pass()).await.unwrap().expired == 1
+        })
+        .await;
         let id = queue.publish("new").title("t").await.unwrap().id();
         gate.cancel();
         id
     };
     let (late, limits) = (stalled.queue(), whole_pass());
     let (reaped, id) = soon(async { tokio::join!(late.reap_digests(&limits), overtake) }).await;
-    assert_eq!((reaped.unwrap().expired, queue.id_of("t").await.unwrap()), (0, Some(id)));
+    assert_eq!(reaped.unwrap().expired, 0);
+    assert_eq!(queue.id_of("t").await.unwrap(), Some(id));
 }

@@ -1,4 +1,4 @@
-//! Running handlers.
+//! Workers: running handlers, sharing work, and shutting down.
 
 use std::future::pending;
 use std::sync::atomic::AtomicUsize;
@@ -11,8 +11,8 @@ use tokio::sync::{Barrier, mpsc};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::common::{eventually, soon};
-use super::site::{Site, close, counts, number, publish_numbers, seconds, text};
+use super::common::{Counts, eventually, soon};
+use super::site::{Site, assert_error, close, number, publish_numbers, seconds, text};
 use crate::base::MutexExt;
 use crate::{ErrorKind, Failure, Job, Queue, Raw, Worker};
 
@@ -26,11 +26,12 @@ on_every_store!(
     shutdown_lets_handlers_finish_and_claims_no_more,
     handlers_that_outlast_the_shutdown_are_cancelled_and_released,
     until_empty_waits_for_what_runs_elsewhere_and_until_idle_does_not,
-    a_worker_that_makes_no_sense_is_refused,
+    a_misconfigured_worker_is_refused,
 );
 
 type Seen = Arc<Mutex<Vec<usize>>>;
 
+/// A worker whose handler adds each payload's number to `seen`, and succeeds.
 fn recording(queue: &Queue<Raw>, seen: &Seen) -> Worker {
     let seen = seen.clone();
     queue.client.worker().handle(queue, move |job| {
@@ -52,7 +53,10 @@ async fn eight_racing_workers_run_each_job_once_and_leave_nothing(mut site: Site
         join_all(queues.iter().map(|queue| recording(queue, &seen).concurrency(4).run_until(stop.cancelled())));
     let check = async {
         publish_numbers(&queues[1], 4000..5000).await;
-        eventually("all are completed", async || counts(&queues[0]).await == (0, 0, 5000)).await;
+        eventually("all messages are completed", async || {
+            Counts::of(&queues[0]).await == Counts { ready: 0, running: 0, completed: 5000 }
+        })
+        .await;
         eventually("no lock is left", async || site.locks().await.is_empty()).await;
         stop.cancel();
     };
@@ -81,7 +85,8 @@ async fn concurrency_is_used_and_never_exceeded(site: Site) {
         }
     };
     let log = soon(queue.client.worker().handle(&queue, handler).concurrency(5).run_until_empty()).await.unwrap();
-    assert_eq!((log.processed, log.failed), (40, 0));
+    assert_eq!(log.processed, 40);
+    assert_eq!(log.failed, 0);
 }
 
 async fn a_failure_or_panic_runs_again_and_holds_up_nothing(site: Site) {
@@ -90,7 +95,7 @@ async fn a_failure_or_panic_runs_again_and_holds_up_nothing(site: Site) {
     let runs = seen.clone();
     let handler = move |job: Job<Raw>| {
         let (n, runs) = (number(job.payload()), &mut *runs.locked());
-        // The first three keep failing until the one behind them has run.
+        // The first three jobs keep failing until the fourth has run.
         let fails = n < 3 && !runs.contains(&3);
         runs.push(n);
         assert!(!(fails && n == 0), "a panic before the future exists");
@@ -100,8 +105,9 @@ async fn a_failure_or_panic_runs_again_and_holds_up_nothing(site: Site) {
         }
     };
     let log = soon(queue.client.worker().handle(&queue, handler).run_until_empty()).await.unwrap();
-    assert!(log.failed >= 3 && log.processed == log.failed + 4, "{log:?}");
-    assert_eq!(counts(&queue).await, (0, 0, 4));
+    assert!(log.failed >= 3, "{log:?}");
+    assert_eq!(log.processed, log.failed + 4, "{log:?}");
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 0, running: 0, completed: 4 });
 }
 
 async fn no_job_waits_behind_a_busy_worker(site: Site) {
@@ -118,14 +124,14 @@ async fn no_job_waits_behind_a_busy_worker(site: Site) {
         };
         queue.client.worker().handle(queue, handler).limit(6).run_until(pending())
     };
-    // Taking every other message makes both of a pair prefer the same worker.
+    // Every second UID goes to another queue, which makes both messages of a pair prefer the same worker.
     let publish = async {
         for round in 1..=6 {
             for _ in 0..2 {
                 queues[0].publish("long").await.unwrap();
                 queues[0].client.raw_queue("other").unwrap().publish("").await.unwrap();
             }
-            eventually("both ran at once", async || counts(&queues[0]).await.2 == 2 * round).await;
+            eventually("both jobs ran at once", async || Counts::of(&queues[0]).await.completed == 2 * round).await;
         }
     };
     let (logs, ()) = soon(async { tokio::join!(join_all(queues.iter().map(work)), publish) }).await;
@@ -135,7 +141,7 @@ async fn no_job_waits_behind_a_busy_worker(site: Site) {
 async fn the_share_of_a_stuck_worker_is_taken_over(site: Site) {
     let (stuck, busy, seen) = (site.queue().await, site.queue().await, Seen::default());
     let _never_polled = stuck.subscribe().await.unwrap();
-    eventually("it has a seat", async || stuck.stats().await.unwrap().consumers == 1).await;
+    eventually("the stuck consumer is registered", async || stuck.stats().await.unwrap().consumers == 1).await;
     publish_numbers(&busy, 0..400).await;
     let runs = seen.clone();
     let handler = move |job: Job<Raw>| {
@@ -145,7 +151,7 @@ async fn the_share_of_a_stuck_worker_is_taken_over(site: Site) {
             Ok(())
         }
     };
-    // It has work of its own for far longer than this runs, and must go back for the oldest all the same.
+    // The busy worker's own share would last far longer than this run, but the worker must still take the oldest messages.
     soon(busy.client.worker().handle(&busy, handler).limit(24).run_until(pending())).await.unwrap();
     assert!((0..4).all(|oldest| seen.locked().contains(&oldest)), "{seen:?}");
     soon(recording(&busy, &seen).run_until_empty()).await.unwrap();
@@ -178,8 +184,9 @@ async fn queues_and_kinds_share_the_slots(site: Site) {
     assert_eq!(hooks, [("any hook", "unknown".to_owned()), ("stripe", "stripe".to_owned())]);
 }
 
-/// A worker on five queues of three messages, told to stop once its four slots are taken.
-async fn stop_while_busy(site: &Site, job: Duration, shutdown_timeout: Duration) -> (crate::WorkLog, (u64, u64, u64)) {
+/// Runs a worker on five queues of three messages each, and tells it to stop once its four slots are taken. Each job
+/// then needs `job_time` to finish. Returns the worker's log, and the sum of the queues' counts.
+async fn stop_while_busy(site: &Site, job_time: Duration, shutdown_timeout: Duration) -> (crate::WorkLog, Counts) {
     let client = site.client().await;
     let queues: Vec<_> = (0..5).map(|n| client.raw_queue(&n.to_string()).unwrap()).collect();
     let (busy, stopping) = (Arc::new(Barrier::new(5)), CancellationToken::new());
@@ -192,7 +199,7 @@ async fn stop_while_busy(site: &Site, job: Duration, shutdown_timeout: Duration)
             async move {
                 busy.wait().await;
                 stopping.cancelled().await;
-                sleep(job).await;
+                sleep(job_time).await;
                 Ok(())
             }
         });
@@ -202,18 +209,27 @@ async fn stop_while_busy(site: &Site, job: Duration, shutdown_timeout: Duration)
         stopping.cancel();
     };
     let log = soon(worker.run_until(shutdown)).await.unwrap();
-    let all = join_all(queues.iter().map(counts)).await;
-    (log, all.into_iter().fold((0, 0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1, sum.2 + one.2)))
+    let mut total = Counts::default();
+    for counts in join_all(queues.iter().map(Counts::of)).await {
+        total.ready += counts.ready;
+        total.running += counts.running;
+        total.completed += counts.completed;
+    }
+    (log, total)
 }
 
 async fn shutdown_lets_handlers_finish_and_claims_no_more(site: Site) {
     let (log, counts) = stop_while_busy(&site, seconds(1), seconds(3600)).await;
-    assert_eq!(((log.processed, log.cancelled), counts), ((4, 0), (11, 0, 4)));
+    assert_eq!(log.processed, 4);
+    assert_eq!(log.cancelled, 0);
+    assert_eq!(counts, Counts { ready: 11, running: 0, completed: 4 });
 }
 
 async fn handlers_that_outlast_the_shutdown_are_cancelled_and_released(site: Site) {
     let (log, counts) = stop_while_busy(&site, seconds(3600), Duration::from_millis(200)).await;
-    assert_eq!(((log.processed, log.cancelled), counts), ((0, 4), (15, 0, 0)));
+    assert_eq!(log.processed, 0);
+    assert_eq!(log.cancelled, 4);
+    assert_eq!(counts, Counts { ready: 15, running: 0, completed: 0 });
 }
 
 async fn until_empty_waits_for_what_runs_elsewhere_and_until_idle_does_not(site: Site) {
@@ -230,7 +246,7 @@ async fn until_empty_waits_for_what_runs_elsewhere_and_until_idle_does_not(site:
     assert_eq!(*seen.locked(), [1, 2, 0]);
 }
 
-async fn a_worker_that_makes_no_sense_is_refused(site: Site) {
+async fn a_misconfigured_worker_is_refused(site: Site) {
     let (queue, foreign) = (site.queue().await, site.queue().await);
     let worker = || queue.client.worker();
     for (worker, cause) in [
@@ -241,6 +257,6 @@ async fn a_worker_that_makes_no_sense_is_refused(site: Site) {
         (worker().handle(&foreign, done), "another client"),
     ] {
         let error = worker.run_until_empty().await.unwrap_err();
-        assert!(error.kind() == ErrorKind::InvalidArgument && error.to_string().contains(cause), "{error:?}");
+        assert_error(&error, ErrorKind::InvalidArgument, cause);
     }
 }

@@ -1,12 +1,12 @@
-//! An action changes what the operator saw, and no more.
+//! An action in the dashboard changes only the messages that the operator saw.
 
 use super::serve;
-use crate::common::eventually;
+use crate::common::{Counts, eventually};
 use crate::shell::Shell;
 
-on_servers!(what_came_or_moved_since_the_question_is_left_alone);
+on_servers!(messages_that_arrived_or_changed_state_after_the_prompt_are_left_alone);
 
-async fn what_came_or_moved_since_the_question_is_left_alone(shell: Shell) {
+async fn messages_that_arrived_or_changed_state_after_the_prompt_are_left_alone(shell: Shell) {
     let (_web, site) = serve(&shell, "coordq web").await;
     let post = async |state: &str, form: &str| {
         site.send(&format!("POST /act?queue=q&state={state}"), &[&site.origin()], form).await
@@ -21,11 +21,15 @@ async fn what_came_or_moved_since_the_question_is_left_alone(shell: Shell) {
 
     let moved = post("dead", &format!("action=Delete&confirmed={asked}&id={}", ids[1])).await;
     assert!(moved.head.contains("&changed=0&unchanged=1"), "{moved:?}");
-    assert_eq!(shell.counts().await, [2, 0, 0]);
+    assert_eq!(shell.counts().await, Counts { ready: 2, running: 0, completed: 0 });
 
     shell.ok(r"coordq publish 'a\b' x --delay 1h && coordq publish 'a\\b' x").await;
-    eventually("it warns", async || site.get("/").await.body.contains(r"a\\b has 1 message to run")).await;
+    eventually("the front page warns of the queue", async || {
+        site.get("/").await.body.contains(r"a\\b has 1 message to run")
+    })
+    .await;
     assert!(site.get("/").await.body.contains(r"a\b has 1 scheduled message and no consumer"));
     let metrics = site.get("/metrics").await.body;
-    assert!(metrics.contains(r#"full{queue="a\\b"}"#) && metrics.contains(r#"full{queue="a\\\\b"}"#));
+    assert!(metrics.contains(r#"full{queue="a\\b"}"#));
+    assert!(metrics.contains(r#"full{queue="a\\\\b"}"#));
 }

@@ -27,7 +27,7 @@ const FLAGS: [&str; 10] = [
     "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
 ];
 
-/// More than one would starve the servers of a small machine.
+/// Lets one browser run at a time, because more would starve the servers on a small machine.
 static TURN: Semaphore = Semaphore::const_new(1);
 
 pub struct Browser {
@@ -90,7 +90,7 @@ impl Browser {
         self.value(&format!("document.querySelectorAll({selector:?}).length")).await
     }
 
-    /// What a person can see.
+    /// The text of the page that a person can see.
     pub async fn text(&self) -> String {
         self.value("document.body.innerText").await.as_str().unwrap_or_default().to_owned()
     }
@@ -107,7 +107,7 @@ impl Browser {
         self.act(selector, "value", json!({ "text": text })).await;
     }
 
-    /// Tries again, since the page replaces elements as it keeps itself up to date.
+    /// Sends a WebDriver command to an element. It retries, because the page replaces elements as it keeps itself up to date.
     async fn act(&self, selector: &str, verb: &str, arguments: Value) {
         let once = async || {
             let found = self.call("/element", json!({ "using": "css selector", "value": selector })).await.ok()?;

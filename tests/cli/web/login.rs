@@ -32,7 +32,8 @@ async fn without_the_printed_token_only_metrics_and_health_answer() {
             let reply = get(&site.address, path).await;
             assert_eq!(reply.status, 401, "{path}");
             assert!(reply.body.contains("Open the link"), "{reply:?}");
-            assert!(!reply.body.contains("memory://") && !reply.body.contains(&site.token), "{reply:?}");
+            assert!(!reply.body.contains("memory://"), "{reply:?}");
+            assert!(!reply.body.contains(&site.token), "{reply:?}");
         }
         assert_eq!(send(&site.address, PAUSE, &[&site.origin()], "action=Pause").await.status, 401);
         for path in ["/metrics", "/health"] {
@@ -57,16 +58,18 @@ async fn a_script_takes_the_token_from_json_and_nothing_logs_it() {
 
     web.signal(Signal::TERM);
     let log = web.finish().await.stderr;
-    assert!(log.contains("an operator has acted") && !log.contains(&site.token), "{log}");
+    assert!(log.contains("an operator has acted"), "{log}");
+    assert!(!log.contains(&site.token), "{log}");
 }
 
 #[tokio::test]
-async fn the_link_is_exchanged_for_a_cookie_that_passes_no_other_guard() {
+async fn the_link_is_exchanged_for_a_cookie_that_does_not_bypass_the_host_and_origin_checks() {
     let shell = Shell::with_url("");
     let (_web, site) = serve(&shell, DEMO).await;
     let deep_link = format!("GET /queue?token={}&queue=a%26b", site.token);
     let reply = send(&site.address, &deep_link, &[AS_A_BROWSER], "").await;
-    assert_eq!((reply.status, reply.header("location")), (303, Some("./queue?queue=a%26b")));
+    assert_eq!(reply.status, 303);
+    assert_eq!(reply.header("location"), Some("./queue?queue=a%26b"));
     assert!(reply.header("set-cookie").unwrap().ends_with("; httponly; samesite=lax"));
     assert!(!reply.head.contains(&site.token));
 

@@ -19,7 +19,7 @@ const DEMO: &str = "coordq web --demo";
 struct Site {
     link: String,
     address: String,
-    /// Empty if the link has none.
+    /// The link's token, which is empty if the link has none.
     token: String,
 }
 
@@ -29,6 +29,7 @@ async fn serve(shell: &Shell, line: &str) -> (Running, Site) {
     (running, Site::at(&link))
 }
 
+/// Starts a command line, and waits for the first line that it prints.
 async fn first_line(shell: &Shell, line: &str) -> (Running, String) {
     let file = format!("printed-{}", fastrand::u64(..));
     let running = shell.start(&format!("{line} > {file}"));

@@ -9,7 +9,11 @@ use crate::common::proxy::{Mode, Proxy};
 use crate::common::{eventually, fresh_root, hosts};
 use crate::shell::Shell;
 
-on_servers!(an_operator_finds_trouble_and_mends_it, what_users_wrote_stays_text, an_outage_shows_no_old_figures);
+on_servers!(
+    an_operator_finds_trouble_and_mends_it,
+    markup_in_user_data_is_shown_as_text,
+    an_outage_shows_no_old_figures
+);
 
 const ROWS: &str = "tbody tr";
 const YES: &str = ".question button";
@@ -41,7 +45,7 @@ async fn an_operator_finds_trouble_and_mends_it(shell: Shell) {
     browser.shows("First page").await;
     assert_eq!(browser.count(ROWS).await, count(&shell, "ready").await - 50);
     browser.type_in("[name=kind]", &format!("rare{ENTER}")).await;
-    eventually("it is filtered", async || browser.count(ROWS).await == 1).await;
+    eventually("the list is filtered", async || browser.count(ROWS).await == 1).await;
     browser.click("[name=all][value=Delete]").await;
     browser.shows("Delete every ready message of the kind “rare” in q?").await;
     assert_eq!(shell.json("coordq ls q --kind rare --json").await.len(), 1);
@@ -63,7 +67,7 @@ async fn an_operator_finds_trouble_and_mends_it(shell: Shell) {
             browser.press(TAB).await;
             browser.value("document.activeElement.value").await == button
         };
-        eventually("the keyboard gets there", tab).await;
+        eventually("the button has the focus", tab).await;
         browser.press(ENTER).await;
         browser.shows(&format!("{button}d the queue.")).await;
         assert_eq!(shell.json("coordq stats q --json").await[0]["paused"], is_paused);
@@ -78,13 +82,13 @@ async fn an_operator_finds_trouble_and_mends_it(shell: Shell) {
     browser.click("[value=Cancel]").await;
     browser.click(YES).await;
     browser.shows("dead, cancelled").await;
-    let _observer = shell.start("coordq work q --kind none -- true");
+    let _orphan_monitor = shell.start("coordq work q --kind none -- true");
     worker.signal(Signal::KILL);
     browser.open("/workers").await;
     browser.shows("of its grace of 1h left").await;
 }
 
-async fn what_users_wrote_stays_text(shell: Shell) {
+async fn markup_in_user_data_is_shown_as_text(shell: Shell) {
     const MARKUP: &str = r#""'><img id=x src=x><script>window.ran=1</script>&amp;"#;
     shell.write("markup", MARKUP);
     let setting = r#"set -e; m=$(cat markup); export m
@@ -98,16 +102,14 @@ async fn what_users_wrote_stays_text(shell: Shell) {
     let work = r#"coordq work "$(cat markup)" --name "$(cat markup)" -- sh -c 'echo "coordq-progress: $(cat)" >&2; sleep 100'"#;
     let (_worker, (_web, site)) = (shell.start(work), serve(&shell, "coordq web").await);
     let is_reported = async || shell.ok("coordq ls --state running --json").await.contains(r#""progress":""#);
-    eventually("it reports", is_reported).await;
+    eventually("the command reports its progress", is_reported).await;
     let browser = Browser::on(&site).await;
     browser.be_a_phone().await;
     let check = async |times: usize| {
         let text = browser.text().await;
         assert!(text.matches(MARKUP).count() >= times, "{times} times in {text}");
-        assert_eq!(
-            (browser.count("#x, main i, main script").await, browser.value("window.ran ?? 0").await),
-            (0.into(), 0.into())
-        );
+        assert_eq!(browser.count("#x, main i, main script").await, 0);
+        assert_eq!(browser.value("window.ran ?? 0").await, 0);
         assert_eq!(browser.value("document.documentElement.scrollWidth <= innerWidth").await, true);
     };
     for page in ["/", "/workers", "/schedules", "/topics"] {
@@ -124,7 +126,8 @@ async fn what_users_wrote_stays_text(shell: Shell) {
     }
     let download = browser.value("document.querySelector('a[href^=download]').getAttribute('href')").await;
     let download = site.get(&format!("/{}", download.as_str().unwrap())).await;
-    assert!(download.body == MARKUP && download.head.contains("content-disposition: attachment"));
+    assert!(download.body == MARKUP);
+    assert!(download.head.contains("content-disposition: attachment"));
     browser.open(&format!("/queue?queue={name}&state=dead&kind={name}&key={name}&error={name}")).await;
     assert_eq!(browser.value("document.querySelector('[name=kind]').value").await, MARKUP);
     browser.click("[name=all][value=Delete]").await;
@@ -148,7 +151,8 @@ async fn an_outage_shows_no_old_figures(shell: Shell) {
     browser.shows("The store cannot be reached").await;
     assert!(!browser.text().await.contains("precious"));
     let metrics = http::get(&site.address, "/metrics").await.body;
-    assert!(metrics.contains("coordq_store_up 0") && !metrics.contains("coordq_queue_messages"));
+    assert!(metrics.contains("coordq_store_up 0"));
+    assert!(!metrics.contains("coordq_queue_messages"));
     assert_eq!(http::get(&site.address, "/health").await.status, 503);
     proxies.iter().for_each(|proxy| proxy.set(Mode::Open));
     browser.shows("precious").await;
