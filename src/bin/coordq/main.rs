@@ -31,7 +31,7 @@ struct Cli {
     /// The store: zk://[USER@]HOST[:PORT][,HOST...][/ROOT], or the same with etcd://
     #[arg(long, global = true, env = "COORDQ_URL", hide_env_values = true, display_order = 100)]
     url: Option<String>,
-    /// Print results as JSON, one object a line
+    /// Print results as JSON, one object per line
     #[arg(long, global = true, display_order = 101)]
     json: bool,
     #[command(subcommand)]
@@ -58,9 +58,9 @@ enum Command {
     Clear(remove::Clear),
     Destroy(remove::Destroy),
     Config(config::Args),
-    /// Stop all consumers of a queue from taking messages; those that are running finish
+    /// Stop all consumers of a queue from taking messages; running messages still finish
     Pause(config::Switch),
-    /// Let a paused queue's consumers go on
+    /// Let a paused queue's consumers take messages again
     Resume(config::Switch),
     #[command(subcommand)]
     Cron(cron::Command),
@@ -81,7 +81,7 @@ enum Command {
 }
 
 impl Command {
-    /// `None` for the commands that hold no messages, which see to signals themselves.
+    /// Returns `None` for the commands that claim no messages, which handle signals themselves.
     fn shutdown_limits(&self) -> Option<Limits> {
         match self {
             Self::Work(args) => Some(args.shutdown_limits()),
@@ -155,10 +155,10 @@ async fn run(cli: Cli, shutdown: &Shutdown) -> Result {
         url.ok_or_else(|| Exit::usage("no store given: pass --url or set COORDQ_URL, e.g. zk://localhost:2181"))?;
     let is_memory = url.trim().to_ascii_lowercase().starts_with("memory:");
     let connect = match &cli.command {
-        // Named, so that its consumers share the store.
+        // The memory store needs a name, so that all of the benchmark's clients share it.
         Command::Bench(args) => return args.run(if is_memory { "memory://bench" } else { &url }, output).await,
         _ if is_memory => {
-            return Err(Exit::usage("memory:// ends with this command, messages and all; use zk:// or etcd://"));
+            return Err(Exit::usage("memory:// loses its messages when this command ends; use zk:// or etcd://"));
         }
         Command::Doctor(args) => return args.run(&url, output).await,
         Command::Web(args) => return args.run(&url, output).await,
@@ -199,7 +199,7 @@ async fn run(cli: Cli, shutdown: &Shutdown) -> Result {
         Command::Import(args) => args.run(client, output).await,
         Command::Bench(_) | Command::Completions { .. } | Command::Doctor(_) | Command::Web(_) => Ok(()),
     };
-    // What the command did stands, so this does not change its exit code.
+    // The command's work is already done, so a failure to close does not change the exit code.
     match shutdown.overdue.run_until_cancelled(client.close()).await {
         Some(Ok(())) => {}
         Some(Err(error)) => tracing::warn!("{error}"),

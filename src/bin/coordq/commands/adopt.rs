@@ -1,4 +1,4 @@
-//! `coordq import --from`.
+//! `coordq import --from`, which migrates messages from another library's queue.
 
 use coordq::{Adopt, AdoptPreview, Adopted, Queue, Raw, Recipe, StreamExt};
 use serde_json::json;
@@ -13,20 +13,20 @@ const NAMES_SHOWN: usize = 10;
 
 #[derive(clap::Args)]
 #[command(mut_arg("force", |force| force.requires("from").help(
-    "Do not ask before taking nodes that are not plainly the recipe's items; needed for those when stdin is not a terminal"
+    "Do not ask before moving nodes that may not be the recipe's items; needed to move such nodes when stdin is not a terminal"
 )))]
 #[command(next_help_heading = "Moving in")]
 pub struct Flags {
-    /// Drain the live queue that this recipe keeps at PATH on the same cluster; exit with 1 if any item stays
+    /// Move all items from this recipe's live queue at PATH on the same cluster; exit with 1 if any item is left behind
     #[arg(long, value_name = "RECIPE", ignore_case = true, requires = "file")]
     pub from: Option<Kind>,
-    /// Go on moving what its producers add, until a signal
+    /// Keep moving the items that the old producers add, until stopped by a signal
     #[arg(long, requires = "from")]
     follow: bool,
-    /// Where the old consumers keep their locks: Curator's lockPath, or the zk gem's root for locks if it is not the usual one
+    /// Where the old consumers keep their locks: Curator's lockPath, or the zk gem's lock root if it is not the default
     #[arg(long, value_name = "PATH", requires = "from")]
     locks: Option<String>,
-    /// The old consumers have no lock path; with Curator, this or --locks is needed
+    /// Declare that the old consumers have no lock path; Curator needs either this flag or --locks
     #[arg(long, requires = "from", conflicts_with = "locks")]
     no_locks: bool,
     #[command(flatten)]
@@ -56,11 +56,11 @@ impl Flags {
         let adopt = self.locks.iter().fold(queue.adopt(recipe, path), |adopt, locks| adopt.locks(locks));
         let adopt = if self.no_locks { adopt.no_locks() } else { adopt };
         let adopt = if self.follow { adopt.follow() } else { adopt };
-        let mut news = self.with_consent(adopt, path).await?.stream();
+        let mut events = self.with_consent(adopt, path).await?.stream();
         let (progress, mut moved, mut stayed) = (Progress::counting("items moved", None), 0, 0);
         let move_all = async {
-            while let Some(news) = news.next().await.transpose()? {
-                let (name, why) = match news {
+            while let Some(event) = events.next().await.transpose()? {
+                let (name, why) = match event {
                     Adopted::Locked { item: name } if !self.follow => (name, "an old consumer has its lock".to_owned()),
                     Adopted::Left { item, reason } => (item, reason),
                     Adopted::Moved { .. } => {
@@ -92,7 +92,7 @@ impl Flags {
         if stayed > 0 && !self.follow { Err(Exit::failed("")) } else { Ok(()) }
     }
 
-    /// Takes nothing from a path that is not plainly a queue until the user has agreed.
+    /// Asks the user before anything is moved from a path that has nodes which may not be the recipe's items.
     async fn with_consent(&self, adopt: Adopt, path: &str) -> Result<Adopt> {
         if self.consent.force {
             return Ok(adopt.force());

@@ -9,31 +9,31 @@ use crate::output::exit::{Code, Exit, Result};
 use crate::output::log::say;
 use crate::output::stdout::Output;
 
-const EXITS: &str = "\
-With ids, each that was changed is printed. The exit code is 1 if one is running and cannot be changed, and 3 if one is not there or \
-there was nothing to do.";
+const EXIT_CODES_HELP: &str = "\
+The id of each changed message is printed. The exit code is 1 if a message is running and cannot be changed, and 3 if a message \
+does not exist or needs no change.";
 
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Hold messages until they are let go
+    /// Keep messages from running until `coordq unhold`
     Hold(Named),
-    /// Let held messages go
+    /// Let held messages run
     Unhold(Named),
-    /// Make messages dead, stopping those that are running
+    /// Make messages dead, and stop them if they are running
     Cancel {
         #[command(flatten)]
         named: Named,
-        /// What to record as their error
+        /// The text to record as each message's error
         #[arg(long, default_value = "cancelled")]
         reason: String,
     },
     /// Complete messages without running them
     Complete(Named),
-    /// Spend an attempt of each message, as if it had run and failed
+    /// Record a failed attempt for each message, without running it
     Fail {
         #[command(flatten)]
         named: Named,
-        /// What to record as their error
+        /// The text to record as each message's error
         #[arg(long, default_value = "failed by hand")]
         error: String,
     },
@@ -48,14 +48,14 @@ pub enum Command {
 }
 
 #[derive(clap::Args)]
-#[command(after_help = EXITS)]
+#[command(after_help = EXIT_CODES_HELP)]
 pub struct Named {
     /// The queue
     pub queue: String,
     /// The messages' ids
     #[arg(value_name = "ID", required_unless_present = "title")]
     ids: Vec<MessageId>,
-    /// The message that has this title
+    /// Select the message by its title instead of its id
     #[arg(long, conflicts_with = "ids")]
     title: Option<String>,
 }

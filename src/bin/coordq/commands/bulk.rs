@@ -1,4 +1,4 @@
-//! `coordq retry` and `coordq delete`, by id or of all that some filters pick.
+//! `coordq retry` and `coordq delete`, which select messages by id, by title or with filters.
 
 use std::time::SystemTime;
 
@@ -22,10 +22,10 @@ const RETRIABLE: &[State] = &[State::Dead, State::Retrying, State::Scheduled];
 const DELETABLE: &[State] =
     &[State::Ready, State::Scheduled, State::Retrying, State::Held, State::Dead, State::Completed, State::Waiting];
 
-/// Make dead, retrying or scheduled messages ready now; a dead one gets its attempts back
+/// Make dead, retrying or scheduled messages ready now; a dead message gets its attempts back
 ///
-/// With ids, it prints each that it has changed. With filters, it prints how many, and takes those that are dead or
-/// retrying unless --state says otherwise.
+/// With ids, prints the id of each changed message. With filters, prints how many messages were changed, and selects
+/// dead and retrying messages unless --state is given.
 #[derive(clap::Args)]
 #[command(mut_arg("ids", |ids| ids.required_unless_present("dead")))]
 #[command(override_usage = "coordq retry [OPTIONS] <QUEUE> <ID...|--title TITLE|--dead|FILTERS>")]
@@ -39,7 +39,8 @@ pub struct Retry {
 
 /// Delete messages that are not running
 ///
-/// With ids, it prints each that it has deleted. With filters, it asks first and prints how many.
+/// With ids, prints the id of each deleted message. With filters, asks first, and prints how many messages were
+/// deleted.
 #[derive(clap::Args)]
 #[command(override_usage = "coordq delete [OPTIONS] <QUEUE> <ID...|--title TITLE|FILTERS>")]
 pub struct Delete {
@@ -68,7 +69,7 @@ impl Retry {
         picked.filters.state.extend(dead.then_some(State::Dead));
         let queue = picked.check(client, "retried", RETRIABLE, &[State::Dead, State::Retrying]).await?;
         if picked.dry_run {
-            return picked.rehearse(&queue, "retried", RETRIABLE, output).await;
+            return picked.print_dry_run(&queue, "retried", RETRIABLE, output).await;
         } else if picked.named.names_any() {
             return picked.named.each(client, output, "retry", Queue::retry).await;
         }
@@ -91,7 +92,7 @@ impl Delete {
         let Self { mut picked, consent } = self;
         let queue = picked.check(client, "deleted", DELETABLE, DELETABLE).await?;
         if picked.dry_run {
-            return picked.rehearse(&queue, "deleted", DELETABLE, output).await;
+            return picked.print_dry_run(&queue, "deleted", DELETABLE, output).await;
         } else if picked.named.names_any() {
             return picked.named.each(client, output, "delete", Queue::delete).await;
         }
@@ -110,12 +111,18 @@ impl Delete {
 }
 
 impl Picked {
-    async fn check(&mut self, client: &Client, done: &str, possible: &[State], usual: &[State]) -> Result<Queue<Raw>> {
+    async fn check(
+        &mut self,
+        client: &Client,
+        done: &str,
+        possible: &[State],
+        default: &[State],
+    ) -> Result<Queue<Raw>> {
         if let Some(state) = self.filters.state.iter().find(|state| !possible.contains(state)) {
             return Err(Exit::usage(format_args!("{state} messages cannot be {done}")));
         }
         if self.filters.state.is_empty() {
-            self.filters.state = if self.filters.blocking { vec![State::Dead] } else { usual.to_vec() };
+            self.filters.state = if self.filters.blocking { vec![State::Dead] } else { default.to_vec() };
         }
         existing::queue(client, &self.named.queue, Code::NothingToDo).await
     }
@@ -124,7 +131,7 @@ impl Picked {
         self.filters.narrow(queue.list())
     }
 
-    async fn rehearse(&self, queue: &Queue<Raw>, done: &str, possible: &[State], output: &mut Output) -> Result {
+    async fn print_dry_run(&self, queue: &Queue<Raw>, done: &str, possible: &[State], output: &mut Output) -> Result {
         let count = if self.named.names_any() {
             let mut found = Vec::new();
             for id in self.named.ids(queue).await? {
@@ -139,16 +146,16 @@ impl Picked {
     }
 }
 
-/// Leaves out what has come since a question was put.
+/// Excludes messages that entered their state after the user was asked to confirm.
 pub fn entered_by(list: List, asked: SystemTime) -> List {
     list.entered(..=asked)
 }
 
-fn nothing_to_do_if(is_so: bool) -> Result {
-    if is_so { Err(Exit::quiet(Code::NothingToDo)) } else { Ok(()) }
+fn nothing_to_do_if(is_empty: bool) -> Result {
+    if is_empty { Err(Exit::quiet(Code::NothingToDo)) } else { Ok(()) }
 }
 
-/// Reads `changes` to its end, and prints and returns how many there were.
+/// Runs `changes` to its end, then prints and returns the number of changed messages.
 pub async fn change_all(
     queue: &Queue<Raw>,
     changes: BoxStream<'_, coordq::Result<MessageId>>,

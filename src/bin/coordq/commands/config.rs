@@ -16,23 +16,24 @@ const SETTINGS: &str = "\
 Settings:
   max_messages       refuse publishes at this many messages, in all states together
   max_bytes          refuse publishes at this size, such as 64MiB
-  max_attempts       how often a message may fail before it is dead
-  max_crashes        how many crashes a message may be running in before it is dead
-  min_backoff        the wait after a first failure, which doubles with each further one
-  max_backoff        the longest such wait
+  max_attempts       how many times a message may fail before it is dead
+  max_crashes        how many consumers may crash while running a message before it is dead
+  min_backoff        the wait after the first failure; it doubles with each further failure
+  max_backoff        the longest wait before a retry
   keep_completed     true or false; 500 keeps the last 500, and 7d keeps all for a week
   max_completed      the most completed messages to keep, or none
-  max_completed_age  how long to keep them, or none
+  max_completed_age  how long to keep completed messages, or none
   paused             true or false
   max_running        the most messages that run at once in all consumers, or none
   rate               how often a message may start, such as 10/s or 3/5m, or none
-  dead_blocks_key    true or false: whether a dead message keeps its key waiting
+  dead_blocks_key    true or false: whether a dead message blocks later messages with its key
 
-With no queue, it shows the budget that all queues share, and how much is in use.
+With no queue, `coordq config` shows the budget that all queues share, and how much of it is in use.
 `coordq config max_bytes=640MiB` sets the budget, to at least 64KiB.
 `max_bytes=none` removes it, and `max_bytes=default` restores the store's default.";
 
-/// Show or change a queue's settings, making the queue if need be; with no queue, the budget of the whole root
+/// Show or change a queue's settings; a change creates the queue if needed. With no queue, show or set the budget that
+/// all queues share
 #[derive(clap::Args)]
 #[command(after_help = SETTINGS)]
 pub struct Args {
@@ -52,9 +53,10 @@ pub struct Switch {
 impl Args {
     pub async fn run(self, client: &Client, output: &mut Output) -> Result {
         let Some(queue) = &self.queue else { return show_budget(client, output).await };
-        let is_setting = |key: &str| shown(&Settings::default()).iter().any(|(setting, _)| *setting == plain(key));
+        let is_setting =
+            |key: &str| shown(&Settings::default()).iter().any(|(setting, _)| *setting == normalize_key(key));
         match queue.split_once('=').filter(|(key, _)| is_setting(key) || self.changes.is_empty()) {
-            Some((key, value)) if plain(key) == "max_bytes" && self.changes.is_empty() => {
+            Some((key, value)) if normalize_key(key) == "max_bytes" && self.changes.is_empty() => {
                 client.set_budget(parse_budget(value.trim())?).await?;
                 show_budget(client, output).await
             }
@@ -66,8 +68,8 @@ impl Args {
     }
 
     async fn run_on(&self, queue: &str, client: &Client, output: &mut Output) -> Result {
-        let mut changes = Vec::from_iter(self.changes.iter().map(|(key, value)| (plain(key), value.trim())));
-        // It sets both bounds, and must not undo one that is named beside it.
+        let mut changes = Vec::from_iter(self.changes.iter().map(|(key, value)| (normalize_key(key), value.trim())));
+        // `keep_completed` goes first, because it sets both bounds and must not overwrite a bound that is also given.
         changes.sort_by_key(|(key, _)| key != "keep_completed");
         let names = |setting| changes.iter().any(|(key, _)| key == setting);
         let apply = |settings: &mut Settings| {
@@ -102,7 +104,7 @@ impl Switch {
     }
 }
 
-fn plain(key: &str) -> String {
+fn normalize_key(key: &str) -> String {
     key.trim().to_ascii_lowercase().replace('-', "_")
 }
 
@@ -110,12 +112,12 @@ fn means_no_limit(value: &str) -> bool {
     ["", "none", "null", "off"].contains(&&*value.to_ascii_lowercase())
 }
 
-/// `None` is the store's default.
+/// Returns `None` for `default`, which means the store's default budget.
 fn parse_budget(value: &str) -> Result<Option<u64>> {
     match value.parse::<ByteSize>() {
         Ok(size) => Ok(Some(size.as_u64())),
         _ if value.eq_ignore_ascii_case("default") => Ok(None),
-        // An empty value is likely an unset variable, which must not take the guard away.
+        // An empty value probably comes from an unset shell variable, which must not remove the budget.
         _ if means_no_limit(value) && !value.is_empty() => Ok(Some(Budget::UNLIMITED)),
         _ => Err(Exit::usage(format_args!(
             "cannot set the root's \"max_bytes\" to {value:?}: expected a size such as 512MiB, none, or default"
@@ -139,15 +141,16 @@ async fn show_budget(client: &Client, output: &mut Output) -> Result {
     output.flush().await
 }
 
-/// Raising one bound on completed messages would do little while the other stayed at its default.
+/// If only one of the two bounds on completed messages is raised, removes the other bound if it is at its default.
+/// Otherwise the default would still evict the messages that the user wants to keep.
 fn lift_other_bound(settings: &mut Settings, is_count_named: bool, is_age_named: bool) {
-    let usual = Settings::default();
+    let defaults = Settings::default();
     let (count, age) = (settings.max_completed, settings.max_completed_age);
     match (is_count_named, is_age_named) {
-        (false, true) if age > usual.max_completed_age && count == usual.max_completed => {
+        (false, true) if age > defaults.max_completed_age && count == defaults.max_completed => {
             settings.max_completed = Settings::ANY_NUMBER;
         }
-        (true, false) if count > usual.max_completed && age == usual.max_completed_age => {
+        (true, false) if count > defaults.max_completed && age == defaults.max_completed_age => {
             settings.max_completed_age = Settings::FOR_EVER;
         }
         _ => {}
@@ -189,7 +192,7 @@ fn set(settings: &mut Settings, key: &str, value: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Each in a form that can be set again.
+/// Every setting with its value, in a form that `coordq config` accepts as input.
 fn shown(settings: &Settings) -> [(&'static str, Value); 13] {
     let duration = |duration: Duration| humantime::format_duration(duration).to_string().replace(' ', "").into();
     [

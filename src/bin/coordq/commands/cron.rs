@@ -16,17 +16,17 @@ use crate::output::text::{DOUBTFUL, PLAIN, or_dash, table, timestamp};
 
 const HEADER: &[&str] = &["QUEUE", "NAME", "EXPRESSION", "ZONE", "LAST", "NEXT", "THEN"];
 
-/// Publish on a schedule, which the queue's consumers keep
+/// Publish messages on a schedule; the queue's consumers do the publishing
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Store a schedule, or replace the one of that name, and show its next times
+    /// Add a schedule, or replace the schedule with that name, and show its next times
     Add(Box<Add>),
     /// List the schedules with their next times
     Ls {
         /// The queue [default: all]
         queue: Option<String>,
     },
-    /// Remove a schedule; exit with 3 if it is not there
+    /// Remove a schedule; exit with 3 if it does not exist
     Rm {
         /// The queue
         queue: String,
@@ -37,21 +37,21 @@ pub enum Command {
 
 #[derive(clap::Args)]
 pub struct Add {
-    /// The queue, which is made if need be
+    /// The queue, which is created if needed
     queue: String,
     /// A name for the schedule
     name: String,
-    /// In quotes: minute, hour, day, month and weekday, perhaps after the second; or a word such as @hourly
+    /// A quoted cron expression, "[SECOND] MINUTE HOUR DAY MONTH WEEKDAY", or a shorthand such as @hourly
     expression: String,
     /// The payload of each message, of at most 16 KiB [default: empty]
     payload: Option<OsString>,
     /// The time zone, such as Europe/Paris [default: UTC]
     #[arg(long, visible_alias = "tz")]
     zone: Option<String>,
-    /// After a time with no consumer, publish the latest so many of the missed ticks
+    /// After a period with no consumer, publish up to this many of the most recent missed ticks
     #[arg(long, value_name = "N", default_value_t = 1)]
     catch_up: u32,
-    /// Skip a tick while the last one's message is unfinished
+    /// Skip a tick if the previous tick's message is unfinished
     #[arg(long)]
     skip_if_unfinished: bool,
     #[command(flatten)]
@@ -99,14 +99,14 @@ impl Add {
     }
 }
 
-/// This machine's zone, if the schedule is stored in it already. Release 0.1 took that zone by default, and a script
-/// that adds its schedules again must not move their ticks.
+/// Returns this machine's time zone if the schedule is already stored with that zone. Release 0.1 used the local zone
+/// by default, and a script that adds its schedules again must not shift their ticks.
 async fn stored_local_zone(queue: &Queue<Raw>, name: &str) -> Result<Option<String>> {
     let (stored, local) = (queue.crons().await?.into_iter().find(|cron| cron.name == name), TimeZone::system());
     Ok(stored.map(|cron| cron.zone).filter(|zone| local.iana_name() == Some(zone)))
 }
 
-/// For a schedule in UTC.
+/// Whether local time differs from UTC at any of the schedule's next ticks.
 fn differs_from_local_time(cron: &CronInfo) -> bool {
     let mut ticks = cron.next_ticks.iter().filter_map(|&tick| jiff::Timestamp::try_from(tick).ok());
     ticks.any(|tick| TimeZone::system().to_offset(tick) != Offset::UTC)

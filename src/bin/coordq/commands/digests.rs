@@ -10,21 +10,22 @@ use crate::output::exit::{Code, Result};
 use crate::output::stdout::Output;
 use crate::output::text::timestamp;
 
-/// List the digests that make messages unique, or reap those that have expired or lost their message
+/// List the records (digests) by which duplicates are recognised, or remove those that have expired or lost their
+/// message
 #[derive(clap::Args)]
 pub struct Args {
     /// The queue
     queue: String,
-    /// Make one pass of the reaper, from where the last one stopped, and report what it did
+    /// Remove expired and orphaned digests, continuing from where the last pass stopped, and print the counts
     #[arg(long)]
     reap: bool,
     /// The most digests to examine [default: 1000]
     #[arg(long, value_name = "N", requires = "reap")]
     limit: Option<u64>,
-    /// The longest to go on for [default: 1s]
+    /// The longest time to run for [default: 1s]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "reap", value_parser = parse::duration)]
     max_time: Option<Duration>,
-    /// Take no younger digest for an orphan [default: 1m]
+    /// Treat a digest as orphaned only if it is at least this old [default: 1m]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "reap", value_parser = parse::duration)]
     min_age: Option<Duration>,
 }

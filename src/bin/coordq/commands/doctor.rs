@@ -11,28 +11,29 @@ use crate::output::progress::Progress;
 use crate::output::stdout::Output;
 use crate::output::text::{self, age, painted, printable, size};
 
-const SLOW: Duration = Duration::from_millis(100);
-/// etcd's clock can be read only to the second.
-const SKEW_S: f64 = 2.0;
+const SLOW_ROUND_TRIP: Duration = Duration::from_millis(100);
+/// The most clock skew that is tolerated. etcd's clock can be read only to the second.
+const MAX_SKEW_S: f64 = 2.0;
 
 /// Check the cluster, the workers, the queues and the stored tree; exit with 1 if there is a problem
 ///
-/// It is safe on busy queues. A warning does not change the exit code.
+/// The checks are safe to run on busy queues. A warning does not change the exit code.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Mend what can safely be mended; no message is ever deleted
+    /// Repair whatever can be repaired safely; no message is ever deleted
     #[arg(long)]
     repair: bool,
 }
 
+/// How a check turned out. A warning or a problem carries advice on what to do.
 enum Verdict<'a> {
     Fine,
     Repaired,
-    /// Each with what to do.
     Warning(&'a str),
     Problem(&'a str),
 }
 
+/// The printer of findings, which also counts the problems among them.
 struct Report<'a> {
     output: &'a mut Output,
     problems: usize,
@@ -65,7 +66,7 @@ impl Args {
     async fn check_tree(&self, client: &Client, report: &mut Report<'_>) -> Result {
         let findings = if self.repair { client.repair().await? } else { client.audit().await? };
         if findings.is_empty() {
-            report.note("audit", None, "the stored tree is sound", Verdict::Fine);
+            report.add("audit", None, "the stored tree is sound", Verdict::Fine);
         }
         for Finding { check, queue, problem, advice, is_harmful, is_repaired, .. } in findings {
             let advice = advice.replace("a repair", "`coordq doctor --repair`");
@@ -74,7 +75,7 @@ impl Args {
                 (_, true) => Verdict::Problem(&advice),
                 (_, false) => Verdict::Warning(&advice),
             };
-            report.note(check, queue.as_deref(), &problem, verdict);
+            report.add(check, queue.as_deref(), &problem, verdict);
         }
         report.budget(client).await?;
         report.workers(client).await?;
@@ -83,12 +84,12 @@ impl Args {
 }
 
 impl Report<'_> {
-    /// A reader that has gone changes neither the repairs nor the exit code.
+    /// Ignores a closed stdout, which must neither stop the repairs nor change the exit code.
     async fn flush(&mut self) -> Result {
         self.output.flush().await.or_else(|exit| if exit.code == Code::Done { Ok(()) } else { Err(exit) })
     }
 
-    fn note(&mut self, check: &str, subject: Option<&str>, finding: &str, verdict: Verdict<'_>) {
+    fn add(&mut self, check: &str, subject: Option<&str>, finding: &str, verdict: Verdict<'_>) {
         let (level, style, advice) = match verdict {
             Verdict::Fine => ("ok", text::GOOD, None),
             Verdict::Repaired => ("repaired", text::GOOD, None),
@@ -120,45 +121,51 @@ impl Report<'_> {
                     }
                     _ => "correct the URL, the login or the server's settings",
                 };
-                return self.note("member", Some(host), &error.to_string(), Verdict::Problem(advice));
+                return self.add("member", Some(host), &error.to_string(), Verdict::Problem(advice));
             }
         };
         let role = member.is_leader.map_or("", |is_leader| if is_leader { ", the leader" } else { ", a follower" });
         let version = member.version.as_deref().unwrap_or("unknown");
         let finding = format!("version {version}{role}, answers in {:.1} ms", member.round_trip.as_secs_f64() * 1000.0);
         let slow = Verdict::Warning("every call waits at least this long; look at the network and the member's load");
-        self.note("member", Some(host), &finding, if member.round_trip > SLOW { slow } else { Verdict::Fine });
+        self.add(
+            "member",
+            Some(host),
+            &finding,
+            if member.round_trip > SLOW_ROUND_TRIP { slow } else { Verdict::Fine },
+        );
     }
 
     fn cluster(&mut self, members: &[MemberInfo]) {
-        // Under its alarm, etcd grants no session.
+        // etcd grants no session while its NOSPACE alarm is raised.
         let with_sessions = members.iter().filter(|member| !member.session_timeout.is_zero());
         if let Some(member) =
             with_sessions.max_by_key(|member| member.session_timeout.abs_diff(member.session_timeout_asked))
         {
             let [granted, asked] =
                 [member.session_timeout, member.session_timeout_asked].map(humantime::format_duration);
-            let differs =
-                Verdict::Warning("recovery goes by the one granted; ask for that, or change the server's bounds");
+            let differs = Verdict::Warning(
+                "recovery uses the granted timeout; ask for that timeout, or change the server's bounds",
+            );
             let verdict = if member.session_timeout == member.session_timeout_asked { Verdict::Fine } else { differs };
-            self.note("session", None, &format!("a timeout of {granted} is granted, of {asked} asked for"), verdict);
+            self.add("session", None, &format!("a timeout of {granted} is granted, of {asked} asked for"), verdict);
         }
         if let Some(skew) =
             members.iter().filter_map(|member| member.clock_ahead_s).max_by(|a, b| a.abs().total_cmp(&b.abs()))
         {
             let skewed =
-                Verdict::Problem("delays and retries go by the clients' clocks; run NTP here and on the servers");
+                Verdict::Problem("delays and retries depend on the clients' clocks; run NTP here and on the servers");
             let finding = format!("the skew between this machine and the servers is {:.1} s at most", skew.abs());
-            self.note("clock", None, &finding, if skew.abs() > SKEW_S { skewed } else { Verdict::Fine });
+            self.add("clock", None, &finding, if skew.abs() > MAX_SKEW_S { skewed } else { Verdict::Fine });
         }
         if members.iter().filter_map(|member| member.space).any(|space| space.is_alarmed) {
             let advice = "clear or destroy any backlog that fills it; then compact and defragment etcd, and run `etcdctl alarm disarm`";
-            self.note("room", None, "etcd's NOSPACE alarm is raised, and it takes no writes", Verdict::Problem(advice));
+            self.add("room", None, "etcd's NOSPACE alarm is raised, and it takes no writes", Verdict::Problem(advice));
         } else if let Some(space) =
             members.iter().filter_map(|member| member.space).find(|space| space.is_use_estimated)
         {
-            let finding = "how full etcd is cannot be told";
-            self.note("room", None, finding, Verdict::Problem(space.doubt().unwrap_or_default()));
+            let finding = "cannot tell how full etcd is";
+            self.add("room", None, finding, Verdict::Problem(space.doubt().unwrap_or_default()));
         } else if let Some(space @ Space { used, quota, .. }) =
             members.iter().filter_map(|member| member.space).max_by_key(|space| space.used)
         {
@@ -173,7 +180,7 @@ impl Report<'_> {
                 _ if space.is_quota_assumed => Verdict::Warning(advice),
                 _ => Verdict::Fine,
             };
-            self.note(
+            self.add(
                 "room",
                 None,
                 &format!("{} is in use, {percent}% of a quota of {}", size(used), size(quota)),
@@ -185,12 +192,7 @@ impl Report<'_> {
         if let Some(Space { allocated, .. }) = members.iter().filter_map(|member| member.space).find(is_fragmented) {
             let finding =
                 format!("etcd's file has grown to {}, so values of over 2 KiB are not written", size(allocated));
-            self.note(
-                "room",
-                None,
-                &finding,
-                Verdict::Problem("compact etcd, and then run `etcdctl defrag --cluster`"),
-            );
+            self.add("room", None, &finding, Verdict::Problem("compact etcd, and then run `etcdctl defrag --cluster`"));
         }
         self.compaction(members);
     }
@@ -203,7 +205,7 @@ impl Report<'_> {
             let finding = "compact= does nothing, because this etcd lets only the root role compact";
             let advice = "run etcd with --auto-compaction-retention, and take compact= out of the URL";
             let verdict = if is_compacted { Verdict::Warning(advice) } else { Verdict::Problem(advice) };
-            self.note("compaction", None, finding, verdict);
+            self.add("compaction", None, finding, verdict);
         }
         let never = "etcd's history has never been compacted";
         let (finding, verdict) = match (is_compacted, may_compact, is_asked) {
@@ -212,20 +214,22 @@ impl Report<'_> {
             (false, true, false) => (
                 never,
                 Verdict::Warning(
-                    "unless it is new, run it with --auto-compaction-retention, or add compact=5m to the URL",
+                    "unless the cluster is new, run etcd with --auto-compaction-retention, or add compact=5m to the URL",
                 ),
             ),
-            (false, false, _) => (never, Verdict::Warning("unless it is new, run it with --auto-compaction-retention")),
+            (false, false, _) => {
+                (never, Verdict::Warning("unless the cluster is new, run etcd with --auto-compaction-retention"))
+            }
         };
-        self.note("compaction", None, finding, verdict);
+        self.add("compaction", None, finding, verdict);
     }
 
     async fn budget(&mut self, client: &Client) -> Result {
         let Budget { max_bytes: Some(limit), used, .. } = client.budget().await? else { return Ok(()) };
         let percent = (used as f64 / limit as f64 * 100.0).round() as u64;
-        let advice = "publishing stops at the budget; add workers, clear some backlog or destroy unused queues, or if the servers have the room, \
+        let advice = "publishing stops at the budget; add workers, clear some backlog or destroy unused queues, or if the servers have the space, \
                       raise it with `coordq config max_bytes=SIZE`";
-        // A publish is refused before the budget is passed, and may be as large as this.
+        // A publish that would exceed the budget is refused, so the budget counts as reached slightly early.
         let is_reached = limit.saturating_sub(used) < (coordq::MAX_PAYLOAD_BYTES as u64).min(limit / 100);
         let verdict = match percent {
             _ if is_reached => Verdict::Problem(advice),
@@ -233,23 +237,23 @@ impl Report<'_> {
             _ => Verdict::Fine,
         };
         let finding = format!("all queues take {}, {percent}% of the root's budget of {}", size(used), size(limit));
-        self.note("budget", None, &finding, verdict);
+        self.add("budget", None, &finding, verdict);
         Ok(())
     }
 
     async fn workers(&mut self, client: &Client) -> Result {
         let workers = client.workers().await?;
         let (alive, absent): (Vec<_>, Vec<_>) = workers.iter().partition(|worker| worker.liveness == Liveness::Alive);
-        self.note("workers", None, &format!("clients alive: {}", alive.len()), Verdict::Fine);
+        self.add("workers", None, &format!("clients alive: {}", alive.len()), Verdict::Fine);
         if !absent.is_empty() {
             let held: usize = absent.iter().map(|worker| worker.running.len()).sum();
             let finding =
                 format!("clients that have lost their session: {}; messages that they hold: {held}", absent.len());
-            self.note(
+            self.add(
                 "workers",
                 None,
                 &finding,
-                Verdict::Warning("a running consumer recovers them after their grace, and any client that writes removes dead publishers; see `coordq workers`"),
+                Verdict::Warning("a running consumer recovers those messages after the grace period, and any client that writes removes dead publishers; see `coordq workers`"),
             );
         }
         Ok(())
@@ -258,11 +262,11 @@ impl Report<'_> {
     async fn queues(&mut self, client: &Client) -> Result {
         for (name, stats) in client.stats().await? {
             let (settings, subject) = (client.raw_queue(&name)?.settings().await?, Some(name.as_str()));
-            // Advice gets pasted into shells.
+            // Users paste advice into shells, so a name that would need quoting is replaced by a placeholder.
             let is_plain =
                 !name.starts_with('-') && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
-            let word = if is_plain { &name } else { "QUEUE" };
-            // Kept completions make way for new messages.
+            let shell_name = if is_plain { &name } else { "QUEUE" };
+            // Completed messages are not counted, because they are evicted to make room for new messages.
             let messages = stats.ready
                 + stats.running
                 + stats.scheduled
@@ -271,15 +275,15 @@ impl Report<'_> {
                 + stats.dead
                 + stats.waiting;
             let bytes = stats.bytes.saturating_sub(stats.kept_bytes);
-            // With one more of the usual size, since a publish is refused before the limit is passed.
+            // Add one message of average size, because a publish that would exceed the limit is refused.
             let bytes = bytes.saturating_add(bytes / messages.max(1));
             let fullness =
                 f64::max(messages as f64 / settings.max_messages as f64, bytes as f64 / settings.max_bytes as f64);
             if fullness >= 0.9 {
                 let advice =
-                    "add workers, clear what is dead, or raise max_messages and max_bytes with `coordq config`";
+                    "add workers, clear the dead messages, or raise max_messages and max_bytes with `coordq config`";
                 let verdict = if fullness >= 1.0 { Verdict::Problem(advice) } else { Verdict::Warning(advice) };
-                self.note(
+                self.add(
                     "queue",
                     subject,
                     &format!("it is at {:.0}% of its limit", fullness.min(1.0) * 100.0),
@@ -287,19 +291,20 @@ impl Report<'_> {
                 );
             }
             if stats.paused {
-                self.note(
+                self.add(
                     "queue",
                     subject,
                     "it is paused",
-                    Verdict::Warning(&format!("`coordq resume {word}` lets it go on")),
+                    Verdict::Warning(&format!("`coordq resume {shell_name}` resumes it")),
                 );
             } else if let Some(oldest) = stats.oldest_ready.filter(|_| stats.consumers == 0) {
                 let finding = format!("it has no consumer, and {} ready, the oldest for {}", stats.ready, age(oldest));
-                self.note("queue", subject, &finding, Verdict::Warning("start a worker, unless it is polled"));
+                self.add("queue", subject, &finding, Verdict::Warning("start a worker, unless the queue is polled"));
             }
             if stats.blocked_keys > 0 {
-                let advice = format!("`coordq ls {word} --blocking` shows the dead messages; retry or delete them");
-                self.note(
+                let advice =
+                    format!("`coordq ls {shell_name} --blocking` shows the dead messages; retry or delete them");
+                self.add(
                     "queue",
                     subject,
                     &format!("it has {}", text::some(stats.blocked_keys, "blocked key")),
@@ -307,18 +312,18 @@ impl Report<'_> {
                 );
             }
             if stats.consumers == 0 && client.raw_queue(&name)?.crons().await?.iter().any(|cron| cron.is_due) {
-                self.note(
+                self.add(
                     "queue",
                     subject,
-                    "a schedule is due, and no consumer is there to tick it",
-                    Verdict::Warning("start a worker, unless it is polled"),
+                    "a schedule is due, and no consumer is running to publish its message",
+                    Verdict::Warning("start a worker, unless the queue is polled"),
                 );
             }
             if stats.dead > 0 {
                 let advice = format!(
-                    "`coordq ls {word} --state dead` says why, and `coordq retry {word} --dead` runs them again"
+                    "`coordq ls {shell_name} --state dead` says why, and `coordq retry {shell_name} --dead` runs them again"
                 );
-                self.note("queue", subject, &format!("it has {} dead", stats.dead), Verdict::Warning(&advice));
+                self.add("queue", subject, &format!("it has {} dead", stats.dead), Verdict::Warning(&advice));
             }
         }
         Ok(())

@@ -12,18 +12,16 @@ use crate::output::exit::{Code, Exit, Result};
 use crate::output::message::{describe_wait, last_error, object, show};
 use crate::output::stdout::{Output, with_bytes};
 
-/// Show one message with its errors and payload; exit with 3 if it is not there
+/// Show one message with its errors and payload; exit with 3 if it is not found
 #[derive(clap::Args)]
 pub struct Get {
     #[command(flatten)]
     one: One,
 }
 
-/// Wait until a message ends, and print its result; exit with 1 if it is dead, and with 3 if it is not there
+/// Wait until a message ends, and print its result; exit with 1 if it is dead, or with 3 if it is not found
 #[derive(clap::Args)]
-#[command(
-    after_help = "A message with no result is not there once it is completed, unless it was published with --keep."
-)]
+#[command(after_help = "A message that completes with no result is removed, unless it was published with --keep.")]
 pub struct Await {
     #[command(flatten)]
     one: One,
@@ -32,8 +30,8 @@ pub struct Await {
     timeout: Option<Duration>,
 }
 
-/// Print the results of the messages that one has waited for, a line each; with --json, also of those that have none.
-/// Exit with 1 if any result is no longer kept
+/// Print the results of a message's parents, one per line; --json also lists parents with no result. Exit with 1 if a
+/// result is no longer kept
 #[derive(clap::Args)]
 pub struct Results {
     #[command(flatten)]
@@ -47,7 +45,7 @@ struct One {
     /// The message's id
     #[arg(required_unless_present = "title")]
     id: Option<MessageId>,
-    /// The message that has this title
+    /// Select the message by its title instead of its id
     #[arg(long, conflicts_with = "id")]
     title: Option<String>,
 }

@@ -12,17 +12,18 @@ use crate::output::exit::{Code, Exit, Result};
 use crate::output::progress::Progress;
 use crate::output::stdout::Output;
 
-/// A payload and a result of 512 KiB each, in which every byte takes six, and the rest of a message.
+/// Enough for a payload and a result of 512 KiB each, with every byte escaped as six, plus the rest of the message.
 const MAX_LINE_BYTES: usize = 8 << 20;
 
-/// Read what `coordq export` wrote into a queue, on this store or any other; or move in from an old recipe's queue
+/// Load the output of `coordq export` into a queue on any store, or migrate from another library's queue
 ///
-/// Messages keep their ids, states and errors, and those that were running are ready. A message whose id is there already
-/// is skipped. If it is cut off or stops at a bad line, run it again from the start: nothing is doubled. Lines that have
-/// no id must be the same up to that point, or they are another file's, and are all stored.
+/// Messages keep their ids, states and errors, but running messages become ready. A message whose id is already in the
+/// queue is skipped. If an import is interrupted or stops at a bad line, run it again from the start: no message is
+/// stored twice. If the lines have no ids, leave them unchanged up to that point, or the input counts as a different
+/// file and all its lines are stored.
 #[derive(clap::Args)]
 pub struct Args {
-    /// The queue, which is made if need be; it takes the export's settings if it is unused and has none of its own
+    /// The queue, which is created if needed; an unused queue with no settings of its own takes the export's settings
     queue: String,
     /// The file [default: stdin]; with --from, the old queue's path
     #[arg(value_name = "PATH")]
@@ -72,7 +73,7 @@ impl Args {
     }
 }
 
-/// Returns how many lines there were.
+/// Adds every line to the import, and returns the number of lines that were not blank.
 async fn read_all(mut lines: Lines<impl AsyncRead + Unpin>, import: &mut Import) -> Result<usize> {
     let (progress, mut count) = (Progress::counting("lines imported", None), 0);
     loop {

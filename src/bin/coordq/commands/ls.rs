@@ -13,7 +13,7 @@ use crate::output::message::{key_of, last_error, object};
 use crate::output::stdout::Output;
 use crate::output::text::{age, or_dash, printable, table};
 
-/// A table must be held whole to align it, so a long listing is a series of them.
+/// Aligning a table needs all its rows in memory, so a long listing is printed as several tables of this many rows.
 const TABLE_ROWS: usize = 1000;
 const SHOWN_CHARS: usize = 48;
 const HEADER: &[&str] = &[
@@ -21,12 +21,12 @@ const HEADER: &[&str] = &[
     "ERROR",
 ];
 
-/// List messages in every state, the ready ones in the order of delivery
+/// List messages in every state; ready messages are in the order of delivery
 #[derive(clap::Args)]
 pub struct Args {
     /// The queue [default: all]
     queue: Option<String>,
-    /// At most this many
+    /// List at most this many messages
     #[arg(long, value_name = "N")]
     limit: Option<usize>,
     #[command(flatten)]
@@ -44,24 +44,24 @@ impl Args {
     }
 }
 
-/// Returns how many there were.
+/// Prints the messages, and returns their number.
 pub async fn print(
     mut messages: impl Stream<Item = coordq::Result<MessageInfo>> + Unpin,
     shows_queue: bool,
     output: &mut Output,
 ) -> Result<u64> {
-    let (mut rows, mut count, first) = (Vec::new(), 0, usize::from(!shows_queue));
+    let (mut rows, mut count, first_column) = (Vec::new(), 0, usize::from(!shows_queue));
     loop {
         let message = messages.next().await.transpose()?;
         if rows.len() == TABLE_ROWS || message.is_none() && !rows.is_empty() {
-            output.line(table(&HEADER[first..], rows.drain(..)));
+            output.line(table(&HEADER[first_column..], rows.drain(..)));
         }
         if output.is_full() || message.is_none() {
             output.flush().await?;
         }
         match message {
             Some(message) if output.is_json => output.json(&object(&message)),
-            Some(message) => rows.push((style(message.state), row(message).split_off(first))),
+            Some(message) => rows.push((style(message.state), row(message).split_off(first_column))),
             None => return Ok(count),
         }
         count += 1;

@@ -1,4 +1,5 @@
-//! A worker's line for each message, and its final counts. Both say only what the store has confirmed.
+//! The line that `coordq work` logs for each message, and its final counts. Both report only what the store has
+//! confirmed.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -11,10 +12,11 @@ use tokio_util::task::TaskTracker;
 
 use crate::process::shutdown::Shutdown;
 
-/// How long a worker that has stopped waits for the answers that are still to come.
+/// How long a stopped worker waits for the store to confirm the remaining outcomes.
 const LAST_ANSWERS: Duration = Duration::from_secs(2);
 const CANCELLED: &str = "it was cancelled";
 
+/// A tracker that logs and counts the outcome of each message that a worker runs.
 #[derive(Default)]
 pub struct Outcomes {
     counts: Arc<Counts>,
@@ -30,7 +32,7 @@ struct Counts {
     unconfirmed: AtomicU64,
 }
 
-/// Takes the error of a run, or `None` if it succeeded. A run that is halted drops it.
+/// A sender for the error of a run, or for `None` if the run succeeded. A run that is halted drops the sender.
 pub type RunEnd = oneshot::Sender<Option<String>>;
 
 impl Outcomes {
@@ -68,7 +70,7 @@ impl Outcomes {
 }
 
 impl Counts {
-    /// Counts the store's answer, if one came, and gives the outcome and the error to log.
+    /// Counts the store's answer, or the lack of one, and returns the outcome and the error to log.
     fn add(&self, answer: Option<coordq::Result<State>>, error: Option<String>) -> (&'static str, Option<String>) {
         let unconfirmed = |cause: String| {
             let errors = Vec::from_iter(error.iter().cloned().chain([cause]));

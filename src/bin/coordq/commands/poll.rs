@@ -17,15 +17,16 @@ use crate::process::shutdown::{Limits, Shutdown};
 pub struct Args {
     /// The queue
     queue: String,
-    /// Wait this long for a message, such as 30s, making the queue if need be
+    /// Wait up to this long for a message, such as 30s; this creates the queue if needed
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     wait: Option<Duration>,
-    /// Take only this kind; can be given more than once
+    /// Take only messages of this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
     #[command(flatten)]
     terms: Terms,
-    /// Run this on the message instead, and exit with 1 if it fails; see `work`. A signal ends it
+    /// Run this command on the message instead, and exit with 1 if it fails; see `work`. A shutdown signal ends the
+    /// command
     #[arg(last = true, value_name = "CMD")]
     command: Vec<OsString>,
 }
@@ -49,7 +50,7 @@ impl Args {
             return Err(Exit::new(Code::NothingToDo, if is_paused { "the queue is paused" } else { "" }));
         };
         let has_result = self.terms.result;
-        let deal_with_it = async {
+        let process = async {
             if self.command.is_empty() {
                 return write_out(&delivery, shutdown, output).await;
             }
@@ -62,14 +63,14 @@ impl Args {
                 true => "stopped, because the message was cancelled",
                 false => "stopped, because the claim is in doubt",
             }))),
-            outcome = deal_with_it => outcome,
+            outcome = process => outcome,
             () = shutdown.forced.cancelled() => Err(Failed::Stopped),
         };
         match outcome {
             Ok(stdout) if has_result => Ok(delivery.ack_with(stdout).await?),
             Ok(_) => Ok(delivery.ack().await?),
             Err(failed @ (Failed::Blameless(_) | Failed::Stopped)) => {
-                // Closing the client waits for it, and says so if it fails.
+                // Closing the client waits for the release, and warns if the release fails.
                 drop(delivery.release());
                 Err(if let Failed::Blameless(exit) = failed { exit } else { Exit::interrupted() })
             }

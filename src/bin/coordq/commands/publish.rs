@@ -23,29 +23,29 @@ use crate::process::signal::shutdown_signal;
 /// Publish a message, or one for each line of stdin, and print its id once it is stored
 #[derive(clap::Args)]
 pub struct Args {
-    /// The queue, which is made if need be
+    /// The queue, which is created if needed
     queue: String,
     #[command(flatten)]
     input: Input,
     #[command(flatten)]
     options: Options,
-    /// Make it wait until this message of the same queue has completed; can be given more than once
+    /// Run the new message only after this message of the same queue has completed; can be given more than once
     #[arg(long, value_name = "ID", value_delimiter = ',')]
     after: Vec<MessageId>,
-    /// The same for each id in this file, one a line
+    /// Like --after, for each id in this file, one per line
     #[arg(long, value_name = "FILE")]
     after_file: Option<PathBuf>,
-    /// Also publish this payload as a child that runs after the message, or after all the lines, and keep their results for
-    /// it; its id is printed last
+    /// Also publish this payload as a child message, which runs after the message (or all the lines) and can read their
+    /// results; the child's id is printed last
     #[arg(long, value_name = "PAYLOAD", conflicts_with = "title")]
     then: Option<OsString>,
-    /// The kind of that child
+    /// The kind of the child that --then publishes
     #[arg(long, value_name = "KIND", requires = "then")]
     then_kind: Option<String>,
-    /// Wait until it ends, or with --then until the child does, and print the result instead of any id
+    /// Wait until the message ends (with --then, the child), and print its result instead of any id
     #[arg(long)]
     wait: bool,
-    /// Give up waiting after this long, and exit with 4; the message stays
+    /// Give up waiting after this long, and exit with 4; the message stays in the queue
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "wait", value_parser = parse::duration)]
     timeout: Option<Duration>,
 }
@@ -121,7 +121,7 @@ async fn read_parts(max_bytes: u64) -> Result<Vec<Vec<u8>>> {
     loop {
         let batch = lines.next_batch().await.map_err(|error| error.and("nothing is stored"))?;
         if batch.is_empty() && parts.is_empty() {
-            // Most likely the command that was to write them has failed.
+            // Empty input most likely means that the command which should have written the lines has failed.
             return Err(Exit::failed("there are no lines for the child to wait for; nothing is stored"));
         } else if batch.is_empty() {
             return Ok(parts);
@@ -143,7 +143,7 @@ async fn read_parts(max_bytes: u64) -> Result<Vec<Vec<u8>>> {
 async fn read_ids(path: &Path) -> Result<Vec<MessageId>> {
     let file = tokio::fs::File::open(path).await.map_err(|error| Exit::io(&format!("cannot read {path:?}"), error))?;
     let (mut lines, mut ids) = (Lines::new(file, 200, "the length of an id"), Vec::new());
-    // The library refuses far fewer.
+    // This bound only limits memory. The library's limit on parents is far lower.
     while ids.len() < 100_000 {
         let batch = lines.next_batch().await?;
         if batch.is_empty() {
@@ -154,7 +154,7 @@ async fn read_ids(path: &Path) -> Result<Vec<MessageId>> {
             ids.push(String::from_utf8_lossy(&line.payload).parse().map_err(wrong)?);
         }
     }
-    // Most likely the command that was to publish the parents has failed.
+    // An empty file most likely means that the command which should have published the parents has failed.
     if ids.is_empty() {
         return Err(Exit::usage(format_args!("{path:?} has no ids; to wait for nothing, leave out --after-file")));
     }

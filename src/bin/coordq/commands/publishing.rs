@@ -1,4 +1,4 @@
-//! What the commands that publish share: their input, and the report of what was stored.
+//! Code shared by the commands that publish: reading their input, and reporting which lines were stored.
 
 use std::ffi::OsString;
 
@@ -14,7 +14,7 @@ use crate::output::log::STALLED_READER;
 use crate::output::progress::Progress;
 use crate::output::stdout::{Destination, Output};
 
-/// Enough that the store never waits for stdin.
+/// Enough batches that the store never has to wait for stdin.
 const BATCHES_IN_FLIGHT: usize = 16;
 
 const LINES_IN_FLIGHT: usize = 8192;
@@ -23,21 +23,23 @@ const LINES_IN_FLIGHT: usize = 8192;
 pub struct Input {
     /// The payload, of at most 512 KiB [default: all of stdin]
     payload: Option<OsString>,
-    /// Publish each line of stdin that is not empty, without its line ending
+    /// Publish each non-empty line of stdin as a message, without its line ending
     #[arg(long, conflicts_with_all = ["payload", "title"])]
     pub lines: bool,
-    /// Store nothing, and exit with 3, while another message has this title
+    /// Give the message a title; if another message has this title, store nothing and exit with 3
     #[arg(long)]
     pub title: Option<String>,
 }
 
 impl Input {
-    /// `None` with `--lines`.
+    /// Returns the payload from the argument or stdin, or `None` with `--lines`.
     pub async fn payload(&self) -> Result<Option<Vec<u8>>> {
         match &self.payload {
             _ if self.lines => Ok(None),
             Some(payload) => Ok(Some(payload.as_encoded_bytes().to_vec())),
-            None => read_stdin("over the payload limit of 512 KiB; for a message a line, use --lines").await.map(Some),
+            None => {
+                read_stdin("over the payload limit of 512 KiB; for one message per line, use --lines").await.map(Some)
+            }
         }
     }
 }
@@ -72,7 +74,7 @@ pub async fn publish_lines<R, F: Future<Output = Outcomes<R>>>(
                 for (number, outcome) in std::iter::zip::<Vec<u64>, Outcomes<R>>(numbers, outcomes) {
                     lines_in_flight -= 1;
                     outcome.iter().for_each(|receipt| print(output, receipt));
-                    report.note(number, outcome.err().map(Exit::from));
+                    report.record(number, outcome.err().map(Exit::from));
                 }
                 let stalled = async {
                     if report.cause.is_none() {
@@ -102,7 +104,7 @@ pub async fn publish_lines<R, F: Future<Output = Outcomes<R>>>(
     report.finish()
 }
 
-/// `too_large` says what stdin is if it is over the limit of a payload.
+/// Reads all of stdin. If the input is over the payload limit, the error is "stdin is" followed by `too_large`.
 pub async fn read_stdin(too_large: &str) -> Result<Vec<u8>> {
     let mut payload = Vec::new();
     let mut bounded = tokio::io::stdin().take(MAX_PAYLOAD_BYTES as u64 + 1);
@@ -113,19 +115,19 @@ pub async fn read_stdin(too_large: &str) -> Result<Vec<u8>> {
     Ok(payload)
 }
 
-/// The messages are stored whether or not their ids can be printed, and the exit code must say so.
+/// Only warns if the ids cannot be printed, because the messages are stored and the exit code must say so.
 pub async fn flush_ids(output: &mut Output) {
     if let Err(Exit { code: Code::Failed, message }) = output.flush().await {
         tracing::warn!("{message}");
     }
 }
 
-/// What became of the lines, so that a run that stops early can be picked up where it ended.
+/// A record of which lines were stored, so that the user can resume after an early stop.
 #[derive(Default)]
 struct Report {
     cause: Option<Exit>,
-    /// First line, last line, and what became of them.
-    runs: Vec<(u64, u64, Code)>,
+    /// Ranges of consecutive lines with the same outcome: the first line, the last line and the outcome.
+    ranges: Vec<(u64, u64, Code)>,
 }
 
 impl Report {
@@ -133,11 +135,11 @@ impl Report {
         self.cause.get_or_insert(cause);
     }
 
-    fn note(&mut self, line: u64, failure: Option<Exit>) {
+    fn record(&mut self, line: u64, failure: Option<Exit>) {
         let code = failure.as_ref().map_or(Code::Done, |failure| failure.code);
-        match self.runs.last_mut() {
+        match self.ranges.last_mut() {
             Some((_, last, known)) if *known == code => *last = line,
-            _ => self.runs.push((line, line, code)),
+            _ => self.ranges.push((line, line, code)),
         }
         failure.into_iter().for_each(|cause| self.stop(cause));
     }
@@ -153,9 +155,9 @@ impl Report {
             Code::OutcomeUnknown => Some(format!("lines {first}-{last} may be stored; ")),
             _ => None,
         };
-        let known: String = self.runs.iter().filter_map(describe).collect();
+        let known: String = self.ranges.iter().filter_map(describe).collect();
         let rest = if known.is_empty() { "nothing is stored" } else { "the rest are not" };
-        let is_in_doubt = self.runs.iter().any(|&(.., code)| code == Code::OutcomeUnknown);
+        let is_in_doubt = self.ranges.iter().any(|&(.., code)| code == Code::OutcomeUnknown);
         let code = if is_in_doubt { Code::OutcomeUnknown } else { cause.code };
         Err(Exit::new(code, format_args!("{}; {known}{rest}", cause.message)))
     }

@@ -14,7 +14,7 @@ use crate::output::exit::{Code, Result};
 use crate::output::progress::Progress;
 use crate::output::stdout::Output;
 
-/// Delete a queue's ready messages, or those in another state, and print how many
+/// Delete a queue's ready messages, or its messages in another state, and print how many
 #[derive(clap::Args)]
 pub struct Clear {
     /// The queue
@@ -22,7 +22,7 @@ pub struct Clear {
     /// The state to clear
     #[arg(long, default_value = "ready", ignore_case = true, value_parser = parse::state())]
     state: State,
-    /// Clear every state but running
+    /// Clear every state except running
     #[arg(long, conflicts_with = "state")]
     all: bool,
     #[command(flatten)]
@@ -64,7 +64,7 @@ impl Destroy {
             self.consent.ask(format_args!("Destroy {:?}, deleting {counts} messages?", self.queue)).await?;
         }
         let progress = Progress::doing("deleting its nodes");
-        // Even if it is gone, since this finishes a destroy that was cut off.
+        // This runs even if the queue is gone, because it also finishes a destroy that was interrupted.
         let existed = client.raw_queue(&self.queue)?.destroy().await?;
         drop(progress);
         if !existed {

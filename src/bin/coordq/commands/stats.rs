@@ -32,15 +32,15 @@ const RATES: &[&str] = &["PUBLISHED/S", "COMPLETED/S"];
 const TOTAL: &str = "(total)";
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 
-/// Count the messages of one queue, or of each
+/// Count the messages in each state, for one queue or for every queue
 #[derive(clap::Args)]
 pub struct Args {
     /// The queue [default: all]
     queue: Option<String>,
-    /// Count again and again, with the rates of publishing and completing, until Ctrl-C
+    /// Keep counting until Ctrl-C, and also show the rates of publishing and completing
     #[arg(long)]
     watch: bool,
-    /// How often
+    /// The time between counts
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, default_value = "1s", requires = "watch", value_parser = parse::positive_duration)]
     interval: Duration,
     /// Stop after counting this many times
@@ -48,7 +48,7 @@ pub struct Args {
     count: Option<u64>,
 }
 
-/// Published and completed, a second.
+/// Messages published per second and completed per second, if known.
 type Rates = Option<[f64; 2]>;
 
 impl Args {
@@ -82,7 +82,8 @@ impl Args {
                     text::moment(SystemTime::now()).split(" (").next().unwrap_or_default()
                 ));
             }
-            // It fails at once during an outage, so that old figures do not stay on the screen as if they were new.
+            // The health check fails at once during an outage, so old figures do not stay on the screen as if they were
+            // new.
             let queues = match client.health().await {
                 Err(error) if error.kind() == ErrorKind::Unavailable => Err(Exit::from(error)),
                 _ => self.read(client).await,

@@ -10,25 +10,25 @@ use crate::output::log::STALLED_READER;
 use crate::output::stdout::{Destination, Output, quiet_if_closed, reader_gone};
 use crate::process::shutdown::Shutdown;
 
-/// Messages that are there at once share a write and a sync.
+/// The most messages in one batch. Messages that are available together share one write and one sync.
 const BATCH: usize = 1024;
 
 /// Print a line for each message, and ack it once it is written (to a file: once it is on disk)
 #[derive(clap::Args)]
 #[command(after_help = "Payloads are written exactly. If they may hold line breaks, use --json.")]
 pub struct Args {
-    /// The queue, which is made if need be
+    /// The queue, which is created if needed
     queue: String,
-    /// Allow writing to a pipe, where what the pipe holds is lost if the reader dies before using it
+    /// Allow stdout to be a pipe; messages still in the pipe are lost if its reader dies
     #[arg(long)]
     auto_ack: bool,
-    /// Take only this kind; can be given more than once
+    /// Take only messages of this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
     /// Stop after this many messages
     #[arg(long, value_name = "N")]
     count: Option<u64>,
-    /// Stop when no message is ready, running, retrying or waiting behind one of those
+    /// Stop when no message is ready, running or retrying, or waiting for such a message
     #[arg(long)]
     until_empty: bool,
 }
@@ -75,7 +75,7 @@ impl Args {
                 },
             };
             batch.iter().for_each(|delivery| output.delivery(delivery, b"\n"));
-            // A write under way is finished, unless its reader has stalled, so that no line comes twice.
+            // Finish a write that is under way, unless the reader has stalled, so that no message is printed twice.
             let mut write = std::pin::pin!(output.commit());
             let (written, is_stopping) = tokio::select! {
                 biased;
@@ -85,7 +85,7 @@ impl Args {
             if let Some(Ok(())) = written {
                 acks.push(join_all(batch.into_iter().map(Delivery::ack)));
             } else {
-                // Closing the client waits for these.
+                // Closing the client waits for these releases.
                 batch.into_iter().for_each(|delivery| drop(delivery.release()));
                 written.transpose().map_err(quiet_if_closed)?;
             }
@@ -107,7 +107,7 @@ fn all_or_released(batch: Vec<coordq::Result<Delivery<Raw>>>) -> coordq::Result<
     Err(error)
 }
 
-/// A subscriber outlasts any outage. The stream itself reports what it cannot outlast.
+/// Only warns, because a subscriber keeps going through any outage. The stream itself reports fatal errors.
 fn warn_of_lost_acks(outcomes: Vec<coordq::Result<()>>) {
     let errors: Vec<_> = outcomes.into_iter().filter_map(|outcome| outcome.err()).collect();
     if let Some(first) = errors.first().filter(|first| first.kind() != ErrorKind::QueueDestroyed) {

@@ -16,16 +16,16 @@ use crate::output::text::{PLAIN, printable, table};
 /// Publish to several queues at once
 #[derive(clap::Subcommand)]
 pub enum Command {
-    /// Have queues get every message that is published to a topic, making them if need be
+    /// Bind queues to a topic, so that each gets every message published to the topic; the queues are created if needed
     Bind(Bindings),
-    /// Undo that; exit with 3 if one was not bound
+    /// Unbind queues from a topic; exit with 3 if a queue was not bound
     Unbind(Bindings),
     /// List the topics and their queues
     Ls {
         /// The topic [default: all]
         topic: Option<String>,
     },
-    /// Publish a message to all the queues of a topic or to none, and print each queue with the id in it
+    /// Publish a message to all the queues of a topic atomically, and print the message's id in each queue
     Publish(Box<Publish>),
 }
 

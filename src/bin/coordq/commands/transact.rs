@@ -10,13 +10,13 @@ use crate::output::exit::{Code, Exit, Result};
 use crate::output::stdout::{Output, with_bytes};
 
 const FORMAT: &str = r#"A transaction is a JSON object with any of these members:
-  "check":   {"KEY": "VALUE"}   it commits only if each key has that value; null means that there is no such key
+  "check":   {"KEY": "VALUE"}   commit only if each key has that value; null means that the key must not exist
   "set":     {"KEY": "VALUE"}   null deletes the key
   "publish": [{"queue": "QUEUE", "payload": "TEXT"}]   each may have a title, kind, key, priority, delay and headers
-  "result":  "TEXT"             for the message that `work --transact` or `poll --transact` acks with it
+  "result":  "TEXT"             the result of the message that `work --transact` or `poll --transact` acks
 A key is an etcd key or a ZooKeeper path outside coordq's root."#;
 
-/// Check and write keys of your own and publish to any queues, all or nothing; exit with 3 if a check fails
+/// Check and write your own keys and publish to any queues, in one transaction; exit with 3 if a check fails
 #[derive(clap::Args)]
 #[command(after_help = FORMAT)]
 pub struct Args {
@@ -25,7 +25,7 @@ pub struct Args {
     text: Option<String>,
 }
 
-/// Print the value of a key of your own, as transactions see it; exit with 3 if it is not there
+/// Print the value of one of your own keys, as transactions see it; exit with 3 if the key does not exist
 #[derive(clap::Args)]
 pub struct Read {
     /// An etcd key or a ZooKeeper path outside coordq's root

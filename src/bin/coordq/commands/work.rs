@@ -20,52 +20,55 @@ use crate::process::shutdown::{Limits, SAME_REQUEST, Shutdown};
 use crate::process::telemetry;
 
 const ABOUT_THE_COMMAND: &str = "\
-CMD runs with no shell. The payload is its stdin, and COORDQ_URL, COORDQ_ID, COORDQ_ATTEMPT, COORDQ_TOKEN, COORDQ_QUEUE, \
-COORDQ_KIND, COORDQ_KEY, COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS are set, and TRACEPARENT if it was published in a \
-trace. Exit code 0 completes the message, 65 makes it dead, and any other spends an attempt, with the end of its stderr as \
-the error. CMD and all that it has started get SIGTERM and then SIGKILL when it exits, its time is up, its message is \
-cancelled, its claim is in doubt or the worker dies. A line of stderr that begins with `coordq-progress:` is shown by \
-`coordq get`.
+CMD runs with no shell, and gets the payload on stdin. Its environment has COORDQ_URL, COORDQ_ID, COORDQ_ATTEMPT, \
+COORDQ_TOKEN, COORDQ_QUEUE, COORDQ_KIND, COORDQ_KEY, COORDQ_TITLE, COORDQ_HEADERS and COORDQ_FIELDS, and also TRACEPARENT \
+if the message was published in a trace.
 
-A line for each message goes to stderr, as JSON with --json. SIGTERM, SIGHUP or Ctrl-C lets running commands finish, and \
-releases the messages of those that fail. A second SIGTERM or Ctrl-C ends them at once.";
+Exit code 0 completes the message, and 65 makes it dead. Any other code is a failed attempt, with the end of CMD's stderr \
+as the error. A line of stderr that begins with `coordq-progress:` is shown by `coordq get`.
+
+CMD and every process that it started get SIGTERM and then SIGKILL when CMD exits or times out, when the message is \
+cancelled, when the worker may have lost its claim on the message, or when the worker dies.
+
+The worker logs a line for each message to stderr, as JSON with --json. On SIGTERM, SIGHUP or Ctrl-C, it lets running \
+commands finish, and releases the messages of any that fail. A second SIGTERM or Ctrl-C ends the commands at once.";
 
 /// Run a command for each message
 #[derive(clap::Args)]
 #[command(after_help = ABOUT_THE_COMMAND)]
 pub struct Args {
-    /// The queue, which is made if need be
+    /// The queue, which is created if needed
     queue: String,
     /// How many commands to run at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u16).range(1..))]
     concurrency: u16,
-    /// Take only this kind; can be given more than once
+    /// Take only messages of this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
     /// A name for this worker, which `ls` shows beside its messages
     #[arg(long)]
     name: Option<String>,
-    /// Serve Prometheus metrics at /metrics and a check at /health, on this address or loopback port
+    /// Serve Prometheus metrics at /metrics and a health check at /health, on this address or loopback port
     #[arg(long, visible_alias = "metrics", value_name = "ADDR", value_parser = parse::address)]
     listen: Option<SocketAddr>,
-    /// Stop after this many runs, failed ones included
+    /// Stop after this many runs, including failed runs
     #[arg(long, value_name = "N")]
     count: Option<u64>,
-    /// Stop when no message is ready, running, retrying or waiting behind one of those, here or elsewhere
+    /// Stop when no message is ready, running (in any worker) or retrying, or waiting for such a message
     #[arg(long)]
     until_empty: bool,
-    /// Stop when there is nothing to do right now
+    /// Stop when this worker has nothing to do right now, even if other workers are busy
     #[arg(long, conflicts_with = "until_empty")]
     until_idle: bool,
     #[command(flatten)]
     terms: Terms,
-    /// Wait this long before each retry, in place of the queue's growing back-off
+    /// Wait this long before each retry, instead of the queue's exponential back-off
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     backoff: Option<Duration>,
-    /// Rest this long after each command
+    /// Pause this long after each command
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     pause: Option<Duration>,
-    /// How long running commands get to finish after a signal; the worker exits within 2s of that
+    /// How long running commands get to finish after a shutdown signal; the worker exits at most 2s later
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, default_value = "25s", value_parser = parse::duration)]
     shutdown_timeout: Duration,
     /// The command and its arguments
@@ -95,21 +98,22 @@ impl Args {
         let queue = queue?.only_kinds(&self.kind)?;
         let (takes_stdout, has_result) = (self.terms.takes_stdout(), self.terms.result);
         let longest_shutdown = self.shutdown_limits().longest_shutdown();
-        let shift = Arc::new(Shift {
+        let state = Arc::new(WorkerState {
             program: Program::new(self.command, self.terms, client, url, shutdown)?,
             outcomes: Outcomes::default(),
             shutdown: shutdown.clone(),
             fatal: OnceLock::new(),
         });
         let run = {
-            let shift = shift.clone();
-            move |job| shift.clone().run(job)
+            let state = state.clone();
+            move |job| state.clone().run(job)
         };
         let mut worker = match has_result {
             true => client.worker().handle(&queue, run),
             false => client.worker().handle(&queue, move |job| run(job).map_ok(drop)),
         };
-        // The library would drop a handler at its time limits, which leaves a command no time after SIGTERM.
+        // The library drops a handler at its time limit, which would leave a command no time after SIGTERM. So
+        // `Program` enforces the limits, and the library gets only the outermost one.
         worker = worker.concurrency(self.concurrency.into()).shutdown_timeout(longest_shutdown);
         worker = worker
             .maybe(self.count, Worker::limit)
@@ -120,20 +124,20 @@ impl Args {
         } else if self.until_idle {
             worker = worker.stop_when_idle();
         }
-        shift.work(worker, takes_stdout).await
+        state.work(worker, takes_stdout).await
     }
 }
 
-/// What the runs of one worker share.
-struct Shift {
+/// The state that all runs of one worker share.
+struct WorkerState {
     program: Program,
     outcomes: Outcomes,
     shutdown: Shutdown,
-    /// Why the worker must stop.
+    /// The error that makes the worker stop, such as a command that cannot start.
     fatal: OnceLock<Exit>,
 }
 
-impl Shift {
+impl WorkerState {
     async fn work(&self, worker: Worker, takes_stdout: bool) -> Result {
         let (shutdown, worker) = (&self.shutdown, worker.run_until(self.shutdown.begun.cancelled()));
         let has_stopped = CancellationToken::new();
@@ -157,7 +161,8 @@ impl Shift {
             };
             let running = self.program.running();
             shutdown.begun.cancel();
-            // Whoever signals again on seeing this line must not be taken for an echo of the first signal.
+            // Delay the log line, so that a signal sent in answer to it is not mistaken for a duplicate of the first
+            // signal.
             tokio::time::sleep(SAME_REQUEST).await;
             tracing::info!(running, "{why}");
         };

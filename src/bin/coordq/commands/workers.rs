@@ -13,11 +13,11 @@ const SHOWN_IDS: usize = 3;
 
 /// List the workers and other clients, what each is running, and which have lost their session
 ///
-/// A suspect has lost its session. It keeps its messages if it is back within its grace, which begins when a consumer
-/// notices. A client with no queues only publishes or amends.
+/// A client in the state `suspect` has lost its session. It keeps its messages if it reconnects within its grace
+/// period, which begins when a consumer notices the loss. A client with no queues only publishes or changes messages.
 #[derive(clap::Args)]
 pub struct Args {
-    /// Only those of this queue
+    /// List only the clients that consume from this queue
     queue: Option<String>,
 }
 

@@ -1,4 +1,4 @@
-//! This process's children and their descendants, as Linux shows them in /proc. Other systems show none.
+//! This process's children and their descendants, read from Linux's /proc. On other systems the lists are empty.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -7,26 +7,26 @@ use std::sync::LazyLock;
 use rustix::io::Errno;
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 
-/// Between looks at processes that are ending.
+/// The interval between checks on processes that are ending.
 pub const LOOK_AGAIN: std::time::Duration = std::time::Duration::from_millis(5);
 
 /// How many PID namespaces this process is below the namespace whose ids /proc shows, as after `unshare --pid`.
 static NAMESPACE_DEPTH: LazyLock<usize> =
     LazyLock::new(|| ids_by_namespace(Path::new("/proc/self")).len().saturating_sub(1));
-/// Not every kernel is built with these lists.
+/// Whether /proc lists each thread's children. Not every kernel is built with those lists.
 static LISTS_CHILDREN: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/thread-self/children").exists());
 
 /// A process, by its id in /proc.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Process(i32);
 
-/// Makes this process the parent of every orphan among its descendants, so that none can leave its family.
+/// Makes this process a child subreaper: orphaned descendants become its children, so none can escape.
 pub fn adopt_orphans() {
     #[cfg(target_os = "linux")]
     let _ = rustix::process::set_child_subreaper(Some(rustix::process::getpid()));
 }
 
-/// Collects the children that have exited, and returns whether any other is left.
+/// Reaps the children that have exited, and returns whether any child is left.
 pub fn reap(mut exited: impl FnMut(Pid, WaitStatus)) -> bool {
     loop {
         match rustix::process::wait(WaitOptions::NOHANG) {
@@ -43,7 +43,7 @@ pub fn children() -> Vec<Process> {
     own_id.map(|id| Process(id).children()).unwrap_or_default()
 }
 
-/// `processes` and all that descend from them, parents first.
+/// Returns `processes` and all their descendants, parents first.
 pub fn with_descendants(mut processes: Vec<Process>) -> Vec<Process> {
     let mut visited = 0;
     while let Some(process) = processes.get(visited) {
@@ -54,7 +54,7 @@ pub fn with_descendants(mut processes: Vec<Process>) -> Vec<Process> {
 }
 
 impl Process {
-    /// The id by which this process can signal it.
+    /// The process's id in the caller's PID namespace, which is the id to send signals to.
     pub fn pid(self) -> Option<Pid> {
         Pid::from_raw(match *NAMESPACE_DEPTH {
             0 => self.0,
@@ -91,7 +91,7 @@ impl Process {
     }
 }
 
-/// From the namespace of /proc down to the process's own.
+/// The process's id in each PID namespace, from the namespace of /proc down to the process's own.
 fn ids_by_namespace(process: &Path) -> Vec<i32> {
     numbers(&status_field(process, "NSpid:").unwrap_or_default()).collect()
 }

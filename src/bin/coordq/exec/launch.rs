@@ -1,4 +1,4 @@
-//! What goes into one run of a command, and what comes out.
+//! The inputs and outputs of one run of a command.
 
 use std::ffi::OsString;
 use std::process::ExitStatus;
@@ -7,17 +7,18 @@ use std::time::Duration;
 use bytes::Bytes;
 use coordq::{Job, Raw};
 
-/// What one run of the command starts with.
+/// The inputs of one run of the command.
 pub struct Launch<'a> {
     pub job: &'a Job<Raw>,
     pub command: &'a [OsString],
-    /// `None` removes a variable.
+    /// Environment variables. A value of `None` removes the variable.
     pub variables: Vec<(&'static str, Option<String>)>,
     pub takes_stdout: bool,
-    /// For the processes that the command leaves when it exits.
+    /// The time between SIGTERM and SIGKILL for processes that the command leaves behind when it exits.
     pub kill_after: Duration,
 }
 
+/// Something that a run reports to the worker.
 pub enum Event {
     Stderr(Bytes),
     Unstartable(String),
@@ -27,7 +28,7 @@ pub enum Event {
 
 #[derive(Default)]
 pub struct Exited {
-    /// `None` if the worker had it ended.
+    /// `None` if the command was ended at the worker's request.
     pub status: Option<ExitStatus>,
     pub stdout: Vec<u8>,
 }

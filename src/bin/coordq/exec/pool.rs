@@ -1,4 +1,5 @@
-//! The worker's side of its supervisors. Each running command has one to itself, and the next command reuses it.
+//! The worker's pool of supervisor processes. Each running command has its own supervisor, which a later command
+//! reuses.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -22,16 +23,17 @@ use super::protocol::{Order, Receiver, Report, SUPERVISOR};
 use crate::output::log;
 use crate::process::shutdown::Shutdown;
 
-/// Between SIGTERM and SIGKILL for a run that is dropped. When claims are in doubt, the library leaves 250 ms before
-/// others may take them.
-const IN_HASTE: Duration = Duration::from_millis(100);
-/// How long the thread blocks for processes that are ending. One that takes longer has been killed, and is stuck in the kernel.
+/// The time between SIGTERM and SIGKILL for a run that is dropped. When claims are in doubt, the library leaves only
+/// 250 ms before other consumers may take the messages.
+const URGENT_KILL_AFTER: Duration = Duration::from_millis(100);
+/// The longest that the thread blocks while processes end. A process that takes longer has already been killed, and is
+/// stuck in the kernel.
 const LONGEST_BLOCK: Duration = Duration::from_secs(1);
 
 pub struct Pool {
     shutdown: Shutdown,
     idle: Mutex<Vec<Supervisor>>,
-    /// By the supervisor's process id.
+    /// The running commands, keyed by their supervisor's process id.
     busy: Mutex<HashMap<u32, Busy>>,
     /// The children that the process had before it became `coordq`, as after `sidecar & exec coordq work`.
     inherited: Vec<Process>,
@@ -44,20 +46,22 @@ struct Supervisor {
     interrupter: Interrupter,
 }
 
+/// A supervisor's entry in the pool while it runs a command.
 struct Busy {
     job: Job<Raw>,
     interrupter: Interrupter,
-    /// When it was told to end its command in haste.
+    /// When the supervisor was told to end its command urgently.
     hurried_at: Option<Instant>,
 }
 
-/// A second handle on a supervisor's socket, for callers that cannot wait.
+/// A second handle on a supervisor's socket, for callers that cannot await.
 #[derive(Clone)]
 struct Interrupter(Arc<UnixStream>);
 
 /// A command that has been handed to a supervisor.
 ///
-/// Dropping it ends the command in haste. That blocks the thread, so that the command is gone before its message is released.
+/// Dropping a run ends the command urgently. The drop blocks the thread, so that the command is gone before its message
+/// is released.
 pub struct Run<'a> {
     pool: &'a Pool,
     /// `None` once the command has ended.
@@ -66,7 +70,8 @@ pub struct Run<'a> {
 
 impl Pool {
     pub fn new(shutdown: &Shutdown) -> io::Result<Self> {
-        // The descendants of a supervisor that is killed come to the worker. As PID 1, so does every other orphan.
+        // If a supervisor is killed, its descendants become the worker's children, and must be reaped. If the worker is
+        // PID 1, the same goes for every other orphan.
         family::adopt_orphans();
         let mut child_exits = signal(SignalKind::child())?;
         tokio::spawn(async move {
@@ -93,7 +98,7 @@ impl Pool {
             match supervisor.orders.write_all(&start).await {
                 Ok(()) => break supervisor,
                 Err(error) if is_new => return Err(error),
-                // It has exited since its last command.
+                // The reused supervisor has exited since its last command, so try another.
                 Err(_) => {}
             }
         };
@@ -108,7 +113,7 @@ impl Pool {
 
     fn hurry(&self, is_chosen: impl Fn(&Busy) -> bool) {
         for busy in locked(&self.busy).values_mut().filter(|busy| busy.hurried_at.is_none() && is_chosen(busy)) {
-            busy.interrupter.end(IN_HASTE);
+            busy.interrupter.end(URGENT_KILL_AFTER);
             busy.hurried_at = Some(Instant::now());
         }
     }
@@ -137,7 +142,7 @@ impl Pool {
     }
 }
 
-/// Collects the supervisors, because the process that would inherit them may never do so.
+/// Reaps the supervisors, because the process that would inherit them may never do so.
 impl Drop for Pool {
     fn drop(&mut self) {
         let (idle, since) = (std::mem::take(&mut *locked(&self.idle)), Instant::now());
@@ -147,14 +152,14 @@ impl Drop for Pool {
 }
 
 impl Run<'_> {
-    /// Has the command get SIGTERM now, and SIGKILL after at most `patience`.
-    pub fn end(&mut self, patience: Duration) {
+    /// Asks the supervisor to send the command SIGTERM now, and SIGKILL after at most `kill_after`.
+    pub fn end(&mut self, kill_after: Duration) {
         if let Some(supervisor) = &self.supervisor {
-            supervisor.interrupter.end(patience);
+            supervisor.interrupter.end(kill_after);
         }
     }
 
-    /// Safe to cancel.
+    /// Waits for the run's next event. Safe to cancel.
     pub async fn next(&mut self) -> Event {
         loop {
             let Some(supervisor) = &mut self.supervisor else { return std::future::pending().await };
@@ -185,9 +190,10 @@ impl Drop for Run<'_> {
         let Some(mut supervisor) = self.supervisor.take() else { return };
         let Some(own) = locked(&self.pool.busy).remove(&supervisor.process.id()) else { return };
         if own.hurried_at.is_none() {
-            own.interrupter.end(IN_HASTE);
-            // The runs that are about to be dropped too must not wait their turn: those that are cancelled or, if this
-            // run is not cancelled, all of them, since a worker's claims are lost together.
+            own.interrupter.end(URGENT_KILL_AFTER);
+            // Other runs are about to be dropped too, and their commands must start ending now, not one after another.
+            // If this run was cancelled, those are the other cancelled runs. Otherwise they are all runs, because a
+            // worker's claims are lost together.
             self.pool.hurry(|other| !own.job.is_cancelled() || other.job.is_cancelled());
         }
         supervisor.dismiss();
@@ -198,7 +204,8 @@ impl Drop for Run<'_> {
 impl Supervisor {
     async fn spawn() -> io::Result<Self> {
         let (socket, far_end) = UnixStream::pair()?;
-        // It must outlast a kill -9 of the worker's group, or of all that bear the worker's name.
+        // The supervisor gets its own process group and name, so that it survives a kill -9 of the worker's group, or
+        // of all processes with the worker's name.
         let process = Command::new(own_program()?)
             .arg0(SUPERVISOR)
             .arg(SUPERVISOR)
@@ -213,27 +220,27 @@ impl Supervisor {
         Ok(Self { process, reports, orders, interrupter })
     }
 
-    /// It exits once its command, if it has one, is gone.
+    /// Closes the socket. The supervisor then exits as soon as its command, if it has one, is gone.
     fn dismiss(&self) {
         let _ = self.interrupter.0.shutdown(std::net::Shutdown::Both);
     }
 
-    /// An error means that it has been collected already.
+    /// An error from `try_wait` means that the process has already been reaped.
     fn has_exited(&mut self) -> bool {
         !matches!(self.process.try_wait(), Ok(None))
     }
 }
 
 impl Interrupter {
-    fn end(&self, patience: Duration) {
-        // The socket can still be full of the payload. Hanging up ends the command too.
-        if (&*self.0).write_all(&Order::end(patience).into_frame()).is_err() {
+    fn end(&self, kill_after: Duration) {
+        // The write can fail because the socket is still full of the payload. Closing the socket also ends the command.
+        if (&*self.0).write_all(&Order::end(kill_after).into_frame()).is_err() {
             let _ = self.0.shutdown(std::net::Shutdown::Write);
         }
     }
 }
 
-/// On Linux this is the program that is running, even after an upgrade has replaced its file.
+/// The path of this executable. On Linux it names the running program, even after an upgrade has replaced the file.
 fn own_program() -> io::Result<PathBuf> {
     if cfg!(target_os = "linux") { Ok("/proc/self/exe".into()) } else { std::env::current_exe() }
 }

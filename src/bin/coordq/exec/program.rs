@@ -20,24 +20,27 @@ use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 use tokio::time::sleep;
 
-/// `EX_DATAERR`: the input is wrong, so running it again would not help.
-const REJECTS: i32 = 65;
-/// A check that fails this often in a row has not just lost races.
-const TRIES_AT_A_CHECK: u64 = 10;
+/// The exit code `EX_DATAERR`: the input is wrong, so running the command again would not help.
+const REJECT_EXIT_CODE: i32 = 65;
+/// How many times CMD runs in one attempt while its transaction's check fails. So many failures in a row are not just
+/// lost races.
+const MAX_TRANSACTION_TRIES: u64 = 10;
 const DEFAULT_KILL_AFTER: Duration = Duration::from_secs(2);
 /// The flags of a command that is run on messages.
 #[derive(clap::Args)]
 pub struct Terms {
-    /// End CMD if it runs for longer, which spends an attempt
+    /// End CMD if it runs for longer than this, which counts as a failed attempt
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "command", value_parser = parse::positive_duration)]
     timeout: Option<Duration>,
-    /// How long CMD has between SIGTERM and SIGKILL, but 0.1s after a cancel or a lost claim; a shutdown may take longer by as much [default: 2s, and 1s in a shutdown]
+    /// How long CMD has between SIGTERM and SIGKILL; a shutdown may take this much longer. After a cancel or a lost
+    /// claim, CMD always has 0.1s [default: 2s, or 1s in a shutdown]
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, requires = "command", value_parser = parse::duration)]
     kill_after: Option<Duration>,
-    /// Store CMD's stdout as the message's result; one of over 512 KiB makes the message dead
+    /// Store CMD's stdout as the message's result; output of over 512 KiB makes the message dead
     #[arg(long, requires = "command")]
     pub result: bool,
-    /// Ack in the transaction that CMD prints, as for `coordq transact`; if a check fails, CMD runs again, up to 10 times an attempt
+    /// Ack the message in the transaction that CMD prints (see `coordq transact`); if a check fails, CMD runs again, up
+    /// to 10 times per attempt
     #[arg(long, requires = "command", conflicts_with = "result")]
     transact: bool,
 }
@@ -47,7 +50,7 @@ impl Terms {
         self.result || self.transact
     }
 
-    /// For a shutdown that gives running commands `timeout` to finish.
+    /// The limits of a shutdown that gives running commands `timeout` to finish.
     pub fn shutdown_limits(&self, timeout: Duration) -> Limits {
         Limits { timeout, kill_after: self.kill_after }
     }
@@ -65,12 +68,15 @@ pub struct Program {
     blame: Blame,
 }
 
+/// The reason that a run did not complete its message.
 pub enum Failed {
-    /// The message is not at fault and no other would fare better, as when the command cannot start.
+    /// The message is not at fault, and any other message would fail too, as when the command cannot start.
     Blameless(Exit),
-    /// A shutdown ended it, or it has nowhere to write.
+    /// A shutdown ended the command, or nothing reads its stdout any more.
     Stopped,
+    /// The attempt failed with this error, and the message may be retried.
     Attempt(String),
+    /// The attempt failed with this error, and the message becomes dead.
     Permanently(String),
 }
 
@@ -86,8 +92,8 @@ impl Program {
         self.pool.running()
     }
 
-    /// Makes one attempt, and gives the command's stdout if that is the result. When the future completes or is
-    /// dropped, the command and its descendants are gone.
+    /// Makes one attempt, and returns the command's stdout if that is to be the message's result. When the future
+    /// completes or is dropped, the command and its descendants are gone.
     pub async fn run(&self, job: &Job<Raw>) -> Result<Raw, Failed> {
         let mut tries = 0;
         loop {
@@ -98,13 +104,13 @@ impl Program {
             tries += 1;
             match transaction::ack_in(&self.client, job, &stdout).await {
                 Ok(()) => return Ok(Raw::default()),
-                Err(Exit { code: Code::NothingToDo, .. }) if tries < TRIES_AT_A_CHECK => {}
+                Err(Exit { code: Code::NothingToDo, .. }) if tries < MAX_TRANSACTION_TRIES => {}
                 // A command that traps the signal may exit with 0 before it has printed all of its transaction.
                 Err(_) if self.shutdown.begun.is_cancelled() => return Err(Failed::Stopped),
                 Err(Exit { code: Code::Usage, message }) => return Err(Failed::Permanently(message)),
                 Err(Exit { message, .. }) => return Err(Failed::Attempt(message)),
             }
-            // At random, so that rivals fall out of step.
+            // The delay is random, so that competing workers stop colliding.
             sleep(Duration::from_millis(getrandom::u64().unwrap_or(0) % (4 * tries * tries))).await;
         }
     }
@@ -120,15 +126,15 @@ impl Program {
                 Err(Failed::Permanently("its output is over the limit of 512 KiB".into()))
             }
             Some(0) => Ok(stdout.into()),
-            // Its stdout is the worker's, and no fault of the message.
+            // The command shares the worker's stdout, whose reader has gone. The message is not at fault.
             _ if !self.terms.takes_stdout() && is_reader_gone() => Err(Failed::Stopped),
             _ if self.blame.is_on_shutdown(&self.shutdown, Some(status), since.elapsed()).await => Err(Failed::Stopped),
-            Some(REJECTS) => Err(Failed::Permanently(stderr.explain(status))),
+            Some(REJECT_EXIT_CODE) => Err(Failed::Permanently(stderr.explain(status))),
             _ => Err(Failed::Attempt(stderr.explain(status))),
         }
     }
 
-    /// Gives the status and the stdout of a command that exits by itself, before its timeout or the shutdown's.
+    /// Returns the status and stdout of a command that exits by itself, before its own timeout or the shutdown timeout.
     async fn run_to_exit(&self, job: &Job<Raw>, stderr: &mut Stderr) -> Result<(ExitStatus, Vec<u8>), Failed> {
         let launch = self.launch(job);
         let mut run = match self.pool.start(&launch).await {
@@ -143,7 +149,7 @@ impl Program {
         loop {
             let is_ending = has_timed_out || is_stopping;
             let next_event = async {
-                // A slow reader of stderr slows the command, but not its ending.
+                // A slow reader of stderr slows the command down, but must not delay ending it.
                 if !is_ending {
                     log::room().await;
                 }
@@ -178,7 +184,7 @@ impl Program {
     }
 
     fn launch<'a>(&'a self, job: &'a Job<Raw>) -> Launch<'a> {
-        let facts = [
+        let variables = [
             ("COORDQ_URL", self.url.clone()),
             ("COORDQ_ID", job.id().to_string()),
             ("COORDQ_ATTEMPT", job.attempt().to_string()),
@@ -190,14 +196,14 @@ impl Program {
             ("COORDQ_HEADERS", serde_json::json!(job.headers()).to_string()),
             ("COORDQ_FIELDS", serde_json::Value::from(job.fields()).to_string()),
         ];
-        // The environment cannot hold a NUL, and a name that has one must not stop the worker.
-        let facts = facts.map(|(name, value)| (name, Some(value.replace('\0', "\u{fffd}"))));
+        // An environment variable cannot hold a NUL, and a title or other value that has one must not stop the worker.
+        let variables = variables.map(|(name, value)| (name, Some(value.replace('\0', "\u{fffd}"))));
         let trace_context = TRACE_CONTEXT
             .map(|(header, name)| (name, job.headers().get(header).filter(|value| !value.contains('\0')).cloned()));
         Launch {
             job,
             command: &self.command,
-            variables: facts.into_iter().chain(trace_context).collect(),
+            variables: variables.into_iter().chain(trace_context).collect(),
             takes_stdout: self.terms.takes_stdout(),
             kill_after: self.terms.kill_after.unwrap_or(DEFAULT_KILL_AFTER),
         }

@@ -1,4 +1,4 @@
-//! What a worker and a supervisor say to each other. Each message is a length of four bytes and then a protobuf.
+//! The protocol between a worker and a supervisor. Each message is a four-byte length followed by a protobuf.
 
 use std::time::Duration;
 
@@ -13,26 +13,27 @@ use super::launch::{Exited, Launch};
 /// The argument that makes `coordq` a supervisor, and the name of such a process.
 pub const SUPERVISOR: &str = "supervise-cmd";
 
-/// From the worker.
+/// A message from the worker to a supervisor.
 #[derive(Oneof)]
 pub enum Order {
-    /// A supervisor acts only on a whole message, so a worker that dies while sending this starts nothing.
+    /// Start a command. A supervisor acts only on a whole message, so a worker that dies while sending this starts
+    /// nothing.
     #[prost(message, tag = 1)]
     Start(Start),
-    /// Send SIGTERM now, and SIGKILL after at most this many milliseconds. It has no effect between commands.
+    /// Send SIGTERM now, and SIGKILL after at most this many milliseconds. Ignored if no command is running.
     #[prost(uint64, tag = 2)]
     End(u64),
 }
 
-/// From the supervisor.
+/// A message from a supervisor to the worker.
 #[derive(Oneof)]
 pub enum Report {
-    /// Its first message. From here on, only SIGKILL ends it unasked.
+    /// The supervisor's first message. Its signal handlers are installed, so shutdown signals do not end it.
     #[prost(message, tag = 1)]
     Ready(()),
     #[prost(bytes, tag = 2)]
     Stderr(Bytes),
-    /// It has received a signal that asks for a shutdown.
+    /// The supervisor has received a shutdown signal.
     #[prost(message, tag = 3)]
     ShutdownSignal(()),
     /// The command could not start, for this reason.
@@ -68,12 +69,12 @@ pub struct Variable {
 
 #[derive(Message)]
 pub struct Ended {
-    /// As `wait` gives it. `None` if the command was still running when the worker had it ended.
+    /// The raw status from `wait`, or `None` if the command was still running when the worker asked to end it.
     #[prost(int32, optional, tag = 1)]
     pub status: Option<i32>,
     #[prost(bytes = "vec", tag = 2)]
     pub stdout: Vec<u8>,
-    /// Whether some descendants refused SIGKILL, as those of another user do. The supervisor then exits.
+    /// Whether some descendants could not be killed, such as another user's processes. The supervisor then exits.
     #[prost(bool, tag = 3)]
     pub has_survivors: bool,
 }
@@ -91,8 +92,8 @@ struct ReportFrame {
 }
 
 impl Order {
-    pub fn end(patience: Duration) -> Self {
-        Self::End(millis(patience))
+    pub fn end(kill_after: Duration) -> Self {
+        Self::End(millis(kill_after))
     }
 
     pub fn into_frame(self) -> Vec<u8> {
@@ -125,7 +126,8 @@ impl From<Ended> for Exited {
     }
 }
 
-/// Reads messages. Each method gives `None` once the other process has gone, and is safe to cancel.
+/// A reader of messages from a socket. Each method returns `None` once the other process has gone, and is safe to
+/// cancel.
 pub struct Receiver<R>(FramedRead<R, LengthDelimitedCodec>);
 
 impl<R: AsyncRead + Unpin> Receiver<R> {
@@ -151,7 +153,7 @@ fn frame(message: &impl Message) -> Vec<u8> {
     [&(body.len() as u32).to_be_bytes()[..], &body].concat()
 }
 
-/// The limit is longer than any process lives, and short enough to add to an `Instant`.
+/// The cap is longer than any process lives, and small enough to add to an `Instant` without overflow.
 fn millis(duration: Duration) -> u64 {
     duration.as_millis().min(1 << 40) as u64
 }

@@ -1,13 +1,15 @@
-//! A command's stderr: it is passed on, it reports progress, and its end explains a failure.
+//! A command's stderr, which is forwarded to the worker's stderr, scanned for progress reports, and used to explain a
+//! failure.
 
 use coordq::{Job, Raw};
 
 use crate::output::log;
 
-/// Begins a line that reports progress.
+/// The prefix of a line that reports progress.
 const PROGRESS: &str = "coordq-progress:";
 const KEPT_BYTES: usize = 900;
 
+/// The last [`KEPT_BYTES`] of a command's stderr.
 #[derive(Default)]
 pub struct Stderr {
     kept: Vec<u8>,
@@ -21,17 +23,17 @@ impl Stderr {
         log::pass_on(chunk);
     }
 
-    /// `cause`, and then the command's last words, if it had any.
+    /// Returns `cause`, followed by the end of the command's stderr without its progress lines.
     pub fn explain(&self, cause: impl std::fmt::Display) -> String {
         let kept = String::from_utf8_lossy(&self.kept);
-        let last_words: String = kept.split_inclusive('\n').filter(|line| !line.starts_with(PROGRESS)).collect();
-        format!("{cause}: {}", last_words.trim()).trim_end_matches(": ").to_owned()
+        let tail: String = kept.split_inclusive('\n').filter(|line| !line.starts_with(PROGRESS)).collect();
+        format!("{cause}: {}", tail.trim()).trim_end_matches(": ").to_owned()
     }
 }
 
-/// From the last line of progress that ends in the `new` bytes of `stderr`.
-fn report_progress(job: &Job<Raw>, stderr: &[u8], new: usize) {
-    let start = stderr[..stderr.len() - new].iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
+/// Reports the last progress line that ends within the final `new_bytes` of `stderr`.
+fn report_progress(job: &Job<Raw>, stderr: &[u8], new_bytes: usize) {
+    let start = stderr[..stderr.len() - new_bytes].iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end + 1);
     let lines = stderr[start..].split_inclusive(|&byte| byte == b'\n').filter(|line| line.ends_with(b"\n"));
     if let Some(text) = lines.rev().find_map(|line| line.strip_prefix(PROGRESS.as_bytes())).map(<[u8]>::trim_ascii) {
         let progress =

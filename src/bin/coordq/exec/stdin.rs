@@ -4,7 +4,8 @@ use std::fs::File;
 use std::io::{self, PipeReader, Seek, Write};
 use std::process::Stdio;
 
-/// A pipe if the payload fits in one, since programs that poll their stdin refuse a file. Otherwise a file with no name.
+/// Returns a pipe if the payload fits in one, because programs that poll their stdin refuse a file. Otherwise returns
+/// an anonymous file.
 pub fn holding(payload: &[u8]) -> io::Result<Stdio> {
     let stdin = filled_pipe(payload).map(Stdio::from).or_else(|_| filled_file(payload).map(Stdio::from));
     stdin.map_err(|error| io::Error::new(error.kind(), format!("cannot make a temporary file for its stdin: {error}")))
@@ -22,7 +23,7 @@ fn filled_pipe(payload: &[u8]) -> io::Result<PipeReader> {
 }
 
 fn filled_file(payload: &[u8]) -> io::Result<File> {
-    // In memory, so it needs no writable folder and leaves nothing on a disk.
+    // The file is in memory, so it needs no writable directory and leaves nothing on disk.
     #[cfg(any(target_os = "linux", target_os = "freebsd"))]
     let mut file = File::from(rustix::fs::memfd_create("payload", rustix::fs::MemfdFlags::CLOEXEC)?);
     #[cfg(not(any(target_os = "linux", target_os = "freebsd")))]

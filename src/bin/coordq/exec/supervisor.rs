@@ -1,6 +1,8 @@
-//! The helper process that runs a worker's commands, one at a time, and ends each with all its descendants.
+//! The supervisor: a helper process that runs a worker's commands one at a time, and ends each with all its
+//! descendants.
 //!
-//! Its stdin is a socket to the worker. The socket closes however the worker ends, so commands end even after kill -9.
+//! The supervisor's stdin is a socket to the worker. The socket closes however the worker ends, so commands are ended
+//! even after a kill -9.
 
 use std::convert::Infallible;
 use std::ffi::OsStr;
@@ -25,12 +27,12 @@ use super::tree::Tree;
 use super::{family, stdin};
 use crate::process::signal::shutdown_signal;
 
-/// Between SIGTERM and SIGKILL when the worker has gone. It is within any session timeout that a server grants, so the
-/// command ends before its message can run again.
-const PATIENCE_WITHOUT_WORKER: Duration = Duration::from_millis(500);
+/// The time between SIGTERM and SIGKILL when the worker has gone. It is shorter than any session timeout that a server
+/// grants, so the command ends before its message can run again.
+const KILL_AFTER_WITHOUT_WORKER: Duration = Duration::from_millis(500);
 const CHUNK_BYTES: usize = 16 * 1024;
 
-/// Serves a worker to its end, if this process was started as a supervisor.
+/// If this process was started as a supervisor, serves the worker until dismissed and returns the exit code.
 pub fn serve_if_asked() -> Option<ExitCode> {
     std::env::args_os().nth(1).filter(|argument| argument == SUPERVISOR)?;
     #[cfg(target_os = "linux")]
@@ -51,13 +53,13 @@ async fn serve() -> io::Result<()> {
     socket.set_nonblocking(true)?;
     let (reader, writer) = UnixStream::from_std(socket)?.into_split();
     let (mut orders, reports) = (Orders(Some(Receiver::new(reader))), Reports(Mutex::new(writer)));
-    // This installs the handlers, so that a signal to all of a service's processes leaves the supervisor at its post.
+    // This installs the signal handlers, so that the supervisor survives a signal to all of a service's processes.
     shutdown_signal().now_or_never();
     reports.send(Report::Ready(())).await;
     while let Some(start) = orders.next_start().await {
         let report = supervise(start, &mut orders, &reports).await;
         let report = report.map_or_else(|error| Report::Unstartable(error.to_string()), Report::Ended);
-        // Survivors would pass for descendants of the next command.
+        // Surviving processes would be mistaken for descendants of the next command.
         let must_retire = matches!(report, Report::Ended(Ended { has_survivors: true, .. }));
         reports.send(report).await;
         if must_retire {
@@ -67,7 +69,7 @@ async fn serve() -> io::Result<()> {
     Ok(())
 }
 
-/// Runs one command until nothing is left of it. An error means that it did not start.
+/// Runs one command until it and all its descendants are gone. An error means that the command did not start.
 async fn supervise(start: Start, orders: &mut Orders, reports: &Reports) -> io::Result<Ended> {
     let mut command = command_for(&start)?;
     let stderr = OutputPipe::attach(|pipe| command.stderr(pipe))?;
@@ -80,15 +82,15 @@ async fn supervise(start: Start, orders: &mut Orders, reports: &Reports) -> io::
             reports.send(Report::ShutdownSignal(())).await;
         }
     };
-    let see_to_end = async {
-        let ended = see_to_end(&mut tree, stdout, Duration::from_millis(start.kill_after_ms), orders).await;
+    let wait_and_clean_up = async {
+        let ended = wait_and_clean_up(&mut tree, stdout, Duration::from_millis(start.kill_after_ms), orders).await;
         gone.cancel();
         ended
     };
-    Ok(tokio::join!(biased; pass_on_signal, pass_on_stderr(stderr, reports, &gone), see_to_end).2)
+    Ok(tokio::join!(biased; pass_on_signal, pass_on_stderr(stderr, reports, &gone), wait_and_clean_up).2)
 }
 
-async fn see_to_end(
+async fn wait_and_clean_up(
     tree: &mut Tree,
     mut stdout: Option<OutputPipe>,
     kill_after: Duration,
@@ -96,19 +98,20 @@ async fn see_to_end(
 ) -> Ended {
     let is_over = CancellationToken::new();
     let until_over = async {
-        let patience = tokio::select! {
+        let kill_delay = tokio::select! {
             biased;
-            patience = orders.next_end() => patience,
+            kill_delay = orders.next_end() => kill_delay,
             () = async { tree.command_exit().await; tree.last_work().await } => kill_after,
         };
         is_over.cancel();
-        (patience, tree.status())
+        (kill_delay, tree.status())
     };
-    let (result, (patience, status)) = tokio::join!(biased; read_result(&mut stdout, &is_over), until_over);
+    let (result, (kill_delay, status)) = tokio::join!(biased; read_result(&mut stdout, &is_over), until_over);
     let is_gone = tokio::select! {
         biased;
-        is_gone = end(tree, patience, orders) => is_gone,
-        // What is written in answer to SIGTERM is no part of the result, but its writer must not block.
+        is_gone = end(tree, kill_delay, orders) => is_gone,
+        // Output written after SIGTERM is not part of the result, but must be drained so that its writer does not
+        // block.
         never = discard(stdout) => match never {},
     };
     Ended { status: status.map(WaitStatus::as_raw), stdout: result, has_survivors: !is_gone }
@@ -127,15 +130,15 @@ fn command_for(start: &Start) -> io::Result<Command> {
     Ok(command)
 }
 
-/// Sends SIGTERM, and SIGKILL after `patience` or as much sooner as the worker asks. Returns whether the tree is gone.
-async fn end(tree: &mut Tree, patience: Duration, orders: &mut Orders) -> bool {
+/// Sends SIGTERM, and then SIGKILL after `kill_delay`, or sooner if the worker asks. Returns whether the tree is gone.
+async fn end(tree: &mut Tree, kill_delay: Duration, orders: &mut Orders) -> bool {
     tree.terminate();
-    let mut kill_at = Instant::now() + patience;
+    let mut kill_at = Instant::now() + kill_delay;
     loop {
         tokio::select! {
             biased;
             () = tree.gone() => return true,
-            patience = orders.next_end() => kill_at = kill_at.min(Instant::now() + patience),
+            kill_delay = orders.next_end() => kill_at = kill_at.min(Instant::now() + kill_delay),
             () = sleep_until(kill_at) => return tree.kill().await,
         }
     }
@@ -181,7 +184,8 @@ impl OutputPipe {
         Ok(Self { reader: pipe::Receiver::from_owned_fd(reader.into())?, is_finished: false })
     }
 
-    /// After `cutoff`, the last chunk is what the pipe holds. Its end may never come, since anyone may have been given it.
+    /// Reads the next chunk. After `cutoff`, returns whatever is in the pipe as the last chunk. End-of-file may never
+    /// come, because the writing end may have been passed to any process.
     async fn next_chunk(&mut self, cutoff: &CancellationToken) -> Option<Vec<u8>> {
         if self.is_finished {
             return None;
@@ -198,7 +202,7 @@ impl OutputPipe {
     }
 }
 
-/// `None` once the worker has gone.
+/// The incoming orders from the worker. Holds `None` once the worker has gone.
 struct Orders(Option<Receiver<OwnedReadHalf>>);
 
 impl Orders {
@@ -210,21 +214,22 @@ impl Orders {
         }
     }
 
-    /// The time between SIGTERM and SIGKILL, when the worker asks for the command's end or goes. Safe to cancel.
+    /// Waits until the worker asks to end the command or goes away, and returns the time to allow between SIGTERM and
+    /// SIGKILL. Safe to cancel.
     async fn next_end(&mut self) -> Duration {
         let Some(receiver) = &mut self.0 else { return std::future::pending().await };
-        if let Some(Order::End(patience_ms)) = receiver.order().await {
-            return Duration::from_millis(patience_ms);
+        if let Some(Order::End(kill_delay_ms)) = receiver.order().await {
+            return Duration::from_millis(kill_delay_ms);
         }
         self.0 = None;
-        PATIENCE_WITHOUT_WORKER
+        KILL_AFTER_WITHOUT_WORKER
     }
 }
 
 struct Reports(Mutex<OwnedWriteHalf>);
 
 impl Reports {
-    /// If the worker has gone, [`Orders`] finds out.
+    /// Ignores a failed write, because [`Orders`] detects that the worker has gone.
     async fn send(&self, report: Report) {
         let _ = self.0.lock().await.write_all(&report.into_frame()).await;
     }

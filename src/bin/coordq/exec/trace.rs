@@ -1,13 +1,13 @@
-//! Trace context for commands, in their environment.
+//! Passing trace context to and from commands through environment variables.
 
 use std::collections::BTreeMap;
 
 use coordq::Propagator;
 
-/// Each header with the variable in which commands pass it on.
+/// Each trace header, with the environment variable that carries it.
 pub const TRACE_CONTEXT: [(&str, &str); 2] = [("traceparent", "TRACEPARENT"), ("tracestate", "TRACESTATE")];
 
-/// Gives each publish the trace context that this process was started in.
+/// A propagator that adds the trace context from this process's environment to each published message.
 pub struct FromEnvironment(Vec<(String, String)>);
 
 impl FromEnvironment {
@@ -24,6 +24,6 @@ impl Propagator for FromEnvironment {
         headers.extend(self.0.iter().cloned());
     }
 
-    /// A command gets its message's context in its own environment.
+    /// Does nothing, because a command gets its message's trace context in its own environment.
     fn extract(&self, _: &BTreeMap<String, String>, _: &tracing::Span) {}
 }

@@ -1,7 +1,7 @@
 //! A command and all its descendants, in a supervisor that has no other children.
 //!
-//! On Linux the supervisor adopts their orphans, so the tree is gone exactly when the supervisor has no child left.
-//! Elsewhere the tree is the command's process group.
+//! On Linux the supervisor adopts orphaned descendants, so the tree is gone exactly when the supervisor has no child
+//! left. Elsewhere the tree is the command's process group.
 
 use std::io;
 use std::os::unix::process::CommandExt;
@@ -16,8 +16,9 @@ use tokio::time::{sleep, timeout};
 use super::family::{self, LOOK_AGAIN, Process};
 
 const SEES_DESCENDANTS: bool = cfg!(target_os = "linux");
-/// Data on its way from one process to the next can make both look idle once.
-const LOOKS_TO_BE_IDLE: u32 = 3;
+/// How many checks in a row must find the descendants idle. One is not enough, because two processes can both look idle
+/// while data is passing between them.
+const IDLE_CHECKS_NEEDED: u32 = 3;
 /// How long the descendants of a command that has exited may stay busy before they get SIGTERM.
 const LAST_WORK: Duration = Duration::from_secs(1);
 
@@ -29,15 +30,16 @@ pub struct Tree {
 }
 
 impl Tree {
-    /// Takes `command`, so that this process does not keep the command's ends of its pipes open.
+    /// Consumes `command`, so that this process does not keep the command's ends of the pipes open.
     pub fn spawn(mut command: Command) -> io::Result<Self> {
         let child_exits = unix::signal(SignalKind::child())?;
-        // A group of its own keeps from the command the Ctrl-C that asks the worker to let it finish.
+        // In its own process group, the command does not receive the Ctrl-C that asks the worker to shut down
+        // gracefully.
         let leader = Pid::from_child(&command.process_group(0).spawn()?);
         Ok(Self { leader, status: None, child_exits })
     }
 
-    /// `None` while the command itself runs.
+    /// The command's exit status, or `None` while the command itself is running.
     pub fn status(&mut self) -> Option<WaitStatus> {
         self.is_gone();
         self.status
@@ -53,10 +55,10 @@ impl Tree {
     /// passing on the command's last output when the command exits, and ending it then would cut the result short.
     pub async fn last_work(&mut self) {
         let until_idle = async {
-            let mut idle_looks = 0;
-            while !self.is_gone() && idle_looks < LOOKS_TO_BE_IDLE {
+            let mut idle_checks = 0;
+            while !self.is_gone() && idle_checks < IDLE_CHECKS_NEEDED {
                 let is_busy = !SEES_DESCENDANTS || descendants().into_iter().any(Process::is_busy);
-                idle_looks = if is_busy { 0 } else { idle_looks + 1 };
+                idle_checks = if is_busy { 0 } else { idle_checks + 1 };
                 sleep(LOOK_AGAIN).await;
             }
         };
@@ -76,7 +78,8 @@ impl Tree {
         }
     }
 
-    /// Returns whether the tree is gone. If not, what is left belongs to another user, as after `sudo`.
+    /// Kills the tree, and returns whether it is gone. Any processes that are left belong to another user, as after
+    /// `sudo`.
     pub async fn kill(&mut self) -> bool {
         // Repeated, because a process may have started another just before it was killed.
         while !self.is_gone() {
@@ -105,16 +108,17 @@ impl Tree {
     fn can_be_signalled(&self) -> bool {
         match SEES_DESCENDANTS {
             true => family::children().into_iter().filter_map(Process::pid).any(|pid| test_kill_process(pid).is_ok()),
-            // Nobody may ever collect the group's zombies, and they would keep the group in being.
+            // Only the leader is checked, because zombies that nobody reaps would keep the group in existence.
             false => self.status.is_none() && test_kill_process(self.leader).is_ok(),
         }
     }
 
-    /// Each process gets each signal once. The command's group is signalled as a whole, which no fork can outrun.
+    /// Sends each signal once to each process. The command's group is signalled as a whole, so a process that is being
+    /// forked is not missed.
     fn signal(&self, signals: &[Signal]) {
         let pids = descendants().into_iter().filter_map(Process::pid);
         let (in_group, others): (Vec<_>, Vec<_>) = pids.partition(|&pid| getpgid(Some(pid)) == Ok(self.leader));
-        // The id of a group that has emptied may have gone to a stranger.
+        // Once a group is empty, its id may be reused by an unrelated process.
         let has_group = !SEES_DESCENDANTS || self.status.is_none() || !in_group.is_empty();
         for &signal in signals {
             if has_group {

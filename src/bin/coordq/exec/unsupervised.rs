@@ -1,4 +1,5 @@
-//! Stands in for the pool of supervisors on systems other than Unix. Only the command itself is ended, and at once.
+//! A replacement for the pool of supervisors on systems other than Unix. Ending a run kills the command at once, and
+//! leaves its descendants running.
 
 use std::io::{self, Seek, Write};
 use std::process::{Output, Stdio};

@@ -1,4 +1,4 @@
-//! The list of commands in `coordq --help`, grouped by task. clap itself can only list them all under one heading.
+//! The list of commands in `coordq --help`, grouped by task. clap itself can only list all commands under one heading.
 
 const CONVENTIONS: &str = "\
 Run `coordq COMMAND --help` for a command's flags and examples.

@@ -1,4 +1,4 @@
-//! Asking before something is deleted, or taken from its place.
+//! Asking the user to confirm before something is deleted or moved.
 
 use std::fmt::Display;
 use std::io::IsTerminal;

@@ -1,4 +1,4 @@
-//! Finding a queue by its name, or what may have been meant.
+//! Finding a queue by name, with suggestions for a mistyped name, and finding a message by title.
 
 use coordq::{Client, Queue, Raw};
 
@@ -9,7 +9,7 @@ use std::future::ready;
 
 const MOST_SUGGESTED: usize = 3;
 
-/// The queue, or an error with `code`.
+/// Returns the queue if it exists, and otherwise an error with the exit code `code`.
 pub async fn queue(client: &Client, name: &str, code: Code) -> Result<Queue<Raw>> {
     let queue = client.raw_queue(name)?;
     if queue.exists().await? {
@@ -22,12 +22,12 @@ pub async fn queue(client: &Client, name: &str, code: Code) -> Result<Queue<Raw>
     Err(Exit::new(code, format_args!("there is no queue {name:?}; {hint}")))
 }
 
-/// For commands that make it if need be. They say so if that looks like a slip.
+/// Returns the queue, for commands that create it if needed. Warns if the name of a new queue looks like a typo.
 pub async fn or_new(client: &Client, name: &str) -> Result<Queue<Raw>> {
     let queue = client.raw_queue(name)?;
     if !queue.exists().await? {
         let is_a_letter_off = |known: &String| name.len() > 4 && strsim::damerau_levenshtein(known, name) == 1;
-        // Names that differ in a number are meant to.
+        // Names with digits, such as `shard1` and `shard2`, are usually similar on purpose.
         let is_numbered = name.contains(|c: char| c.is_ascii_digit());
         if let Some(near) = client.queue_names().await?.into_iter().find(is_a_letter_off).filter(|_| !is_numbered) {
             crate::output::log::say(format_args!("making a new queue {name:?}; did you mean {near:?}?"));
@@ -36,7 +36,7 @@ pub async fn or_new(client: &Client, name: &str) -> Result<Queue<Raw>> {
     Ok(queue)
 }
 
-/// Quoted, the nearest first.
+/// Returns the `names` that resemble `name`, quoted, with the closest first.
 fn near(name: &str, names: Vec<String>) -> Vec<String> {
     let typed = name.to_lowercase();
     let rate = |name: String| {
@@ -50,7 +50,8 @@ fn near(name: &str, names: Vec<String>) -> Vec<String> {
     near.iter().take(MOST_SUGGESTED).map(|(_, name)| format!("{name:?}")).collect()
 }
 
-/// The message that has this title now or, failing that, the last that is dead or else completed and had it.
+/// Returns the message that holds this title. Failing that, returns the last dead message with the title, or else the
+/// last completed one.
 pub async fn titled(queue: &Queue<Raw>, title: &str) -> Result<MessageId> {
     let mut found = queue.id_of(title).await?;
     for state in [State::Dead, State::Completed] {
@@ -69,7 +70,7 @@ pub async fn titled(queue: &Queue<Raw>, title: &str) -> Result<MessageId> {
 #[cfg(test)]
 mod tests {
     #[test]
-    fn slips_of_case_order_and_length_are_near() {
+    fn typos_of_case_order_and_length_get_suggestions() {
         let near =
             |typed| super::near(typed, ["emails", "emails-eu", "images", "q"].map(String::from).into()).join(" ");
         assert_eq!(

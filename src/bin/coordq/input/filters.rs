@@ -1,4 +1,4 @@
-//! The flags that pick messages, which mean the same to `ls`, `retry` and `delete`.
+//! The flags that select messages, shared by `ls`, `retry` and `delete`.
 
 use std::ops::Bound;
 use std::time::SystemTime;
@@ -14,34 +14,34 @@ pub struct Filters {
     /// Only messages in this state; can be given more than once
     #[arg(long, ignore_case = true, value_delimiter = ',', value_parser = parse::state())]
     pub state: Vec<State>,
-    /// Only this kind; can be given more than once
+    /// Only messages of this kind; can be given more than once
     #[arg(long)]
     kind: Vec<String>,
-    /// Only those with this key
+    /// Only messages with this key
     #[arg(long)]
     key: Option<String>,
-    /// Only dead messages that keep the later ones of their key waiting
+    /// Only dead messages that block later messages with the same key
     #[arg(long)]
     pub blocking: bool,
-    /// Only those published over this long ago, such as 7d, or before this time (local, unless it has a zone)
+    /// Only messages published more than this long ago, such as 7d, or before this time (local, unless it has a zone)
     #[arg(long, visible_alias = "before", value_name = "AGE", allow_hyphen_values = true, value_parser = parse::past_time)]
     older_than: Option<SystemTime>,
-    /// Only those published since then
+    /// Only messages published within this long, such as 2h, or since this time
     #[arg(long, visible_alias = "since", value_name = "AGE", allow_hyphen_values = true, value_parser = parse::past_time)]
     newer_than: Option<SystemTime>,
-    /// Only those that are running, or last ran, on this host
+    /// Only messages that are running, or last ran, on this host
     #[arg(long)]
     host: Option<String>,
-    /// Only those that are running, or last ran, in the worker of this name
+    /// Only messages that are running, or last ran, in the worker with this name
     #[arg(long)]
     worker: Option<String>,
-    /// Only those that have met an error, or with =false, those that have not
+    /// Only messages that have errors; with =false, only messages that have none
     #[arg(long, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true")]
     has_errors: Option<bool>,
-    /// Only those whose last error has this text in it, in the same case
+    /// Only messages whose last error contains this text (case-sensitive)
     #[arg(long, value_name = "TEXT", value_parser = clap::builder::NonEmptyStringValueParser::new())]
     error: Option<String>,
-    /// Only those whose merged fields or JSON payload have this value, which is JSON or else text
+    /// Only messages whose merged fields or JSON payload have this field; VALUE is read as JSON, or else as text
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse::pair)]
     field: Vec<(String, String)>,
 }

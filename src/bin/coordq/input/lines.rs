@@ -1,4 +1,4 @@
-//! Splits input into messages, one a line.
+//! Splitting input into messages, one per line.
 
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncReadExt, BufReader};
 
@@ -9,18 +9,19 @@ const BUFFER_BYTES: usize = 1 << 20;
 const BOM: &[u8] = "\u{feff}".as_bytes();
 
 pub struct Line {
-    /// From 1, counting the empty ones.
+    /// The line number, starting at 1 and counting empty lines.
     pub number: u64,
     pub payload: Vec<u8>,
 }
 
+/// A reader that returns non-empty lines in batches, and limits the length of a line.
 pub struct Lines<R> {
     input: BufReader<R>,
     read: u64,
     max_bytes: usize,
-    /// What to call that.
+    /// How error messages describe `max_bytes`.
     limit: &'static str,
-    /// Kept until the lines before it have been handed out.
+    /// An error that is held back until the lines before it have been returned.
     error: Option<Exit>,
 }
 
@@ -29,7 +30,8 @@ impl<R: AsyncRead + Unpin> Lines<R> {
         Self { input: BufReader::with_capacity(BUFFER_BYTES, input), read: 0, max_bytes, limit, error: None }
     }
 
-    /// The next line that is not empty, and those after it that have already arrived. Empty means the end.
+    /// Returns the next non-empty line, and any later lines that have already arrived. An empty batch means the end of
+    /// the input.
     pub async fn next_batch(&mut self) -> Result<Vec<Line>> {
         let mut batch = Vec::new();
         while self.error.is_none() && (batch.is_empty() || batch.len() < BATCH_LINES && self.has_whole_line()) {

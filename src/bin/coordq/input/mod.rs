@@ -1,4 +1,4 @@
-//! All that the command is given: flags, values, lines on stdin and answers to questions.
+//! The command's input: flags, values, lines on stdin and answers to questions.
 
 pub mod consent;
 pub mod existing;

@@ -1,4 +1,4 @@
-//! The flags that describe a message, which mean the same to `publish`, `topic publish` and `cron add`.
+//! The flags that describe a message, shared by `publish`, `topic publish` and `cron add`.
 
 use std::time::{Duration, SystemTime};
 
@@ -6,13 +6,13 @@ use coordq::Unique;
 
 use crate::input::parse;
 
-/// What the messages of a schedule can have too.
+/// The message flags that `cron add` accepts too.
 #[derive(clap::Args)]
 pub struct Traits {
-    /// Route it to the consumers that take this kind
+    /// Route the message to the consumers that take this kind
     #[arg(long)]
     pub kind: Option<String>,
-    /// Run it after the earlier messages with this key, and never beside one
+    /// Run messages with this key one at a time, in order
     #[arg(long)]
     pub key: Option<String>,
     /// From 0 to 9; higher goes first
@@ -21,13 +21,13 @@ pub struct Traits {
     /// Add a header; can be given more than once
     #[arg(long, value_name = "KEY=VALUE", value_parser = parse::pair)]
     pub header: Vec<(String, String)>,
-    /// Start no attempt later than this after publishing; it becomes dead instead
+    /// Expire this long after publishing: the message then becomes dead instead of starting an attempt
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     pub expires_in: Option<Duration>,
-    /// How often it may fail before it is dead [default: the queue's setting]
+    /// How many times the message may fail before it is dead [default: the queue's setting]
     #[arg(long, value_name = "N")]
     pub max_attempts: Option<u32>,
-    /// Keep it once it is completed, even with no result
+    /// Keep the message after it completes, even if it has no result
     #[arg(long)]
     pub keep: bool,
 }
@@ -36,20 +36,20 @@ pub struct Traits {
 pub struct Options {
     #[command(flatten)]
     pub traits: Traits,
-    /// Make it ready only after this long, such as 90s or 1h30m
+    /// Make the message ready only after this long, such as 90s or 1h30m
     #[arg(long, value_name = "DURATION", allow_hyphen_values = true, value_parser = parse::duration)]
     pub delay: Option<Duration>,
-    /// Make it ready at this time: RFC 3339, or local if it has no zone
+    /// Make the message ready at this time: RFC 3339, or local time if it has no zone
     #[arg(long, value_name = "TIME", conflicts_with = "delay", value_parser = parse::time)]
     pub at: Option<SystemTime>,
-    /// Start no attempt after this time; it becomes dead instead
+    /// Expire at this time: the message then becomes dead instead of starting an attempt
     #[arg(long, value_name = "TIME", conflicts_with = "expires_in", value_parser = parse::time)]
     pub expires_at: Option<SystemTime>,
-    /// Store it as held, until `coordq unhold` lets it go
+    /// Hold the message until `coordq unhold`
     #[arg(long)]
     pub hold: bool,
-    /// Make it unique, by its title or else its kind, payload, key and parents: until-started, until-ended, while-running, or for a
-    /// duration
+    /// Make the message unique: until-started, until-ended, while-running, or for a duration. Messages are equal if
+    /// they have the same title or, with no title, the same kind, payload, key and parents
     #[arg(long, value_name = "SPAN", value_parser = parse::unique)]
     pub unique: Option<Unique>,
     /// Replace an equal message that is not running
@@ -60,7 +60,8 @@ pub struct Options {
     pub wait_for_room: Option<Duration>,
 }
 
-/// Macros, because each kind of publish has a builder of its own.
+/// Applies [`Traits`] to a builder. This and `with_options` are macros because each kind of publish has its own builder
+/// type.
 macro_rules! with_traits {
     ($args:expr, $builder:expr) => {{
         use $crate::input::maybe::Maybe as _;

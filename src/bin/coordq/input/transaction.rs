@@ -1,4 +1,4 @@
-//! The JSON in which a user writes a transaction, and committing it.
+//! Parsing and committing a transaction that a user has written as JSON.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +8,7 @@ use serde::Deserialize;
 use crate::input::parse;
 use crate::output::exit::{Code, Exit, Result};
 
+/// A transaction in the JSON format that `coordq transact --help` describes.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Plan {
@@ -74,7 +75,7 @@ impl Plan {
                 (None, _) => {}
             }
             match transaction.commit().await {
-                // The key may have been given the same value.
+                // A checked key was written, but perhaps with the same value, so run the checks again.
                 Err(error) if error.kind() == ErrorKind::Conflict => {}
                 Err(error) if error.kind() == ErrorKind::TooLarge => return Err(Exit::usage(error)),
                 outcome => return Ok(outcome?),

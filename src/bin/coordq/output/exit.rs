@@ -11,7 +11,7 @@ pub type Result<T = (), E = Exit> = std::result::Result<T, E>;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Code {
-    /// The command stopped early, and that is what was wanted.
+    /// The command stopped early without an error, as when the reader of its output has gone.
     Done = 0,
     Failed = 1,
     Usage = 2,
@@ -19,6 +19,7 @@ pub enum Code {
     OutcomeUnknown = 4,
 }
 
+/// The error type of all commands: an exit code, and a message for stderr that may be empty.
 #[derive(Clone, Debug)]
 pub struct Exit {
     pub code: Code,
@@ -50,7 +51,7 @@ impl Exit {
         Self::failed(format_args!("{operation}: {error}"))
     }
 
-    /// Adds what follows from it.
+    /// Appends a consequence, or advice, to the message.
     pub fn and(self, consequence: impl Display) -> Self {
         Self::new(self.code, format_args!("{}; {consequence}", self.message))
     }

@@ -1,4 +1,4 @@
-//! Logs and errors on stderr. A thread of its own writes them, so a reader that stalls never costs a worker its session.
+//! Logs and errors on stderr. A separate thread writes them, so a stalled reader never makes a worker lose its session.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -14,25 +14,26 @@ use crate::output::text::{has_colour, json_line, printable, without_passwords};
 /// How long a command that is told to stop waits for the reader of its output.
 pub const STALLED_READER: std::time::Duration = std::time::Duration::from_secs(1);
 const BACKLOG_LINES: usize = 8192;
-/// Commands wait when this much of their output is unwritten, and it is dropped at the second.
+/// Two limits on the unwritten output of users' commands. Above the first the commands wait, and above the second their
+/// output is dropped.
 const BACKLOG_BYTES: [usize; 2] = [128 << 10, 4 << 20];
-/// Lets the lines of a busy worker share a write.
+/// A pause between writes, so that a busy worker's lines are written in batches.
 const GATHER: Duration = Duration::from_millis(5);
 
+/// The style of logging, which depends on the subcommand.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Manner {
-    /// Only warnings, and none is ever dropped.
+    /// For short commands: only warnings are logged, and none is ever dropped.
     Brief,
+    /// For long-running commands: information is logged too, and lines are dropped if stderr is not being read.
     Lasting,
-    /// It has a line of its own for each message, so the library's are left out.
-    Worker {
-        is_json: bool,
-    },
+    /// Like `Lasting`, but `work` logs its own line for each message, so the library's lines are left out.
+    Worker { is_json: bool },
 }
 
 enum Entry {
     Line(Vec<u8>),
-    /// What a command wrote.
+    /// Output that a user's command wrote to its stderr.
     Output(Vec<u8>),
     Flush(SyncSender<()>),
 }
@@ -93,7 +94,7 @@ fn writing_since() -> MutexGuard<'static, Option<Instant>> {
     WRITING_SINCE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Waits until all is written or, in a command that must exit on time, for a moment.
+/// Waits until everything is written. A long-running command must exit on time, so it waits at most [`STALLED_READER`].
 pub fn flush() {
     let (done, is_done) = sync_channel(1);
     match LOG.get() {
@@ -127,7 +128,7 @@ fn write_all(entries: &Receiver<Entry>, manner: Manner) {
                 Entry::Flush(done) => waiting.push(done),
             }
         }
-        // In pieces, so that a reader which is only slow is seen to make progress.
+        // Write in pieces, so that a slow reader is not mistaken for a stalled one.
         for piece in text.chunks(4096) {
             *writing_since() = Some(Instant::now());
             crate::output::progress::suspended(|| drop(io::stderr().write_all(piece)));
@@ -144,7 +145,7 @@ fn write_all(entries: &Receiver<Entry>, manner: Manner) {
     }
 }
 
-/// Each write is one whole event.
+/// The writer that `tracing` logs to. Each write is one whole event.
 struct Sink;
 
 impl Write for Sink {

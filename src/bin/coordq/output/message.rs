@@ -51,7 +51,7 @@ pub fn object(message: &MessageInfo) -> Value {
     json!(message)
 }
 
-/// The first few, with any that are dead ahead of the rest.
+/// Lists the first few awaited messages, with any dead messages first.
 pub fn describe_wait(mut awaited: Vec<(MessageId, State)>) -> Option<String> {
     const SHOWN: usize = 3;
     awaited.sort_by_key(|&(_, state)| state != State::Dead);
@@ -64,12 +64,12 @@ pub fn last_error(message: &MessageInfo) -> Option<&str> {
     message.errors.last().map(|error| error.text.as_str())
 }
 
-/// With a warning if it is blocked by this message.
+/// The message's key, marked "(blocked)" if this message blocks it.
 pub fn key_of(message: &MessageInfo) -> Option<String> {
     message.key.as_ref().map(|key| format!("{key}{}", if message.blocks_key { " (blocked)" } else { "" }))
 }
 
-/// Text without its quotes, and anything else as JSON.
+/// Formats a string without its quotes, and any other value as JSON.
 pub fn plain(value: &Value) -> String {
     value.as_str().map_or_else(|| value.to_string(), str::to_owned)
 }

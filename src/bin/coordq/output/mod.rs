@@ -1,4 +1,4 @@
-//! All that the command prints: results on stdout, and logs, progress and errors on stderr.
+//! The command's output: results on stdout, and logs, progress and errors on stderr.
 
 pub mod exit;
 pub mod fullness;

@@ -11,7 +11,7 @@ const TICK: Duration = Duration::from_millis(100);
 
 static CURRENT: Mutex<Option<ProgressBar>> = Mutex::new(None);
 
-/// It is wiped when it is dropped.
+/// A progress bar or spinner, which is erased from the terminal when dropped.
 pub struct Progress {
     bar: ProgressBar,
     _ticker: AbortOnDropHandle<()>,

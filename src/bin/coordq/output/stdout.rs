@@ -1,4 +1,4 @@
-//! Results on stdout. Writes happen off the runtime's thread, so a slow reader never costs the client its session.
+//! Results on stdout. Writes happen off the runtime's thread, so a slow reader never makes the client lose its session.
 
 use std::fmt::Display;
 use std::fs::File;
@@ -21,11 +21,12 @@ pub enum Destination {
     Other,
 }
 
+/// A buffered writer for a command's results, as text or as JSON.
 pub struct Output {
     pub is_json: bool,
     pub destination: Destination,
     buffer: Vec<u8>,
-    /// In place of stdout.
+    /// The file to write to instead of stdout.
     file: Option<Arc<File>>,
 }
 
@@ -48,12 +49,12 @@ impl Output {
         self.line(json_line(&object.to_string()));
     }
 
-    /// `object` with `--json`, and otherwise `text`.
+    /// Prints `object` with `--json`, and otherwise `text`.
     pub fn result(&mut self, text: impl Display, object: impl FnOnce() -> Value) {
         if self.is_json { self.json(&object()) } else { self.line(text) }
     }
 
-    /// The payload and then `end`, or with `--json` the whole message.
+    /// Prints the payload followed by `end` or, with `--json`, the whole message.
     pub fn delivery(&mut self, delivery: &Delivery<Raw>, end: &[u8]) {
         if self.is_json {
             let object = json!({
@@ -74,7 +75,7 @@ impl Output {
         }
     }
 
-    /// Exactly, and then `end`. A terminal gets them as a line of text.
+    /// Prints `bytes` unchanged, followed by `end`. On a terminal, prints them as escaped text with a final newline.
     pub fn bytes(&mut self, bytes: &[u8], end: &[u8]) {
         if self.destination == Destination::Terminal {
             self.line(printable(bytes, "\n\t").trim_end_matches('\n'));
@@ -84,7 +85,8 @@ impl Output {
         }
     }
 
-    /// Ends a line that an earlier run was cut off in, so that its message does not come again joined to that.
+    /// If the output file ends in a partial line from an interrupted run, adds a newline. Otherwise the redelivered
+    /// message would be joined to the partial line.
     pub fn start_on_a_fresh_line(&mut self) {
         let last_byte = || -> io::Result<u8> {
             let (mut file, mut byte) = (std::fs::File::open("/dev/stdout")?, [0]);
@@ -154,7 +156,8 @@ pub fn quiet_if_closed(error: io::Error) -> Exit {
     }
 }
 
-/// `Stdout` itself cannot be synced, and reports success for a descriptor that is not open for writing.
+/// Stdout as a `File`, because `Stdout` cannot be synced, and reports success for a descriptor that is not open for
+/// writing.
 fn stdout_file() -> io::Result<std::fs::File> {
     #[cfg(unix)]
     let handle = std::os::fd::AsFd::as_fd(&io::stdout()).try_clone_to_owned();
@@ -173,7 +176,7 @@ fn destination() -> Destination {
     }
 }
 
-/// Adds `bytes` as the text `name` or, if they are not UTF-8, as `name_base64`.
+/// Adds `bytes` to `object` as the string field `name` or, if they are not UTF-8, as the field `{name}_base64`.
 pub fn with_bytes(mut object: Value, name: &str, bytes: &[u8]) -> Value {
     match std::str::from_utf8(bytes) {
         Ok(text) => object[name] = text.into(),

@@ -1,4 +1,4 @@
-//! Text for people and for terminals.
+//! Formatting text for terminals: colours, escaping, tables, times and sizes.
 
 use std::fmt::{Display, Write};
 use std::io::IsTerminal;
@@ -18,13 +18,14 @@ pub fn has_colour(stream: &impl IsTerminal) -> bool {
     stream.is_terminal() && !is_set("NO_COLOR", |value| !value.is_empty()) && !is_set("TERM", |value| value == "dumb")
 }
 
-/// For stdout.
+/// Applies `style` to `text` if stdout shows colour.
 pub fn painted(text: impl Display, style: Style) -> String {
     static HAS_COLOUR: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| has_colour(&std::io::stdout()));
     if *HAS_COLOUR { format!("{style}{text}{style:#}") } else { text.to_string() }
 }
 
-/// Text that a terminal only shows. Bytes that are not UTF-8, and control characters but those in `kept`, are escaped.
+/// Makes `bytes` safe to show on a terminal, by escaping invalid UTF-8 and every control character that is not in
+/// `kept`.
 pub fn printable(bytes: &[u8], kept: &str) -> String {
     let mut text = String::new();
     for chunk in bytes.utf8_chunks() {
@@ -36,7 +37,7 @@ pub fn printable(bytes: &[u8], kept: &str) -> String {
     text
 }
 
-/// JSON leaves DEL and the C1 controls as they are, and some terminals obey them.
+/// Escapes DEL and the C1 control characters, which JSON leaves as they are and some terminals obey.
 pub fn json_line(json: &str) -> String {
     json.chars().fold(String::with_capacity(json.len()), |mut text, c| {
         let _ = if c.is_control() { write!(text, "\\u{:04x}", c as u32) } else { text.write_char(c) };
@@ -44,7 +45,7 @@ pub fn json_line(json: &str) -> String {
     })
 }
 
-/// For an error that repeats an argument, which may be a URL in the wrong place.
+/// Masks the password of any URL in `text`. An error may repeat an argument, which may be a misplaced URL.
 pub fn without_passwords(text: &str) -> String {
     let hide = |word: &str| {
         let (scheme, rest) = word.split_once("://")?;
@@ -54,7 +55,7 @@ pub fn without_passwords(text: &str) -> String {
     text.split(' ').map(|word| hide(word).unwrap_or_else(|| word.to_owned())).collect::<Vec<_>>().join(" ")
 }
 
-/// A table with no rules to get in the way of `grep` and `awk`.
+/// Formats a table without borders, which would get in the way of `grep` and `awk`.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = (Style, Vec<String>)>) -> String {
     let (styles, rows): (Vec<Style>, Vec<Vec<String>>) = rows.into_iter().unzip();
     let mut table = comfy_table::Table::new();
@@ -69,7 +70,7 @@ pub fn or_dash(text: Option<String>) -> String {
     text.filter(|text| !text.is_empty()).unwrap_or_else(|| "-".to_owned())
 }
 
-/// To the second, and in no more than two units.
+/// Formats a duration in whole seconds, using at most its two largest units.
 pub fn age(age: Duration) -> String {
     let units = [("d", 86_400, u64::MAX), ("h", 3600, 24), ("m", 60, 60), ("s", 1, 60)];
     let parts = units.map(|(unit, seconds, most)| (age.as_secs() / seconds % most, unit));
@@ -78,12 +79,12 @@ pub fn age(age: Duration) -> String {
     if text.is_empty() { "0s".to_owned() } else { text }
 }
 
-/// How far from now, as in `3m ago` or `in 2h`.
+/// Formats a time relative to now, as in `3m ago` or `in 2h`.
 pub fn distance(time: &SystemTime) -> String {
     time.elapsed().map_or_else(|ahead| format!("in {}", age(ahead.duration())), |ago| format!("{} ago", age(ago)))
 }
 
-/// In the local zone, and how far that is from now.
+/// Formats a time in the local zone, followed by its distance from now.
 pub fn moment(time: SystemTime) -> String {
     let local = jiff::Timestamp::try_from(time).map(|time| time.to_zoned_datetime(jiff::tz::TimeZone::system()));
     let shown = local.map_or_else(|_| timestamp(time), |local| local.strftime("%Y-%m-%d %H:%M:%S%:z").to_string());
@@ -94,12 +95,12 @@ pub fn timestamp(time: SystemTime) -> String {
     humantime::format_rfc3339_millis(time).to_string()
 }
 
-/// With the noun in the number that it needs.
+/// Formats a count with its noun, as in `1 key` or `2 keys`.
 pub fn some(number: u64, noun: &str) -> String {
     format!("{} {noun}{}", indicatif::HumanCount(number), if number == 1 { "" } else { "s" })
 }
 
-/// As one word, for `awk`.
+/// Formats a size with no space, so that `awk` sees one field.
 pub fn size(bytes: u64) -> String {
     bytesize::ByteSize(bytes).to_string().replace(' ', "")
 }

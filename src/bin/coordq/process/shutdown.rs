@@ -11,35 +11,37 @@ use crate::process::signal::shutdown_signal;
 
 /// Signals this close together are one request to stop. For example, `timeout` signals its child and then the child's group.
 pub const SAME_REQUEST: Duration = Duration::from_millis(50);
-/// From the timeout until the store is given up. With [`LAST_LOG_LINES`], it keeps the exit within 2 s of the timeout.
+/// How long after the timeout the process still waits for the store. With [`LAST_LOG_LINES`] added, the process exits
+/// within 2 s of the timeout.
 const LAST_WRITES: Duration = Duration::from_millis(1700);
 const LAST_LOG_LINES: Duration = Duration::from_millis(100);
 /// The part of [`LAST_WRITES`] that commands get between SIGTERM and SIGKILL.
 pub const DEFAULT_KILL_AFTER: Duration = Duration::from_secs(1);
 
-/// How far a shutdown has come. Clones share their stages.
+/// The stages of a shutdown. Each token is cancelled when its stage is reached, and clones share the tokens.
 #[derive(Clone, Default)]
 pub struct Shutdown {
     /// No more messages are started.
     pub begun: CancellationToken,
     /// The timeout has passed, and commands that still run are ended.
     pub timed_out: CancellationToken,
-    /// A second signal has come, and commands that still run are ended in haste.
+    /// A second signal has come, and commands that still run are ended at once.
     pub forced: CancellationToken,
     /// Nothing waits for the store any longer.
     pub overdue: CancellationToken,
 }
 
+/// The time limits of a shutdown.
 #[derive(Default)]
 pub struct Limits {
     /// How long running commands get to finish.
     pub timeout: Duration,
-    /// The time between SIGTERM and SIGKILL, if the user has chosen it. The shutdown may take longer by as much.
+    /// The time between SIGTERM and SIGKILL, if the user has set it. The shutdown may take this much longer.
     pub kill_after: Option<Duration>,
 }
 
 impl Limits {
-    /// From the beginning of a shutdown until the process must exit.
+    /// The time from the beginning of a shutdown until the process must exit.
     pub fn longest_shutdown(&self) -> Duration {
         self.timeout.saturating_add(self.after_timeout()).saturating_add(LAST_LOG_LINES)
     }
@@ -50,11 +52,11 @@ impl Limits {
 }
 
 impl Shutdown {
-    /// Has signals begin the shutdown, and the clock move it on.
+    /// Spawns a task that begins the shutdown on a signal, and advances its stages as time passes.
     pub fn listen(&self, limits: Limits) {
         let shutdown = self.clone();
         let mut stages = Box::pin(async move { tokio::join!(shutdown.follow_signals(), shutdown.keep_time(limits)) });
-        // The first poll installs the signal handlers, which must not wait for the task's turn.
+        // The first poll installs the signal handlers, which must happen now and not when the task is first scheduled.
         (&mut stages).now_or_never();
         tokio::spawn(stages);
     }
@@ -81,7 +83,8 @@ impl Shutdown {
         shutdown_signal().await;
         self.begun.cancel();
         sleep(SAME_REQUEST).await;
-        // SIGHUP forces nothing: systemd can send it after SIGTERM, and a terminal that closes can send it twice.
+        // SIGHUP does not count as a second signal: systemd can send it after SIGTERM, and a closing terminal can send
+        // it twice.
         coordq::shutdown_signal().await;
         self.forced.cancel();
         sleep(LAST_WRITES).await;

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 /// Whether the process was started with SIGHUP ignored, as by `nohup`. It is read before a handler replaces that setting.
 static IGNORES_HANGUP: LazyLock<bool> = LazyLock::new(ignores_hangup);
 
-/// Completes on any of the signals. From its first poll on, they no longer end the process by themselves.
+/// Completes on any of the signals. Once this future has been polled, the signals do not end the process by themselves.
 pub async fn shutdown_signal() {
     tokio::select! {
         biased;
@@ -24,7 +24,7 @@ async fn hangup() {
     std::future::pending().await
 }
 
-/// Asking with `sigaction` would need `unsafe`.
+/// Reads the ignored signals from /proc, because calling `sigaction` would need `unsafe`.
 fn ignores_hangup() -> bool {
     const HANGUP_BIT: u128 = 1;
     let status = std::fs::read("/proc/self/status").unwrap_or_default();
@@ -33,7 +33,7 @@ fn ignores_hangup() -> bool {
     ignored.map_or_else(child_survives_hangup, |ignored| ignored & HANGUP_BIT != 0)
 }
 
-/// For systems that have no /proc. A child inherits the signals that its parent ignores.
+/// The fallback for systems without /proc. It works because a child inherits the signals that its parent ignores.
 fn child_survives_hangup() -> bool {
     std::process::Command::new("/bin/sh").args(["-c", "kill -HUP $$"]).status().is_ok_and(|status| status.success())
 }

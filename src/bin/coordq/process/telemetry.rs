@@ -20,13 +20,14 @@ const HEALTH_TIMEOUT: Duration = Duration::from_secs(2);
 
 static RECORDER: OnceLock<PrometheusHandle> = OnceLock::new();
 
-/// Before connecting, since a client takes its handles then.
+/// Installs the metrics recorder. Call this before connecting, because a client gets its metric handles when it
+/// connects.
 pub fn record() -> Result {
     let builder = PrometheusBuilder::new().set_buckets(SECONDS);
     let builder = builder.and_then(|builder| builder.set_buckets_for_metric(Matcher::Suffix("_size".into()), SIZES));
     let handle = builder.and_then(PrometheusBuilder::install_recorder).map_err(Exit::failed)?;
     let handle = RECORDER.get_or_init(|| handle);
-    // Samples pile up until they are sorted into buckets.
+    // Histogram samples accumulate in memory until `run_upkeep` sorts them into buckets.
     tokio::spawn(async move {
         loop {
             tokio::time::sleep(Duration::from_secs(1)).await;
@@ -36,17 +37,21 @@ pub fn record() -> Result {
     Ok(())
 }
 
-/// What the library has reported, and `more`.
+/// A response with the library's metrics, followed by the Prometheus text in `more`.
 pub fn metrics(more: String) -> impl IntoResponse {
     let text = RECORDER.get().map(PrometheusHandle::render).unwrap_or_default() + &more;
     ([(header::CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8")], text)
 }
 
-pub fn health(is_well: bool) -> impl IntoResponse {
-    if is_well { (StatusCode::OK, "ok\n") } else { (StatusCode::SERVICE_UNAVAILABLE, "the store cannot be reached\n") }
+pub fn health(is_healthy: bool) -> impl IntoResponse {
+    if is_healthy {
+        (StatusCode::OK, "ok\n")
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, "the store cannot be reached\n")
+    }
 }
 
-/// Why the store cannot be reached, if it cannot.
+/// Checks that the store can be reached. The error says why it cannot.
 pub async fn check(client: &Client) -> Result<(), String> {
     let answer = tokio::time::timeout(HEALTH_TIMEOUT, client.health()).await;
     answer.map_err(|_| "it did not answer within 2 s".to_owned())?.map(drop).map_err(|error| error.to_string())

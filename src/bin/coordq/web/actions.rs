@@ -1,4 +1,4 @@
-//! What the buttons do.
+//! The dashboard's actions on messages and queues, and the page that asks for confirmation.
 
 use std::time::{Duration, SystemTime};
 
@@ -33,19 +33,21 @@ pub enum Action {
     Resume,
 }
 
-/// What a button has sent.
+/// The form that an action's button submits.
 #[derive(Default)]
 struct Form {
     action: String,
     ids: Vec<MessageId>,
-    /// In place of `ids`, all that the filters pick.
+    /// Whether the action applies to every message that matches the filters, instead of to `ids`.
     is_for_all: bool,
-    /// When the question was put that has been answered, in milliseconds. What came into the state later was not meant.
+    /// When the confirmation page was shown, in Unix milliseconds. Messages that entered the state later are left
+    /// alone.
     confirmed_at: Option<u64>,
     is_from_message: bool,
 }
 
-/// What came of an action, as the next page's address says it. It has no text, so a link cannot make the page say anything.
+/// The outcome of an action, carried in the next page's URL. No text from the URL is shown, so a crafted link cannot
+/// put words on the page.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Report {
@@ -80,7 +82,7 @@ impl Action {
         }
     }
 
-    /// On its button, and once it is done.
+    /// The label on the action's button, and the past tense for reporting it.
     fn words(self) -> (&'static str, &'static str) {
         match self {
             Self::Retry => ("Retry", "Retried"),
@@ -97,7 +99,7 @@ impl Action {
         self.words().0
     }
 
-    /// What about it cannot be undone.
+    /// The warning to show before an action that cannot be undone.
     pub fn warning(self) -> Option<&'static str> {
         match self {
             Self::Cancel => Some(
@@ -114,8 +116,8 @@ impl Action {
         Self::ALL.into_iter().find(|action| action.label().eq_ignore_ascii_case(label))
     }
 
-    /// Whether it changed the message.
-    async fn is_done_on_one(self, queue: Queue<Raw>, id: MessageId) -> coordq::Result<bool> {
+    /// Applies the action to one message, and returns whether the message changed.
+    async fn on_one(self, queue: Queue<Raw>, id: MessageId) -> coordq::Result<bool> {
         let amended = match self {
             Self::Retry => queue.retry(id).await,
             Self::Hold => queue.hold(id).await,
@@ -189,12 +191,12 @@ pub async fn act(site: Shared, Query(selection): Query<Selection>, body: Bytes) 
         _ => {
             let shown = queue.as_seen(state, asked.unwrap_or_else(SystemTime::now));
             stream::iter(form.ids.clone())
-                .map(move |id| action.is_done_on_one(shown.clone(), id))
+                .map(move |id| action.on_one(shown.clone(), id))
                 .buffered(CHANGES_AT_ONCE)
                 .boxed()
         }
     };
-    // A task of its own, so that leaving the page does not stop it halfway.
+    // The changes run in their own task, so that leaving the page does not stop them halfway.
     let counted = tokio::spawn(count(changes)).await;
     site.cache.clear();
     site.sampler.catch_up().await;
@@ -209,7 +211,7 @@ pub async fn act(site: Shared, Query(selection): Query<Selection>, body: Bytes) 
     Ok(Redirect::to(&format!("{back}&did={did}&changed={changed}&unchanged={unchanged}")).into_response())
 }
 
-/// How many were unchanged, and how many changed.
+/// Returns the numbers of unchanged and of changed messages, in that order.
 async fn count(mut changes: BoxStream<'static, coordq::Result<bool>>) -> Result<[u64; 2], Fault> {
     let mut counts = [0, 0];
     while let Some(change) = changes.next().await {
@@ -232,7 +234,7 @@ async fn ask(
     selection: &Selection,
 ) -> Result<impl IntoResponse + use<>, Fault> {
     let state = selection.state()?;
-    // Before counting, so that the count takes in all that the answer will.
+    // Read the time before counting, so that the count includes every message that the action will apply to.
     let now_ms = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_millis();
 
     let what = match (form.is_for_all, selection.is_filtered()) {

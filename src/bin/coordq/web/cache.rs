@@ -1,4 +1,4 @@
-//! Lets all who ask for one page at about the same time share one reading of the store.
+//! A short-lived cache of rendered pages, so that requests for the same page share one read of the store.
 
 use std::collections::HashMap;
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -11,7 +11,7 @@ use tokio::time::{Instant, timeout};
 use super::page::Fault;
 use super::sampler::INTERVAL;
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const RENDER_TIMEOUT: Duration = Duration::from_secs(5);
 
 type Entries = HashMap<String, (Instant, Shared<BoxFuture<'static, Result<String, Fault>>>)>;
 
@@ -27,7 +27,7 @@ impl Cache {
         let rendering = {
             let mut entries = self.entries();
             entries.retain(|_, (since, _)| since.elapsed() < INTERVAL);
-            let render = timeout(PATIENCE, render)
+            let render = timeout(RENDER_TIMEOUT, render)
                 .map(|html| html.unwrap_or_else(|_| Err(Fault::unreachable("it did not answer within 5 s"))));
             entries.entry(key).or_insert_with(|| (Instant::now(), render.boxed().shared())).1.clone()
         };

@@ -7,7 +7,8 @@ use askama::Template;
 use super::sampler::{HISTORY, Point, Series};
 use super::show;
 
-/// A dashboard that has just started shows this much, and not a speck at the edge of the full history.
+/// The shortest time span of a chart. Without it, a dashboard that has just started would stretch a few seconds across
+/// the chart.
 const SHORTEST_SPAN_S: f64 = 30.0;
 
 type Measure = fn(&Point) -> f64;
@@ -24,7 +25,7 @@ pub struct Chart {
 pub struct Curve {
     name: &'static str,
     latest: String,
-    /// In a box of 100 by 100.
+    /// SVG path data, in a box of 100 by 100.
     pub line: String,
     pub area: String,
 }
@@ -38,7 +39,7 @@ impl Chart {
         ]
     }
 
-    /// For a row of a table.
+    /// A small curve of the recent backlog, for a row of a table.
     pub fn of_backlog(series: &Series) -> Curve {
         let recent = Vec::from_iter(series.points.iter().rev().take(30).rev());
         Curve::new("backlog", &recent, |point| point.backlog, top(&recent, &[("", |point| point.backlog)]))
@@ -60,7 +61,7 @@ fn span_s(points: &[&Point]) -> f64 {
         .max(SHORTEST_SPAN_S)
 }
 
-/// The first of 1, 2, 5, 10, 20 and so on that is above all values.
+/// The top of the vertical axis: the first of 1, 2, 5, 10, 20 and so on that is above all values.
 fn top(points: &[&Point], measures: &[(&str, Measure)]) -> f64 {
     let most = points.iter().flat_map(|point| measures.iter().map(|(_, measure)| measure(point))).fold(0.0, f64::max);
     (0..20)

@@ -27,7 +27,7 @@ pub async fn start() -> coordq::Result<()> {
         .kind("digest")
         .cron("digest", "* * * * *")
         .await?;
-    // Nothing consumes these, which the dashboard warns of.
+    // Nothing consumes these messages, so that the dashboard has a warning to show.
     let parts =
         reports.publish_all(&["north", "south", "west"].map(|region| json!({ "region": region }))).kind("part").await;
     reports
@@ -45,15 +45,15 @@ pub async fn start() -> coordq::Result<()> {
     tokio::spawn(worker.concurrency(8).run_until(pending()));
     tokio::spawn(async move {
         for tick in 0..u64::MAX {
-            // A queue that is paused fills up, and the others go on.
-            let _ = trade(&shop, tick).await;
+            // Errors are ignored, so that the traffic does not end when a paused queue fills up.
+            let _ = publish_traffic(&shop, tick).await;
             sleep(SECOND / 5).await;
         }
     });
     Ok(())
 }
 
-async fn trade(shop: &Client, tick: u64) -> coordq::Result<()> {
+async fn publish_traffic(shop: &Client, tick: u64) -> coordq::Result<()> {
     let (emails, ledger) = (shop.queue::<Value>("emails")?, shop.queue::<Value>("ledger")?);
     if tick % 3000 == 2999 {
         emails.clear(State::Dead).await?;

@@ -1,4 +1,4 @@
-//! The pages that are about no one queue: workers, schedules and topics.
+//! The pages that span all queues: workers, schedules and topics.
 
 use askama::Template;
 use coordq::{CronInfo, Liveness, Raw, StreamExt, WorkerInfo};
@@ -79,7 +79,7 @@ pub async fn topics(site: Shared) -> Rendered {
 }
 
 impl Workers {
-    /// A word, and what follows from it.
+    /// The name of the worker's state, and a phrase that explains it.
     fn state(worker: &WorkerInfo) -> (&'static str, String) {
         match worker.liveness {
             Liveness::Alive => ("alive", String::new()),

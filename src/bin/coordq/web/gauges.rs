@@ -1,4 +1,4 @@
-//! The queues' counts as Prometheus text. It is made afresh each time, so nothing is reported that is no longer known.
+//! The queues' counts as Prometheus text. The text is built afresh for each scrape, so stale values are never reported.
 
 use coordq::Space;
 use metrics::{counter, describe_counter, describe_gauge, gauge};
@@ -53,7 +53,8 @@ pub fn render(sample: Option<&Sample>) -> String {
     recorder.handle().render()
 }
 
-/// The exporter takes a backslash for the start of an escape, which would give two names one label.
+/// Doubles backslashes. The exporter treats a backslash as the start of an escape, so two names could otherwise get the
+/// same label.
 fn label(name: &str) -> String {
     name.replace('\\', "\\\\")
 }

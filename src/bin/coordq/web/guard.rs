@@ -1,4 +1,4 @@
-//! Which host names and origins are answered, and what a browser may do with the answer.
+//! Middleware that checks each request's host name and origin, and adds security headers to the response.
 
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
@@ -24,9 +24,10 @@ const HEADERS: [(&str, &str); 5] = [
     ("cache-control", "no-store"),
 ];
 
+/// The policy on which host names and origins the dashboard answers.
 pub struct Guard {
     is_loopback: bool,
-    /// Those that the user has named, in lower case.
+    /// The host names from `--allow-host`, in lower case.
     hosts: Vec<String>,
 }
 
@@ -39,7 +40,8 @@ impl Guard {
         Ok(Self { is_loopback: is_loopback(address), hosts: hosts.iter().map(host).collect::<Result<_>>()? })
     }
 
-    /// Someone else's name can be made to resolve to this machine, and their page would then be of the same origin.
+    /// Whether the dashboard answers to `host`. This prevents DNS rebinding, in which an attacker's name resolves to
+    /// this machine and so gives the attacker's page the same origin.
     fn knows(&self, host: &str) -> bool {
         match host.trim_matches(['[', ']']).parse::<IpAddr>() {
             _ if self.is_named(host) || host.eq_ignore_ascii_case("localhost") => true,

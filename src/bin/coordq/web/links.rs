@@ -1,9 +1,9 @@
-//! Addresses. Names go in the query, where no character of theirs means anything.
+//! The URLs of the dashboard's pages. Names go in the query string, where any character can be escaped.
 
 use coordq::{MessageId, State};
 use url::form_urlencoded::Serializer;
 
-/// Leaves out the empty.
+/// The URL of `page` with `pairs` as its query, leaving out empty values.
 pub fn to<'a>(page: &str, pairs: impl IntoIterator<Item = (&'a str, &'a str)>) -> String {
     let pairs = pairs.into_iter().filter(|(_, value)| !value.is_empty());
     format!("{page}?{}", Serializer::new(String::new()).extend_pairs(pairs).finish())

@@ -1,4 +1,4 @@
-//! Who is let in: the token, the link that holds it, and the cookie that a browser gets in exchange for the link.
+//! Authentication: the token, the link that holds it, and the cookie that a browser gets in exchange for the link.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
@@ -34,7 +34,7 @@ pub struct Login {
 
 struct Secret(String);
 
-/// The page that says how to get in. Unlike other pages, it does not name the store.
+/// The page that explains how to sign in. Unlike other pages, it does not name the store.
 #[derive(Template)]
 #[template(path = "login.html")]
 struct LoginPage {
@@ -117,7 +117,7 @@ impl Secret {
         Ok(Self(bytes.map(|byte| format!("{byte:02x}")).concat()))
     }
 
-    /// Comparing digests tells a guesser nothing by its timing.
+    /// Compares hashes, so that the time taken reveals nothing about the secret.
     fn is(&self, given: &[u8]) -> bool {
         Sha256::digest(given) == Sha256::digest(&self.0)
     }
@@ -140,7 +140,7 @@ pub async fn check(State(login): State<Arc<Login>>, request: Request, next: Next
     login.refuse(&request, is_wrong)
 }
 
-/// Other clients have no address bar to clear, and may keep no cookies.
+/// Only browsers are redirected with a cookie. Other clients have no address bar to clear, and may keep no cookies.
 fn is_from_browser(headers: &HeaderMap) -> bool {
     headers.get(header::ACCEPT).and_then(|kinds| kinds.to_str().ok()).is_some_and(|kinds| kinds.contains("text/html"))
 }
@@ -165,7 +165,8 @@ fn token_in_link(uri: &Uri) -> Option<Vec<u8>> {
     query(uri).find(|(name, _)| name == PARAMETER).map(|(_, token)| token.as_bytes().into())
 }
 
-/// A relative address, which stays right behind a proxy and cannot lead to another site.
+/// The requested URL without its token. The URL is relative, so it works behind a proxy and cannot lead to another
+/// site.
 fn without_token(uri: &Uri) -> String {
     let page = uri.path().rsplit('/').next().unwrap_or_default();
     let rest = query(uri).filter(|(name, _)| name != PARAMETER);

@@ -1,4 +1,4 @@
-//! One message, with all that is known of it.
+//! The page that shows one message, and the download of its payload or result.
 
 use askama::Template;
 use axum::extract::Query;
@@ -16,6 +16,7 @@ use crate::output::text::{moment, size};
 const SHOWN_BYTES: usize = 32 * 1024;
 const SHOWN_AWAITED: usize = 10;
 
+/// The query parameters that identify a message.
 #[derive(Deserialize)]
 pub struct Address {
     queue: String,
@@ -29,7 +30,7 @@ pub struct Address {
 #[template(path = "message.html")]
 struct View {
     message: MessageInfo,
-    /// The dead first.
+    /// The messages that this message waits for, with dead messages first.
     awaited: Vec<(MessageId, State)>,
     actions: Vec<Action>,
 }
@@ -100,7 +101,7 @@ impl View {
         facts.into_iter().filter_map(|(name, value)| Some((name, show::text(&value?)))).collect()
     }
 
-    /// Each a name, a size, the start as text, and where to download it.
+    /// For the result and the payload: the name, the size, the start as text, and the download link.
     fn parts(&self) -> Vec<(&'static str, String, String, String)> {
         let MessageInfo { queue, id, result, payload, .. } = &self.message;
         let part = |(name, bytes): (&'static str, &Raw)| {

@@ -42,14 +42,15 @@ use crate::output::exit::{Exit, Result};
 use crate::output::stdout::Output;
 use crate::process::telemetry;
 
-/// Serve a dashboard, with Prometheus metrics at /metrics and a check at /health
+/// Serve a dashboard, with Prometheus metrics at /metrics and a health check at /health
 #[derive(clap::Args)]
-#[command(after_help = "It speaks plain HTTP. On a network that you do not trust, put it behind a proxy with TLS.")]
+#[command(after_help = "The dashboard uses plain HTTP. On an untrusted network, put it behind a proxy with TLS.")]
 pub struct Args {
-    /// The address, or just a port
+    /// The address to listen on, or just a port
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8420", value_parser = parse::address)]
     listen: SocketAddr,
-    /// The token to ask for, as the password of any user or as a bearer token; by default, a new token is made and printed in a link
+    /// The token that clients must give, as a bearer token or as the password of any user; by default, a new token is
+    /// generated and printed in a link
     #[arg(long, visible_alias = "password", env = "COORDQ_WEB_TOKEN", hide_env_values = true)]
     token: Option<String>,
     /// Read the token from this file
@@ -58,10 +59,10 @@ pub struct Args {
     /// Also answer to this host name, such as a proxy's; can be given more than once
     #[arg(long, value_name = "NAME")]
     allow_host: Vec<String>,
-    /// Show everything, and change nothing
+    /// Disable all actions that change messages or queues
     #[arg(long)]
     read_only: bool,
-    /// Show sample traffic on memory://, in place of a store
+    /// Show sample traffic in an in-memory store, with no need for a cluster
     #[arg(long)]
     pub demo: bool,
 }
@@ -103,7 +104,7 @@ impl Args {
         served
     }
 
-    /// It leaves out the login and the options, which may hold secrets.
+    /// Describes the store for the page header. Leaves out the URL's login and options, which may hold secrets.
     fn whereabouts(&self, url: &str) -> String {
         let (scheme, rest) = url.split_once("://").unwrap_or_default();
         let place = rest.rsplit('@').next().and_then(|rest| rest.split('?').next()).unwrap_or_default();
@@ -127,7 +128,7 @@ impl Args {
     }
 }
 
-/// All are at the top, so that the pages' links are relative and work under any path of a proxy.
+/// All routes are at the top level, so that the pages' links can be relative and work under any path of a proxy.
 fn routes() -> Router<Arc<Site>> {
     let asset = |kind: &'static str, text: &'static str| get(async move || ([(CONTENT_TYPE, kind)], text));
     Router::new()
@@ -147,11 +148,11 @@ fn routes() -> Router<Arc<Site>> {
         .route("/style.css", asset("text/css; charset=utf-8", include_str!("assets/style.css")))
         .route("/live.js", asset("text/javascript; charset=utf-8", include_str!("assets/live.js")))
         .route("/icon.svg", asset("image/svg+xml", include_str!("assets/icon.svg")))
-        .fallback(elsewhere)
+        .fallback(fallback)
 }
 
-/// A page's relative links would lead nowhere from below the top.
-async fn elsewhere(uri: Uri) -> Response {
+/// Handles unknown paths. Redirects `/page/` to `/page`, because relative links would break below the top level.
+async fn fallback(uri: Uri) -> Response {
     match uri.path().strip_suffix('/').and_then(|path| path.strip_prefix('/')) {
         Some(page) if page.chars().all(char::is_alphabetic) => Redirect::to(&format!("../{page}")).into_response(),
         _ => page::Fault::missing("There is no such page.").into_response(),

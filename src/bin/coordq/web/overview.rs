@@ -1,4 +1,4 @@
-//! The first page: whether all is well, and each queue in a row.
+//! The home page: warnings, charts, and a row for each queue.
 
 use std::time::Duration;
 
@@ -25,6 +25,7 @@ pub const STATES: [State; 8] = [
     State::Completed,
 ];
 
+/// How long a message may stay ready, while its queue's consumers run nothing, before a warning is shown.
 const PASSED_OVER_AFTER: Duration = Duration::from_secs(30);
 
 #[derive(Template)]
@@ -44,7 +45,7 @@ pub struct Warning {
 pub async fn show(site: Shared) -> Rendered {
     let sample = site.sample()?;
     let mut warnings = Vec::from_iter(sample.queues.iter().flat_map(|(name, series)| warnings(name, &series.stats)));
-    warnings.extend(sample.space.and_then(want_of_room));
+    warnings.extend(sample.space.and_then(space_warning));
     let budget_percent = sample.budget.map(|(used, limit)| used.saturating_mul(100).div_ceil(limit.max(1)));
     warnings.extend(budget_percent.filter(|&full| full >= WARN_AT_PERCENT_OF_BUDGET).map(|full| Warning {
         is_grave: full >= 100,
@@ -68,7 +69,7 @@ pub async fn show(site: Shared) -> Rendered {
     Page { title: "Queues".into(), section: "Queues", live, source: Some(".".into()), ..Page::default() }.html()
 }
 
-fn want_of_room(space: Space) -> Option<Warning> {
+fn space_warning(space: Space) -> Option<Warning> {
     let [used, allocated] = [space.used, space.allocated].map(|bytes| bytes / (space.quota / 100).max(1));
     let (is_grave, text) = if space.is_alarmed {
         (true, "etcd has raised its NOSPACE alarm, and takes no writes from anyone. Run coordq doctor.".into())
@@ -136,7 +137,8 @@ impl Overview<'_> {
         stats.oldest_ready.map_or("–".into(), age)
     }
 
-    /// In use, the limit on publishing, and that in words. Of the store's quota and the root's budget, the nearer counts.
+    /// The bytes in use, the level at which publishing stops, and a description of both. Reports on the store's quota
+    /// or the root's budget, whichever has less left.
     fn room(&self) -> Option<(u64, u64, String)> {
         let of_quota =
             self.sample.space.map(|Space { used, quota, .. }| (used, quota / 100 * Space::MOST_USED_PERCENT, quota));

@@ -1,4 +1,4 @@
-//! The frame of every page, and the page that is shown in place of one that cannot be.
+//! The layout that all pages share, and the error page.
 
 use std::sync::OnceLock;
 
@@ -11,7 +11,7 @@ use super::show::text;
 
 pub type Rendered = Result<Html<String>, Fault>;
 
-/// Which store this is, for every page, so that nobody takes production for staging.
+/// A description of the store, shown on every page so that nobody mistakes production for staging.
 pub static WHEREABOUTS: OnceLock<String> = OnceLock::new();
 
 const NAV: [(&str, &str); 4] =
@@ -21,17 +21,18 @@ const NAV: [(&str, &str); 4] =
 #[template(path = "page.html")]
 pub struct Page {
     pub title: String,
-    /// Its entry in the navigation.
+    /// The page's entry in the navigation bar.
     pub section: &'static str,
-    /// What came of the last action.
+    /// The outcome of the last action.
     pub notice: Option<String>,
     /// HTML that the browser keeps up to date, from the address `source` if there is one.
     pub live: String,
     pub source: Option<String>,
-    /// HTML that stays as it is, so that it can be worked on.
+    /// HTML that is not refreshed, so that the user can tick and type in it.
     pub still: String,
 }
 
+/// An error, which is shown as a page.
 #[derive(Clone, Debug, Template)]
 #[template(path = "fault.html")]
 pub struct Fault {
@@ -69,7 +70,7 @@ impl Fault {
     }
 
     pub fn wrong(cause: impl std::fmt::Display) -> Self {
-        Self::new(StatusCode::BAD_REQUEST, "That makes no sense", cause)
+        Self::new(StatusCode::BAD_REQUEST, "The request is not valid", cause)
     }
 }
 

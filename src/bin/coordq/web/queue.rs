@@ -23,7 +23,7 @@ struct Head<'a> {
     facts: String,
     warnings: Vec<Warning>,
     charts: [Chart; 2],
-    /// Each a state, its label and its count.
+    /// For each tab: the state, its label and its count.
     tabs: Vec<(&'static str, &'static str, u64)>,
 }
 
@@ -94,7 +94,7 @@ async fn list(queue: Queue<Raw>, mut selection: Selection, state: State, is_read
             None,
         )
     };
-    // What is found by its id or title may be in any state, and its buttons are for that one.
+    // A message found by id or title may be in any state, and the buttons must suit that state.
     let state = messages.first().map_or(state, |message| message.state);
     if !selection.find.is_empty() {
         selection.state = state.to_string();
@@ -104,7 +104,7 @@ async fn list(queue: Queue<Raw>, mut selection: Selection, state: State, is_read
 }
 
 impl Listing {
-    /// The time that matters most in its state.
+    /// Describes the time that matters most in the message's state.
     fn when(message: &MessageInfo) -> String {
         let (what, time) = match message.state {
             State::Running => ("started", message.started_at),

@@ -1,4 +1,4 @@
-//! Counts the queues at a steady pace, for all who are looking.
+//! A background task that counts the queues at a steady pace. All requests share its samples.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -13,8 +13,8 @@ use crate::process::telemetry;
 
 pub const INTERVAL: Duration = Duration::from_secs(2);
 pub const HISTORY: Duration = Duration::from_secs(300);
-/// Counts that take longer than this would be old when they came.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// The time limit for counting. Counts that took longer would be stale when they arrived.
+const COUNT_TIMEOUT: Duration = Duration::from_secs(10);
 
 const READS_AT_ONCE: usize = 16;
 
@@ -23,10 +23,11 @@ pub struct Sampler {
     hurry: Arc<Notify>,
 }
 
+/// The latest counts of all queues and of the store's space, with recent history.
 #[derive(Clone)]
 pub struct Sample {
     pub taken: Instant,
-    /// By when the next is overdue.
+    /// When this sample becomes stale, because the next sample is overdue.
     good_until: Instant,
     pub queues: BTreeMap<String, Series>,
     pub unreadable: Vec<String>,
@@ -39,6 +40,7 @@ pub struct Sample {
     pub budget: Option<(u64, u64)>,
 }
 
+/// The latest stats and the recent history of one queue, or of all queues together.
 #[derive(Clone, Default)]
 pub struct Series {
     pub stats: Stats,
@@ -50,12 +52,12 @@ pub struct Series {
 pub struct Point {
     pub at: Instant,
     pub backlog: f64,
-    /// Each a second.
+    /// Messages published per second. `completed` is also per second.
     pub published: f64,
     pub completed: f64,
-    /// Whether nothing is known of the time just before.
+    /// Whether the previous sample is missing, so that this point's rates are unknown.
     pub follows_gap: bool,
-    /// Published and completed ever.
+    /// The total numbers of messages ever published and completed.
     counts: [u64; 2],
 }
 
@@ -88,7 +90,7 @@ impl Sampler {
         Self { latest, hurry }
     }
 
-    /// Or why the store cannot be reached.
+    /// Returns the latest sample, or the reason that the store cannot be reached.
     pub fn latest(&self) -> Result<Arc<Sample>, String> {
         let sample = self.latest.borrow().clone()?;
         if Instant::now() < sample.good_until { Ok(sample) } else { Err("it is slow to answer".into()) }
@@ -109,7 +111,7 @@ impl Sample {
         let taken = Instant::now();
         telemetry::check(client).await?;
         let counted =
-            timeout(PATIENCE, async { tokio::try_join!(count(client), client.space(), client.budget()) }).await;
+            timeout(COUNT_TIMEOUT, async { tokio::try_join!(count(client), client.space(), client.budget()) }).await;
         let (Counts { queues, unreadable, overdue }, space, Budget { used, max_bytes, .. }) =
             counted.map_err(|_| "it did not answer within 10 s")?.map_err(|error| error.to_string())?;
         let mut earlier = std::mem::take(&mut self.queues);
@@ -160,7 +162,7 @@ impl Series {
         let (counts, last) = ([stats.published, stats.completed], self.points.back().copied());
         let backlog = (stats.ready + stats.running + stats.waiting + stats.retrying) as f64;
         self.stats = stats;
-        // A rate over a moment would be mostly noise.
+        // A rate over a very short interval would be mostly noise.
         if last.is_some_and(|last| at - last.at < INTERVAL / 2) {
             return;
         }

@@ -7,10 +7,10 @@ use crate::input::maybe::Maybe;
 use coordq::{List, Queue, Raw, State};
 use serde::Deserialize;
 
-/// Stands where a state does, for the dead that block their keys.
+/// A pseudo-state that selects the dead messages which block their keys.
 pub const BLOCKING: &str = "blocking";
 
-/// Which messages, as an address says it.
+/// The query parameters that select messages.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Selection {
@@ -22,7 +22,7 @@ pub struct Selection {
     /// An id or a title.
     pub find: String,
     pub from: String,
-    /// Only the counts, for a page that is keeping those up to date.
+    /// Whether to render only the counts, as a page asks when it refreshes them.
     pub head: bool,
 }
 
@@ -53,7 +53,7 @@ impl Selection {
         [&self.kind, &self.key, &self.error, &self.find].iter().any(|text| !text.is_empty()) || self.state == BLOCKING
     }
 
-    /// Its filters, in words.
+    /// Describes the filters in words.
     pub fn describe(&self) -> String {
         let filters = [("of the kind", &self.kind), ("with the key", &self.key), ("whose last error has", &self.error)];
         let filters = filters
@@ -92,7 +92,7 @@ impl Selection {
     }
 }
 
-/// A form also sends the fields that were left empty.
+/// Returns `None` for an empty field, because a form also sends the fields that were left empty.
 pub fn given(field: &str) -> Option<&str> {
     (!field.is_empty()).then_some(field)
 }

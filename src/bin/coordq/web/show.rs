@@ -1,4 +1,4 @@
-//! Values as the pages show them. The templates escape HTML; this deals with what would not show at all.
+//! Formatting values for the pages. The templates escape HTML, and this module escapes invisible characters.
 
 use crate::output::text::printable;
 pub use crate::output::text::{distance, some};
@@ -17,7 +17,7 @@ pub fn text(text: &str) -> String {
     visible(text.as_bytes(), "")
 }
 
-/// With its lines.
+/// Like [`text`], but keeps line breaks and tabs.
 pub fn block(bytes: &[u8]) -> String {
     visible(bytes, "\n\t")
 }

@@ -1,4 +1,4 @@
-//! What all requests share.
+//! The state that all requests share.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ pub struct Site {
 pub type Shared = State<Arc<Site>>;
 
 impl Site {
-    /// Every page begins with this, so that none shows old figures during an outage.
+    /// Returns the latest sample. Every page calls this first, so that none shows old figures during an outage.
     pub(super) fn sample(&self) -> Result<Arc<Sample>, Fault> {
         self.sampler.latest().map_err(Fault::unreachable)
     }

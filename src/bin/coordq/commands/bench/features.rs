@@ -1,4 +1,4 @@
-//! Everything beside the plain publish and drain, each timed on its own.
+//! The extra measurements of `coordq bench --all`: other ways to publish and consume, recovery and inspection.
 
 use std::sync::mpsc;
 use std::time::{Duration, Instant, SystemTime};
@@ -16,9 +16,9 @@ use crate::output::exit::{Exit, Result};
 
 const KEYS: usize = 1000;
 const TASKS: usize = 64;
-/// For whatever takes a round trip or more for each message.
-const FEW: usize = 300;
-/// The large one is this plus twice `--messages`.
+/// The number of messages for measurements that take at least one round trip per message.
+const SEQUENTIAL_MESSAGES: usize = 300;
+/// The size of the small backlog. The large backlog adds twice `--messages` to it.
 const SMALL_BACKLOG: usize = 100;
 const MAX_ORPHANS: usize = 10_000;
 
@@ -33,8 +33,8 @@ pub async fn measure(load: &Load<'_>, url: &str, publish_per_s: f64) -> Result<F
     Ok(figures)
 }
 
-/// Publishes `count` messages from tasks that each await one at a time. Returns the rate.
-async fn in_tasks(load: &Load<'_>, tasks: usize, count: usize) -> Result<f64> {
+/// Publishes `count` messages from `tasks` tasks, each of which awaits one publish at a time. Returns the rate.
+async fn publish_from_tasks(load: &Load<'_>, tasks: usize, count: usize) -> Result<f64> {
     let (start, mut running) = (Instant::now(), JoinSet::new());
     for number in 0..tasks {
         let (queue, payload) = (load.queue().clone(), load.payload.clone());
@@ -49,7 +49,7 @@ async fn in_tasks(load: &Load<'_>, tasks: usize, count: usize) -> Result<f64> {
     Ok(per_second(count, start))
 }
 
-async fn in_turn<T>(count: usize, step: impl AsyncFn() -> coordq::Result<T>) -> Result<f64> {
+async fn sequential_rate<T>(count: usize, step: impl AsyncFn() -> coordq::Result<T>) -> Result<f64> {
     let start = Instant::now();
     for _ in 0..count {
         step().await?;
@@ -58,8 +58,8 @@ async fn in_turn<T>(count: usize, step: impl AsyncFn() -> coordq::Result<T>) -> 
 }
 
 async fn one_by_one(load: &Load<'_>) -> Result<Figures> {
-    let (queue, few) = (load.queue(), load.messages.min(FEW));
-    let (alone, mut figures) = (in_tasks(load, 1, 2 * few).await?, Figures::new());
+    let (queue, few) = (load.queue(), load.messages.min(SEQUENTIAL_MESSAGES));
+    let (alone, mut figures) = (publish_from_tasks(load, 1, 2 * few).await?, Figures::new());
     let poll = async || try_join_all(queue.poll().await?.map(|delivery| delivery.ack())).await;
     let transact = async || {
         let (delivery, mut transaction) = (queue.poll().await?, load.clients[0].transaction());
@@ -67,9 +67,9 @@ async fn one_by_one(load: &Load<'_>) -> Result<Figures> {
         transaction.commit().await
     };
     figures.push(("publish_1_task_per_s", alone));
-    figures.push(("poll_per_s", in_turn(few, poll).await?));
-    figures.push(("poll_transact_per_s", in_turn(few, transact).await?));
-    figures.push(("publish_64_tasks_per_s", in_tasks(load, TASKS, load.messages).await?));
+    figures.push(("poll_per_s", sequential_rate(few, poll).await?));
+    figures.push(("poll_transact_per_s", sequential_rate(few, transact).await?));
+    figures.push(("publish_64_tasks_per_s", publish_from_tasks(load, TASKS, load.messages).await?));
     let (start, subscription) = (Instant::now(), queue.subscribe().limit(load.messages as u64).await?);
     subscription
         .map_ok(|delivery| delivery.ack())
@@ -80,7 +80,8 @@ async fn one_by_one(load: &Load<'_>) -> Result<Figures> {
     Ok(figures)
 }
 
-/// Publishes each message by a call of its own, with many in flight, and drains them. Returns both rates.
+/// Publishes each message in a separate call, with many calls in flight, and then drains the queue. Returns the rates
+/// of publishing and of draining.
 async fn round<P: IntoFuture<Output = coordq::Result<T>>, T>(
     load: &Load<'_>,
     publish: impl Fn(usize) -> P,
@@ -95,26 +96,30 @@ async fn options(load: &Load<'_>, publish_per_s: f64) -> Result<Figures> {
     let titled = round(load, |number| queue.publish(payload).title(&number.to_string())).await?;
     let keyed = round(load, |number| queue.publish(payload).key(&(number % KEYS).to_string())).await?;
     topic.bind(queue).await?;
-    let [fanned, plain] = round(load, |_| topic.publish(payload)).await?;
-    // Far enough ahead for all to be published first, even at a quarter of the plain rate.
+    let [topic_per_s, plain] = round(load, |_| topic.publish(payload)).await?;
+    // The due time is far enough ahead for every message to be published first, even at a quarter of the plain rate.
     let due = SystemTime::now() + Duration::from_secs_f64(2.0 + 4.0 * load.messages as f64 / publish_per_s);
     let delayed = load.publish(Some(due)).await?;
-    sleep(due.duration_since(SystemTime::now()).map_err(|_| Exit::failed("some were due before all were published"))?)
-        .await;
+    sleep(
+        due.duration_since(SystemTime::now())
+            .map_err(|_| Exit::failed("the delayed messages came due before all of them were published"))?,
+    )
+    .await;
     Ok(vec![
         ("publish_titled_per_s", titled[0]),
         ("drain_titled_per_s", titled[1]),
         ("publish_keyed_per_s", keyed[0]),
         ("drain_keyed_per_s", keyed[1]),
-        ("publish_topic_per_s", fanned),
-        // By now the store has as much history as for those.
+        ("publish_topic_per_s", topic_per_s),
+        // A fair baseline for the titled and keyed drains, because the store has built up a similar history by this
+        // point.
         ("drain_plain_again_per_s", plain),
         ("publish_delayed_per_s", delayed),
         ("drain_due_per_s", load.drain().await?.0),
     ])
 }
 
-/// At most this long from the end of a frozen consumer's grace until the last of its locks is released.
+/// Measures an upper bound on the time from the end of a frozen consumer's grace until its last lock is released.
 async fn recovery(load: &Load<'_>, url: &str) -> Result<Duration> {
     let (queue, count) = (load.queue(), load.messages.min(MAX_ORPHANS));
     queue
@@ -124,8 +129,8 @@ async fn recovery(load: &Load<'_>, url: &str) -> Result<Duration> {
         .try_for_each(|one| one.map(drop))?;
     let _thaw = claim_and_freeze(url.to_owned(), queue.name().to_owned(), count).await?;
     let grace = load.clients[0].workers().await?.first().map(|worker| worker.grace).unwrap_or_default();
-    let _observer = queue.only_kinds(["none"])?.subscribe().await?;
-    // It came to hold at some time in that span.
+    let _recovering_consumer = queue.only_kinds(["none"])?.subscribe().await?;
+    // Polls the stats until the condition holds, and returns the span of time in which it became true.
     let until = async |holds: fn(coordq::Stats) -> bool| {
         let mut not_yet = Instant::now();
         loop {
@@ -138,13 +143,13 @@ async fn recovery(load: &Load<'_>, url: &str) -> Result<Duration> {
         }
     };
     until(|stats| stats.consumers == 2).await?;
-    let suspected = until(|stats| stats.consumers == 1).await?;
+    let session_lost = until(|stats| stats.consumers == 1).await?;
     let recovered = until(|stats| stats.running == 0).await?;
     queue.clear_all().await?;
-    Ok((recovered.end - suspected.start).saturating_sub(grace))
+    Ok((recovered.end - session_lost.start).saturating_sub(grace))
 }
 
-/// Takes `count` messages on a runtime of its own, which then stands still until the result is dropped.
+/// Claims `count` messages on a separate runtime, and then freezes that runtime until the returned sender is dropped.
 async fn claim_and_freeze(url: String, name: String, count: usize) -> Result<mpsc::Sender<()>> {
     let ((claimed, has_claimed), (thaw, thawed)) = (oneshot::channel(), mpsc::channel());
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Exit::failed)?;

@@ -15,11 +15,12 @@ use crate::output::exit::{Exit, Result};
 const BYTES_PER_CALL: usize = 2 << 20;
 const MESSAGES_PER_CALL: usize = 4096;
 
+/// The clients, queues and payload that a benchmark works with.
 pub struct Load<'a> {
     pub args: &'a Args,
     pub messages: usize,
     pub clients: Vec<Client>,
-    /// All of them, through each client.
+    /// For each client, a handle on every queue.
     pub queues: Vec<Vec<Queue<Raw>>>,
     pub payload: Vec<u8>,
 }
@@ -37,7 +38,7 @@ impl Load<'_> {
         (BYTES_PER_CALL / self.payload.len().max(1)).min(MESSAGES_PER_CALL)
     }
 
-    /// The calls are dealt out to the publishers and the queues. Returns the rate.
+    /// Publishes all messages, spreading the calls evenly over the publishers and the queues. Returns the rate.
     pub async fn publish(&self, due: Option<SystemTime>) -> Result<f64> {
         let (start, total) = (Instant::now(), self.messages);
         let (publishers, queues) = (usize::from(self.args.publishers), usize::from(self.args.queues));
@@ -55,7 +56,7 @@ impl Load<'_> {
         Ok(per_second(total, start))
     }
 
-    /// Runs each consumer's worker on all queues. They return once their last acks are confirmed.
+    /// Runs one worker per consumer on all queues. Returns once `done` is cancelled and the last acks are confirmed.
     pub async fn work<F>(
         &self,
         handler: impl Fn(Job<Raw>) -> F + Clone + Send + Sync + 'static,
@@ -75,15 +76,15 @@ impl Load<'_> {
     }
 
     pub async fn drain(&self) -> Result<(f64, Vec<WorkLog>)> {
-        let (start, done, rest) = (Instant::now(), CancellationToken::new(), self.args.handler);
+        let (start, done, handler_time) = (Instant::now(), CancellationToken::new(), self.args.handler);
         let (left, all_started) = (Arc::new(AtomicUsize::new(self.messages)), done.clone());
         let handler = move |_| {
             if left.fetch_sub(1, Ordering::Relaxed) == 1 {
                 all_started.cancel();
             }
             async move {
-                if !rest.is_zero() {
-                    tokio::time::sleep(rest).await;
+                if !handler_time.is_zero() {
+                    tokio::time::sleep(handler_time).await;
                 }
                 Ok(())
             }
@@ -102,5 +103,5 @@ impl Load<'_> {
     }
 }
 
-/// Each a name that ends in its unit, and a value.
+/// Measurements as pairs of a name and a value. A name ends in the unit, if there is one.
 pub type Figures = Vec<(&'static str, f64)>;

@@ -31,24 +31,24 @@ impl Args {
             () = crate::process::signal::shutdown_signal() => Err(Exit::interrupted()),
             measured = self.measure(&load, url) => measured,
         };
-        let mut tidied = Ok(());
+        let mut destroyed = Ok(());
         for queue in &load.queues[0] {
-            tidied = tidied.and(queue.destroy().await.map(drop));
+            destroyed = destroyed.and(queue.destroy().await.map(drop));
         }
         let closed: coordq::Result<()> = join_all(load.clients.iter().map(Client::close)).await.into_iter().collect();
         report(&measured?, output).await?;
-        Ok(tidied.and(closed)?)
+        Ok(destroyed.and(closed)?)
     }
 
-    /// The budget protects the servers, so a benchmark keeps to it like any other publisher.
+    /// The budget protects the servers, so a benchmark stays within it like any other publisher.
     async fn messages_within_budget(&self, client: &Client) -> Result<usize> {
         let Budget { max_bytes: Some(limit), used, .. } = client.budget().await? else {
             return Ok(self.messages as usize);
         };
-        // With the nodes of a message that uses any one feature.
+        // The estimate includes the extra nodes of a message that uses any one feature.
         let (bytes, free) = (u64::from(self.bytes), limit.saturating_sub(used));
-        let each = bytes + bytes / 8 + if self.all || bytes > 1024 { 1200 } else { 500 };
-        let fitting = (free / each).max(1);
+        let bytes_per_message = bytes + bytes / 8 + if self.all || bytes > 1024 { 1200 } else { 500 };
+        let fitting = (free / bytes_per_message).max(1);
         if fitting < self.messages.into() {
             crate::output::log::say(format_args!(
                 "timing only {fitting} messages, since the root's budget has no room for more; `coordq config max_bytes=SIZE` raises it"

@@ -1,4 +1,4 @@
-//! What a single message costs when the workers are idle, and what they cost while none comes.
+//! Measures the latency and the writes of a single message sent to idle workers, and the cost of staying idle.
 
 use std::time::{Duration, Instant};
 
@@ -14,14 +14,15 @@ use crate::output::exit::{Exit, Result};
 const SAMPLES: usize = 300;
 /// Lets the consumers go back to waiting between two samples.
 const PAUSE: Duration = Duration::from_millis(10);
-/// For the last ack and its tidying up.
+/// Long enough for the last ack, and the cleanup after it, to finish.
 const SETTLE_DOWN: Duration = Duration::from_secs(2);
 
 pub async fn measure(load: &Load<'_>) -> Result<Figures> {
     let (arrived, mut arrivals) = mpsc::unbounded_channel();
     let handler =
         move |job: Job<Raw>| std::future::ready(arrived.send((Instant::now(), job.token())).map_err(Into::into));
-    // From calling `publish` to the start of the handler. The token is the number of the claim among all the store's writes.
+    // A sample is the time from calling `publish` to the start of the handler, and the fencing token. The token is the
+    // claim's position among all the store's writes, so the difference of two tokens counts the writes between them.
     let mut sample = async |pause| {
         sleep(pause).await;
         let start = Instant::now();
@@ -31,7 +32,7 @@ pub async fn measure(load: &Load<'_>) -> Result<Figures> {
     };
     let done = CancellationToken::new();
     let measure = async {
-        // Until it has arrived, the workers are starting.
+        // The first sample is discarded, because it includes the workers' startup.
         sample(PAUSE).await?;
         let (first, mut times) = (sample(PAUSE).await?.1, Vec::new());
         let mut last = first;
@@ -58,7 +59,7 @@ pub async fn measure(load: &Load<'_>) -> Result<Figures> {
         Ok(figures)
     };
     let (logs, mut figures) = tokio::try_join!(load.work(handler, &done), measure)?;
-    // Only ZooKeeper counts these among its writes, but they cost etcd as much.
+    // Only ZooKeeper counts lost races among its writes, but they cost etcd just as much.
     figures
         .push(("lost_races_per_message", logs.iter().map(|log| log.lost_races as f64).sum::<f64>() / SAMPLES as f64));
     Ok(figures)

@@ -1,4 +1,4 @@
-//! Values as people type them.
+//! Parsers for the values of flags.
 
 mod time;
 
@@ -21,7 +21,7 @@ pub fn positive_duration(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected more than 0, and up to a year".into())
 }
 
-/// A port alone is on loopback.
+/// Parses a socket address. A port alone means that port on loopback.
 pub fn address(text: &str) -> Result<SocketAddr, String> {
     let port = text.to_ascii_lowercase().trim_start_matches("localhost").trim_start_matches(':').parse::<u16>();
     let address = port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse());

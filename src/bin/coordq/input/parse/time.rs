@@ -1,4 +1,4 @@
-//! Points in time as people type them.
+//! Parsers for the times that users type.
 
 use std::time::{Duration, SystemTime};
 
@@ -11,7 +11,7 @@ const EPOCH: DateTime = date(1970, 1, 1).at(0, 0, 0, 0);
 /// From the epoch to the end of the year 9999.
 const END: Duration = Duration::from_secs(253_402_300_800);
 
-/// RFC 3339, or a date and time in a bracketed zone or the local one.
+/// Parses RFC 3339, or a date and time in either a bracketed zone or the local zone.
 pub fn time(text: &str) -> Result<SystemTime, String> {
     let pieces = pieces(text)?;
     let Some(time) = pieces.time() else {
@@ -22,7 +22,8 @@ pub fn time(text: &str) -> Result<SystemTime, String> {
     instant(local, offset(&pieces, local)?).ok_or_else(out_of_range)
 }
 
-/// A time, the start of a day, or how long ago. Nothing was published before 1970, so an earlier time is 1970.
+/// Parses a time, a date (meaning the start of that day), or a duration (meaning that long ago). Nothing was published
+/// before 1970, so earlier times are clamped to 1970.
 pub fn past_time(text: &str) -> Result<SystemTime, String> {
     let text = text.trim();
     if !begins_with_date(text) {
@@ -44,7 +45,7 @@ pub fn past_time(text: &str) -> Result<SystemTime, String> {
     }
 }
 
-/// Whether it begins as `2030-` or `20300131T` does, which no duration can.
+/// Whether `text` begins like `2030-` or `20300131T`, which no duration does.
 fn begins_with_date(text: &str) -> bool {
     let rest = text.trim_start_matches(|c: char| c.is_ascii_digit());
     let digits = text.len() - rest.len();
@@ -115,7 +116,7 @@ fn zone(pieces: &Pieces) -> Result<TimeZone, String> {
     }
 }
 
-/// Worked out from the civil time, because jiff's timestamps end a day before the year 9999 does.
+/// Computes the instant from the civil time, because jiff's timestamps end a day before the year 9999 does.
 fn instant(local: DateTime, offset: Offset) -> Option<SystemTime> {
     let since_epoch = Duration::try_from(local.duration_since(EPOCH) - offset.duration_since(Offset::UTC)).ok()?;
     SystemTime::UNIX_EPOCH.checked_add(since_epoch).filter(|_| since_epoch < END)

@@ -1,9 +1,9 @@
-// Keeps the figures up to date. The pages work without it.
+// Keeps the figures up to date. The pages also work without this script.
 "use strict";
 
 const EVERY_MS = 2000;
 const live = document.getElementById("live");
-// A page that began as an outage is loaded whole once that is over.
+// A page that was loaded during an outage is reloaded in full once the outage is over.
 const isWaiting = live.querySelector('[data-status="503"]') !== null;
 const source = isWaiting ? location.href : live.dataset.source;
 
@@ -16,7 +16,8 @@ function morph(old, fresh) {
     if (!was) return old.append(node);
     if (was.isEqualNode(node)) return;
     if (was.nodeName !== node.nodeName || node.nodeType !== Node.ELEMENT_NODE) return was.replaceWith(node);
-    // A key that is pressed next must not do something other than it would have.
+    // Replace buttons and changed links, so that they lose focus and the next key press cannot trigger a different
+    // action.
     if (was.nodeName === "BUTTON" || was.getAttribute("href") !== node.getAttribute("href")) return was.replaceWith(node);
     was.getAttributeNames().filter((name) => name !== "open" && !node.hasAttribute(name)).forEach((name) => was.removeAttribute(name));
     node.getAttributeNames().forEach((name) => was.setAttribute(name, node.getAttribute(name)));
@@ -27,7 +28,7 @@ function morph(old, fresh) {
 async function refresh() {
   let response, fresh;
   try {
-    // With a login in the page's address, a relative one would be refused.
+    // If the page's URL has a login, `fetch` refuses a relative URL, so remove the login.
     const url = new URL(source, location.href);
     [url.username, url.password] = ["", ""];
     // Asking for HTML gets the login page after a restart, rather than a password dialog.
@@ -58,7 +59,7 @@ document.getElementById("tick-all")?.addEventListener("change", ({ target }) => 
   document.querySelectorAll('input[type="checkbox"][name="id"]').forEach((box) => (box.checked = target.checked));
 });
 
-// What an action came to is said once, and not again on reloading.
+// Remove an action's outcome from the URL, so that reloading does not show it again.
 const address = new URL(location.href);
 if (address.searchParams.has("did")) {
   ["did", "changed", "unchanged"].forEach((name) => address.searchParams.delete(name));
