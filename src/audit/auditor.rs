@@ -1,6 +1,6 @@
-//! Looks through the tree for what coordq itself never leaves, and mends it if asked.
+//! The auditor, which runs each check on the root and its queues, collects the findings, and repairs the damage if asked.
 //!
-//! The queues may be busy. So a first pass only finds candidates, and each is read again before it is believed.
+//! The queues may be busy. So a first pass only finds candidates, and each candidate is read again before it is reported.
 
 use crate::base::{Error, ErrorKind, Result};
 use crate::context::Context;
@@ -11,7 +11,7 @@ use crate::store::{Freshness, Node, Op, Path};
 
 const READS_AT_ONCE: usize = 256;
 const SHOWN_PATHS: usize = 3;
-/// How often the check of one queue is begun, if the connection keeps breaking during it.
+/// How many times the check of one queue is started, if the connection keeps breaking during it.
 const MAX_PASSES: usize = 8;
 
 /// Something that an [audit](crate::Client::audit) found.
@@ -20,15 +20,15 @@ const MAX_PASSES: usize = 8;
 pub struct Finding {
     /// One word for what was checked: `counts`, `locks`, `digests`, `payloads`, `waiting`, `nodes`, `imports` or `trash`.
     pub check: &'static str,
-    /// The queue that it is in.
+    /// The queue that has the problem, or `None` if the problem is not in any one queue.
     pub queue: Option<String>,
     /// What is wrong.
     pub problem: String,
     /// What to do about it.
     pub advice: &'static str,
-    /// `false` for what does no harm.
+    /// Whether the problem does any harm.
     pub is_harmful: bool,
-    /// Whether it has now been mended.
+    /// Whether this audit has repaired the problem.
     pub is_repaired: bool,
 }
 
@@ -36,12 +36,15 @@ pub(crate) struct Auditor<'a> {
     pub(super) ctx: &'a Context,
     pub(super) repairs: bool,
     pub findings: Vec<Finding>,
-    /// The connection on which the check of the queue in hand began. Across a break, part of what was read may be from a
-    /// state that a restore from a backup has undone, so nothing is repaired or reported on the strength of it.
+    /// The link on which the check of the current queue began. If the connection breaks, the store may have been restored
+    /// from a backup, which undoes part of what was read. So nothing is repaired or reported from reads that span two
+    /// links.
     link: u64,
-    /// The queue in hand, and the nodes in it that coordq did not make or cannot read.
+    /// The name of the queue that is being checked.
     queue: Option<String>,
+    /// The nodes that coordq did not make, and that are not yet in a finding.
     pub(super) foreign: Vec<Path>,
+    /// The nodes that coordq cannot read, and that are not yet in a finding.
     pub(super) unreadable: Vec<Path>,
 }
 
@@ -83,12 +86,12 @@ impl<'a> Auditor<'a> {
         self.names(&layout::lookouts(), OwnerId::parse_alive).await?;
         if self.ctx.retry_transient(|| RootBudget::read(self.ctx)).await?.is_unreadable {
             let advice = "the store's default applies, and publishing is slower, until `coordq config max_bytes=SIZE` sets it again";
-            self.note("nodes", "the root's budget is damaged or in a newer format".into(), advice, false);
+            self.add_finding("nodes", "the root's budget is damaged or in a newer format".into(), advice, false);
         }
         let trash = self.ctx.retry_transient(|| destroyed_queues(&*self.ctx.store)).await?.len();
         if trash > 0 {
             let is_repaired = self.repairs && empty_trash(&*self.ctx.store).await.is_ok();
-            self.note(
+            self.add_finding(
                 "trash",
                 format!("{trash} destroyed queues still take room"),
                 "unless a destroy is under way, a repair mends this",
@@ -96,11 +99,11 @@ impl<'a> Auditor<'a> {
             )
             .is_harmful = false;
         }
-        self.note_nodes();
+        self.add_node_findings();
         Ok(())
     }
 
-    /// `found` is what came of looking its name up.
+    /// Checks one queue. `found` is the result of looking up its name.
     pub(crate) async fn check_queue(&mut self, name: &Name, found: Result<Option<QueueId>>) -> Result<()> {
         let first = self.findings.len();
         self.queue = Some(name.as_str().to_owned());
@@ -108,12 +111,12 @@ impl<'a> Auditor<'a> {
             Ok(Some(queue)) => self.check_on_one_link(queue).await,
             other => other.map(|_| Checked::Whole),
         };
-        self.note_nodes();
+        self.add_node_findings();
         match checked {
             Ok(Checked::Whole) => {}
             Ok(Checked::DestroyedMeanwhile) => self.findings.truncate(first),
             Err(error) if error.kind() == ErrorKind::Unreadable => {
-                self.note(
+                self.add_finding(
                     "nodes",
                     error.to_string(),
                     "upgrade coordq if a newer one wrote it, and otherwise restore that node",
@@ -158,7 +161,8 @@ impl<'a> Auditor<'a> {
             }
         }
         self.check_locks(queue).await?;
-        // Before the messages, so that each is older than the pass that may miss its message.
+        // These are listed before the messages, so that each is older than the recount. Otherwise the recount could miss
+        // a message only because the message is new.
         let parts = self.list_parts(queue).await?;
         let wait_lists = self.list_wait_lists(queue).await?;
         let Some(recount) = self.recount(queue, &parts, &wait_lists).await? else {
@@ -176,16 +180,22 @@ impl<'a> Auditor<'a> {
         if is_unsealed {
             let ops = [Op::create_dir(queue.seal()), Op::exists(queue.wake())];
             let is_repaired = self.is_repaired_by(&ops).await? || self.read(&[queue.seal()]).await?[0].is_some();
-            // Wrong counts and stuck waiters follow from the clearing, and would read as a loss.
+            // Wrong counts and stuck waiting messages are expected after such a clear, and reporting them would suggest
+            // that messages were lost.
             if is_repaired || !self.repairs {
                 self.retain_findings_since(first_finding, |finding| !matches!(finding.check, "counts" | "waiting"));
             }
             let advice = "once the alarm is disarmed, a repair mends this, and so does the next publish or consumer";
-            self.note("counts", "messages were cleared under etcd's alarm".into(), advice, is_repaired);
+            self.add_finding("counts", "messages were cleared under etcd's alarm".into(), advice, is_repaired);
         }
         if !self.names(&queue.imports(), |_| Some(())).await?.is_empty() {
-            self.note("imports", "an import is not finished".into(), "unless it is under way, run it again", false)
-                .is_harmful = false;
+            self.add_finding(
+                "imports",
+                "an import is not finished".into(),
+                "unless the import is still running, run it again",
+                false,
+            )
+            .is_harmful = false;
         }
         Ok(if self.read(&[queue.settings()]).await?[0].is_some() {
             Checked::Whole
@@ -194,7 +204,7 @@ impl<'a> Auditor<'a> {
         })
     }
 
-    pub(super) fn note(
+    pub(super) fn add_finding(
         &mut self,
         check: &'static str,
         problem: String,
@@ -213,8 +223,8 @@ impl<'a> Auditor<'a> {
         &mut self.findings[index]
     }
 
-    /// Notes a finding about `paths`, if there are any.
-    pub(super) fn note_all(
+    /// Adds one finding about all of `paths`, if there are any.
+    pub(super) fn add_finding_for_paths(
         &mut self,
         check: &'static str,
         what: &str,
@@ -225,17 +235,22 @@ impl<'a> Auditor<'a> {
         if !paths.is_empty() {
             let shown: Vec<String> = paths.iter().take(SHOWN_PATHS).map(|path| format!("{path:?}")).collect();
             let more = if paths.len() > SHOWN_PATHS { ", …" } else { "" };
-            self.note(check, format!("{what}: {} ({}{more})", paths.len(), shown.join(", ")), advice, is_repaired);
+            self.add_finding(
+                check,
+                format!("{what}: {} ({}{more})", paths.len(), shown.join(", ")),
+                advice,
+                is_repaired,
+            );
         }
     }
 
-    fn note_nodes(&mut self) {
+    fn add_node_findings(&mut self) {
         let (unreadable, foreign) = (std::mem::take(&mut self.unreadable), std::mem::take(&mut self.foreign));
         let advice =
             "upgrade coordq if a newer one wrote them; otherwise delete them with the store's own tools, then repair";
-        self.note_all("nodes", "nodes that are damaged or in a newer format", &unreadable, advice, false);
+        self.add_finding_for_paths("nodes", "nodes that are damaged or in a newer format", &unreadable, advice, false);
         let first = self.findings.len();
-        self.note_all(
+        self.add_finding_for_paths(
             "nodes",
             "nodes that this coordq does not know",
             &foreign,
@@ -245,7 +260,7 @@ impl<'a> Auditor<'a> {
         self.findings[first..].iter_mut().for_each(|finding| finding.is_harmful = false);
     }
 
-    /// What `parse` makes of the names in `dir`. The others are foreign.
+    /// Lists `dir`, and returns the names that `parse` accepts. The other names are recorded as foreign.
     pub(super) async fn names<T>(&mut self, dir: &Path, parse: impl Fn(&str) -> Option<T>) -> Result<Vec<T>> {
         let listing = self.ctx.retry_transient(|| self.ctx.store.list(dir, Freshness::Monotonic)).await?;
         let known = |name: &str| parse(name).ok_or_else(|| self.foreign.push(dir.join(name))).ok();
@@ -268,7 +283,7 @@ impl<'a> Auditor<'a> {
     }
 }
 
-/// Repairs a queue that was cleared under the alarm.
+/// Repairs a queue that was cleared under etcd's alarm.
 pub(crate) async fn reseal(ctx: &Context, name: &Name, queue: QueueId) -> Result<()> {
     tracing::info!(queue = ?name, "repairing the queue, which was cleared under etcd's alarm");
     Auditor::new(ctx, true).check_queue(name, Ok(Some(queue))).await?;

@@ -1,4 +1,4 @@
-//! Locks that nobody will ever remove.
+//! Finds the locks whose owner or message is gone, and releases those that nobody else would ever remove.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use crate::schema::layout::Place;
 use crate::schema::{OwnerId, QueueId, codec};
 use crate::store::{Freshness, Node, Op, Path};
 
-/// A claimant that finds its message gone gives the lock back within this, unless it is in trouble.
+/// A healthy claimant that finds its message gone gives the lock back within this time.
 const GIVING_BACK: Duration = Duration::from_secs(1);
 
 impl Auditor<'_> {
@@ -29,20 +29,20 @@ impl Auditor<'_> {
             owners.into_iter().zip(records).filter_map(|(id, record)| record.map(|_| id)).collect();
         let messages = self.read(&Vec::from_iter(locks.iter().map(|(address, _)| address.path.clone()))).await?;
 
-        let (mut ownerless, mut bare) = (Vec::new(), Vec::new());
+        let (mut ownerless, mut without_message) = (Vec::new(), Vec::new());
         for (lock, message) in locks.iter().zip(messages) {
             match (owner_of(lock), message) {
                 (Some(owner), _) if !present.contains(&owner) => ownerless.push(lock),
                 (Some(_), Some(_)) => {}
                 (None, Some(_)) => self.unreadable.push(lock.0.lock()),
-                (owner, None) => bare.push((lock, owner)),
+                (owner, None) => without_message.push((lock, owner)),
             }
         }
-        if !bare.is_empty() {
+        if !without_message.is_empty() {
             tokio::time::sleep(GIVING_BACK).await;
         }
         let mut held = Vec::new();
-        for (lock @ (address, node), owner) in bare {
+        for (lock @ (address, node), owner) in without_message {
             match owner {
                 None => ownerless.push(lock),
                 Some(_) if self.read(&[address.lock()]).await?[0].as_ref() == Some(node) => held.push(address.lock()),
@@ -50,11 +50,11 @@ impl Auditor<'_> {
             }
         }
         let first = self.findings.len();
-        self.note_all(
+        self.add_finding_for_paths(
             "locks",
             "locks whose message is gone",
             &held,
-            "they go when their worker settles them, or is recovered",
+            "each is removed when its worker settles the message, or is found dead",
             false,
         );
         self.findings[first..].iter_mut().for_each(|finding| finding.is_harmful = false);
@@ -66,13 +66,20 @@ impl Auditor<'_> {
                 is_repaired &= self.is_repaired_by(&release).await?;
             }
         }
-        self.note_all("locks", "locks that have no owner, so their messages never run", &stuck, REPAIR, is_repaired);
+        self.add_finding_for_paths(
+            "locks",
+            "locks that no worker holds, so their messages never run",
+            &stuck,
+            REPAIR,
+            is_repaired,
+        );
         Ok(())
     }
 
-    /// The steps that remove a lock whose owner is known to be gone, if it is still as it was.
+    /// The steps that remove a lock whose owner is known to be gone, if the lock is still as it `was`.
     ///
-    /// Only another repair could delete it now, and so let a new claim take its place. The directory's version excludes that.
+    /// Only another repair could delete the lock meanwhile, and so let a new claim create a lock at the same path. Each
+    /// repair changes the directory's version, which excludes the other.
     async fn release(&self, address: &Address, was: &Node) -> Result<Option<Vec<Op>>> {
         let paths: [Path; 2] = [address.lock(), address.bucket.locks.clone()];
         let ([Some(lock), Some(dir)], []) =

@@ -1,4 +1,4 @@
-//! Reads every message's header, and holds the counts against that.
+//! Recounts a queue by reading every message's header, and compares the stored counts with the recount.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,13 +13,15 @@ use crate::schema::layout::{Log, Place, parse_bucket};
 use crate::schema::{Digest, QueueId, Uid, codec};
 use crate::store::{Freshness, Path};
 
+/// What one pass over all of a queue's messages has found.
 pub(super) struct Recount {
+    /// The stored counts when the pass began.
     before: QueueCounts,
     found: Tally,
     pub uids: BTreeSet<Uid>,
-    /// The lines that some message which was seen keeps waiting.
+    /// The wait lists that are waiting for a message which the pass has seen.
     pub awaited: BTreeSet<WaitListId>,
-    /// `false` if the queue has what may be a newer version's messages.
+    /// `false` if the queue has unknown nodes that may be messages of a newer version.
     pub is_whole: bool,
     has_unreadable: bool,
 }
@@ -93,7 +95,7 @@ impl Auditor<'_> {
         Ok(Some(after.tally))
     }
 
-    /// Returns the lines in which they have the turn.
+    /// Adds the messages to `found`, and returns the wait lists in which they have the turn.
     async fn count_messages(&mut self, log: Log, addresses: &[Address], found: &mut Tally) -> Result<Vec<WaitListId>> {
         let mut turns = Vec::new();
         let paths: Vec<Path> = addresses.iter().map(|address| address.path.clone()).collect();
@@ -128,7 +130,8 @@ impl Auditor<'_> {
         Ok(count)
     }
 
-    /// `slots` had no body when those were listed, perhaps because they are newer than that.
+    /// Reports the messages whose body is gone. `addresses` had no body when the bodies were listed, but may only be
+    /// newer than that listing, so each is read again together with its body.
     async fn check_bodies(&mut self, addresses: &[Address]) -> Result<()> {
         let mut lost = Vec::new();
         for piece in Address::pieces(addresses) {
@@ -141,7 +144,7 @@ impl Auditor<'_> {
                 }
             }
         }
-        self.note_all(
+        self.add_finding_for_paths(
             "payloads",
             "messages whose payload is gone",
             &lost,
@@ -157,19 +160,20 @@ impl Auditor<'_> {
             let Some(after) = self.queue_counts(queue).await? else { break };
             let (correction, faults) = recount.compare(&after);
             if faults.is_empty() {
-                // Only the overhead can be off, and the next repair tries again after a conflict.
+                // Only the overhead can be wrong here. After a conflict, it is left for the next repair.
                 if !correction.is_empty() {
                     self.is_repaired_by(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
                 }
                 break;
             }
-            // On condition of the totals as they were, so two repairs at once do not both add it.
+            // The correction is conditional on the totals as they were read, so two concurrent repairs do not both add
+            // it.
             let is_repaired = self.is_repaired_by(&[add_to_totals(queue.totals(), &after.totals, correction)?]).await?;
             if is_repaired || !self.repairs || tries_left == 0 {
-                self.note(
+                self.add_finding(
                     "counts",
                     format!("the counts disagree with a recount ({})", faults.join("; ")),
-"any that are missing were removed behind coordq's back, and are lost; a repair corrects the counts",
+                    "any missing messages were deleted outside coordq, and are lost; a repair corrects the counts",
                     is_repaired,
                 );
                 break;
@@ -180,7 +184,7 @@ impl Auditor<'_> {
 }
 
 impl Recount {
-    /// What must be added to the counts, and that in words.
+    /// The correction that must be added to the counts, and a description of each difference.
     fn compare(&self, after: &QueueCounts) -> (Tally, Vec<String>) {
         let Self { before, found, has_unreadable, .. } = self;
         let (mut correction, mut faults) = (Tally::default(), Vec::new());
@@ -204,7 +208,7 @@ impl Recount {
             }
             correction += off;
         }
-        // Not a fault, since an earlier release leaves it wrong whenever it works on the queue.
+        // A wrong overhead is not reported, since an earlier release leaves it wrong whenever it works on the queue.
         if before.is_exact && after.is_exact && before.tally == after.tally && !has_unreadable {
             correction += after.tally.overhead_correction(found);
         }

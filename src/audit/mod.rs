@@ -1,4 +1,4 @@
-//! Looking through the tree for what coordq itself never leaves, and mending it.
+//! Audits: searching the tree for damage that coordq itself never causes, and repairing it.
 
 mod auditor;
 mod locks;

@@ -1,4 +1,4 @@
-//! Bodies, results, index nodes and digests whose message was removed by hand.
+//! Finds the bodies, results, index nodes and digests whose message was removed by hand.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,10 +11,11 @@ use crate::schema::layout::shards;
 use crate::schema::{QueueId, Uid};
 use crate::store::{Freshness, Op, Path};
 
+/// The UIDs of the messages that have nodes apart from the message's own.
 #[derive(Default)]
 pub(super) struct Parts {
     pub bodies: BTreeSet<Uid>,
-    /// Results, lists of parents and index nodes.
+    /// The messages that have a result, a list of parents or an index node.
     others: BTreeSet<Uid>,
 }
 
@@ -46,7 +47,8 @@ impl Auditor<'_> {
         Ok(parts)
     }
 
-    /// A message that the recount has not `seen` has moved, or has gone.
+    /// Finds the parts whose message is gone. A message that the recount has not `seen` may only have moved, so each is
+    /// checked again.
     pub(super) async fn check_parts(&mut self, queue: QueueId, parts: &Parts, seen: &BTreeSet<Uid>) -> Result<()> {
         let (mut strays, mut is_repaired) = (Vec::new(), true);
         let unseen: Vec<Uid> = parts.bodies.union(&parts.others).filter(|uid| !seen.contains(uid)).copied().collect();
@@ -57,11 +59,18 @@ impl Auditor<'_> {
                 is_repaired &= self.is_repaired_by(&deletes).await?;
             }
         }
-        self.note_all("payloads", "payloads or index nodes whose message is gone", &strays, REPAIR, is_repaired);
+        self.add_finding_for_paths(
+            "payloads",
+            "payloads or index nodes whose message is gone",
+            &strays,
+            REPAIR,
+            is_repaired,
+        );
         Ok(())
     }
 
-    /// The steps that delete them. A message that has moved has an index node, which one snapshot shows to be true or not.
+    /// The steps that delete the parts of `uid`, or no steps if its message may still exist. A message that has moved has
+    /// an index node, and one snapshot shows whether the message is where that node says.
     async fn stray_parts(&self, queue: QueueId, uid: Uid) -> Result<Vec<Op>> {
         let (store, paths) =
             (&self.ctx.store, [queue.index(uid), queue.body(uid), queue.result(uid), queue.parents(uid)]);
@@ -81,7 +90,8 @@ impl Auditor<'_> {
             .zip(snapshot.nodes)
             .filter_map(|(path, node)| Some(Op::Delete { path: path.clone(), version: Some(node?.version) }))
             .collect();
-        // An import can write a body ahead of its message, and brings an index node with that.
+        // An import can write a body ahead of its message, and writes an index node with the body. So the deletes require
+        // that there is still no index node.
         if !deletes.is_empty()
             && index.is_none()
             && store.read(&paths[0].parent(), Freshness::Monotonic).await?.is_some()
@@ -96,7 +106,7 @@ impl Auditor<'_> {
         let strays = Reaper::for_audit(queue, seen, self.repairs).run_once(self.ctx, &limits).await?.orphaned;
         if strays > 0 {
             let problem = format!("titles or other digests still taken by messages that are gone: {strays}");
-            self.note("digests", problem, REPAIR, self.repairs);
+            self.add_finding("digests", problem, REPAIR, self.repairs);
         }
         Ok(())
     }

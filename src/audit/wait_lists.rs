@@ -1,4 +1,4 @@
-//! Lines that will never move, because what they wait for was removed by hand.
+//! Finds the wait lists that will never advance, because the message that they wait for was removed by hand.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,8 @@ use crate::schema::{QueueId, codec};
 use crate::store::{Freshness, Op, Path};
 
 impl Auditor<'_> {
-    /// The recount has seen nothing that `lines` wait for.
+    /// Reports, or restarts, those of `wait_lists` that are stuck. They are the lists for which the recount saw no
+    /// awaited message.
     pub(super) async fn check_wait_lists(&mut self, queue: QueueId, wait_lists: Vec<WaitListId>) -> Result<()> {
         let (mut stuck, mut is_repaired) = (Vec::new(), true);
         for wait_list in wait_lists {
@@ -24,9 +25,9 @@ impl Auditor<'_> {
                 is_repaired &= self.is_repaired_by(&ops).await?;
             }
         }
-        self.note_all(
+        self.add_finding_for_paths(
             "waiting",
-            "keys or dependents that wait for a message which is gone",
+            "keys or children that wait for a message which is gone",
             &stuck,
             REPAIR,
             is_repaired,
@@ -34,7 +35,8 @@ impl Auditor<'_> {
         Ok(())
     }
 
-    /// Before the recount, so that each is older than the pass that may miss what it waits for.
+    /// Call this before the recount, so that each wait list is older than the recount. Otherwise the recount could miss
+    /// an awaited message only because the message is new.
     pub(super) async fn list_wait_lists(&mut self, queue: QueueId) -> Result<BTreeSet<WaitListId>> {
         let mut wait_lists = BTreeSet::new();
         for shard in self.shards(&queue.wait_lists()).await? {
@@ -47,8 +49,8 @@ impl Auditor<'_> {
         Ok(wait_lists)
     }
 
-    /// The steps that move the line on, if nothing else will. While the guard stays as it is, no note is taken, so
-    /// whatever has ended meanwhile has one.
+    /// The steps that advance the wait list, if nothing else will. While the `ends` node (`guard`) is unchanged, the wait
+    /// scheduler has consumed no finished events, so any message that has ended meanwhile still has its event.
     async fn restart(&self, queue: QueueId, wait_list: WaitListId) -> Result<Option<Vec<Op>>> {
         let store = &*self.ctx.store;
         let ([Some(guard), Some(_)], []) =
@@ -62,15 +64,16 @@ impl Auditor<'_> {
                 locate_moved(store, queue, uid).await?.is_some_and(|found| found.message.log() != Log::Completed)
             }
         };
-        let ([later], [notes]) =
+        let ([later], [event_nodes]) =
             store.view([queue.finished_events()], [queue.finished_events()], Freshness::Monotonic).await?;
-        let paths: Vec<Path> = notes.iter().map(|note| queue.finished_events().join(&note.name)).collect();
-        let mut is_noted = false;
+        let paths: Vec<Path> = event_nodes.iter().map(|child| queue.finished_events().join(&child.name)).collect();
+        let mut has_event = false;
         for (path, node) in paths.iter().zip(self.read(&paths).await?) {
-            let names_it = |note: FinishedEvents| note.events.iter().any(|end| end.wait_list() == Some(wait_list));
-            is_noted |= node.is_none_or(|node| codec::decode(path, &node).is_ok_and(names_it));
+            let names_wait_list =
+                |finished: FinishedEvents| finished.events.iter().any(|event| event.wait_list() == Some(wait_list));
+            has_event |= node.is_none_or(|node| codec::decode(path, &node).is_ok_and(names_wait_list));
         }
-        if is_awaited || is_noted || later.as_ref() != Some(&guard) {
+        if is_awaited || has_event || later.as_ref() != Some(&guard) {
             return Ok(None);
         }
         let mut ops = Vec::from_iter(
@@ -78,7 +81,7 @@ impl Auditor<'_> {
                 .leave(queue, &*self.ctx.env),
         );
         ops.push(Op::Update { path: queue.finished_events(), data: guard.data, version: Some(guard.version) });
-        // A parent that had completed would have left a note.
+        // A parent that had completed would have written a finished event, so this parent was removed.
         if let Some(id) = awaited_parent(store, queue, wait_list).await? {
             ops.push(Tombstone { id, loss: Loss::Message }.group(queue).write(queue, &[id.uid], &*self.ctx.env));
         }

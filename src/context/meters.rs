@@ -1,4 +1,5 @@
-//! What the library reports through the `metrics` facade. Handles are made once, so with no recorder a report is a branch.
+//! The metrics that the library reports through the `metrics` facade. Handles are made once, so with no recorder a report
+//! costs only a branch.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
@@ -10,11 +11,12 @@ use crate::base::MutexExt;
 use crate::schema::Name;
 use crate::store::Session;
 
-/// Further queues share one label, so a program that makes queues without end does not make series without end.
+/// Queues beyond this number share one label, so that a program which keeps making queues does not keep making time
+/// series.
 const MAX_LABELS: usize = 256;
 const OTHER_QUEUES: &str = "(other)";
 
-/// One client's.
+/// The metrics of one client.
 pub(crate) struct Meters {
     queues: Mutex<BTreeMap<Name, Arc<QueueMeters>>>,
     pub recovered: Counter,
@@ -84,7 +86,7 @@ impl QueueMeters {
     }
 }
 
-/// Reports the state of a session for as long as this is polled.
+/// Reports the state of a session as metrics, for as long as the future is polled.
 pub(crate) async fn follow(mut session: watch::Receiver<Session>) -> std::convert::Infallible {
     struct Counted(metrics::Gauge);
     impl Drop for Counted {
@@ -95,7 +97,8 @@ pub(crate) async fn follow(mut session: watch::Receiver<Session>) -> std::conver
     let states = ["disconnected", "connected"].map(|state| gauge!("coordq_clients", "state" => state));
     let (lost, mut epoch) = (counter!("coordq_sessions_lost_total"), session.borrow().epoch);
     loop {
-        // Borrowed once: a second borrow would wait behind a sender that waits for the first.
+        // Both values come from one borrow. A second borrow could deadlock, by waiting behind a sender that waits for the
+        // first.
         let (is_connected, current) = {
             let session = session.borrow();
             (session.trouble.is_none(), session.epoch)

@@ -1,4 +1,4 @@
-//! What every part of one client shares.
+//! What all of a client's tasks share: the store, metrics, the quarantine, and the limits on the store's space.
 
 mod crowd;
 pub(crate) mod meters;

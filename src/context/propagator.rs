@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
-/// Puts trace context in messages' headers and takes it out again, so that one trace covers publishing and handling. Give
-/// one to [`Connect::propagate`](crate::Connect::propagate). `examples/tracing.rs` has one for OpenTelemetry.
+/// A hook that writes trace context into a message's headers and reads it back, so that one trace covers publishing and
+/// handling. Pass your implementation to [`Connect::propagate`](crate::Connect::propagate). `examples/tracing.rs` has one
+/// for OpenTelemetry.
 pub trait Propagator: Send + Sync + 'static {
-    /// Adds the present context. It is called where a publish is made, whose own headers take precedence.
+    /// Adds the current trace context to `headers`. This is called where the publish is made. Headers that are set on the
+    /// publish itself take precedence.
     fn inject(&self, headers: &mut BTreeMap<String, String>);
 
-    /// Makes a handler's span, which has not yet been entered, a child of the context in its message's headers.
+    /// Makes a handler's `span` a child of the trace context in its message's `headers`. The span has not been entered
+    /// yet.
     fn extract(&self, headers: &BTreeMap<String, String>, span: &tracing::Span);
 }
 

@@ -1,4 +1,4 @@
-//! Lets a message run with no other beside it in the process, so that a crash can be blamed on that message.
+//! The quarantine, which lets a message run alone in the process, so that a crash can be blamed on that message.
 //!
 //! Every wait has a limit, because one handler may be waiting for another to start.
 
@@ -10,12 +10,13 @@ use tokio::time::{Instant, timeout};
 
 use crate::base::MutexExt;
 
-/// After a try at running alone has failed, no other is waited for until this many times its patience has passed. So a
-/// consumer that always holds several messages spends most of its time working.
-const REST: u32 = 8;
-/// For a message that was claimed just before the quarantine closed.
+/// After a try at running alone has failed, tries with no more patience do not wait, until this many times the failed
+/// try's patience has passed. So a consumer that always holds several messages spends most of its time working.
+const BACKOFF_FACTOR: u32 = 8;
+/// How long a message that was claimed just before the quarantine closed may wait to start.
 const LONGEST_WAIT: Duration = Duration::from_millis(1500);
 
+/// A count of the running messages, which one message can close to newcomers in order to run alone.
 #[derive(Default)]
 pub(crate) struct Quarantine {
     state: Mutex<QuarantineState>,
@@ -32,16 +33,17 @@ struct QuarantineState {
     failed: Option<(Instant, Duration)>,
 }
 
-/// Counts a message as running, until it is dropped.
+/// A guard that counts a message as running, until it is dropped.
 pub(crate) struct Running(Arc<Quarantine>);
 
-/// Keeps other messages from starting, until it is dropped.
+/// A guard that keeps other messages from starting, until it is dropped.
 pub(crate) struct Alone(Arc<Quarantine>);
 
+/// A guard that counts a message as waiting to start, until it is dropped.
 struct Waiting<'a>(&'a Quarantine);
 
 impl Quarantine {
-    /// `None` while another message is running alone.
+    /// Counts a message as running. `None` while another message is running alone, or waiting to.
     pub(crate) fn try_enter(self: &Arc<Self>) -> Option<Running> {
         self.state.locked().enter().then(|| Running(self.clone()))
     }
@@ -54,7 +56,8 @@ impl Quarantine {
         }
     }
 
-    /// `None` if the quarantine stays closed for so long that another consumer had better have the message.
+    /// Waits for the quarantine to open, and counts a message as running. `None` if the quarantine stays closed for so
+    /// long that the message should go to another consumer.
     pub(crate) async fn enter(self: &Arc<Self>) -> Option<Running> {
         self.enter_with(|_| {}).await
     }
@@ -65,10 +68,11 @@ impl Quarantine {
         Some(Running(self.clone()))
     }
 
-    /// Stops other messages from starting, and waits up to `patience` for those that are running to end.
+    /// Stops other messages from starting, and waits up to `patience` for the running messages to end. If they do not end
+    /// in time, the message runs beside them, with no [`Alone`]. `None` means the same as for [`enter`](Self::enter).
     pub(crate) async fn enter_alone(self: &Arc<Self>, patience: Duration) -> Option<(Running, Option<Alone>)> {
         let (running, alone) = (self.enter_with(|state| state.is_closed = true).await?, Alone(self.clone()));
-        let is_futile = |(at, tried): (Instant, Duration)| patience <= tried && at.elapsed() < tried * REST;
+        let is_futile = |(at, tried): (Instant, Duration)| patience <= tried && at.elapsed() < tried * BACKOFF_FACTOR;
         let may_wait = !self.state.locked().failed.is_some_and(is_futile);
         let others_end =
             timeout(if may_wait { patience } else { Duration::ZERO }, self.until(|state| state.running == 1));
@@ -79,7 +83,7 @@ impl Quarantine {
         Some((running, is_alone.then_some(alone)))
     }
 
-    /// For a message that is running, if it is the only one.
+    /// Closes the quarantine for a message that is already running, if no other message is running.
     pub(crate) fn try_isolate(self: &Arc<Self>) -> Option<Alone> {
         let mut state = self.state.locked();
         (state.running == 1 && state.close()).then(|| Alone(self.clone()))
@@ -95,7 +99,8 @@ impl Quarantine {
         }
     }
 
-    /// Nobody waits unless the quarantine is closed, which spares the usual run a notification.
+    /// Changes the state, and wakes the waiters. Nobody waits unless the quarantine is closed, so an ordinary run costs
+    /// no notification.
     fn update(&self, change: impl FnOnce(&mut QuarantineState)) {
         let mut state = self.state.locked();
         let was_closed = state.is_closed;
@@ -113,7 +118,7 @@ impl QuarantineState {
         !self.is_closed
     }
 
-    /// `false` if it was closed already.
+    /// Returns `false` if the quarantine was closed already.
     fn close(&mut self) -> bool {
         !std::mem::replace(&mut self.is_closed, true)
     }

@@ -1,4 +1,4 @@
-//! What every part of one client works with.
+//! The [`Context`] that all of a client's tasks share, with its helpers for timeouts, retries and space limits.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,10 +17,11 @@ use crate::base::{Error, Result};
 use crate::config::Config;
 use crate::store::Store;
 
-/// A watch is only a hint, and servers have lost them. So whoever waits on one also looks this often.
+/// The longest wait on a watch. A watch is only a hint, and servers have lost them, so every waiter also checks this
+/// often.
 pub(crate) const LOOK_ANYWAY: Duration = Duration::from_secs(15);
 
-/// One for the whole process, since that is what a message kills.
+/// There is one quarantine for the whole process, since a message that causes a crash kills the whole process.
 static QUARANTINE: LazyLock<Arc<Quarantine>> = LazyLock::new(Arc::default);
 
 pub(crate) struct Context {
@@ -38,7 +39,7 @@ pub(crate) struct Context {
     pub meters: Meters,
     pub propagator: Option<Arc<dyn Propagator>>,
     pub host: String,
-    /// What the user calls this client, or nothing.
+    /// The name that the user gave this client, or an empty string.
     pub name: String,
     pub quarantine: Arc<Quarantine>,
     /// How many nodes a bucket takes before it is closed. Tests make it tiny.
@@ -48,7 +49,8 @@ pub(crate) struct Context {
 impl Context {
     pub(crate) fn new(store: Arc<dyn Store>, config: Config, name: String) -> Self {
         let env = store.as_memory().map_or_else(|| Arc::new(System) as Arc<dyn Env>, |memory| Arc::new(memory.clock()));
-        // The memory store ends with the process, so there only a test's client can crash, and it crashes by itself.
+        // The memory store ends with the process, so only a test can crash one of its clients. Such a crash affects no
+        // other client, so each client has a quarantine of its own.
         let quarantine = store.as_memory().map_or_else(|| QUARANTINE.clone(), |_| Arc::default());
         let host = gethostname::gethostname().to_string_lossy().into_owned();
         Self {
@@ -71,7 +73,7 @@ impl Context {
         }
     }
 
-    /// Those that a publish must pass, if its largest value has so many bytes.
+    /// The space limits that apply to a publish whose largest value has this many bytes.
     pub(crate) fn space_limits_to_publish(&self, bytes: usize) -> impl Iterator<Item = &SpaceLimit> {
         std::iter::once(&self.space_to_publish).chain((bytes > LARGE_BYTES).then_some(&self.space_in_file))
     }
@@ -80,12 +82,12 @@ impl Context {
         self.space_limits_to_publish(bytes).find(|limit| !limit.is_open(now))
     }
 
-    /// For one message of so many bytes. Fails with `StoreFull`.
+    /// Takes space for publishing one message of this many bytes. Fails with `StoreFull`.
     pub(crate) async fn take_space_to_publish(&self, bytes: usize) -> Result<()> {
         self.take_space_to_publish_all(1, bytes, bytes).await
     }
 
-    /// The same for several messages, of which `largest` is the size of the largest value.
+    /// Takes space for publishing several messages, of `bytes` in all. `largest` is the size of their largest value.
     pub(crate) async fn take_space_to_publish_all(&self, messages: usize, largest: usize, bytes: usize) -> Result<()> {
         for limit in self.space_limits_to_publish(largest) {
             limit.open(&*self.store).await?;
@@ -94,12 +96,13 @@ impl Context {
         Ok(())
     }
 
-    /// For messages that change their state, and so are written again. Fails with `StoreFull`.
+    /// Takes space for messages that change their state, and so are written again. Fails with `StoreFull`.
     pub(crate) async fn take_space_to_move(&self, messages: usize, bytes: usize) -> Result<()> {
         self.space_to_claim.open(&*self.store).await.map(|()| self.space_to_claim.spend(messages, bytes))
     }
 
-    /// The number of the present connection to the store. After a break, the store may have been restored from a backup.
+    /// The number of the current connection to the store. Between two connections, the store may have been restored from
+    /// a backup.
     pub(crate) fn link(&self) -> u64 {
         self.store.session().borrow().link
     }
@@ -108,8 +111,8 @@ impl Context {
         self.is_over_budget.load(Relaxed)
     }
 
-    /// Repeats `attempt` for as long as the store is unavailable, up to the request timeout.
-    /// It must be safe to repeat, whatever became of the last one.
+    /// Repeats `attempt` for as long as the store is unavailable, up to the request timeout. `attempt` must be safe to
+    /// repeat, whatever became of the previous try.
     pub(crate) async fn retry_transient<T, F>(&self, mut attempt: impl FnMut() -> F) -> Result<T>
     where
         F: Future<Output = Result<T>>,

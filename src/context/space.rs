@@ -1,8 +1,9 @@
-//! Keeps a client from filling the store: publishing stops well short of the quota, and claiming a little short.
+//! Space limits, which keep a client from filling the store. Publishing stops well short of the quota, and claiming a
+//! little short.
 //!
-//! The store's figure lags its writes. So a client takes a share of what is free, spends that by a generous estimate,
-//! and asks again no sooner than the figure can have caught up. The more the store grows by others' writes, the smaller
-//! the share, so that many clients together take no more than one would.
+//! The usage that the store reports lags behind its writes. So a client takes a share of the free space, spends the share
+//! by a generous estimate, and asks again only once the reported usage can have caught up. The more the store grows from
+//! other clients' writes, the smaller the share, so that many clients together take no more than one would.
 
 use std::sync::Mutex;
 use std::time::Duration;
@@ -13,37 +14,41 @@ use tokio::time::{Instant, sleep_until};
 use crate::base::{Error, ErrorKind, MutexExt, Result};
 use crate::store::{Freshness, Space, Store};
 
-/// etcd commits to its file every 100 ms.
+/// How long the reported usage takes to catch up. etcd commits to its file every 100 ms.
 const FIGURE_LAGS: Duration = Duration::from_millis(200);
-/// Others write too, so a share that is not used up lapses. So does a refusal.
+/// How long a share or a refusal is valid. Other clients write too, so a share lapses even if it is not used up.
 const SHARE_LASTS: Duration = Duration::from_secs(1);
-/// A client that writes alone takes this fraction of what is free.
+/// A client that writes alone takes `1 / SHARES` of the free space.
 const SHARES: u64 = 8;
-/// How many clients one allows for before it has seen any write, and at most.
+/// How many writers a client assumes before it has seen the store grow, and the most that it ever assumes.
 const WRITERS_AT_FIRST: u64 = 8;
 const MOST_WRITERS: u64 = 32;
-/// Beside its data, with what settling it will write.
+/// The estimated overhead of a message beyond its data, including what settling it will write.
 const BYTES_PER_MESSAGE: u64 = 512;
 
-/// A larger value needs adjacent pages in etcd's file, and a settle that stores more was not allowed for by its claim.
+/// The size above which a value is large. A large value needs adjacent pages in etcd's file, and a settle that stores one
+/// takes more space than its claim allowed for.
 pub(crate) const LARGE_BYTES: usize = 2048;
 
+/// A limit on how full the store may be for one kind of write, with this client's current share of the space below that
+/// limit.
 pub(crate) struct SpaceLimit {
     limit_percent: u64,
-    /// The figure that is held to the limit.
+    /// Picks the usage figure that the limit applies to.
     figure: fn(Space) -> u64,
     refusal: fn(Space, u64) -> Error,
     share: Mutex<GrantedSpace>,
 }
 
+/// One share of the free space, or a refusal.
 #[derive(Clone)]
 struct GrantedSpace {
     bytes: u64,
     spent: u64,
     taken: Option<Instant>,
-    /// What the store had in use then.
+    /// The store's usage when the share was taken.
     used: u64,
-    /// Among how many writers like this one it was divided.
+    /// Among how many writers the free space was divided, assuming that each writes as much as this client.
     writers: u64,
     refusal: Option<Error>,
 }
@@ -58,22 +63,23 @@ impl SpaceLimit {
         Self::up_to(Space::MOST_USED_PERCENT)
     }
 
-    /// Kept results take new room, and those that are running must still fit when publishing has stopped.
+    /// Kept results take new space, and the results of running messages must still fit after publishing has stopped.
     pub(crate) fn for_large_settles() -> Self {
         Self::up_to(85)
     }
 
-    /// What is above its limit is left for settling what runs, and for the store's other users.
+    /// The space above this limit is left for settling the running messages, and for the store's other users.
     pub(crate) fn for_claiming() -> Self {
         Self::up_to(90)
     }
 
-    /// The alarm goes by the size of the file, which a large value makes grow if the free pages are scattered.
+    /// etcd's alarm depends on the size of its file. A large value makes the file grow if the free pages are scattered.
     pub(crate) fn for_large_values() -> Self {
         Self { figure: |space| space.allocated, refusal: fragmented, ..Self::up_to(Space::MOST_ALLOCATED_PERCENT) }
     }
 
-    /// Results that children wait for cannot be evicted. Its figures are the root's budget and the use of that.
+    /// Limits how far results may take the root over its budget, since results that children wait for cannot be evicted.
+    /// This limit applies to the root's budget and its use, and not to the store's figures.
     pub(crate) fn for_kept_results() -> Self {
         Self { refusal: far_over_budget, ..Self::up_to(125) }
     }
@@ -88,12 +94,12 @@ impl SpaceLimit {
         spent >= bytes
     }
 
-    /// Returns once there is something to spend, or fails with `StoreFull`. Safe to cancel.
+    /// Returns once this client has a share to spend, or fails with `StoreFull`. Safe to cancel.
     pub(crate) async fn open(&self, store: &dyn Store) -> Result<()> {
         self.open_by(|freshness| store.space(freshness)).await
     }
 
-    /// The same, with figures from elsewhere than the store.
+    /// Like [`open`](Self::open), but takes the figures from `measure` instead of the store.
     pub(crate) async fn open_by<F>(&self, measure: impl Fn(Freshness) -> F) -> Result<()>
     where
         F: Future<Output = Result<Option<Space>>>,
@@ -116,9 +122,9 @@ impl SpaceLimit {
         refusal.map_or(Ok(()), Err)
     }
 
-    /// For messages that are published, claimed or moved, with `bytes` to be written in all.
+    /// Charges the share for messages that are published, claimed or moved, with `bytes` to be written in all.
     pub(crate) fn spend(&self, messages: usize, bytes: usize) {
-        // Pages are never full, and a large value wastes part of its last.
+        // The bytes count twice, because pages are never full, and a large value wastes part of its last page.
         self.share.locked().spent += messages as u64 * BYTES_PER_MESSAGE + 2 * bytes as u64;
     }
 }
@@ -130,13 +136,13 @@ impl GrantedSpace {
         let (used, quota, limit_percent) = ((limit.figure)(space), space.quota, limit.limit_percent);
         if self.taken.is_some() {
             let growth = used.saturating_sub(self.used);
-            // Falling by half at most, because a compaction hides what the others have written.
+            // The estimate falls by at most half, because a compaction hides what other clients have written.
             next.writers = growth.div_ceil(self.spent.max(1)).max(self.writers / 2).clamp(1, MOST_WRITERS);
         }
         next.used = used;
         match (quota / 100).saturating_mul(limit_percent).checked_sub(used) {
             _ if space.is_alarmed => (next.bytes, next.refusal) = (0, Some(Space::alarm())),
-            // Not less, or the limit would only ever be approached.
+            // The share has a floor, or the usage would only approach the limit and never reach it.
             Some(free) => next.bytes = ((free / SHARES).max(quota / 64) / next.writers).max(1),
             None => (next.bytes, next.refusal) = (0, Some((limit.refusal)(space, limit_percent))),
         }

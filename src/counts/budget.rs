@@ -1,4 +1,4 @@
-//! The root's budget, and what the queues take of it.
+//! The root's budget, and how much of it the queues use.
 
 use std::collections::BTreeMap;
 
@@ -11,29 +11,31 @@ use crate::message::{NODE_BYTES, Tally};
 use crate::schema::{QueueId, codec, create_top_dirs, layout};
 use crate::store::{Freshness, Node, Op, Space};
 
-/// The nodes that a queue has with no message in it, but for its shards.
+/// The size of the nodes that an empty queue has, not counting its shards.
 pub(crate) const EMPTY_QUEUE_BYTES: u64 = 24 * NODE_BYTES;
 /// Schedules are counted and not read, so each is taken to be as large as it may be.
 pub(crate) const SCHEDULE_BYTES: u64 = 17 << 10;
 const QUEUES_COUNTED_AT_ONCE: usize = 400;
 
+/// What the root's `budget` node holds.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(crate) struct BudgetRecord {
-    /// Left out, the store's default applies.
+    /// If this is absent, the store's default applies.
     #[prost(uint64, optional, tag = "1")]
     pub max_bytes: Option<u64>,
+    /// The sum of the queues' allowances.
     #[prost(uint64, tag = "2")]
     pub allowances: u64,
-    /// Whether every queue has been given an allowance, which one that an earlier release made has not.
+    /// Whether every queue has been given an allowance. A queue that an earlier release made starts without one.
     #[prost(bool, tag = "3")]
     pub is_counted: bool,
 }
 
-/// The root's node, as it was read.
+/// The root's `budget` node, as it was read.
 pub(crate) struct RootBudget {
     pub record: BudgetRecord,
     pub node: Option<Node>,
-    /// The store's default then applies, and the node is left alone.
+    /// Whether the node cannot be read. If so, the store's default applies, and the node is left alone.
     pub is_unreadable: bool,
     /// `None` if the root has no budget.
     pub limit: Option<u64>,
@@ -58,7 +60,7 @@ impl RootBudget {
         self.record.max_bytes.is_none()
     }
 
-    /// `None` goes back to the store's default. A node that cannot be read is replaced.
+    /// Sets the budget. `None` restores the store's default. A node that cannot be read is replaced.
     pub(crate) async fn set(ctx: &Context, max_bytes: Option<u64>) -> Result<()> {
         loop {
             create_top_dirs(&*ctx.store).await?;
@@ -71,12 +73,13 @@ impl RootBudget {
         }
     }
 
+    /// The step that stores a new sum of the allowances, on condition that the node is still as it was read.
     pub(crate) fn with_allowances(&self, allowances: u64) -> Op {
         write_budget(self.node.as_ref(), &BudgetRecord { allowances, ..self.record.clone() })
     }
 }
 
-/// For a write that needs `need` bytes.
+/// The error for a write of `need` bytes that the budget has no room for.
 pub(crate) fn refusal(limit: u64, used: u64, need: u64) -> Error {
     let enough_mib = limit.max(used.saturating_add(need)).saturating_mul(2).div_ceil(1 << 20);
     let lack = if need > 0 && used < limit {
@@ -94,7 +97,7 @@ pub(crate) fn refusal(limit: u64, used: u64, need: u64) -> Error {
     Error::new(ErrorKind::StoreFull, cause)
 }
 
-/// The budget and its use, in the form that a limit on space takes.
+/// The budget and its use as a [`Space`], so that a space limit can be applied to them.
 pub(crate) async fn as_space(ctx: &Context) -> Result<Option<Space>> {
     let Some(limit) = RootBudget::read(ctx).await?.limit else { return Ok(None) };
     Ok(Some(Space::known(total(&footprints(ctx).await?), limit)))
@@ -104,7 +107,8 @@ pub(crate) fn write_budget(as_read: Option<&Node>, record: &BudgetRecord) -> Op 
     Op::replace(layout::budget(), as_read, codec::encode(record))
 }
 
-/// `children` are the counts of the queue's [uncounted directories](QueueId::uncounted_dirs).
+/// How many bytes of the budget one queue uses. `children` has the number of children in each of the queue's [uncounted
+/// directories](QueueId::uncounted_dirs).
 pub(crate) fn footprint(tally: &Tally, children: &[usize]) -> u64 {
     let (&schedules, shards) = children.split_first().unwrap_or((&0, &[]));
     let nodes =
@@ -112,7 +116,7 @@ pub(crate) fn footprint(tally: &Tally, children: &[usize]) -> u64 {
     tally.footprint().saturating_add(nodes)
 }
 
-/// What each queue takes of the budget.
+/// How many bytes of the budget each queue uses.
 pub(crate) async fn footprints(ctx: &Context) -> Result<BTreeMap<QueueId, u64>> {
     let (tallies, mut footprints) = (Vec::from_iter(all_tallies(ctx).await?), BTreeMap::new());
     for tallies in tallies.chunks(QUEUES_COUNTED_AT_ONCE) {

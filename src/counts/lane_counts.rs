@@ -9,20 +9,22 @@ use crate::message::{Change, Tally, TallyRecord};
 use crate::schema::{QueueId, codec};
 use crate::store::{Freshness, Node, Op, Path, Store};
 
-/// A lane is written whole in every transaction, and folding it must fit in one, so it counts for few queues.
+/// The most queues that one lane keeps counts for. The lane's node is written whole in every transaction, and folding the
+/// lane must fit in one transaction.
 pub(crate) const MAX_QUEUES: usize = 64;
 
+/// The net effect of one lane's transactions on the counts of each queue, since the lane was last folded.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct LaneCounts(BTreeMap<QueueId, Tally>);
 
 /// What a lane's node holds.
 #[derive(Clone, PartialEq, prost::Message)]
 struct LaneRecord {
-    /// Names the try that wrote this, so that its sender can recognise it after a lost reply.
+    /// Identifies the attempt that wrote this record, so that its sender can recognise the write after a lost reply.
     #[prost(uint64, tag = "1")]
     turn: u64,
     #[prost(message, repeated, tag = "2")]
-    lines: Vec<QueueTallyRecord>,
+    tallies: Vec<QueueTallyRecord>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -34,16 +36,16 @@ struct QueueTallyRecord {
 }
 
 impl LaneCounts {
-    /// The turn and the ledger in a lane's node.
+    /// Decodes a lane's node into the number of the attempt that wrote it, and the lane counts.
     pub(crate) fn decode(path: &Path, node: &Node) -> Result<(u64, Self)> {
-        let LaneRecord { turn, lines } = codec::decode(path, node)?;
-        Ok((turn, Self(lines.into_iter().map(|line| (QueueId(line.queue), line.tally.into())).collect())))
+        let LaneRecord { turn, tallies } = codec::decode(path, node)?;
+        Ok((turn, Self(tallies.into_iter().map(|entry| (QueueId(entry.queue), entry.tally.into())).collect())))
     }
 
     pub(crate) fn encode(&self, turn: u64) -> Bytes {
-        let lines =
+        let tallies =
             self.0.iter().map(|(queue, &tally)| QueueTallyRecord { queue: queue.0, tally: tally.into() }).collect();
-        codec::encode(&LaneRecord { turn, lines })
+        codec::encode(&LaneRecord { turn, tallies })
     }
 
     pub(crate) fn add(&mut self, queue: QueueId, tally: Tally) {
@@ -71,20 +73,20 @@ impl LaneCounts {
         self.len() + changes.len() <= MAX_QUEUES || self.len() + BTreeSet::from_iter(new).len() <= MAX_QUEUES
     }
 
-    /// The steps that add this ledger to the queues' totals, leaving out queues that were destroyed.
+    /// The steps that add these counts to the queues' totals, leaving out queues that were destroyed.
     pub(crate) async fn fold(&self, store: &(dyn Store + 'static)) -> Result<Vec<Op>> {
-        let lines: Vec<_> = self.0.iter().filter(|&(_, &tally)| tally != Tally::default()).collect();
-        let paths: Vec<Path> = lines.iter().map(|(queue, _)| queue.totals()).collect();
+        let tallies: Vec<_> = self.0.iter().filter(|&(_, &tally)| tally != Tally::default()).collect();
+        let paths: Vec<Path> = tallies.iter().map(|(queue, _)| queue.totals()).collect();
         let nodes = store.read_all(&paths, Freshness::Monotonic).await?;
         let update = |((path, node), (_, &tally)): ((Path, Option<Node>), (_, &Tally))| {
             let node = node?;
             codec::or_report(add_to_totals(path, &node, tally))
         };
-        Ok(paths.into_iter().zip(nodes).zip(lines).filter_map(update).collect())
+        Ok(paths.into_iter().zip(nodes).zip(tallies).filter_map(update).collect())
     }
 }
 
-/// The step that adds `tally` to a queue's totals, if those are still as in `node`.
+/// The step that adds `tally` to a queue's totals, on condition that the totals are still as in `node`.
 pub(crate) fn add_to_totals(path: Path, node: &Node, tally: Tally) -> Result<Op> {
     let mut totals = Tally::from(codec::decode::<TallyRecord>(&path, node)?);
     totals += tally;

@@ -1,7 +1,7 @@
 //! Reading counts: a queue's totals plus its share in every open lane, in one snapshot.
 //!
-//! A lane that has counts is listed in `open`, so a census does not grow with the number of clients. Owners of releases
-//! without that list are those that are not `indexed`, and all their lanes are read.
+//! A lane that has counts is listed in `open`, so the cost of counting does not grow with the number of clients. Owners
+//! of releases that do not keep that list are missing from `indexed`, and all their lanes are read.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,10 +12,12 @@ use crate::message::{Tally, TallyRecord};
 use crate::schema::{OwnerId, OwnerRecord, QueueControl, QueueId, codec, layout, read_records};
 use crate::store::{Child, Freshness, Node, Path, fitting_one_request};
 
-/// Lanes that open during a count spoil it. After this many tries, one that is off by their work will do.
+/// A lane that opens during a count spoils the count. After this many tries, a count that misses such lanes is accepted.
 const TRIES: usize = 4;
+/// With more open lanes than this, a spoilt count is not usually worth repeating.
 const MANY_LANES: usize = 128;
 
+/// A queue's counts, with its control and its totals node from the same snapshot.
 pub(crate) struct QueueCounts {
     pub tally: Tally,
     pub control: QueueControl,
@@ -26,18 +28,19 @@ pub(crate) struct QueueCounts {
     pub is_unsealed: bool,
     /// How many clients may be publishing at once.
     pub writers: usize,
-    /// The seats of clients that are alive.
+    /// How many consumers of live clients are registered on the queue.
     pub consumers: usize,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Thoroughness {
-    /// Goes by the notice of a large crowd, if there is one, and then lists no owners.
+    /// Lists no owners if the `crowd` node exists.
     Usual,
+    /// Lists the owners however many there are.
     Utmost,
 }
 
-/// Some nodes, and the sum of all lanes at the same instant.
+/// The nodes that were asked for, and the sum of all lanes' counts at the same instant.
 struct CountsSnapshot {
     nodes: Vec<Option<Node>>,
     lanes: LaneCounts,
@@ -53,15 +56,18 @@ impl QueueCounts {
         Self::take_with(ctx, queue, Thoroughness::Usual).await
     }
 
-    /// For a count that a repair will go by. It lists the owners however many there are.
+    /// Takes a count that a repair can rely on, by listing the owners however many there are.
     pub(crate) async fn take_with_care(ctx: &Context, queue: QueueId) -> Result<Option<Self>> {
         Self::take_with(ctx, queue, Thoroughness::Utmost).await
     }
 
-    async fn take_with(ctx: &Context, queue: QueueId, care: Thoroughness) -> Result<Option<Self>> {
+    async fn take_with(ctx: &Context, queue: QueueId, thoroughness: Thoroughness) -> Result<Option<Self>> {
         let paths = [queue.settings(), queue.totals(), queue.seal()];
-        let (reading, [registrations]) =
-            tokio::try_join!(biased; CountsSnapshot::of(ctx, &paths, care), ctx.store.counts([queue.registrations()]))?;
+        let (reading, [registrations]) = tokio::try_join!(
+            biased;
+            CountsSnapshot::of(ctx, &paths, thoroughness),
+            ctx.store.counts([queue.registrations()])
+        )?;
         let [Some(settings), Some(totals), seal] = &reading.nodes[..] else { return Ok(None) };
         let stored = codec::or_report(codec::decode::<TallyRecord>(&paths[1], totals));
         let is_exact = reading.is_exact && stored.is_some();
@@ -80,7 +86,7 @@ impl QueueCounts {
     }
 }
 
-/// The counts of every queue. Those of one that is being destroyed are as they last were.
+/// The counts of every queue. A queue that is being destroyed keeps its last counts until its totals are removed.
 pub(super) async fn all_tallies(ctx: &Context) -> Result<BTreeMap<QueueId, Tally>> {
     let listing = ctx.store.list(&layout::queue_ids(), Freshness::Monotonic).await?;
     let queues = Vec::from_iter(listing.iter().filter_map(|child| QueueId::parse(&child.name)));
@@ -96,12 +102,13 @@ pub(super) async fn all_tallies(ctx: &Context) -> Result<BTreeMap<QueueId, Tally
 }
 
 impl CountsSnapshot {
-    async fn of(ctx: &Context, nodes: &[Path], care: Thoroughness) -> Result<Self> {
+    async fn of(ctx: &Context, nodes: &[Path], thoroughness: Thoroughness) -> Result<Self> {
         let (store, dirs) = (&*ctx.store, [layout::open_lanes(), layout::owners(), layout::indexed_owners()]);
         let list_open = || store.view([dirs[0].clone(), layout::crowd()], [dirs[0].clone()], Freshness::Monotonic);
         let ([mut open_dir, crowd], [mut open]) = list_open().await?;
-        // In a crowd, the node of `open` shows whether a lane has opened, which on etcd costs less than a second listing.
-        let dirs = if crowd.is_some() && care == Thoroughness::Usual { &[] } else { &dirs[..] };
+        // In a crowd, the `open` node itself shows whether a lane has opened, which on etcd costs less than a second
+        // listing.
+        let dirs = if crowd.is_some() && thoroughness == Thoroughness::Usual { &[] } else { &dirs[..] };
         let (mut known, mut tries) = (CountedOwners::default(), 0);
         known.add(std::slice::from_ref(&open));
         loop {
@@ -124,8 +131,10 @@ impl CountsSnapshot {
                 known.add(&snapshot.dirs)
             };
             tries += 1;
-            // Where very many write at once, the next try would be spoilt too. The first may have missed every old owner.
-            let is_worth_repeating = rest.is_empty() && (open.len() <= MANY_LANES || care == Thoroughness::Utmost);
+            // When very many clients write at once, the next try would be spoilt too. But a first try may have missed
+            // every unindexed owner, and is then always repeated.
+            let is_worth_repeating =
+                rest.is_empty() && (open.len() <= MANY_LANES || thoroughness == Thoroughness::Utmost);
             if has_missed && tries < TRIES && (is_worth_repeating || tries == 1 && !known.unindexed.is_empty()) {
                 if dirs.is_empty() {
                     ([open_dir, _], [open]) = list_open().await?;
@@ -153,7 +162,7 @@ impl CountsSnapshot {
     }
 }
 
-/// Whose counts are read.
+/// The lanes to read: the open lanes, and all lanes of the unindexed owners.
 #[derive(Default)]
 struct CountedOwners {
     lanes: BTreeSet<Path>,
@@ -161,7 +170,8 @@ struct CountedOwners {
 }
 
 impl CountedOwners {
-    /// Takes in a listing of the open lanes, and perhaps those of the owners and the indexed. Returns whether any is new.
+    /// Adds what `listings` show: the listing of `open`, optionally followed by those of `owners` and `indexed`. Returns
+    /// whether any lane or owner is new.
     fn add(&mut self, listings: &[Vec<Child>]) -> bool {
         let before = self.lanes.len() + self.unindexed.len();
         let marks = listings[0].iter().filter(|mark| OwnerId::parse_alive(&mark.name).is_some());

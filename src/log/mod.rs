@@ -1,6 +1,6 @@
 //! A log: a row of numbered buckets, each a directory of sequential nodes. Only the last bucket is open.
 //!
-//! Buckets keep every listing small, and every sequence counter far from its end, however long the log is.
+//! Buckets keep every listing small, and every sequence counter far from overflowing, however long the log is.
 
 mod reader;
 mod tail;
@@ -21,7 +21,7 @@ pub(crate) async fn trim(store: &(dyn Store + 'static), bucket: &Bucket) -> Resu
         return Ok(());
     };
     if tail::open_bucket(&log, &head)? > bucket.place.bucket && messages.is_empty() && locks.is_empty() {
-        // A conflict means that someone else has done it, or holds a lock here and will do it later.
+        // A conflict means that another client has deleted the bucket, or holds a lock in it and will delete it later.
         store.try_commit(&dirs.map(|path| Op::DeleteDir { path, version: None })).await?;
     }
     Ok(())

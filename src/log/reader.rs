@@ -11,7 +11,7 @@ use crate::schema::layout::{Bucket, Log, Place, parse_bucket};
 use crate::schema::{QueueId, Uid, codec};
 use crate::store::{Child, Freshness, Store};
 
-/// The logs in a listing of a queue's directory: the ready ones, highest priority first, and then the others.
+/// The logs in a listing of a queue's directory: the ready logs, highest priority first, and then the others.
 pub(crate) fn logs_in(queue: QueueId, listing: &[Child]) -> Vec<Log> {
     let mut logs: Vec<Log> =
         codec::parse_names(&queue.dir(), listing, QueueId::parse_child).into_iter().flatten().collect();
@@ -28,16 +28,17 @@ pub(crate) async fn buckets(store: &(dyn Store + 'static), queue: QueueId, log: 
     Ok(codec::parse_names(&queue.log(log), &listing, parse_bucket).into_iter().collect())
 }
 
+/// A cursor over one log.
 pub(crate) struct Reader {
     queue: QueueId,
-    /// The bucket to read next, or the first after it that exists.
+    /// The bucket to read next. If it does not exist, the reader takes the first later bucket that does.
     place: Place,
     /// The order of the last entry read from that bucket.
     after: Option<u64>,
-    /// Buckets from `place` on that were there at the last listing.
+    /// The buckets from `place` on that existed at the last listing.
     known: VecDeque<u64>,
     ignored: BTreeSet<u64>,
-    /// Whether to go no further than the buckets that are known.
+    /// Whether to stop after the buckets in `known`.
     is_bounded: bool,
 }
 
@@ -47,7 +48,7 @@ pub(crate) struct BucketPage {
     pub entries: Vec<ListedMessage>,
     /// Whether `entries` is all that the bucket holds.
     pub is_whole: bool,
-    /// Nothing more will be appended, so the reader has moved on.
+    /// Whether the bucket is closed. If so, nothing more will be appended to it, and the reader has moved on.
     pub is_closed: bool,
 }
 
@@ -84,8 +85,8 @@ impl Reader {
         }
     }
 
-    /// A page of what a watch saw appended to the bucket being read. The reader stays where it is: a watch can miss
-    /// things, and only a listing moves it on.
+    /// Makes a page of the messages that a watch saw appended to the bucket being read. The reader does not advance,
+    /// because a watch can miss messages. Only a listing advances it.
     pub(crate) fn preview(&self, bucket: &Arc<Bucket>, added: Vec<Child>) -> BucketPage {
         let unread = added.into_iter().filter(|child| self.after.is_none_or(|after| child.order > after));
         let entries = unread.map(|Child { name, order }| ListedMessage { name, order, is_locked: false }).collect();
@@ -97,7 +98,7 @@ impl Reader {
         self.ignored.insert(bucket);
     }
 
-    /// Passes over the closed buckets next in line that `is_skipped` picks, without listing them.
+    /// Skips the next closed buckets for as long as `is_skipped` accepts them, without listing them.
     pub(crate) async fn skip_while(
         &mut self,
         store: &(dyn Store + 'static),
@@ -131,7 +132,7 @@ impl Reader {
         let ([Some(head)], [mut messages, locks]) = store.view([log.clone()], dirs, Freshness::Monotonic).await? else {
             return Ok(None);
         };
-        // Without a head to go by, a bucket is closed if there was one after it.
+        // If the log's node cannot be read, a bucket counts as closed if a later bucket was listed.
         let is_closed = codec::or_report(open_bucket(&log, &head)).map_or(self.known.len() > 1, |open| open > number);
         // A foreign name may end in any number, which must not move the reader past the messages.
         let uid = |name: &str| Uid::parse(name.split(['-', '.']).next()?);
@@ -175,7 +176,7 @@ impl Scan {
         }))
     }
 
-    /// Leaves out the buckets that are opened from now on, so the pass ends however fast messages come.
+    /// Leaves out the buckets that are opened later, so that the scan ends however fast messages arrive.
     pub(crate) async fn bounded(mut self, store: &(dyn Store + 'static)) -> Result<Self> {
         futures::future::try_join_all(self.readers.iter_mut().map(|reader| reader.find_buckets(store))).await?;
         self.readers.iter_mut().for_each(|reader| reader.is_bounded = true);
@@ -189,7 +190,7 @@ impl Scan {
         }
     }
 
-    /// For the same: leaves out all up to the entry of that order in that bucket.
+    /// For a bounded scan: skips to just after the message whose order is `after` in the bucket `start`.
     pub(crate) fn skip_to(&mut self, start: Place, after: u64) {
         self.retain(|place| (listing_order(place.log), place.bucket) >= (listing_order(start.log), start.bucket));
         for reader in self.readers.iter_mut().filter(|reader| reader.place.log == start.log) {

@@ -14,18 +14,19 @@ struct Head {
 
 pub(crate) fn open_bucket(log: &Path, node: &Node) -> Result<u64> {
     let bucket = codec::decode::<Head>(log, node)?.open_bucket;
-    if bucket < i64::MAX as u64 { Ok(bucket) } else { Err(codec::unreadable(log, "its bucket number is out of range")) }
+    if bucket < i64::MAX as u64 { Ok(bucket) } else { Err(codec::unreadable(log, "the number in it is out of range")) }
 }
 
-/// One writer's knowledge of a log's open bucket. It may be out of date: [`Tail::guard`] finds that out.
+/// One writer's knowledge of a log's open bucket. If that knowledge is out of date, the condition from [`Tail::guard`]
+/// fails.
 #[derive(Clone, Debug)]
 pub(crate) struct Tail {
     pub bucket: Bucket,
     log: Path,
     pub version: Version,
-    /// How many nodes were ever appended to the bucket, at the least.
+    /// A lower bound on how many nodes were ever appended to the bucket.
     pub filled: u64,
-    /// Whether someone else has been seen appending to the bucket.
+    /// Whether another writer has been seen appending to the bucket.
     pub is_shared: bool,
 }
 
@@ -57,12 +58,13 @@ impl Tail {
         }
     }
 
-    /// Holds only while the bucket is still open.
+    /// A condition that holds only while the bucket is still open.
     pub(crate) fn guard(&self) -> Op {
         Op::Check { path: self.log.clone(), version: Some(self.version) }
     }
 
-    /// The steps that close this bucket and open the next, and the tail after them, but for its version.
+    /// The steps that close this bucket and open the next, and the tail that results. The caller must set the new tail's
+    /// version once the steps have committed.
     pub(crate) fn roll(&self) -> ([Op; 3], Self) {
         let place = Place { bucket: self.bucket.place.bucket + 1, ..self.bucket.place };
         let bucket = self.bucket.queue.bucket(place);
@@ -75,7 +77,8 @@ impl Tail {
         (ops, Self { bucket, filled: 0, is_shared: false, ..self.clone() })
     }
 
-    /// Takes in the store's count of all appends, after a commit of ours that was to bring it to `self.filled`.
+    /// Records the store's count of all appends to the bucket, after a commit by this writer. A count other than the
+    /// expected `self.filled` shows that the bucket has another writer.
     pub(crate) fn counted(&mut self, filled: u64) {
         self.is_shared |= filled != self.filled;
         self.filled = filled;

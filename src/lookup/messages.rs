@@ -11,12 +11,14 @@ use crate::store::{Child, Freshness, Node, Path, Store};
 
 const BUCKETS_AT_ONCE: usize = 16;
 
+/// A message that a lookup has found, and whether it is claimed.
 pub(crate) struct Located {
     pub message: Stored,
     pub is_locked: bool,
 }
 
-/// Lists the bucket that the id names or, if the message has left that, the one that its index node names.
+/// Finds a message by its id. Lists the bucket that the id names and, if the message has left that bucket, the bucket
+/// that its index node names.
 pub(crate) async fn locate(store: &(dyn Store + 'static), queue: QueueId, id: MessageId) -> Result<Option<Located>> {
     Ok(follow(store, queue, id.uid, id.origin).await?.filter(|found| found.message.id() == id))
 }
@@ -27,11 +29,12 @@ pub(crate) async fn locate_moved(store: &(dyn Store + 'static), queue: QueueId, 
     follow(store, queue, uid, Pointer::decode(&queue.index(uid), &index)?.0.origin).await
 }
 
+/// Looks for the message in `place`, and follows its index node for as long as that points elsewhere.
 async fn follow(store: &(dyn Store + 'static), queue: QueueId, uid: Uid, mut place: Place) -> Result<Option<Located>> {
     let (index, uid) = (queue.index(uid), uid.to_string());
     loop {
         let bucket = Arc::new(queue.bucket(place));
-        // In one snapshot, so that a message on the move is never in neither.
+        // Both are read in one snapshot, so that a message which is moving shows in either the listing or the index node.
         let ([moved], [listing]) = store.view([index.clone()], [bucket.messages.clone()], Freshness::Monotonic).await?;
         let mut named = listing.iter().filter(|child| child.name.starts_with(&uid));
         if let Some(address) = named.find_map(|child| Address::new(&bucket, &child.name)) {
@@ -49,7 +52,7 @@ async fn follow(store: &(dyn Store + 'static), queue: QueueId, uid: Uid, mut pla
     }
 }
 
-/// Those of `slots` that are still there and can be read.
+/// The messages at `addresses` that still exist and can be read.
 pub(crate) async fn read_messages(store: &(dyn Store + 'static), addresses: &[Address]) -> Result<Vec<Stored>> {
     let paths: Vec<Path> = addresses.iter().map(|address| address.path.clone()).collect();
     let nodes = store.read_all(&paths, Freshness::Monotonic).await?;
@@ -60,12 +63,12 @@ pub(crate) async fn read_messages(store: &(dyn Store + 'static), addresses: &[Ad
         .collect())
 }
 
-/// The buckets that have locks, each with the names of those.
+/// The buckets that have locks, each with the listing of its locks.
 pub(crate) async fn lock_names(
     store: &(dyn Store + 'static),
     queue: QueueId,
 ) -> Result<Vec<(Arc<Bucket>, Vec<Child>)>> {
-    /// Nearly all are empty.
+    /// Nearly all lock directories are empty, so many can be listed in one request.
     const DIRS_AT_ONCE: usize = 100;
     let places = store.list(&queue.locks(), Freshness::Monotonic).await?;
     let places = places.iter().filter_map(|dir| Place::parse(&dir.name)).filter(|place| place.log.is_ready());
@@ -78,7 +81,7 @@ pub(crate) async fn lock_names(
     Ok(locked)
 }
 
-/// Every lock in the queue, with the place of its message. There are as many as the consumers have claimed.
+/// Every lock in the queue, with the address of its message. There are only as many locks as claimed messages.
 pub(crate) async fn held_locks(store: &(dyn Store + 'static), queue: QueueId) -> Result<Vec<(Address, Node)>> {
     let mut held = Vec::new();
     for (bucket, listing) in lock_names(store, queue).await? {
@@ -89,7 +92,7 @@ pub(crate) async fn held_locks(store: &(dyn Store + 'static), queue: QueueId) ->
     Ok(held)
 }
 
-/// The log that each message is in, if it is there. It lists each bucket that the ids name once.
+/// The log that each message is in, or `None` for a message that is gone. Each bucket that the ids name is listed once.
 pub(crate) async fn logs_of(
     store: &(dyn Store + 'static),
     queue: QueueId,
@@ -103,7 +106,7 @@ pub(crate) async fn logs_of(
             unmoved.extend(uids.filter(|uid| wanted.contains(uid)).map(|uid| (place, uid)));
         }
     }
-    // After the listings, so that a message which moves meanwhile is seen in one or the other.
+    // The index nodes are read after the listings, so that a message which moves meanwhile shows in one or the other.
     let is_unmoved = |id: &MessageId| unmoved.contains(&(id.origin, id.uid));
     let paths: Vec<Path> = ids.iter().filter(|id| !is_unmoved(id)).map(|id| queue.index(id.uid)).collect();
     let mut indexes = paths.iter().zip(store.read_all(&paths, Freshness::Monotonic).await?);
@@ -112,7 +115,7 @@ pub(crate) async fn logs_of(
             return Some(id.origin.log);
         }
         let (path, node) = indexes.next()?;
-        // One whose index node cannot be read is somewhere.
+        // A message whose index node cannot be read still exists, so it is reported in the log that its id names.
         Some(codec::or_report(Pointer::decode(path, &node?)).map_or(id.origin.log, |(now_at, _)| now_at.origin.log))
     };
     Ok(ids.iter().map(log_of).collect())

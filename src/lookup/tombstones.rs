@@ -12,14 +12,14 @@ use crate::store::{Freshness, Op, Path, Store};
 
 const NODES_AT_ONCE: usize = 64;
 
-/// What a queue's tombstones say of some messages.
+/// The tombstones of a queue that may concern a given set of messages, as they were read.
 pub(crate) struct Tombstones {
     queue: QueueId,
     nodes: Vec<(ListedTombstones, Vec<Uid>)>,
     found: BTreeMap<Uid, Loss>,
-    /// A node that cannot be read may name any message of its group.
+    /// The groups that have an unreadable node. Such a node may name any message of its group.
     unreadable: BTreeSet<TombstoneGroup>,
-    /// `None` if it cannot be read, or if messages have been removed without tombstones since it was written.
+    /// `None` if the horizon cannot be read, or if messages have been removed without tombstones since it was written.
     horizon: Option<Horizon>,
 }
 
@@ -80,7 +80,8 @@ impl Tombstones {
         self.found.get(&id.uid).copied().or_else(|| [Loss::Message, Loss::Result].into_iter().find(is_unreadable))
     }
 
-    /// The worst loss whose tombstone, if the message had one, has been forgotten.
+    /// The worst loss that this message could have had without a trace, because such tombstones of its bucket have been
+    /// forgotten.
     pub(crate) fn forgotten_loss_of(&self, id: MessageId) -> Option<Loss> {
         let is_forgotten = |&loss: &Loss| {
             self.horizon.as_ref().is_none_or(|horizon| horizon.covers(Tombstone { id, loss }.group(self.queue)))
@@ -88,14 +89,15 @@ impl Tombstones {
         [Loss::Message, Loss::Result].into_iter().find(is_forgotten)
     }
 
-    /// Adds to what a child's list of `parents` knows of their `losses`.
+    /// Adds to `losses`, which a child's list of parents has recorded, the losses that these tombstones show for
+    /// `parents`.
     pub(crate) fn add_to(&self, mut losses: Losses, parents: &[MessageId]) -> Losses {
         parents.iter().filter_map(|&id| Some((id, self.loss_of(id)?))).for_each(|(id, loss)| losses.note(id, loss));
         losses
     }
 
-    /// Takes away the tombstones of messages that an import has brought back since these were read. A tombstone that was
-    /// written since then stays, unless its node has been merged with others.
+    /// Erases the tombstones of messages that an import has brought back since the tombstones were read. A tombstone that
+    /// was written after that read stays, unless its node has been merged with others.
     pub(crate) async fn erase(mut self, ctx: &Context, ids: &[MessageId]) -> Result<()> {
         let mut left = BTreeMap::<Uid, usize>::from_iter(ids.iter().map(|id| (id.uid, 0)));
         self.nodes

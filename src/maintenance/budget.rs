@@ -1,8 +1,8 @@
 //! Keeps the whole root within one budget, without counting every queue for each publish.
 //!
-//! Each queue has an *allowance*, and the root's node holds their sum. A publisher works within its queue's allowance, and
-//! raises that in steps. Only when the sum would pass the budget are all queues counted, and their allowances cut back to
-//! what they take. Every change of an allowance is conditional on the root's node.
+//! Each queue has an *allowance*, and the root's `budget` node holds their sum. A publisher works within its queue's
+//! allowance, and raises the allowance in steps. Only when the sum would pass the budget are all queues counted, and
+//! their allowances cut back to what they use. Every change of an allowance is conditional on the `budget` node.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -18,7 +18,7 @@ use crate::schema::layout::{self, Log};
 use crate::schema::{QueueId, codec};
 use crate::store::{Freshness, Node, Op};
 
-/// A raise is so many times what the queue's messages take, and at most this fraction of what is free.
+/// An allowance is raised by this many times what the queue's messages use, but by at most `1 / RAISE` of the free room.
 const RAISE: u64 = 8;
 
 #[derive(Clone, PartialEq, prost::Message)]
@@ -27,12 +27,13 @@ struct AllowanceRecord {
     bytes: u64,
 }
 
+/// The answer to a request for room in the budget.
 pub(crate) enum AllowanceShare {
-    /// A publisher may add so many bytes before it asks again.
+    /// A publisher may add this many bytes before it asks again.
     Granted(u64),
     /// The root has no budget.
     Unlimited,
-    /// So many bytes would have to be freed.
+    /// The root is full, and `shortfall` bytes would have to be freed.
     Refused { shortfall: u64, error: Error },
     /// Another client changed the allowances first, or they have been cut back. The queue must be counted again.
     Outdated,
@@ -46,18 +47,19 @@ impl AllowanceShare {
     }
 }
 
-/// Writes an allowance in a transaction that the root's node guards.
+/// The step that writes a queue's allowance. It has no condition of its own, so its transaction must be conditional on
+/// the `budget` node.
 fn allot(queue: QueueId, node: Option<&Node>, bytes: u64) -> Op {
     Op::WriteOwned { path: queue.allowance(), data: codec::encode(&AllowanceRecord { bytes }), is_new: node.is_none() }
 }
 
-/// `None` if the node cannot be read.
+/// The allowance in bytes, which is 0 if there is no node. `None` if the node cannot be read.
 fn allowance_in(queue: QueueId, node: Option<&Node>) -> Option<u64> {
     let Some(node) = node else { return Some(0) };
     codec::or_report(codec::decode::<AllowanceRecord>(&queue.allowance(), node)).map(|record| record.bytes)
 }
 
-/// One queue's standing with the budget.
+/// One queue's allowance and the root's budget, as they were read.
 pub(crate) struct Account {
     queue: QueueId,
     root: RootBudget,
@@ -81,7 +83,8 @@ impl Account {
         Ok(Self { queue, root, allowance, children })
     }
 
-    /// Finds `need` bytes, beside `pending` ones that the `census` may not include.
+    /// Asks for room for `need` bytes, and raises the allowance if necessary. `pending` is the size of writes that
+    /// `queue_counts` may not include yet.
     pub(crate) async fn draw(
         &self,
         ctx: &Context,
@@ -122,11 +125,11 @@ impl Account {
                 return Ok(AllowanceShare::Outdated);
             }
         }
-        // Other publishers may be drawing on the same allowance, and what they take beyond it is counted only later.
+        // Other publishers may be drawing on the same allowance, and what they use beyond it is counted only later.
         Ok(AllowanceShare::Granted(need + (allowance - wanted).min(free / shares)))
     }
 
-    /// Counts all queues. If that leaves room for `need`, makes each allowance what its queue takes.
+    /// Counts all queues. If the count leaves room for `need` bytes, sets each allowance to what its queue uses.
     async fn cut_back(&self, ctx: &Context, limit: u64, need: u64) -> Result<AllowanceShare> {
         let footprints = footprints(ctx).await?;
         let used = total(&footprints);
@@ -157,7 +160,7 @@ impl Account {
     }
 }
 
-/// The steps that give a new queue its first allowance. Fails unless the root has room for that.
+/// The steps that give a new queue its first allowance. Fails unless the root has room for an empty queue.
 pub(crate) async fn admit_queue(ctx: &Context, queue: QueueId) -> Result<Vec<Op>> {
     let root = RootBudget::read(ctx).await?;
     let Some(limit) = root.limit else { return Ok(Vec::new()) };
@@ -165,7 +168,8 @@ pub(crate) async fn admit_queue(ctx: &Context, queue: QueueId) -> Result<Vec<Op>
     if root.record.is_counted && allowances <= limit {
         return Ok(vec![root.with_allowances(allowances), allot(queue, None, EMPTY_QUEUE_BYTES)]);
     }
-    // The allowances already call for a count of all queues at the next publish, and that will include this queue.
+    // The stored sum is incomplete or would pass the budget, so the next publish counts all queues, including this new
+    // queue.
     match AllowanceShare::refusal(limit, total(&footprints(ctx).await?), EMPTY_QUEUE_BYTES) {
         Some(AllowanceShare::Refused { error, .. }) => Err(error),
         _ if root.record.is_counted => Ok(vec![root.with_allowances(allowances)]),
@@ -173,7 +177,7 @@ pub(crate) async fn admit_queue(ctx: &Context, queue: QueueId) -> Result<Vec<Op>
     }
 }
 
-/// Fails unless the root has room for `need` more bytes in the queue. `census` may be a count that was just made.
+/// Fails unless the root has room for `need` more bytes in the queue. Passing fresh `queue_counts` saves a count.
 pub(crate) async fn check_budget(
     ctx: &Context,
     queue: QueueId,
@@ -198,8 +202,9 @@ pub(crate) async fn check_budget(
     }
 }
 
-/// Errors and results take room that no publisher has asked for. Over the budget, the queue's kept completions go, and
-/// this client's failures keep less of their errors.
+/// Checks the budget after settles have stored errors or results, which take room that no publisher has asked for. If the
+/// root is over its budget, the queue's completed messages are evicted. If eviction is not enough, this client stores
+/// less of each failure's error.
 pub(super) async fn account_for_growth(ctx: &Context, queue: QueueId) -> Result<()> {
     loop {
         let Some((queue_counts, account)) = Account::with_queue_counts(ctx, queue).await? else { return Ok(()) };
@@ -211,13 +216,17 @@ pub(super) async fn account_for_growth(ctx: &Context, queue: QueueId) -> Result<
         };
         let was_over = ctx.is_over_budget.swap(refusal.is_some(), Relaxed);
         if let Some(error) = refusal.filter(|_| !was_over) {
-            tracing::warn!(%error, "a message that fails now keeps only the start and the end of its last error");
+            tracing::warn!(
+                %error,
+                "the root is over its budget, so a message that fails keeps only the start and the end of its last error"
+            );
         }
         return Ok(());
     }
 }
 
-/// A few at once, so that a queue at a limit is not counted for every message. Returns how many went.
+/// Evicts a batch of completed messages, so that a queue at a limit is not counted again for every publish. Returns how
+/// many were evicted.
 pub(crate) async fn evict_some(ctx: &Context, queue: QueueId, queue_counts: &QueueCounts) -> Result<u64> {
     let kept = queue_counts.tally.of(Log::Completed).0;
     let evicted = if kept > 0 { evict(ctx, queue, (kept / 16).clamp(1, 1000)).await? } else { 0 };

@@ -1,10 +1,10 @@
-//! Forgets the cancels that have been carried out.
+//! Removes from a queue's control the cancel notices that are no longer needed.
 
 use crate::base::Result;
 use crate::schema::{QueueControl, QueueId};
 use crate::store::{Freshness, Path, Store};
 
-/// `rules` without the cancels whose messages have left their places.
+/// A copy of `control` without the cancel notices whose messages have left the addresses at which they were cancelled.
 pub(crate) async fn without_lapsed(
     store: &(dyn Store + 'static),
     queue: QueueId,

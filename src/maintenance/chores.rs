@@ -1,4 +1,5 @@
-//! The tidying that a client's own writes leave to be done. The [janitor](super::janitor) does it in the background.
+//! Chores: the cleanup that a client's own commits make necessary. The [janitor](super::janitor) does them in the
+//! background.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -14,10 +15,10 @@ use crate::message::{Change, NODE_BYTES};
 use crate::schema::QueueId;
 use crate::schema::layout::{Bucket, Log, Place};
 
-/// A consumer looks at the root's budget about once for so many bytes that its settles add.
+/// A consumer checks the root's budget about once each time that its settles have added this many bytes.
 const GROWTH_PER_LOOK: u64 = 256 << 10;
 
-/// Something to do in one queue. The janitor does them in this order.
+/// A piece of cleanup in one queue. The janitor does chores in the order of these variants.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Chore {
     KeepToBudget,
@@ -26,11 +27,11 @@ pub(crate) enum Chore {
     ForgetCancels,
     /// Delete the bucket if it is closed and empty.
     RemoveBucket(Place),
-    /// Let waiting messages move on, if the queue has no consumer to do that.
+    /// Run the wait scheduler, if the queue has no consumer to run it.
     MoveWaiting,
 }
 
-/// What is left to do and to report once a change has committed. Take it before the change is sent.
+/// The chores and metrics that follow from a change once it has committed. Make this before the change is sent.
 #[derive(Debug)]
 pub(crate) struct FollowUp {
     pub queue: QueueId,
@@ -43,7 +44,8 @@ pub(crate) struct FollowUp {
     vacated: SmallVec<Place, 1>,
 }
 
-/// One client's. If the client dies first, the queue's first consumer [adds them all](Chores::add_all) within a minute.
+/// The pending chores of one client. If the client dies before doing them, the queue's first consumer [adds them
+/// all](Chores::add_all) within a minute.
 pub(crate) struct Chores {
     ctx: Arc<Context>,
     undone: Mutex<BTreeSet<(Chore, QueueId)>>,
@@ -80,12 +82,14 @@ impl Chores {
         }
     }
 
-    /// Something has left this bucket, or the bucket was seen empty.
+    /// Notes that a message has left this bucket or that the bucket was seen empty, so the bucket may be ready for
+    /// removal.
     pub(crate) fn note_vacated(&self, bucket: &Bucket) {
         self.add(bucket.queue, Chore::RemoveBucket(bucket.place));
     }
 
-    /// Harmless if the change has not committed, so call this whenever the change may have.
+    /// Adds the chores that follow from a change. They are harmless if the change has not committed, so call this
+    /// whenever it may have.
     pub(crate) fn follow_up(&self, follow_up: &FollowUp) {
         let needed = [
             (follow_up.goes_to == Some(Log::Completed)).then_some(Chore::EvictCompleted),
@@ -96,24 +100,25 @@ impl Chores {
         needed.into_iter().flatten().chain(buckets).for_each(|chore| self.add(follow_up.queue, chore));
     }
 
-    /// A consumer's settle has made a message larger by `bytes`. Whether that leads to a look at the budget is left to
-    /// chance, so that clients which settle one message each take their part.
+    /// Notes that a settle has made a message larger by `bytes`. Whether the budget is then checked is left to chance, so
+    /// that clients which settle only one message each also do their share of the checks.
     pub(crate) fn note_growth(&self, queue: QueueId, bytes: u64) {
-        // Over the budget, a settle that shrinks a message counts too, so that this client learns when the root has room again.
+        // Over the budget, a settle that shrinks a message counts too, so that this client learns when the root has room
+        // again.
         let bytes = if self.ctx.is_over_budget() { bytes.max(NODE_BYTES) } else { bytes };
         if bytes > 0 && self.ctx.env.random() % GROWTH_PER_LOOK < bytes {
             self.add(queue, Chore::KeepToBudget);
         }
     }
 
-    /// Adds all that a client which died may have left undone.
+    /// Adds every chore that a dead client may have left undone.
     pub(crate) async fn add_all(&self, queue: QueueId) -> Result<()> {
         const BUCKETS_AT_ONCE: usize = 8;
         for chore in [Chore::EvictCompleted, Chore::TrimTombstones, Chore::ForgetCancels] {
             self.add(queue, chore);
         }
         ResultRefs::new(queue).remove_lapsed_reservations(&self.ctx).await?;
-        // No consumer reads these logs, so nobody would come by a bucket there that a dead client has emptied.
+        // No consumer reads these logs, so nobody would otherwise notice a bucket in them that a dead client has emptied.
         for log in [Log::Held, Log::Dead, Log::Waiting] {
             let buckets = log::buckets(&*self.ctx.store, queue, log).await?;
             let (closed, first) = (buckets.iter().rev().skip(1), self.ctx.env.random() as usize % buckets.len().max(1));
@@ -129,7 +134,7 @@ impl Chores {
         self.added.notified().await;
     }
 
-    /// Takes the chores that `picks`, in their order.
+    /// Removes and returns the chores that `picks` accepts, in the order in which they are to be done.
     pub(super) fn take(&self, picks: impl Fn(Chore) -> bool) -> BTreeSet<(Chore, QueueId)> {
         let mut undone = self.undone.locked();
         let (taken, left) = std::mem::take(&mut *undone).into_iter().partition(|&(chore, _)| picks(chore));

@@ -1,5 +1,5 @@
-//! Removes kept completions that are too old or too many, or whose room is needed, but for the results that
-//! an unfinished message depends on.
+//! Evicts completed messages that are too old or too many, or whose room is needed. Results that an unfinished child
+//! depends on are spared.
 
 use super::result_refs::ResultRefs;
 use crate::base::Result;
@@ -14,26 +14,27 @@ use crate::schema::layout::Log;
 use crate::schema::{QueueControl, QueueId, codec};
 use crate::store::{Load, Op};
 
-/// Deleting a message with its body, its result and its index node, and writing its tombstone.
+/// The load of deleting a message with its body, its result and its index node, and of writing its tombstone.
 const ONE_EVICTION: Load = Load::of_steps(5, 1);
 const MAX_CONFLICTS: usize = 8;
 
-/// Removes the oldest, as far as the settings call for it and then `for_room` more. Returns how many went.
+/// Evicts the oldest completed messages: as many as the queue's settings call for, and at least `for_room` if there are
+/// that many to evict. Returns how many were evicted.
 ///
-/// Each transaction is conditional on the totals that it was planned by, so two clients never both remove the excess.
+/// Each transaction is conditional on the totals that it was planned from, so two clients never both remove the excess.
 pub(crate) async fn evict(ctx: &Context, queue: QueueId, for_room: u64) -> Result<u64> {
     let store = &*ctx.store;
     let (mut reader, mut evicted, mut conflicts) = (Reader::new(queue, Log::Completed), 0, 0);
-    let (mut result_refs, mut spared, mut known) = (ResultRefs::new(queue), 0, None);
+    let (mut result_refs, mut spared, mut counts) = (ResultRefs::new(queue), 0, None);
     while let Some(page) = reader.next_page(store).await? {
         let addresses: Vec<Address> =
             page.entries.iter().filter_map(|entry| Address::new(&page.bucket, &entry.name)).collect();
         let mut rest = &addresses[..];
         while !rest.is_empty() {
-            if known.is_none() {
-                known = QueueCounts::take(ctx, queue).await?;
+            if counts.is_none() {
+                counts = QueueCounts::take(ctx, queue).await?;
             }
-            let Some(QueueCounts { tally, control: QueueControl { settings, .. }, totals, .. }) = &known else {
+            let Some(QueueCounts { tally, control: QueueControl { settings, .. }, totals, .. }) = &counts else {
                 return Ok(evicted);
             };
             let over = tally.of(Log::Completed).0.saturating_sub(settings.max_completed.saturating_add(spared));
@@ -42,15 +43,15 @@ pub(crate) async fn evict(ctx: &Context, queue: QueueId, for_room: u64) -> Resul
             let is_too_old = |message: &Stored| u128::from(message.record.ended_at_ms.unwrap_or(0)) < oldest_kept;
             let piece = &rest[..rest.len().min(sizing::items_at_once(store, ONE_EVICTION))];
             let messages = read_messages(store, piece).await?;
-            let (mut doomed, mut pinned) = (Vec::new(), 0);
+            let (mut doomed, mut referenced) = (Vec::new(), 0);
             result_refs.refresh();
             for message in &messages {
-                if doomed.len() as u64 >= excess.saturating_sub(pinned).max(for_room.saturating_sub(evicted))
+                if doomed.len() as u64 >= excess.saturating_sub(referenced).max(for_room.saturating_sub(evicted))
                     && !is_too_old(message)
                 {
                     break;
                 } else if message.result().is_some() && result_refs.keep_result_of(ctx, message).await? {
-                    pinned += 1;
+                    referenced += 1;
                 } else {
                     doomed.push(message);
                 }
@@ -64,19 +65,19 @@ pub(crate) async fn evict(ctx: &Context, queue: QueueId, for_room: u64) -> Resul
                 change.signals().tombstones.iter().for_each(|&tombstone| tombstones.add(queue, tombstone));
             }
             ops.extend(tombstones.write(queue, &*ctx.env));
-            let Some(count) = codec::or_report(add_to_totals(queue.totals(), totals, removed)) else {
+            let Some(update_totals) = codec::or_report(add_to_totals(queue.totals(), totals, removed)) else {
                 return Ok(evicted);
             };
-            ops.push(count);
+            ops.push(update_totals);
             if !doomed.is_empty() {
-                known = None;
+                counts = None;
             }
             if !doomed.is_empty() && !store.try_commit(&ops).await?.is_committed() {
                 conflicts += 1;
                 if conflicts < MAX_CONFLICTS { continue } else { return Ok(evicted) }
             }
-            (evicted, spared) = (evicted + doomed.len() as u64, spared + pinned);
-            if doomed.len() + (pinned as usize) < messages.len() {
+            (evicted, spared) = (evicted + doomed.len() as u64, spared + referenced);
+            if doomed.len() + (referenced as usize) < messages.len() {
                 return Ok(evicted);
             }
             rest = &rest[piece.len()..];

@@ -1,5 +1,5 @@
-//! The reaper: removes digests that have expired, and digests and run locks whose message was removed by hand.
-//! All others go in the same transaction as their message.
+//! The reaper, which removes expired digests, and digests and run locks whose message was removed by hand. Every other
+//! digest or run lock is deleted in the same transaction as its message.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -15,15 +15,16 @@ use crate::message::{Pointer, Row, RunLock, Tally};
 use crate::schema::{QueueId, Uid, codec};
 use crate::store::{Freshness, Node, Op, Path};
 
-/// How much one pass of the reaper may do.
+/// Limits on one pass of the reaper, which removes stale digests. A digest is the record by which a unique message keeps
+/// its duplicates out.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ReapLimits {
-    /// The most digests to examine: 1,000.
+    /// The most digests to examine. The default is 1,000.
     pub max_digests: u64,
-    /// The longest to go on for: 1 s. A pass always examines at least one digest.
+    /// The longest that a pass may run. The default is 1 s. A pass always examines at least one digest.
     pub max_time: Duration,
-    /// A digest younger than this is not taken for an orphan: 1 minute.
+    /// How old a digest must be before it is removed because its message is gone. The default is 1 minute.
     pub min_age: Duration,
 }
 
@@ -37,17 +38,18 @@ impl Default for ReapLimits {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Reaped {
-    /// Digests looked at.
+    /// Digests examined.
     pub examined: u64,
-    /// Digests removed because their period was over.
+    /// Digests removed because their period of uniqueness was over.
     pub expired: u64,
-    /// Digests and run locks removed because their message was gone.
+    /// Digests and run locks removed because their message was gone. A run lock keeps equal messages from running at the
+    /// same time.
     pub orphaned: u64,
-    /// Whether it reached the last digest. If not, the next pass goes on from where it stopped.
+    /// Whether the pass reached the last digest. If not, the next pass continues from where this pass stopped.
     pub is_finished: bool,
 }
 
-/// The last digest examined, while a round of passes is under way.
+/// The reaper's bookmark: the last digest examined, from which the next pass continues.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
 struct ReaperPosition {
     #[prost(string, tag = "1")]
@@ -64,7 +66,7 @@ pub(crate) async fn sorted_names(ctx: &Context, dir: &Path) -> Result<Vec<String
     Ok(names)
 }
 
-/// One pass from the stored bookmark, which it moves on.
+/// Makes one pass, starting at the stored bookmark, and stores where the pass stopped.
 pub(crate) async fn reap(ctx: &Context, queue: QueueId, limits: &ReapLimits) -> Result<Reaped> {
     let path = queue.reaper();
     let stored = ctx.store.read(&path, Freshness::Monotonic).await?;
@@ -72,27 +74,29 @@ pub(crate) async fn reap(ctx: &Context, queue: QueueId, limits: &ReapLimits) -> 
     let mut reaper = Reaper::at(queue, bookmark);
     let reaped = reaper.run_once(ctx, limits).await?;
     let data = codec::encode(&reaper.bookmark);
-    let keep_place = match (stored, reaped.is_finished) {
+    let save_bookmark = match (stored, reaped.is_finished) {
         (None, true) => return Ok(reaped),
         (None, false) => Op::Create { path, data },
         (Some(_), true) => Op::Delete { path, version: None },
         (Some(_), false) => Op::Update { path, data, version: None },
     };
-    ctx.store.try_commit(&[Op::exists(queue.wake()), keep_place]).await?;
+    ctx.store.try_commit(&[Op::exists(queue.wake()), save_bookmark]).await?;
     Ok(reaped)
 }
 
-/// Keeps its bookmark in memory, so that a consumer with nothing to reap writes nothing.
+/// A walk over one queue's digests. It keeps its bookmark in memory, so that a consumer with nothing to reap writes
+/// nothing.
 pub(crate) struct Reaper {
     queue: QueueId,
     bookmark: ReaperPosition,
-    /// For an audit: messages known to be there, and whether only to count the orphans.
+    /// For an audit: the messages that are known to exist.
     seen: BTreeSet<Uid>,
+    /// For an audit without repairs: count the stale digests, but do not remove them.
     only_counts: bool,
 }
 
 impl Reaper {
-    /// Starts anywhere, so that consumers which do not live long still cover all the shards between them.
+    /// Starts at a random shard, so that short-lived consumers still cover all the shards between them.
     pub(crate) fn new(ctx: &Context, queue: QueueId) -> Self {
         Self::at(queue, ReaperPosition { shard: format!("{:02x}", ctx.env.random() as u8), digest: String::new() })
     }
@@ -107,7 +111,8 @@ impl Reaper {
 
     pub(crate) async fn run_once(&mut self, ctx: &Context, limits: &ReapLimits) -> Result<Reaped> {
         let (start, mut reaped) = (Instant::now(), Reaped::default());
-        // Time is checked only before more is read, so that a short pass still deals with what it has in hand.
+        // Time is checked only before a further read, so that a short pass still deals with the digests that it has
+        // already read.
         let is_spent = |examined: u64, would_read: bool| {
             examined > 0 && (examined >= limits.max_digests || would_read && start.elapsed() >= limits.max_time)
         };
@@ -134,7 +139,8 @@ impl Reaper {
                     reaped.examined += 1;
                     self.bookmark = ReaperPosition { shard: shard.clone(), digest: name.clone() };
                     if let Some(node) = node {
-                        doomed.extend(self.judge(ctx, &path, &node, limits).await?.map(|why| (path, node, why)));
+                        doomed
+                            .extend(self.reason_to_reap(ctx, &path, &node, limits).await?.map(|why| (path, node, why)));
                     }
                 }
                 self.remove(ctx, &dir, doomed, &mut reaped).await?;
@@ -148,7 +154,14 @@ impl Reaper {
         Ok(Reaped { is_finished: true, ..reaped })
     }
 
-    async fn judge(&self, ctx: &Context, path: &Path, node: &Node, limits: &ReapLimits) -> Result<Option<ReapReason>> {
+    /// Why this digest should be removed, or `None` if it should stay.
+    async fn reason_to_reap(
+        &self,
+        ctx: &Context,
+        path: &Path,
+        node: &Node,
+        limits: &ReapLimits,
+    ) -> Result<Option<ReapReason>> {
         let Some((id, digest)) = codec::or_report(Pointer::decode(path, node)) else { return Ok(None) };
         let now_ms = ctx.env.now_ms();
         if digest.expires_at_ms.is_some() {
@@ -166,8 +179,11 @@ impl Reaper {
         }
     }
 
-    /// A node that is made again is back at its first version, so that guards nothing. Instead this reads each again
-    /// now that its message is known not to delete it, and excludes other reapers by changing the directory's version.
+    /// Deletes the `doomed` nodes of `dir` that are unchanged.
+    ///
+    /// A node that is deleted and created again restarts at its first version, so a version check alone proves nothing.
+    /// Instead, each node is read again once its message is known not to delete it, and the transaction changes the
+    /// directory's version to exclude other reapers.
     async fn remove(
         &self,
         ctx: &Context,
@@ -182,27 +198,29 @@ impl Reaper {
             doomed.iter().map(|(path, ..)| path).cloned().chain([self.queue.totals(), dir.clone()]).collect();
         let mut nodes = ctx.store.read_all(&paths, Freshness::Monotonic).await?;
         let (Some(dir_node), Some(totals)) = (nodes.pop().flatten(), nodes.pop().flatten()) else { return Ok(()) };
-        let same: Vec<_> = doomed.into_iter().zip(nodes).filter(|((_, was, _), is)| Some(was) == is.as_ref()).collect();
+        let unchanged: Vec<_> =
+            doomed.into_iter().zip(nodes).filter(|((_, was, _), is)| Some(was) == is.as_ref()).collect();
         let mut ops = vec![Op::Update { path: dir.clone(), data: dir_node.data, version: Some(dir_node.version) }];
         ops.extend(
-            same.iter().map(|((path, node, _), _)| Op::Delete { path: path.clone(), version: Some(node.version) }),
+            unchanged.iter().map(|((path, node, _), _)| Op::Delete { path: path.clone(), version: Some(node.version) }),
         );
-        let expired = same.iter().filter(|((.., why), _)| *why == ReapReason::Expired).count() as i64;
+        let expired = unchanged.iter().filter(|((.., why), _)| *why == ReapReason::Expired).count() as i64;
         if expired > 0 {
             let mut tally = Tally::default();
             tally.add(Row::LastingDigests, -expired);
             ops.extend(codec::or_report(add_to_totals(self.queue.totals(), &totals, tally)));
         }
         ops.extend((*dir == self.queue.run_locks()).then(|| Op::touch(self.queue.wake())));
-        if !same.is_empty() && (self.only_counts || ctx.store.try_commit(&ops).await?.is_committed()) {
-            for ((.., why), _) in same {
+        if !unchanged.is_empty() && (self.only_counts || ctx.store.try_commit(&ops).await?.is_committed()) {
+            for ((.., why), _) in unchanged {
                 *(if why == ReapReason::Expired { &mut reaped.expired } else { &mut reaped.orphaned }) += 1;
             }
         }
         Ok(())
     }
 
-    /// There are no more of these than messages running.
+    /// Removes the run locks whose message is not locked. This needs no limit, since there are only as many run locks as
+    /// running messages.
     async fn reap_run_locks(&self, ctx: &Context, reaped: &mut Reaped) -> Result<()> {
         let dir = self.queue.run_locks();
         for names in sorted_names(ctx, &dir).await?.chunks(sizing::items_at_once(&*ctx.store, sizing::CONDITIONAL_STEP))

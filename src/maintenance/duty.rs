@@ -14,7 +14,7 @@ use crate::context::Context;
 use crate::owner::Presence;
 use crate::schema::{Name, QueueId};
 
-/// What a duty works with, in one queue.
+/// The parts of a client that background work needs, and the queue to work on.
 #[derive(Clone, Copy)]
 pub(crate) struct QueueContext<'a> {
     pub ctx: &'a Context,
@@ -23,15 +23,16 @@ pub(crate) struct QueueContext<'a> {
     pub queue: QueueId,
 }
 
+/// Background work for one queue, which each consumer repeats for as long as it runs.
 pub(crate) trait Duty: Send {
-    /// What the duty does, as it follows "cannot" in a warning.
+    /// What the duty does, worded to follow "cannot" in a warning.
     const WHAT: &'static str;
 
-    /// Does what is due, and returns when there may be more to do.
+    /// Does the work that is due, and then waits until there may be more.
     fn work_and_wait(&mut self, rank: &Rank) -> impl Future<Output = Result<()>> + Send;
 }
 
-/// What one pass of a duty has come to.
+/// The outcome of one pass of a duty.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum DutyPass {
     /// Another pass may find more.
@@ -39,7 +40,7 @@ pub(crate) enum DutyPass {
     Idle,
 }
 
-/// How many of a queue's consumers come before this consumer.
+/// A consumer's rank: how many of the queue's consumers come before it.
 pub(crate) struct Rank {
     ahead: AtomicUsize,
     is_known: CancellationToken,
@@ -73,12 +74,12 @@ impl Rank {
         self.ahead.load(Relaxed) == 0
     }
 
-    /// How long to leave work to the consumers ahead: `each` for every one of them, up to three.
+    /// How long to leave work to the consumers that are ranked earlier: `each` per consumer, for at most three consumers.
     pub(crate) fn lag(&self, each: Duration) -> Duration {
         each * self.ahead.load(Relaxed).min(3) as u32
     }
 
-    /// Performs `duty` for ever, through any errors.
+    /// Performs `duty` for ever, retrying after any error.
     pub(crate) async fn perform<D: Duty>(&self, mut duty: D, ctx: &Context, queue: &Name) {
         let mut retrier = Retrier::new(ctx, D::WHAT, Some(queue));
         loop {

@@ -1,5 +1,5 @@
-//! Makes expired messages dead where they hold up others: those that have a title which is wanted, or the turn on a key.
-//! Any other expired message can wait until a consumer comes to it.
+//! Makes expired messages dead when they hold up other messages, by holding either a title that a publisher wants or the
+//! turn on a key. Any other expired message can wait until a consumer reaches it.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -20,18 +20,19 @@ use crate::schema::QueueControl;
 use crate::schema::layout::{Log, Place};
 use crate::store::Target;
 
-/// Between passes, each of which lists the open buckets.
-const BREATHER: Duration = Duration::from_millis(500);
+/// The pause between passes, each of which lists the open buckets.
+const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(500);
 
+/// What a publisher should make of a digest that was in its way.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum DigestStatus {
-    /// Its message still holds it.
+    /// The digest's message still holds it.
     Held,
-    /// It is worth reading again.
+    /// The digest may have been freed, and is worth reading again.
     MayBeFree,
 }
 
-/// Makes the message `id`, which holds `digest`, dead if it has expired and is not running.
+/// If the message `id`, which holds `digest`, has expired and is not running, makes the message dead.
 pub(crate) async fn free_if_expired(
     queue_ctx: QueueContext<'_>,
     id: MessageId,
@@ -48,7 +49,8 @@ pub(crate) async fn free_if_expired(
         .map(|()| if expired.is_some() { DigestStatus::MayBeFree } else { DigestStatus::Held })
 }
 
-/// One that is dead already only gives up its key. A message that someone else has claimed or moved first is left alone.
+/// Makes expired messages dead. A message that is dead already only gives up its key. A message that another client has
+/// claimed or moved first is left alone.
 async fn bury(QueueContext { ctx, presence, chores, queue }: QueueContext<'_>, messages: &[Stored]) -> Result<()> {
     if messages.is_empty() {
         return Ok(());
@@ -77,11 +79,13 @@ async fn bury(QueueContext { ctx, presence, chores, queue }: QueueContext<'_>, m
     join_all(messages.iter().map(send)).await.into_iter().collect()
 }
 
-/// Finds the messages that have expired while it was their turn on a key. Their names say when they expire.
+/// The duty that finds messages which have expired while they had the turn on a key. Their names say when they expire.
 pub(crate) struct Expirer<'a> {
     queue_ctx: QueueContext<'a>,
-    /// A closed bucket only loses messages, so it need not be listed again before the earliest expiry in it.
+    /// The earliest expiry in each closed bucket. A closed bucket only loses messages, so it need not be listed again
+    /// before then.
     closed: BTreeMap<Place, u64>,
+    /// The earliest expiry in any bucket.
     next_ms: u64,
 }
 
@@ -91,7 +95,7 @@ impl Duty for Expirer<'_> {
     /// A pass lists the whole backlog, so only the first consumer makes it.
     async fn work_and_wait(&mut self, rank: &Rank) -> Result<()> {
         let outcome = if rank.is_first() { self.expire_and_wait().await } else { Ok(()) };
-        sleep(BREATHER).await;
+        sleep(PAUSE_BETWEEN_PASSES).await;
         outcome
     }
 }
@@ -103,11 +107,11 @@ impl<'a> Expirer<'a> {
 
     async fn expire_and_wait(&mut self) -> Result<()> {
         let QueueContext { ctx, queue, .. } = self.queue_ctx;
-        // Every round of the usher changes this node, and only those give out turns.
+        // Only the wait scheduler gives out turns, and each of its rounds changes this node.
         let turn_given = ctx.store.watch(Target::Node(queue.finished_events())).await?;
         self.run_once().await?;
         let left = Duration::from_millis(self.next_ms.saturating_sub(ctx.env.now_ms()));
-        let _ = timeout(left.saturating_sub(BREATHER).min(LOOK_ANYWAY), turn_given).await;
+        let _ = timeout(left.saturating_sub(PAUSE_BETWEEN_PASSES).min(LOOK_ANYWAY), turn_given).await;
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Does a client's [chores](super::chores).
+//! The janitor: the background task that does a client's [chores](super::chores).
 
 use std::time::Duration;
 
@@ -18,7 +18,8 @@ use crate::owner::Presence;
 use crate::schema::QueueId;
 use crate::schema::codec::warn_once;
 
-/// Long enough that a bucket which is being drained is looked at once or twice, and not once for each message.
+/// The least pause before a pass. It is long enough that a bucket which is being drained is checked once or twice, and
+/// not once for each message.
 const PAUSE: Duration = Duration::from_millis(250);
 
 pub(crate) struct Janitor<'a> {
@@ -28,7 +29,7 @@ pub(crate) struct Janitor<'a> {
 }
 
 impl Janitor<'_> {
-    /// Returns between passes, once `stop` is cancelled.
+    /// Does chores as they are added. Once `stop` is cancelled, returns between passes.
     pub(crate) async fn run(&self, stop: &CancellationToken) {
         let mut pause = PAUSE;
         let next_pass = async |pause| {
@@ -38,16 +39,17 @@ impl Janitor<'_> {
         while stop.run_until_cancelled(next_pass(pause)).await.is_some() {
             let began = Instant::now();
             self.tidy_up().await;
-            // Passing over many completions whose results are needed takes a while, and must not take most of the time.
+            // Skipping many completed messages whose results are still needed is slow, and must not take most of the
+            // time.
             pause = (began.elapsed() * 4).clamp(PAUSE, 8 * PAUSE);
             let mut queues = self.take_queues_with_waiting();
             stop.run_until_cancelled(self.move_unattended(&mut queues)).await;
-            // Those that were cut short get the round that closing makes.
+            // If `stop` interrupted the work, the remaining queues get the round that the client makes when it closes.
             queues.into_iter().for_each(|queue| self.chores.add(queue, Chore::MoveWaiting));
         }
     }
 
-    /// Does every chore that needs no lane.
+    /// Does every chore that needs no lane, which is all but [`Chore::MoveWaiting`].
     pub(crate) async fn tidy_up(&self) {
         let (ctx, store) = (self.ctx, &*self.ctx.store);
         let mut chores = self.chores.take(|chore| chore != Chore::MoveWaiting);
@@ -57,13 +59,15 @@ impl Janitor<'_> {
                 Chore::EvictCompleted => {
                     let evicted = evict(ctx, queue, 0).await;
                     chores.extend((!matches!(evicted, Ok(0))).then_some((Chore::TrimTombstones, queue)));
-                    ("evict kept completions", evicted.map(drop))
+                    ("evict old completed messages", evicted.map(drop))
                 }
                 Chore::TrimTombstones => {
                     ("trim the record of removed messages", tombstones::run_once(ctx, queue).await)
                 }
-                Chore::ForgetCancels => ("forget cancels that are done", cancels::run_once(store, queue).await),
-                Chore::RemoveBucket(place) => ("remove an empty bucket", log::trim(store, &queue.bucket(place)).await),
+                Chore::ForgetCancels => ("clean up after cancelled messages", cancels::run_once(store, queue).await),
+                Chore::RemoveBucket(place) => {
+                    ("clean up after messages that have left the queue", log::trim(store, &queue.bucket(place)).await)
+                }
                 Chore::MoveWaiting => continue,
             };
             if outcome.inspect_err(|error| report(what, error)).is_err_and(|error| error.is_transient()) {
@@ -72,7 +76,8 @@ impl Janitor<'_> {
         }
     }
 
-    /// For closing: a round or so in each queue, so that what a short-lived client has published or ended shows in the counts.
+    /// Runs about one round of the wait scheduler in each queue that needs it. A closing client calls this, so that the
+    /// messages which a short-lived client has published or ended show in the counts.
     pub(crate) async fn move_waiting_once(&self) {
         for queue in self.take_queues_with_waiting() {
             let mut wait_scheduler = self.wait_scheduler(queue);
@@ -80,7 +85,8 @@ impl Janitor<'_> {
         }
     }
 
-    /// Removes each queue from `queues` once it is done with it.
+    /// Runs the wait scheduler in those of `queues` that have no consumer. Each queue is removed from `queues` once it
+    /// has been dealt with, so a caller that cancels this knows which are left.
     async fn move_unattended(&self, queues: &mut Vec<QueueId>) {
         while let Some(&queue) = queues.last() {
             let mut wait_scheduler = self.wait_scheduler(queue);
@@ -108,7 +114,8 @@ async fn one_round(wait_scheduler: &mut WaitScheduler<'_>) -> DutyPass {
         .unwrap_or(DutyPass::Idle)
 }
 
-/// An outage has a warning of its own. Any other error would come again at every pass, so it is reported once.
+/// Logs the error of a chore. An outage is left out, because it has a warning of its own. Any other error would recur at
+/// every pass, so it is logged once.
 fn report(what: &str, error: &Error) {
     if !error.is_transient() && error.kind() != ErrorKind::Closed {
         warn_once(&format!("cannot {what}"), error);

@@ -1,4 +1,5 @@
-//! Duties that any client takes on, so that no special process is needed. Each is safe for many to do at once.
+//! Background work that any client takes on, so that no special process is needed. Many clients can safely do the same
+//! work at once.
 
 pub(crate) mod budget;
 mod cancels;

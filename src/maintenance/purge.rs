@@ -1,4 +1,5 @@
-//! Removes the nodes of destroyed queues. Nothing new can land in one, so this needs no care about order or races.
+//! Removes the nodes of destroyed queues. Nothing new can be written to a destroyed queue, so order and races do not
+//! matter.
 
 use std::collections::BTreeSet;
 
@@ -10,11 +11,12 @@ use crate::commit::sizing;
 use crate::schema::{QueueId, codec, layout};
 use crate::store::{Child, Freshness, Op, Path, Store};
 
-/// Someone else may be purging too, and then each conflict is their progress.
+/// How many passes in a row may leave a directory no smaller. A conflict alone is no reason to stop, since it may come
+/// from the progress of another client that is purging too.
 const MAX_FRUITLESS_PASSES: usize = 8;
 
-/// Those whose nodes are not all gone. One that was destroyed under etcd's alarm is not named in the trash, and is known
-/// by its lack of both nodes that only a destroy removes.
+/// The destroyed queues that still have nodes. A queue that was destroyed under etcd's alarm is not named in the trash.
+/// Such a queue is recognised by lacking both `wake` and `settings`, which only a destroy removes.
 pub(crate) async fn destroyed_queues(store: &(dyn Store + 'static)) -> Result<BTreeSet<QueueId>> {
     let ([], [trash, all]) = store.view([], [layout::trash(), layout::queue_ids()], Freshness::Latest).await?;
     let queue_ids = |listing: Vec<Child>| listing.into_iter().filter_map(|child| QueueId::parse(&child.name));
@@ -39,7 +41,7 @@ pub(crate) async fn empty_trash(store: &(dyn Store + 'static)) -> Result<()> {
     Ok(())
 }
 
-/// `levels` is how many levels of directories there are below `dir`.
+/// Deletes `dir` and everything under it. `levels` is how many levels of directories there are below `dir`.
 fn remove_tree<'a>(store: &'a (dyn Store + 'static), dir: Path, levels: usize) -> BoxFuture<'a, Result<()>> {
     async move {
         let (mut fruitless, mut fewest) = (0, usize::MAX);

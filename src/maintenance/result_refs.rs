@@ -1,5 +1,5 @@
-//! What keeps results and tombstones for children: a *pin* for a child that is in the queue, and a *reservation* for a
-//! child that will be published once its parents have been.
+//! Keeps parents' results and tombstones for their children. A *result reference* does so for a child that is in the
+//! queue, and a *reservation* for a child that will be published after its parents.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -20,10 +20,12 @@ const RENEW_EVERY: Duration = Duration::from_secs(15);
 /// Allows for the publisher's clock being set back a little.
 const CLOCK_MARGIN_MS: u64 = 1000;
 
+/// A cached view of a queue's result references and reservations.
 pub(super) struct ResultRefs {
     queue: QueueId,
+    /// For each bucket that has been looked up, whether it has a result reference.
     known: BTreeMap<Place, bool>,
-    /// The shards that exist, and the earliest time that a reservation covers. `None` until they are needed.
+    /// The shards that exist, and the earliest time that a reservation covers. `None` until first needed.
     directory: Option<(BTreeSet<Path>, Option<u64>)>,
 }
 
@@ -32,7 +34,8 @@ impl ResultRefs {
         Self { queue, known: BTreeMap::new(), directory: None }
     }
 
-    /// Makes later answers allow for every child that has been published by now.
+    /// Drops the cached answers that a new child could have changed, so that later answers allow for every child
+    /// published so far.
     pub(super) fn refresh(&mut self) {
         self.known.retain(|_, is_referred_to| *is_referred_to);
         self.directory = None;
@@ -43,7 +46,8 @@ impl ResultRefs {
         if let Some(&is_referred_to) = self.known.get(&place) {
             return Ok(is_referred_to);
         }
-        // The reservations are read first, since each goes only after its child's pins have come.
+        // The reservations are read first, because a reservation is removed only after its child's result references
+        // exist.
         let (shard, prefix) = (self.queue.result_refs_of(place), format!("{place}-"));
         let is_referred_to = self.directory(ctx).await?.0.contains(&shard)
             && ctx
@@ -55,6 +59,7 @@ impl ResultRefs {
         Ok(*self.known.entry(place).or_insert(is_referred_to))
     }
 
+    /// Whether a reservation or a result reference protects this message's result from eviction.
     pub(super) async fn keep_result_of(&mut self, ctx: &Context, message: &Stored) -> Result<bool> {
         let is_reserved =
             self.directory(ctx).await?.1.is_some_and(|since_ms| since_ms <= message.record.published_at_ms);
@@ -65,6 +70,7 @@ impl ResultRefs {
         self.directory(ctx).await.map(drop)
     }
 
+    /// Lists the directory of result references unless it is cached, and deletes any lapsed reservations in it.
     async fn directory(&mut self, ctx: &Context) -> Result<&(BTreeSet<Path>, Option<u64>)> {
         let directory = match self.directory.take() {
             Some(directory) => directory,
@@ -87,8 +93,8 @@ impl ResultRefs {
     }
 }
 
-/// Keeps from eviction the results of all messages that are published from some time on. Its node is empty, and is
-/// named `reserved-SINCE-UNTIL-RANDOM`.
+/// A reservation, which keeps from eviction the results of all messages published since a given time. Its node is empty,
+/// and is named `reserved-SINCE-UNTIL-RANDOM`.
 pub(crate) struct ResultReservation {
     queue: QueueId,
     since_ms: u64,
@@ -101,13 +107,14 @@ impl ResultReservation {
         Self::make(ctx, queue, ctx.env.now_ms().saturating_sub(CLOCK_MARGIN_MS)).await
     }
 
-    /// Imported messages keep the times at which they were first published.
+    /// Reserves every result. An import needs this, because imported messages keep the times at which they were first
+    /// published.
     pub(crate) async fn for_all(ctx: &Context, queue: QueueId) -> Result<Self> {
         Self::make(ctx, queue, 0).await
     }
 
     async fn make(ctx: &Context, queue: QueueId, since_ms: u64) -> Result<Self> {
-        // The directory of pins is made with the waiting log.
+        // The directory of result references is created with the waiting log.
         ctx.retry_transient(|| Tail::open(&*ctx.store, queue, Log::Waiting)).await?;
         let mut reservation = Self { queue, since_ms, node: None, renewed: Instant::now() };
         reservation.renew(ctx).await.map(|()| reservation)
@@ -138,13 +145,13 @@ impl ResultReservation {
         remove(ctx, self.node).await;
     }
 
-    /// Holds for as long as `work` takes. If the future is dropped, the reservation lapses.
+    /// Keeps the reservation for as long as `work` takes. If the future is dropped, the reservation lapses.
     pub(crate) async fn during<T>(mut self, ctx: &Context, work: impl Future<Output = T>) -> T {
         let keep_renewing = async {
             loop {
                 tokio::time::sleep(RENEW_EVERY).await;
                 if let Err(error) = self.renew(ctx).await {
-                    tracing::warn!(%error, "could not go on reserving results for a child; some may be evicted");
+                    tracing::warn!(%error, "could not keep parents' results reserved for their child; some may be evicted");
                 }
             }
         };
@@ -158,7 +165,7 @@ impl ResultReservation {
     }
 }
 
-/// A node that this fails to remove lapses by itself.
+/// Errors are ignored, because a reservation that is not removed lapses by itself.
 async fn remove(ctx: &Context, node: Option<Path>) {
     if let Some(path) = node {
         let _ = ctx.store.try_commit(&[Op::Delete { path, version: None }]).await;

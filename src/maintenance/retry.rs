@@ -10,14 +10,16 @@ use crate::context::Context;
 use crate::schema::Name;
 
 const WARN_AFTER: Duration = Duration::from_secs(1);
-/// For requests that go unanswered, which an election also causes.
+/// The longer limit for requests that go unanswered, which also happens during a leader election.
 const WARN_AFTER_IF_TRANSIENT: Duration = Duration::from_secs(10);
 
+/// The backoff and the warning state of one background duty.
 pub(crate) struct Retrier<'a> {
     ctx: &'a Context,
-    /// What the duty does, as it follows "cannot".
+    /// What the duty does, worded to follow "cannot".
     duty: &'static str,
     queue: Option<&'a Name>,
+    /// While the duty is failing: since when, and the backoff between tries.
     failing: Option<(Instant, Backoff)>,
     has_warned: bool,
 }
@@ -27,7 +29,7 @@ impl<'a> Retrier<'a> {
         Self { ctx, duty, queue, failing: None, has_warned: false }
     }
 
-    /// Takes in how a try at the duty has ended, and after an error waits before the next.
+    /// Records the outcome of one try at the duty. After an error, waits out the backoff and returns `None`.
     pub(crate) async fn note<T>(&mut self, outcome: Result<T>) -> Option<T> {
         let (duty, queue) = (self.duty, self.queue.map(tracing::field::debug));
         let error = match outcome {

@@ -1,4 +1,5 @@
-//! Keeps a queue's tombstones in bounds: merges those of one bucket, and forgets those of the oldest buckets.
+//! Bounds a queue's tombstones: merges the nodes that belong to one bucket, and forgets the tombstones of the oldest
+//! buckets.
 
 use super::result_refs::ResultRefs;
 use crate::base::Result;
@@ -9,17 +10,21 @@ use crate::message::tombstone::{Horizon, ListedTombstones, TombstoneGroup};
 use crate::schema::{QueueId, codec};
 use crate::store::{Attempt, Freshness, Op, Path};
 
-/// Of each series. Imported ids can name one bucket without end, so the tombstones are counted too.
+/// How many buckets' tombstones are kept in each series.
 const KEPT_BUCKETS: usize = 64;
+/// How many tombstones are kept in each series. Any number of imported ids can name one bucket, so a limit on buckets is
+/// not enough.
 const KEPT_TOMBSTONES: usize = 64_000;
-/// 20 KiB.
+/// This many tombstones take 20 KiB.
 const TOMBSTONES_IN_A_NODE: usize = 2048;
-/// A child that is on its way to the store has no pins yet. This is far longer than a publish is given.
+/// Younger tombstones are always kept, because a child that is still being published has no result references yet. This
+/// is far longer than a publish may take.
 const MIN_AGE_MS: u64 = 120_000;
 /// Merging sooner would write a bucket's tombstones again for every message that is removed.
 const NODES_TO_MERGE: usize = 16;
 
-/// Node names are never used twice, so each transaction conflicts if another client has taken any of its nodes.
+/// Merges and forgets tombstones in one queue. Node names are never reused, so a transaction conflicts if another client
+/// has already merged or forgotten any of its nodes.
 pub(super) async fn run_once(ctx: &Context, queue: QueueId) -> Result<()> {
     let listing = ctx.store.list(&queue.tombstones(), Freshness::Monotonic).await?;
     let mut nodes: Vec<ListedTombstones> =
@@ -92,8 +97,9 @@ async fn forget(ctx: &Context, queue: QueueId, nodes: &[ListedTombstones]) -> Re
     extend_horizon(ctx, queue, &groups, nodes.iter().map(delete).collect()).await.map(drop)
 }
 
-/// For a queue from which messages were removed without tombstones: no absent message of any bucket so far is then taken
-/// to have completed. The open buckets are closed, so that later messages are not in doubt.
+/// Moves the horizon past every existing bucket, for a queue from which messages were removed without tombstones. No
+/// absent message of those buckets is then taken to have completed. The open buckets are closed, so that later messages
+/// are not in doubt.
 pub(crate) async fn forget_all(ctx: &Context, queue: QueueId) -> Result<Attempt> {
     let (mut groups, mut rolls) = (Vec::new(), Vec::new());
     for log in logs_in(queue, &ctx.store.list(&queue.dir(), Freshness::Monotonic).await?) {

@@ -11,12 +11,13 @@ use crate::context::Context;
 use crate::schema::{OwnerId, OwnerRecord, codec, layout, read_records};
 use crate::store::{Freshness, Path, Version};
 
-/// How long a recovery may pause before another observer takes it over.
+/// How long a recovery may pause before another orphan monitor takes it over.
 pub(super) const TAKE_OVER_AFTER: Duration = Duration::from_secs(1);
 const RECORDS_AT_ONCE: usize = 256;
 const REMOVALS_AT_ONCE: usize = 8;
-/// How many dead publishers a client removes that may be gone in a moment. It is more than that client can leave.
-pub(super) const IN_PASSING: usize = 8;
+/// How many dead publishers a client removes when it may itself be about to exit. This is more than one client can leave
+/// behind, so dead publishers do not pile up.
+pub(super) const SHORT_PASS_REMOVALS: usize = 8;
 
 /// An owner that had a record and no ephemeral node in one snapshot.
 pub(super) struct AbsentOwner {
@@ -25,19 +26,21 @@ pub(super) struct AbsentOwner {
     version: Version,
 }
 
-/// What one look has found.
+/// What one listing of the owners has found.
 #[derive(Default)]
 pub(super) struct Absentees {
-    /// Those that get their grace.
+    /// The absent owners that get their grace.
     pub absent_owners: Vec<AbsentOwner>,
-    /// Those that have claimed nothing, where the dead are a crowd. Their grace would only let them learn the fate of a
-    /// write whose reply was lost, and it would take a stamp and a second visit for each.
+    /// Absent owners that have never claimed, when the absent owners alone are a crowd. These get no grace. A grace would
+    /// only let them learn the outcome of a write whose reply was lost, and would cost a stamp and a second visit for
+    /// each.
     pub surplus: Vec<AbsentOwner>,
+    /// How many owners are alive.
     pub alive: usize,
 }
 
-/// Recovery for consumers that do not live as long as a grace: stamps each suspect, and recovers those that an
-/// earlier look stamped long enough ago.
+/// Recovery for consumers that do not live as long as a grace. Stamps each absent owner, and recovers those whose stamp
+/// is older than their grace. In a crowd that has lookouts, leaves the work to them.
 pub(crate) async fn recover_stamped(ctx: &Context) -> Result<()> {
     if !ctx.crowd.was_absent() {
         let [owners, alive, lookouts] =
@@ -50,13 +53,13 @@ pub(crate) async fn recover_stamped(ctx: &Context) -> Result<()> {
     look_for_stamped(ctx).await
 }
 
-/// The same, whether or not there are lookouts.
+/// Like [`recover_stamped`], but acts even if there are lookouts.
 pub(super) async fn look_for_stamped(ctx: &Context) -> Result<()> {
-    let Absentees { absent_owners, surplus, .. } = look(ctx, usize::MAX).await?;
+    let Absentees { absent_owners, surplus, .. } = find_absent(ctx, usize::MAX).await?;
     for absent in absent_owners {
         absent.recover_if_stamped(ctx).await?;
     }
-    remove_all(ctx, &surplus[..surplus.len().min(IN_PASSING)]).await
+    remove_all(ctx, &surplus[..surplus.len().min(SHORT_PASS_REMOVALS)]).await
 }
 
 pub(super) async fn remove_all(ctx: &Context, absent_owners: &[AbsentOwner]) -> Result<()> {
@@ -64,8 +67,8 @@ pub(super) async fn remove_all(ctx: &Context, absent_owners: &[AbsentOwner]) -> 
     stream::iter(removals).buffer_unordered(REMOVALS_AT_ONCE).try_collect().await
 }
 
-/// Reads the records of at most `most` absent owners, from a random one on.
-pub(super) async fn look(ctx: &Context, most: usize) -> Result<Absentees> {
+/// Lists the owners, and reads the records of at most `most` absent owners, starting at a random one.
+pub(super) async fn find_absent(ctx: &Context, most: usize) -> Result<Absentees> {
     let ([], [owners, alive]) = ctx.store.view([], [layout::owners(), layout::alive()], Freshness::Monotonic).await?;
     ctx.crowd.note_owners(owners.len());
     let alive = codec::parse_names(&layout::alive(), &alive, |name| Some(OwnerId::parse_alive(name)?.0));
@@ -88,8 +91,8 @@ pub(super) async fn look(ctx: &Context, most: usize) -> Result<Absentees> {
     Ok(found)
 }
 
-/// The version that recovery will depend on must be one at which the owner was absent, so each record is read again
-/// together with the ephemeral node that it names.
+/// Returns those of `owners` that are still absent. Recovery is conditional on a version of the record at which the owner
+/// was absent, so each record is read again together with the ephemeral node that it names.
 async fn confirm(ctx: &Context, owners: &[OwnerId]) -> Result<Vec<AbsentOwner>> {
     let mut records = read_records(&*ctx.store, owners).await?;
     records.retain(|(_, record)| !record.is_husk());
@@ -105,6 +108,7 @@ async fn confirm(ctx: &Context, owners: &[OwnerId]) -> Result<Vec<AbsentOwner>> 
 }
 
 impl AbsentOwner {
+    /// How long to wait before recovering this owner. If it is fenced, another client has begun to recover it.
     pub(super) fn wait(&self) -> Duration {
         if self.record.is_fenced { TAKE_OVER_AFTER } else { self.record.grace() }
     }
@@ -132,7 +136,9 @@ impl AbsentOwner {
             Some(0) if queues.is_empty() => {
                 tracing::debug!(owner = %self.owner, ?name, ?host, pid, "removed a dead publisher")
             }
-            Some(0) => tracing::info!(owner = %self.owner, ?name, ?host, pid, "removed an owner that is gone"),
+            Some(0) => {
+                tracing::info!(owner = %self.owner, ?name, ?host, pid, "removed a dead worker, which held no messages")
+            }
             Some(messages) => {
                 ctx.meters.recovered.increment(messages as u64);
                 tracing::warn!(owner = %self.owner, ?name, ?host, pid, messages, "recovered the messages of a dead owner");

@@ -6,9 +6,10 @@ use tokio::time::Instant;
 
 use crate::base::BoundedCache;
 
-/// One observer's waits for owners that have lost their ephemeral nodes. It reads no clock and touches no store.
+/// The time at which the wait ends for each owner that has lost its ephemeral node, as one orphan monitor sees it. The
+/// timer reads no clock and does no I/O.
 pub(crate) struct GraceTimer<K> {
-    ends: BoundedCache<K, Instant>,
+    deadlines: BoundedCache<K, Instant>,
 }
 
 impl<K: Ord + Clone> GraceTimer<K> {
@@ -16,35 +17,36 @@ impl<K: Ord + Clone> GraceTimer<K> {
     pub(crate) const CAPACITY: usize = 10_000;
 
     pub(crate) fn new() -> Self {
-        Self { ends: BoundedCache::new(Self::CAPACITY) }
+        Self { deadlines: BoundedCache::new(Self::CAPACITY) }
     }
 
-    /// Whether `owner` is still within its wait, which starts at `now` if it has not started.
+    /// Starts the wait for `owner` at `now`, unless it has started already. Returns whether the wait is still running.
     pub(crate) fn is_waiting(&mut self, owner: K, grace: Duration, now: Instant) -> bool {
-        let end = self.ends.get(&owner).copied().unwrap_or(now + grace);
-        self.ends.insert(owner, end);
-        now < end
+        let deadline = self.deadlines.get(&owner).copied().unwrap_or(now + grace);
+        self.deadlines.insert(owner, deadline);
+        now < deadline
     }
 
     pub(crate) fn forget(&mut self, owner: &K) {
-        self.ends.remove(owner);
+        self.deadlines.remove(owner);
     }
 
     /// Removes and returns the owners whose wait is over.
-    pub(crate) fn take_over(&mut self, now: Instant) -> Vec<K> {
-        let over: Vec<K> = self.ends.iter().filter(|&(_, &end)| end <= now).map(|(owner, _)| owner.clone()).collect();
-        over.iter().for_each(|owner| self.forget(owner));
-        over
+    pub(crate) fn take_expired(&mut self, now: Instant) -> Vec<K> {
+        let expired: Vec<K> =
+            self.deadlines.iter().filter(|&(_, &deadline)| deadline <= now).map(|(owner, _)| owner.clone()).collect();
+        expired.iter().for_each(|owner| self.forget(owner));
+        expired
     }
 
     /// How long until the next wait is over.
     pub(crate) fn time_to_next(&self, now: Instant) -> Option<Duration> {
-        self.ends.values().min().map(|end| end.saturating_duration_since(now))
+        self.deadlines.values().min().map(|deadline| deadline.saturating_duration_since(now))
     }
 
     #[cfg(test)]
     fn len(&self) -> usize {
-        self.ends.len()
+        self.deadlines.len()
     }
 }
 
@@ -66,7 +68,7 @@ mod tests {
     fn no_grace_means_no_wait() {
         let (mut timer, start) = (GraceTimer::new(), Instant::now());
         assert!(!timer.is_waiting("a", Duration::ZERO, start));
-        assert_eq!(timer.take_over(start), ["a"]);
+        assert_eq!(timer.take_expired(start), ["a"]);
     }
 
     #[test]
@@ -84,10 +86,10 @@ mod tests {
         timer.is_waiting("slow", 9 * SECOND, start);
         timer.is_waiting("quick", 2 * SECOND, start + SECOND);
         assert_eq!(timer.time_to_next(start + SECOND), Some(2 * SECOND));
-        assert!(timer.take_over(start + 2 * SECOND).is_empty());
+        assert!(timer.take_expired(start + 2 * SECOND).is_empty());
         assert_eq!(timer.time_to_next(start + 4 * SECOND), Some(Duration::ZERO));
-        assert_eq!(timer.take_over(start + 4 * SECOND), ["quick"]);
-        assert!(timer.take_over(start + 4 * SECOND).is_empty());
+        assert_eq!(timer.take_expired(start + 4 * SECOND), ["quick"]);
+        assert!(timer.take_expired(start + 4 * SECOND).is_empty());
         assert_eq!((timer.len(), timer.time_to_next(start + 4 * SECOND)), (1, Some(5 * SECOND)));
     }
 

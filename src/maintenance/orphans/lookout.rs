@@ -1,5 +1,5 @@
-//! In a crowd, only a few consumers look for dead owners. If all did, each client that came or went would make every
-//! one of them list all the others.
+//! Choosing the lookouts: the few consumers that look for dead owners in a crowd. If every consumer looked, each client
+//! that came or went would make every consumer list all the clients.
 
 use std::sync::Arc;
 
@@ -12,12 +12,14 @@ use crate::schema::{OwnerId, layout};
 use crate::store::{Child, Freshness, Target};
 
 #[derive(PartialEq)]
-pub(super) enum Turn {
-    /// This client has only now become a lookout.
+pub(super) enum LookoutStatus {
+    /// This client has just become a lookout.
     New,
+    /// This client was a lookout already, or there is no crowd.
     Continued,
 }
 
+/// One client's candidacy as a lookout.
 pub(super) struct Lookout {
     ctx: Arc<Context>,
     ephemeral: EphemeralNode,
@@ -29,28 +31,32 @@ impl Lookout {
         Self { ctx, ephemeral: EphemeralNode::new(presence, None, layout::lookouts(), name) }
     }
 
-    /// Returns at once where there is no crowd, and otherwise when this client is one of the lookouts.
-    pub(super) async fn take_turn(&mut self) -> Result<Turn> {
+    /// Returns at once if there is no crowd. Otherwise waits until this client is one of the lookouts.
+    pub(super) async fn wait_until_on_duty(&mut self) -> Result<LookoutStatus> {
         while !self.ctx.crowd.was_absent() {
             let changed = self.ctx.store.watch(Target::Children(layout::lookouts())).await?;
             let lookouts = self.list().await?;
             let rank =
                 lookouts.iter().position(|lookout| EphemeralNode::name_in(&lookout.name) == self.ephemeral.name());
-            // Many may step into one vacancy at once, and those ranked far back step out again.
+            // Many consumers may fill one vacancy at once. Those that are ranked too far back then withdraw.
             if rank.is_some_and(|rank| rank < 2 * self.ctx.crowd.lookouts)
                 || lookouts.len() < self.ctx.crowd.lookouts && self.is_still_vacant().await?
             {
                 tracing::trace!("this consumer is a lookout");
-                return self.ephemeral.take().await.map(|()| if rank.is_none() { Turn::New } else { Turn::Continued });
+                return self
+                    .ephemeral
+                    .take()
+                    .await
+                    .map(|()| if rank.is_none() { LookoutStatus::New } else { LookoutStatus::Continued });
             }
             self.ephemeral.leave();
             let _ = timeout(LOOK_ANYWAY, changed).await;
         }
         self.ephemeral.leave();
-        Ok(Turn::Continued)
+        Ok(LookoutStatus::Continued)
     }
 
-    /// After a random pause, in which another consumer may step in.
+    /// Whether a lookout is still needed after a random pause, during which another consumer may fill the vacancy.
     async fn is_still_vacant(&self) -> Result<bool> {
         let pause = self.ctx.crowd.pause_between_listings(self.ctx.crowd.last_owners());
         sleep(pause.mul_f64((self.ctx.env.random() % 1000) as f64 / 1000.0)).await;

@@ -1,7 +1,8 @@
 //! Removes an owner: fences it, releases its locks, and deletes its record last.
 //!
-//! Every transaction rewrites the record, on condition that it is as it was before anything else was read. So a
-//! recovery that has stalled cannot delete a later claimant's lock, and anyone may finish what another began.
+//! Every transaction rewrites the owner's record, on condition that no other client has changed the record since the
+//! recovery began. So a recovery that has stalled cannot delete a later claimant's lock, and any client may finish a
+//! recovery that another began.
 
 use crate::base::{Error, Result};
 use crate::commit::sizing;
@@ -11,25 +12,25 @@ use crate::message::{Address, LockRecord, Stored, transition};
 use crate::schema::{OwnerId, OwnerRecord, QueueId, codec, layout};
 use crate::store::{Attempt, CommitError, Freshness, Load, Node, Op, Path, Store, Version};
 
-/// Deleting a lock and a run lock, and counting the crash in the message.
+/// The load of deleting a lock and a run lock, and of counting the crash in the message.
 const ONE_RELEASE: Load = Load::of_steps(3, 1);
-/// Each record is written again, and may be large.
+/// Limits a batch by size, since each message's record is written again and may be large.
 const BYTES_AT_ONCE: usize = 512 * 1024;
-/// Conflicts come from others' progress, unless a node was changed by hand.
+/// A conflict normally comes from another client's progress. This many in a row suggest that a node was changed by hand.
 const MAX_CONFLICTS_IN_A_ROW: usize = 32;
 
 /// What the owner may have left locked.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Locks {
     None,
-    /// It closed while some deliveries were still out.
+    /// The owner closed while some deliveries were still unsettled.
     GivenUp,
-    /// It died, which counts against each message.
+    /// The owner died, which counts as a crash against each message that it was running.
     Crashed,
 }
 
-/// With `seen`, does nothing unless the record is still at that version. Returns how many locks were released, or
-/// `None` if the owner came back or someone else took over.
+/// Removes `owner`. If `seen` is given, does nothing unless the owner's record is still at that version. Returns how many
+/// locks were released, or `None` if the owner came back or another client took over the recovery.
 pub(crate) async fn dissolve(
     store: &(dyn Store + 'static),
     owner: OwnerId,
@@ -63,7 +64,9 @@ struct Recovery<'a> {
     released: usize,
 }
 
+/// Why a recovery ended early.
 enum Stop {
+    /// The owner's record has changed or is gone: the owner came back, or another client took over.
     Overtaken,
     Failed(Error),
 }
@@ -78,9 +81,9 @@ impl Recovery<'_> {
     async fn run(&mut self) -> Result<(), Stop> {
         let mut queues = self.record.queues.clone();
         loop {
-            let Remains { mut ops, index_mark, is_all, has_stamps, has_foreign } = self.remains().await?;
-            // An owner that holds no locks usually goes in this one transaction.
-            let is_last = is_all && !has_stamps && queues.is_empty();
+            let Remains { mut ops, index_mark, has_all_lanes, has_stamps, has_foreign } = self.remains().await?;
+            // An owner that holds no locks is usually removed by this one transaction.
+            let is_last = has_all_lanes && !has_stamps && queues.is_empty();
             if is_last && has_foreign {
                 let lane_count = std::mem::take(&mut self.record.lane_count);
                 if self.fenced_commit(ops).await?.is_committed() {
@@ -93,7 +96,7 @@ impl Recovery<'_> {
                 if self.attempt(&ops).await?.is_some() {
                     return Ok(());
                 }
-            } else if self.fenced_commit(ops).await?.is_committed() && is_all {
+            } else if self.fenced_commit(ops).await?.is_committed() && has_all_lanes {
                 for queue in queues.drain(..) {
                     self.release_queue(QueueId(queue)).await?;
                 }
@@ -101,7 +104,8 @@ impl Recovery<'_> {
         }
     }
 
-    /// The steps that delete the owner's lanes, or as many as fit, with its stamps and its ephemeral node.
+    /// Reads what is left of the owner, and plans to delete its stamps, its ephemeral node, and as many of its lanes as
+    /// fit.
     async fn remains(&self) -> Result<Remains> {
         let record = self.owner.record();
         let lanes = self.record.lanes(self.owner).flat_map(|lane| [layout::open_mark(&lane), lane]);
@@ -114,7 +118,7 @@ impl Recovery<'_> {
         let stamps = codec::parse_names(&record, &children, |name| OwnerId::is_stamp(name).then(|| record.join(name)));
         let has_foreign = stamps.len() < children.len();
 
-        let (mut lane_counts, mut is_all, has_stamps) = (LaneCounts::default(), true, !stamps.is_empty());
+        let (mut lane_counts, mut has_all_lanes, has_stamps) = (LaneCounts::default(), true, !stamps.is_empty());
         let mut ops: Vec<Op> = stamps.into_iter().chain(alive).map(|path| Op::DeleteOwned { path }).collect();
         while let Some((mark, lane)) = found.next().zip(found.next()) {
             let Some((path, node)) = lane else { continue };
@@ -122,7 +126,7 @@ impl Recovery<'_> {
                 codec::or_report(LaneCounts::decode(&path, &node)).map(|(_, lane)| lane).unwrap_or_default();
             merged.merge(&lane_counts);
             if !lane_counts.is_empty() && merged.len() > MAX_QUEUES {
-                is_all = false;
+                has_all_lanes = false;
                 break;
             }
             lane_counts = merged;
@@ -130,7 +134,7 @@ impl Recovery<'_> {
             ops.extend(mark.map(|(path, _)| Op::DeleteOwned { path }));
         }
         ops.extend(lane_counts.fold(self.store).await?);
-        Ok(Remains { ops, index_mark, is_all, has_stamps, has_foreign })
+        Ok(Remains { ops, index_mark, has_all_lanes, has_stamps, has_foreign })
     }
 
     async fn release_queue(&mut self, queue: QueueId) -> Result<(), Stop> {
@@ -149,7 +153,8 @@ impl Recovery<'_> {
         Ok(())
     }
 
-    /// Returns how many of the first it dealt with, which after a conflict is none.
+    /// Releases the locks at the front of `addresses` in one transaction. Returns how many it dealt with, which is 0
+    /// after a conflict.
     async fn release(&mut self, queue: QueueId, addresses: &[(Address, LockRecord)]) -> Result<usize, Stop> {
         let paths: Vec<Path> =
             addresses.iter().map(|(address, _)| address.path.clone()).chain([queue.wake()]).collect();
@@ -189,7 +194,8 @@ impl Recovery<'_> {
         Ok(Attempt::Committed)
     }
 
-    /// `None` is a conflict over something other than the record.
+    /// Commits `ops`, and returns the new versions of the updated nodes. `None` means a conflict over something other
+    /// than the owner's record.
     async fn attempt(&mut self, ops: &[Op]) -> Result<Option<Vec<Version>>, Stop> {
         match self.store.commit(ops).await {
             Ok(committed) => {
@@ -204,19 +210,25 @@ impl Recovery<'_> {
                     Some(node) if node.version != self.version => Err(Stop::Overtaken),
                     None => Err(Stop::Overtaken),
                     Some(_) if self.conflicts < MAX_CONFLICTS_IN_A_ROW => Ok(None),
-                    Some(_) => Err(Error::unavailable(format_args!("removing {path:?} keeps conflicting")).into()),
+                    Some(_) => Err(Error::unavailable(format_args!(
+                        "cannot remove the client at {path:?}: every try conflicts, perhaps because a node was \
+                         changed by hand"
+                    ))
+                    .into()),
                 }
             }
         }
     }
 }
 
+/// What is left of an owner apart from its locks, and the steps that delete the next part of it.
 struct Remains {
     ops: Vec<Op>,
-    /// It goes with the record.
+    /// The owner's node in `indexed`, which is deleted together with the record.
     index_mark: Option<Path>,
     /// Whether no lane is left after `ops`.
-    is_all: bool,
+    has_all_lanes: bool,
     has_stamps: bool,
+    /// Whether the record has a child that coordq did not make, which keeps the record from being deleted.
     has_foreign: bool,
 }

@@ -5,23 +5,23 @@ use std::time::Duration;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::absent::{Absentees, IN_PASSING, look, remove_all};
+use super::absent::{Absentees, SHORT_PASS_REMOVALS, find_absent, remove_all};
 use super::marks::{self, CrowdNotice};
 use crate::base::Result;
 use crate::context::{Context, LOOK_ANYWAY};
 use crate::owner::Presence;
 use crate::schema::layout;
 
-/// What a client that stays takes on in one pass.
-const AT_ONCE: usize = 512;
-/// The more clients there are, the less often each sweeps, up to this.
+/// How many absent owners a client examines in each pass after its first.
+const OWNERS_PER_PASS: usize = 512;
+/// The more clients there are, the less often each sweeps. This is the longest pause between a client's passes.
 const LONGEST_PAUSE: Duration = Duration::from_secs(30 * 60);
 const CLIENTS_PER_PAUSE: usize = 16;
-/// A pass lists every client. Where there are more than this, it is left to chance whether a pass is made, so that on
-/// average it lists no more.
+/// A pass lists every client. With more clients than this, a pass is made only by chance, so that on average it lists no
+/// more than this many.
 const LISTED_ON_AVERAGE: usize = 256;
-/// The pause after a first pass that was left out.
-const SOON: Duration = Duration::from_secs(2);
+/// The pause after a first pass that was skipped.
+const PAUSE_AFTER_SKIPPING: Duration = Duration::from_secs(2);
 
 /// Makes a short first pass as soon as the client has registered, and then goes on until `stop`.
 pub(crate) async fn sweep(ctx: &Context, presence: &Presence, stop: &CancellationToken) {
@@ -42,13 +42,13 @@ pub(crate) async fn sweep(ctx: &Context, presence: &Presence, stop: &Cancellatio
     stop.run_until_cancelled(later_passes).await;
 }
 
-/// Returns how long to wait before the next.
+/// Makes one pass, and returns how long to wait before the next.
 async fn pass(ctx: &Context, is_first: bool) -> Result<Duration> {
     let (notice, roll) = (CrowdNotice::read(ctx).await?, ctx.env.random() as usize);
     let odds = |owners: usize| owners.div_ceil(LISTED_ON_AVERAGE).max(1);
-    // On etcd even counting grows with the clients, and this client may be about to end.
+    // On etcd even the cost of counting grows with the number of clients, and this client may be about to exit.
     if is_first && !roll.is_multiple_of(odds(notice.owners())) {
-        return Ok(SOON);
+        return Ok(PAUSE_AFTER_SKIPPING);
     }
     let [owners, alive, indexed] =
         ctx.store.counts([layout::owners(), layout::alive(), layout::indexed_owners()]).await?;
@@ -59,7 +59,8 @@ async fn pass(ctx: &Context, is_first: bool) -> Result<Duration> {
     let needs_review = if indexed == owners {
         is_in_doubt || notice.is_outdated(ctx, owners)
     } else {
-        // A notice must be withdrawn at once. Without one, an owner of 0.1.0 must not make every client list all the others.
+        // A notice that may be wrong must be reviewed at once. With no notice, the review is left to chance, so that one
+        // owner of version 0.1.0 does not make every client list all the others.
         notice.owners() > 0 || is_chosen
     };
     if needs_review {
@@ -68,9 +69,9 @@ async fn pass(ctx: &Context, is_first: bool) -> Result<Duration> {
     if dead == 0 || !is_first && !is_chosen && dead <= alive {
         return Ok(usual_pause);
     }
-    let most = if is_first { IN_PASSING * odds(owners) } else { AT_ONCE };
-    let Absentees { absent_owners, surplus, .. } = look(ctx, most).await?;
-    // A worker's messages are for a consumer to recover, which then runs them.
+    let most = if is_first { SHORT_PASS_REMOVALS * odds(owners) } else { OWNERS_PER_PASS };
+    let Absentees { absent_owners, surplus, .. } = find_absent(ctx, most).await?;
+    // A dead worker is left for a consumer to recover, since a consumer can then run its messages.
     for absent in absent_owners.iter().filter(|absent| absent.record.queues.is_empty()) {
         absent.recover_if_stamped(ctx).await?;
     }

@@ -1,4 +1,5 @@
-//! Goes through the waiting log once, and puts each message in its key's line or sends it to have its parents looked at.
+//! Reads the waiting log once. Each keyed message goes in its key's wait list, and each child is handed on to have its
+//! parents checked.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
@@ -7,7 +8,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::lists::{PAGE, WaitLists};
-use super::round::{ENDS_AT_ONCE, WaitRound};
+use super::round::{EVENTS_AT_ONCE, WaitRound};
 use crate::base::Result;
 use crate::log::Reader;
 use crate::maintenance::duty::QueueContext;
@@ -16,14 +17,14 @@ use crate::schema::codec;
 use crate::schema::layout::Log;
 use crate::store::{Node, Path};
 
-/// Looking further ahead lets one write to a line take more messages.
+/// Reading further ahead lets one write to a wait list add more messages.
 const MAX_BUCKETS_AHEAD: usize = 32;
 const MAX_GROUP: usize = 8 * PAGE;
-/// While there are notes to deal with.
+/// The least time between listings of the waiting log, while there are finished events to handle.
 const LIST_EVERY: Duration = Duration::from_millis(50);
 const GROUPS_AT_ONCE: usize = 256;
 
-/// All before this place in the waiting log have been dealt with.
+/// A position in the waiting log. It is stored as the cursor, before which every message has been dealt with.
 #[derive(Clone, Copy, PartialEq, prost::Message)]
 struct ArrivalsPosition {
     #[prost(uint64, tag = "1")]
@@ -32,11 +33,12 @@ struct ArrivalsPosition {
     order: u64,
 }
 
+/// The messages that have been listed from the waiting log, and are not yet in a wait list.
 #[derive(Default)]
 pub(super) struct Arrivals {
     /// In the order of their first messages.
     groups: VecDeque<ArrivalGroup>,
-    /// Where the listing that they came from ended.
+    /// Where the listing that `groups` came from ended.
     listed_to: ArrivalsPosition,
     listed_at: Option<Instant>,
     buckets_ahead: usize,
@@ -49,12 +51,14 @@ struct ArrivalGroup {
 }
 
 impl Arrivals {
-    /// A cursor that cannot be read starts over, which is only slow.
+    /// Starts at the stored cursor. If the cursor cannot be read, starts at the beginning of the log, which is slow but
+    /// safe.
     pub(super) fn from(path: &Path, cursor: &Node) -> Self {
         Self { listed_to: codec::decode(path, cursor).unwrap_or_default(), ..Self::default() }
     }
 
-    /// Takes some, with up to half of the budget. Returns the cursor to store, if there were any.
+    /// Adds new arrivals to the round, until the round is half full. Returns the cursor to store, or `None` if there were
+    /// no arrivals or the round has too much work already.
     pub(super) async fn enlist(
         &mut self,
         queue_ctx: QueueContext<'_>,
@@ -67,7 +71,7 @@ impl Arrivals {
             self.list(queue_ctx).await?;
         }
         let count = self.groups.len().min(GROUPS_AT_ONCE);
-        if count == 0 || round.work.events.len() + round.work.dependents.len() >= 2 * ENDS_AT_ONCE {
+        if count == 0 || round.work.events.len() + round.work.dependents.len() >= 2 * EVENTS_AT_ONCE {
             return Ok(None);
         }
         let ids: Vec<WaitListId> =
@@ -83,7 +87,8 @@ impl Arrivals {
                 round.work.dependents.extend(waiters.into_iter().map(|(waiter, _)| waiter));
                 continue;
             };
-            // The cursor stays before the first group that is left, so another usher may have come this way.
+            // The cursor stays before the first group that is left, so another scheduler may already have added some of
+            // these messages.
             let last = wait_lists.get(id).map(|wait_list| (wait_list.last_bucket, wait_list.last_order));
             for (waiter, order) in waiters.into_iter().filter(|(waiter, order)| Some((waiter.bucket, *order)) > last) {
                 wait_lists.push(id, waiter, order, &mut round.size);

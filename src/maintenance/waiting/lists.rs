@@ -1,4 +1,5 @@
-//! The lines in which waiting messages stand, each a node with its first page and further pages beside it.
+//! Wait lists: the messages that wait for one key, or for one parent. A list's own node holds its first page, and each
+//! further page is a node beside it.
 
 use std::collections::BTreeMap;
 
@@ -13,35 +14,36 @@ use crate::schema::layout::Log;
 use crate::schema::{QueueId, codec};
 use crate::store::{Freshness, Op, Path, Store};
 
-/// The node is written when a page is turned, and not for each turn.
+/// How many messages a page holds. As a list advances, its node is written once for each page, and not for each turn.
 pub(super) const PAGE: usize = 32;
 const MAX_CACHED: usize = 4096;
 
-/// A further page has only `waiters`.
+/// One stored page of a wait list. Pages after the first have only `waiters`.
 #[derive(Clone, PartialEq, prost::Message)]
 pub(super) struct WaitListRecord {
-    /// In a key's line, some of the first may have had their turns.
+    /// The messages of this page. In a key's wait list, the first few may already have had their turns.
     #[prost(message, repeated, tag = "1")]
     pub waiters: Vec<Waiter>,
-    /// The turn of the first of them.
+    /// The turn number of the first of `waiters`.
     #[prost(uint64, tag = "2")]
     pub first_turn: u64,
-    /// The further pages are numbered from after the first of these, up to the second.
+    /// The further pages are numbered from `pages_turned + 1` to `pages_made`.
     #[prost(uint64, tag = "3")]
     pages_turned: u64,
     #[prost(uint64, tag = "4")]
     pages_made: u64,
-    /// Where in the waiting log the last to join is, so that none joins twice.
+    /// With `last_order`, the position in the waiting log of the last message that was added, so that no message is added
+    /// twice.
     #[prost(uint64, tag = "5")]
     pub last_bucket: u64,
     #[prost(uint64, tag = "6")]
     pub last_order: u64,
 }
 
-/// What the usher has read and changed. It holds for as long as nobody else ushers.
+/// A cache of the wait lists that the scheduler has read or changed. It is valid until another scheduler commits a round.
 pub(super) struct WaitLists {
     queue: QueueId,
-    /// By line and page.
+    /// Keyed by wait list and page number.
     nodes: BTreeMap<(WaitListId, u64), CachedWaitList>,
     changed: Vec<(WaitListId, u64)>,
 }
@@ -58,8 +60,8 @@ impl WaitListRecord {
         (self.pages_turned < self.pages_made).then(|| self.pages_turned + 1)
     }
 
-    /// Those from `turn` on.
-    fn from(&self, turn: u64) -> &[Waiter] {
+    /// The messages of this page from `turn` on.
+    fn waiters_from(&self, turn: u64) -> &[Waiter] {
         self.waiters.get(turn.saturating_sub(self.first_turn) as usize..).unwrap_or_default()
     }
 
@@ -106,19 +108,20 @@ impl WaitLists {
         self.load(store, ids.iter().filter_map(last_page).collect()).await
     }
 
-    /// Reads what moving on those lines needs.
+    /// Reads the pages that are needed to advance the wait lists which `events` name.
     pub(super) async fn load_for(&mut self, store: &(dyn Store + 'static), events: &[FinishedEvent]) -> Result<()> {
-        let events: Vec<_> = events.iter().filter_map(|end| Some((end.wait_list()?, end.next_turn))).collect();
+        let events: Vec<_> = events.iter().filter_map(|event| Some((event.wait_list()?, event.next_turn))).collect();
         self.load(store, events.iter().map(|&(id, _)| (id, 0)).collect()).await?;
         let next_page = |&(id, turn): &(WaitListId, u64)| {
             let wait_list = self
                 .get(id)
-                .filter(|wait_list| matches!(id, WaitListId::Parent(_)) || wait_list.from(turn).is_empty())?;
+                .filter(|wait_list| matches!(id, WaitListId::Parent(_)) || wait_list.waiters_from(turn).is_empty())?;
             Some((id, wait_list.next_page()?))
         };
         self.load(store, events.iter().filter_map(next_page).collect()).await
     }
 
+    /// Gives a page to modify. The first time in a round, adds the page's write to `size`.
     fn change(&mut self, id: WaitListId, page: u64, size: &mut RoundSize<'_>) -> &mut Option<WaitListRecord> {
         let node = self.nodes.entry((id, page)).or_default();
         if !std::mem::replace(&mut node.is_changed, true) {
@@ -131,7 +134,8 @@ impl WaitLists {
         &mut node.wait_list
     }
 
-    /// Puts a message at the end of a line, making that if need be. `order` is its order in its bucket.
+    /// Appends a message to a wait list, and creates the list if necessary. `order` is the message's order in its bucket.
+    /// Does nothing if the list's first or last page cannot be read.
     pub(super) fn push(&mut self, id: WaitListId, waiter: Waiter, order: u64, size: &mut RoundSize<'_>) {
         let last = self.get(id).and_then(|wait_list| wait_list.next_page().map(|_| wait_list.pages_made)).unwrap_or(0);
         if self.is_unreadable(id, 0) || self.is_unreadable(id, last) {
@@ -146,21 +150,22 @@ impl WaitLists {
         self.change(id, page, size).get_or_insert_default().waiters.push(waiter);
     }
 
-    /// Those who are next in a line from `turn` on, up to the end of a page, and the turn of the first.
-    /// `None` if the line cannot move.
+    /// Returns the first turn from `turn` on that the wait list holds, and the messages from that turn to the end of
+    /// their page. `None` if the list does not exist, or its next page cannot be read.
     pub(super) fn peek(&self, id: WaitListId, turn: u64) -> Option<(u64, &[Waiter])> {
         let wait_list = self.get(id)?;
-        match wait_list.next_page().filter(|_| wait_list.from(turn).is_empty()) {
-            None => Some((turn.max(wait_list.first_turn), wait_list.from(turn))),
+        match wait_list.next_page().filter(|_| wait_list.waiters_from(turn).is_empty()) {
+            None => Some((turn.max(wait_list.first_turn), wait_list.waiters_from(turn))),
             Some(page) if self.is_unreadable(id, page) => None,
             Some(page) => Some((wait_list.end_turn(), self.page(id, page).map_or(&[], |page| &page.waiters))),
         }
     }
 
-    /// Notes that all before `turn` have left the line. Returns `false` if that is the end of it.
-    pub(super) fn pass(&mut self, id: WaitListId, turn: u64, size: &mut RoundSize<'_>) -> bool {
+    /// Records that every message before `turn` has left the wait list, and moves to the next page if the first is used
+    /// up. Returns `false` if the list has ended, in which case it is deleted.
+    pub(super) fn advance_to(&mut self, id: WaitListId, turn: u64, size: &mut RoundSize<'_>) -> bool {
         let Some(wait_list) = self.get(id) else { return false };
-        if !wait_list.from(turn).is_empty() {
+        if !wait_list.waiters_from(turn).is_empty() {
             return true;
         }
         let Some(page) = wait_list.next_page() else {
@@ -175,7 +180,7 @@ impl WaitLists {
         true
     }
 
-    /// The steps that store the changes. Unless they commit, all of this must be dropped.
+    /// The steps that store the changed pages. If they do not commit, this whole cache must be dropped.
     pub(super) fn flush(&mut self) -> Vec<Op> {
         let mut ops = Vec::new();
         for (id, page) in self.changed.drain(..) {
@@ -196,7 +201,8 @@ impl WaitLists {
     }
 }
 
-/// The whole id of the parent that a line is named for, from the list of any child that still stands in it.
+/// The full id of the parent that a wait list is for. The list's name has only the parent's UID, so the id comes from the
+/// list of parents of any child that is still in the wait list.
 pub(crate) async fn awaited_parent(
     store: &(dyn Store + 'static),
     queue: QueueId,
@@ -217,7 +223,7 @@ pub(crate) async fn awaited_parent(
     Ok(None)
 }
 
-/// The message that has the turn in a key's line. It has left the waiting log, so it has an index node.
+/// The message that has the turn in a key's wait list. That message has left the waiting log, so it has an index node.
 pub(crate) async fn key_holder(
     store: &(dyn Store + 'static),
     queue: QueueId,

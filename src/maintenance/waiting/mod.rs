@@ -1,4 +1,4 @@
-//! Ending the wait of messages that have a key or parents.
+//! The wait scheduler and its wait lists, for messages that have a key or parents.
 
 mod arrivals;
 mod children;

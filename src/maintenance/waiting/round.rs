@@ -1,4 +1,4 @@
-//! One round of the wait scheduler: a transaction in the making.
+//! One round of the wait scheduler, which builds up a single transaction.
 
 use crate::base::{Error, Result};
 use crate::commit::WriteRequest;
@@ -9,9 +9,10 @@ use crate::message::{Change, FinishedEvents, MessageId, Stored, transition};
 use crate::schema::{Notices, QueueControl};
 use crate::store::{Load, Op};
 
-/// About the most finished events and children that a round takes on.
-pub(super) const ENDS_AT_ONCE: usize = 1024;
-/// A round finds out that it is full only after an item has gone over, which may be a large message for a further log.
+/// About the most finished events and children that one round handles.
+pub(super) const EVENTS_AT_ONCE: usize = 1024;
+/// The margin that a round keeps free. A round learns an item's size only after adding it, and the item may be a large
+/// message for a log that the round has not written to yet.
 const ONE_MORE_ITEM: Load = Load { steps: 64, conditions: 0, bytes: 208 * 1024, appended_dirs: 0 };
 
 pub(super) struct WaitRound<'a> {
@@ -20,13 +21,15 @@ pub(super) struct WaitRound<'a> {
     /// The changes that end messages' waits.
     pub moves: WriteRequest,
     pub size: RoundSize<'a>,
-    /// Still to be done. What is left at the end is stored for the next round.
+    /// The finished events and children that are still to be handled. Any that are left at the end are stored for the
+    /// next round.
     pub work: FinishedEvents,
-    /// The messages that it makes dead, and why.
+    /// The messages that the round makes dead, each with the reason.
     pub buried: Vec<(MessageId, String)>,
     pub now_ms: u64,
 }
 
+/// The size of a round's transaction so far.
 pub(super) struct RoundSize<'a>(pub TxnSize<'a>);
 
 impl RoundSize<'_> {
@@ -53,13 +56,15 @@ impl<'a> WaitRound<'a> {
     }
 
     pub(super) fn has_enough_work(&self) -> bool {
-        self.work.events.len() + self.work.dependents.len() >= ENDS_AT_ONCE
+        self.work.events.len() + self.work.dependents.len() >= EVENTS_AT_ONCE
     }
 
+    /// Lets a message leave the waiting log and go on. `turn` is its position in its key's wait list, if it has a key.
     pub(super) fn admit(&mut self, queue_ctx: QueueContext<'_>, message: &Stored, turn: Option<u64>) {
         self.end_wait(queue_ctx, message, transition::admit(message, turn, self.now_ms));
     }
 
+    /// Makes a waiting message dead.
     pub(super) fn bury(&mut self, queue_ctx: QueueContext<'_>, message: &Stored, reason: String) {
         self.end_wait(queue_ctx, message, transition::bury_waiting(message, &reason, &queue_ctx.ctx.host, self.now_ms));
         self.buried.push((message.id(), reason));
@@ -72,7 +77,8 @@ impl<'a> WaitRound<'a> {
     }
 }
 
-/// Sets one of the queue's notices, unless it is set, and has the consumers read the notices again.
+/// Sets a flag among the notices in the queue's control, unless it is set already, and makes the consumers read the
+/// control again.
 pub(super) async fn give_notice(
     QueueContext { ctx, queue, .. }: QueueContext<'_>,
     notice: fn(&mut Notices) -> &mut bool,

@@ -1,8 +1,11 @@
-//! The usher: ends the wait of messages whose turn on their key has come, or whose parents have ended.
+//! The wait scheduler, which ends the wait of messages whose turn on their key has come, or whose parents have ended.
 //!
-//! Publishers only append to the waiting log, and settles only leave notes, so neither can conflict. The usher puts the
-//! [`arrivals`] in [`lines`], and moves those on by the notes. Each round is one transaction, conditional on one node
-//! that every other change to a waiting message touches. So any client may be the usher, and several may try.
+//! Publishers only append to the waiting log, and settles only add finished events, so neither can conflict. The
+//! scheduler puts [new arrivals](super::arrivals) in [wait lists](super::lists), and advances those lists as it reads the
+//! finished events.
+//!
+//! Each round is one transaction. It is conditional on the `ends` node, called the *guard* here, which every other change
+//! to a waiting message touches. So any client may run the scheduler, and several may try at once.
 
 use std::time::Duration;
 
@@ -24,27 +27,27 @@ use crate::schema::codec;
 use crate::schema::layout::{Log, Place};
 use crate::store::{Child, Freshness, Node, Op, Path, Target, Watch};
 
-/// How much longer each consumer waits than the one ranked before it, up to the third.
+/// How much longer each consumer waits than the consumer ranked before it, for at most three ranks.
 const RANK_LAG: Duration = Duration::from_millis(100);
-const NOTES_PER_READ: usize = 32;
-const NOTES_AT_ONCE: usize = 256;
+const EVENT_NODES_PER_READ: usize = 32;
+const EVENT_NODES_AT_ONCE: usize = 256;
 
 pub(crate) struct WaitScheduler<'a> {
     queue_ctx: QueueContext<'a>,
-    /// The guard's commit as of which `lines` and `arrivals` hold.
+    /// The guard's commit number for which `wait_lists` and `arrivals` are valid. `None` if they must be read again.
     known_at: Option<u64>,
     wait_lists: WaitLists,
     arrivals: Arrivals,
     /// About how many messages a round can admit, and so should read.
-    appetite: usize,
-    /// Whether the last round only passed over messages that were removed, and has more of that to do.
+    batch_size: usize,
+    /// Whether the last round only skipped messages that were removed, and has more of them to skip.
     pub is_skipping: bool,
 }
 
 impl Duty for WaitScheduler<'_> {
     const WHAT: &'static str = "let waiting messages move on";
 
-    /// A consumer that is not the first steps in only if no other has made a round meanwhile.
+    /// A consumer that is not ranked first steps in only if no other consumer has made a round during its lag.
     async fn work_and_wait(&mut self, rank: &Rank) -> Result<()> {
         let QueueContext { ctx, queue, .. } = self.queue_ctx;
         if !rank.is_first() {
@@ -55,7 +58,7 @@ impl Duty for WaitScheduler<'_> {
             }
         }
         if self.catch_up(rank).await? == DutyPass::Idle {
-            let watches = self.arm().await?;
+            let watches = self.watch_for_work().await?;
             if self.catch_up(rank).await? == DutyPass::Idle {
                 let _ = timeout(LOOK_ANYWAY, select_all(watches)).await;
             }
@@ -71,7 +74,7 @@ impl<'a> WaitScheduler<'a> {
             known_at: None,
             wait_lists: WaitLists::new(queue_ctx.queue),
             arrivals: Arrivals::default(),
-            appetite: 256,
+            batch_size: 256,
             is_skipping: false,
         }
     }
@@ -86,11 +89,16 @@ impl<'a> WaitScheduler<'a> {
         Ok(DutyPass::Idle)
     }
 
-    async fn arm(&self) -> Result<Vec<Watch>> {
+    /// Watches for new finished events, for new messages in the waiting log, and for that log's open bucket to close.
+    async fn watch_for_work(&self) -> Result<Vec<Watch>> {
         let QueueContext { ctx, queue, .. } = self.queue_ctx;
         let (store, log) = (&ctx.store, queue.log(Log::Waiting));
-        let (notes, roll) = tokio::try_join!(biased; store.watch(Target::Additions(queue.finished_events())), store.watch(Target::Node(log.clone())))?;
-        let mut watches = vec![notes, roll];
+        let (new_events, roll) = tokio::try_join!(
+            biased;
+            store.watch(Target::Additions(queue.finished_events())),
+            store.watch(Target::Node(log.clone()))
+        )?;
+        let mut watches = vec![new_events, roll];
         if let Some(Ok(bucket)) = store.read(&log, Freshness::Monotonic).await?.map(|head| open_bucket(&log, &head)) {
             watches.push(
                 store.watch(Target::Additions(queue.bucket(Place { log: Log::Waiting, bucket }).messages)).await?,
@@ -99,11 +107,11 @@ impl<'a> WaitScheduler<'a> {
         Ok(watches)
     }
 
-    /// One round.
+    /// Makes one round.
     pub(crate) async fn run_once(&mut self) -> Result<DutyPass> {
         let QueueContext { ctx, queue, .. } = self.queue_ctx;
         let nodes = [queue.finished_events(), queue.wait_lists(), queue.wake()];
-        let ([Some(guard), Some(cursor), Some(_)], [notes]) =
+        let ([Some(guard), Some(cursor), Some(_)], [event_nodes]) =
             ctx.store.view(nodes, [queue.finished_events()], Freshness::Monotonic).await?
         else {
             return Ok(DutyPass::Idle);
@@ -112,21 +120,22 @@ impl<'a> WaitScheduler<'a> {
             (self.wait_lists, self.arrivals) = (WaitLists::new(queue), Arrivals::from(&queue.wait_lists(), &cursor));
         }
         let mut round = WaitRound::new(ctx);
-        self.take_notes(&notes, &mut round).await?;
+        self.take_finished_events(&event_nodes, &mut round).await?;
         let cursor = self.arrivals.enlist(self.queue_ctx, &mut self.wait_lists, &mut round).await?;
         if round.ops.is_empty() && cursor.is_none() {
             self.known_at = Some(guard.commit);
             return Ok(DutyPass::Idle);
         }
         self.wait_lists.load_for(&*ctx.store, &round.work.events).await?;
-        children::call_up(&mut self.wait_lists, &mut round);
+        children::take_from_finished_parents(&mut self.wait_lists, &mut round);
         children::review(self.queue_ctx, &mut self.wait_lists, &mut round).await?;
-        turns::pass(self.queue_ctx, &mut self.wait_lists, &mut round, &mut self.appetite).await?;
+        turns::give_turns(self.queue_ctx, &mut self.wait_lists, &mut round, &mut self.batch_size).await?;
 
         self.commit(round, guard, cursor).await.map(|()| DutyPass::FoundWork)
     }
 
-    /// `guard` is the node that the round is conditional on, as it was read. `cursor` says how far the arrivals are listed.
+    /// Commits the round, on condition that `guard` is still as it was read. `cursor` says how far the waiting log has
+    /// been sorted into wait lists.
     async fn commit(&mut self, round: WaitRound<'_>, guard: Node, cursor: Option<Bytes>) -> Result<()> {
         let (QueueContext { ctx, queue, presence, .. }, WaitRound { mut ops, moves: mut request, work, buried, .. }) =
             (self.queue_ctx, round);
@@ -148,23 +157,24 @@ impl<'a> WaitScheduler<'a> {
         Ok(())
     }
 
-    /// Those that cannot be read stay, and hold up no others.
-    async fn take_notes(&self, listing: &[Child], round: &mut WaitRound<'_>) -> Result<()> {
+    /// Reads the listed nodes of finished events into the round, which will delete them. A node that cannot be read
+    /// stays, and does not hold up the others.
+    async fn take_finished_events(&self, listing: &[Child], round: &mut WaitRound<'_>) -> Result<()> {
         let QueueContext { ctx, queue, .. } = self.queue_ctx;
-        for children in listing.chunks(NOTES_PER_READ) {
+        for children in listing.chunks(EVENT_NODES_PER_READ) {
             let paths: Vec<Path> = children.iter().map(|child| queue.finished_events().join(&child.name)).collect();
             for (path, node) in paths.iter().zip(ctx.store.read_all(&paths, Freshness::Monotonic).await?) {
-                let note = node
+                let finished = node
                     .filter(|_| !round.has_enough_work())
                     .and_then(|node| codec::or_report(codec::decode::<FinishedEvents>(path, &node)));
-                let Some(FinishedEvents { events, dependents }) = note else { continue };
+                let Some(FinishedEvents { events, dependents }) = finished else { continue };
                 round.work.events.extend(events);
                 round.work.dependents.extend(dependents);
                 let delete = Op::DeleteOwned { path: path.clone() };
                 round.size.0.add_op(&delete);
                 round.ops.push(delete);
             }
-            if round.has_enough_work() || round.ops.len() >= NOTES_AT_ONCE {
+            if round.has_enough_work() || round.ops.len() >= EVENT_NODES_AT_ONCE {
                 break;
             }
         }

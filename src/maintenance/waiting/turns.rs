@@ -1,10 +1,10 @@
-//! Gives each key's turn to the next in its line that is still waiting.
+//! Gives each key's turn to the next message in its wait list that is still waiting.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::lists::WaitLists;
-use super::round::{ENDS_AT_ONCE, WaitRound, give_notice};
+use super::round::{EVENTS_AT_ONCE, WaitRound, give_notice};
 use crate::base::Result;
 use crate::maintenance::duty::QueueContext;
 use crate::message::{Address, FinishedEvent, Stored, WaitListId, Waiter, transition};
@@ -14,12 +14,14 @@ use crate::store::{Freshness, Path};
 
 const BYTES_AT_ONCE: usize = 4 << 20;
 
-/// Who is next in one line.
+/// The candidates for the next turn in one wait list.
 struct NextTurn {
     wait_list: WaitListId,
     turn: u64,
-    /// From that turn to the end of its page. The first is the one to read.
+    /// The messages to read, from `turn` on. At first this is one message, and if that message is gone, the rest of its
+    /// page.
     rest: Vec<Waiter>,
+    /// The first of `rest` that still exists, once it has been read.
     found: Option<Result<Stored>>,
 }
 
@@ -27,20 +29,20 @@ pub(super) fn address(queue: QueueId, waiter: &Waiter) -> Option<Address> {
     Address::new(&Arc::new(queue.bucket(Place { log: Log::Waiting, bucket: waiter.bucket })), &waiter.name)
 }
 
-/// Deals with as many of the round's ends as fit.
-pub(super) async fn pass(
+/// Handles as many of the round's finished events for keys as fit, and adjusts `batch_size` to how many did fit.
+pub(super) async fn give_turns(
     queue_ctx: QueueContext<'_>,
     wait_lists: &mut WaitLists,
     round: &mut WaitRound<'_>,
-    appetite: &mut usize,
+    batch_size: &mut usize,
 ) -> Result<()> {
     let (mut nexts, mut seen, mut bytes) = (Vec::new(), BTreeSet::new(), 0);
-    round.work.events.retain(|end| {
-        let Some(wait_list @ WaitListId::Key(_)) = end.wait_list() else { return true };
-        if nexts.len() >= *appetite || bytes >= BYTES_AT_ONCE {
+    round.work.events.retain(|event| {
+        let Some(wait_list @ WaitListId::Key(_)) = event.wait_list() else { return true };
+        if nexts.len() >= *batch_size || bytes >= BYTES_AT_ONCE {
             return true;
         }
-        if let Some((turn, waiters)) = wait_lists.peek(wait_list, end.next_turn).filter(|_| seen.insert(wait_list)) {
+        if let Some((turn, waiters)) = wait_lists.peek(wait_list, event.next_turn).filter(|_| seen.insert(wait_list)) {
             bytes += waiters
                 .first()
                 .and_then(|first| crate::message::Label::parse(&first.name))
@@ -50,7 +52,7 @@ pub(super) async fn pass(
         false
     });
     read(queue_ctx, &mut nexts).await?;
-    // Only for a line whose next has been removed is the rest of the page read.
+    // The rest of the page is read only for a wait list whose next message has been removed.
     let gone = nexts.iter_mut().filter(|next| next.found.is_none() && !next.rest.is_empty());
     for next in gone.take(8) {
         next.rest = wait_lists.peek(next.wait_list, next.turn).map_or(Vec::new(), |(_, waiters)| waiters.to_vec());
@@ -64,17 +66,18 @@ pub(super) async fn pass(
     for NextTurn { wait_list, turn, rest, found } in nexts {
         if !round.size.has_room() {
             round.work.events.push(FinishedEvent::new(wait_list, turn));
-            *appetite = admitted + admitted / 8 + 8;
+            *batch_size = admitted + admitted / 8 + 8;
             continue;
         }
-        let goes_on = wait_lists.pass(wait_list, turn, &mut round.size);
+        let goes_on = wait_lists.advance_to(wait_list, turn, &mut round.size);
         match found {
             Some(Ok(message)) if message.has_expired(round.now_ms) => {
                 round.bury(queue_ctx, &message, transition::EXPIRED.to_owned());
                 round.work.events.push(FinishedEvent::new(wait_list, turn.wrapping_add(1)));
                 admitted += 1;
             }
-            // One that cannot be read is not overtaken. A repair tries it again.
+            // A message that cannot be read keeps the turn, so that it is not overtaken. A repair tries the message
+            // again.
             Some(message) => {
                 codec::or_report(message).inspect(|message| round.admit(queue_ctx, message, Some(turn)));
                 admitted += 1;
@@ -85,13 +88,13 @@ pub(super) async fn pass(
             None => {}
         }
     }
-    if admitted == *appetite {
-        *appetite = (2 * admitted).min(ENDS_AT_ONCE);
+    if admitted == *batch_size {
+        *batch_size = (2 * admitted).min(EVENTS_AT_ONCE);
     }
     Ok(())
 }
 
-/// Finds for each the first of its `rest` that is there, and moves its turn on to that.
+/// For each of `nexts`, finds the first message in `rest` that still exists, and advances `turn` to that message.
 async fn read(QueueContext { ctx, queue, .. }: QueueContext<'_>, nexts: &mut [NextTurn]) -> Result<()> {
     let addresses: Vec<Option<Address>> =
         nexts.iter().flat_map(|next| &next.rest).map(|waiter| address(queue, waiter)).collect();
