@@ -20,6 +20,8 @@ use crate::schema::QueueId;
 const CLOSING_PATIENCE: Duration = Duration::from_secs(3);
 /// The time limit for the last, optional round of the wait scheduler when a client closes.
 const LAST_ROUND: Duration = Duration::from_secs(2);
+/// How long closing waits for a sweep of dead publishers that is under way.
+const LAST_SWEEP: Duration = Duration::from_millis(500);
 
 /// The state and background tasks that all handles to one client share. Dropping the engine closes the client.
 pub(crate) struct Engine {
@@ -41,7 +43,7 @@ impl Engine {
     pub(crate) fn start(ctx: Context) -> Arc<Self> {
         let ctx = Arc::new(ctx);
         let (closed_sender, closed) = watch::channel(None);
-        let supervisor = Supervisor {
+        let lifecycle = Lifecycle {
             presence: Presence::new(ctx.clone()),
             chores: Arc::new(Chores::new(ctx.clone())),
             ctx,
@@ -49,17 +51,17 @@ impl Engine {
             tasks: TaskTracker::new(),
         };
         let engine = Self {
-            ctx: supervisor.ctx.clone(),
-            presence: supervisor.presence.clone(),
-            chores: supervisor.chores.clone(),
-            closing: supervisor.closing.clone(),
-            tasks: supervisor.tasks.clone(),
+            ctx: lifecycle.ctx.clone(),
+            presence: lifecycle.presence.clone(),
+            chores: lifecycle.chores.clone(),
+            closing: lifecycle.closing.clone(),
+            tasks: lifecycle.tasks.clone(),
             runtime: tokio::runtime::Handle::current(),
             orphan_monitor: Mutex::default(),
             closed,
-            _close_on_drop: supervisor.closing.clone().drop_guard(),
+            _close_on_drop: lifecycle.closing.clone().drop_guard(),
         };
-        tokio::spawn(async move { closed_sender.send_replace(Some(supervisor.run().await)) });
+        tokio::spawn(async move { closed_sender.send_replace(Some(lifecycle.run().await)) });
         Arc::new(engine)
     }
 
@@ -93,7 +95,7 @@ impl Engine {
 }
 
 /// The task that runs a client's background work, and then closes the client.
-struct Supervisor {
+struct Lifecycle {
     ctx: Arc<Context>,
     presence: Arc<Presence>,
     chores: Arc<Chores>,
@@ -101,7 +103,7 @@ struct Supervisor {
     tasks: TaskTracker,
 }
 
-impl Supervisor {
+impl Lifecycle {
     async fn run(self) -> Result<()> {
         let abort = CancellationToken::new();
         let outcome = tokio::select! {
@@ -113,7 +115,9 @@ impl Supervisor {
         self.presence.leave();
         abort.cancel();
         self.ctx.store.close().await;
-        outcome.map_err(|error| error.during("closed without cleaning up, which other clients will do"))
+        outcome.map_err(|error| {
+            error.during("closed without removing this client's data, which other clients will remove")
+        })
     }
 
     async fn serve(&self, abort: &CancellationToken) -> Result<()> {
@@ -129,7 +133,7 @@ impl Supervisor {
             tokio::join!(biased; finish_tasks, self.presence.run(abort), janitor.run(&self.closing));
             self.clean_up().await
         };
-        let overdue = self.closing.cancelled().then(|()| sleep(LAST_ROUND / 4));
+        let overdue = self.closing.cancelled().then(|()| sleep(LAST_SWEEP));
         let sweep = async {
             tokio::select! {
                 biased;

@@ -75,7 +75,7 @@ impl<'a> Auditor<'a> {
             self.names(&layout::owners(), OwnerId::parse).await?.iter().map(|id| id.record()).collect();
         for (path, node) in records.iter().zip(self.read(&records).await?) {
             match node.map(|node| codec::decode::<OwnerRecord>(path, &node)) {
-                Some(Ok(record)) if record.is_husk() => self.foreign.push(path.clone()),
+                Some(Ok(record)) if record.is_kept_by_foreign_node() => self.foreign.push(path.clone()),
                 Some(Err(_)) => self.unreadable.push(path.clone()),
                 _ => {}
             }

@@ -102,11 +102,11 @@ impl Auditor<'_> {
         for (address, node) in addresses.iter().zip(self.read(&paths).await?) {
             match node.map(|node| Stored::decode(address.clone(), &node)) {
                 Some(Ok(Stored { record, .. })) => {
-                    found.note(log, 1, &record);
+                    found.count_messages(log, 1, &record);
                     turns.extend(record.turn.and(record.key).map(|key| WaitListId::Key(KeyHash::of(&key))));
                 }
                 Some(Err(_)) => {
-                    found.note(log, 1, &MessageRecord::default());
+                    found.count_messages(log, 1, &MessageRecord::default());
                     self.unreadable.push(address.path.clone());
                 }
                 None => {}

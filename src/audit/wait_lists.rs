@@ -78,7 +78,7 @@ impl Auditor<'_> {
         }
         let mut ops = Vec::from_iter(
             FinishedEvents { events: vec![FinishedEvent::new(wait_list, 0)], ..FinishedEvents::default() }
-                .leave(queue, &*self.ctx.env),
+                .write(queue, &*self.ctx.env),
         );
         ops.push(Op::Update { path: queue.finished_events(), data: guard.data, version: Some(guard.version) });
         // A parent that had completed would have written a finished event, so this parent was removed.

@@ -286,7 +286,7 @@ impl<'a> Batch<'a> {
         for (queue, QueueConditions { wakes, settings, finished, tombstones }) in self.queues {
             // Even with no version, this check needs the node to exist, so nothing lands in a queue that was destroyed.
             ops.push(Op::Check { path: queue.settings(), version: settings });
-            ops.extend(finished.leave(queue, &*self.ctx.env));
+            ops.extend(finished.write(queue, &*self.ctx.env));
             ops.extend(tombstones.write(queue, &*self.ctx.env));
             ops.extend(wakes.then(|| Op::touch(queue.wake())));
         }

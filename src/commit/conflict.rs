@@ -113,7 +113,7 @@ impl Evidence {
             if let Some(dir) = missing_dirs.first().filter(|_| !change.makes_dirs()) {
                 return Err(self.conflict(dir));
             }
-            changed_by_hand.iter().for_each(|path| change.allow_for_meddling(path));
+            changed_by_hand.iter().for_each(|path| change.adjust_to_outside_change(path));
             is_mended |= !changed_by_hand.is_empty();
             dirs.extend(missing_dirs.into_iter().map(|dir| (change.queue(), dir)));
         }

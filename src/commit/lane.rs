@@ -294,7 +294,7 @@ impl Lane {
         if self.ctx.link() != self.trusted_link {
             return self.look_for_rollback().await.map(ControlFlow::Continue);
         }
-        tracing::trace!("a quiet lane hands in its counts");
+        tracing::trace!("a quiet lane folds its counts");
         for writer in 0..self.writers.len() {
             if !self.writers[writer].lane_counts.is_empty() {
                 self.fold(writer).await?;

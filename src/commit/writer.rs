@@ -19,7 +19,7 @@ pub(crate) struct Writer {
     pub path: Path,
     version: Version,
     /// The serial number of the latest write. It is stored in the node, so that the node shows which write committed.
-    turn: u64,
+    serial: u64,
     /// The number of the last commit.
     commit: u64,
     pub rollback_detector: Arc<RollbackDetector>,
@@ -50,7 +50,7 @@ impl Writer {
         version: Version,
         rollback_detector: Arc<RollbackDetector>,
     ) -> Self {
-        Self { ctx, path, version, turn: 0, commit: 0, rollback_detector, lane_counts: LaneCounts::default() }
+        Self { ctx, path, version, serial: 0, commit: 0, rollback_detector, lane_counts: LaneCounts::default() }
     }
 
     /// Prepares a transaction of `ops`, after a first step that updates the lane's node and stores `lane_counts` in it.
@@ -61,7 +61,7 @@ impl Writer {
         then_read: Vec<Path>,
         lane_counts: &LaneCounts,
     ) -> BoxFuture<'static, Reply> {
-        self.turn += 1;
+        self.serial += 1;
         ops.insert(0, self.step(lane_counts));
         if self.lane_counts.is_empty() && !lane_counts.is_empty() {
             let write = |path, is_new| Op::WriteOwned { path, data: Bytes::new(), is_new };
@@ -92,8 +92,8 @@ impl Writer {
                 let conclusion = self.resolve(cause).await;
                 tracing::debug!(lane = ?self.path, "{}", match conclusion {
                     Conclusion::Committed { .. } => "the write had committed",
-                    Conclusion::FencedInDoubt => "the lane that would have told is gone",
-                    Conclusion::Conflict | Conclusion::NotApplied(_) => "the write is shut out",
+                    Conclusion::FencedInDoubt => "the write's outcome is unknown, because this client was given up for dead",
+                    Conclusion::Conflict | Conclusion::NotApplied(_) => "the write did not commit, and now cannot",
                 });
                 conclusion
             }
@@ -112,7 +112,7 @@ impl Writer {
     }
 
     fn step(&self, lane_counts: &LaneCounts) -> Op {
-        Op::Update { path: self.path.clone(), data: lane_counts.encode(self.turn), version: Some(self.version) }
+        Op::Update { path: self.path.clone(), data: lane_counts.encode(self.serial), version: Some(self.version) }
     }
 
     /// Finds out whether a transaction whose reply was lost has committed. The transaction may still arrive, so no read
@@ -120,8 +120,8 @@ impl Writer {
     /// commit, and the lane's node then says which did.
     async fn resolve(&mut self, cause: Error) -> Conclusion {
         tracing::debug!(%cause, lane = ?self.path, "a reply was lost; finding out whether the write happened");
-        let lost_turn = self.turn;
-        self.turn += 1;
+        let lost_serial = self.serial;
+        self.serial += 1;
         let (mut backoff, mut has_reported) = (self.ctx.env.backoff(), false);
         loop {
             let race = match cause.kind() {
@@ -140,7 +140,7 @@ impl Writer {
                     Ok(Some(node)) => {
                         self.version = node.version;
                         return match LaneCounts::decode(&self.path, &node) {
-                            Ok((turn, _)) if turn == lost_turn => {
+                            Ok((serial, _)) if serial == lost_serial => {
                                 Conclusion::Committed { number: node.commit, details: None }
                             }
                             Ok(_) => Conclusion::NotApplied(cause),

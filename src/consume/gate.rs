@@ -15,7 +15,7 @@ use crate::base::Result;
 use crate::context::LOOK_ANYWAY;
 use crate::counts::QueueCounts;
 use crate::message::Row;
-use crate::schema::{Settings, codec};
+use crate::schema::{Rate, Settings, codec};
 use crate::store::{Freshness, Node, Op, Path, Store, Target, Version, Watch};
 
 /// A high rate needs more than one message in each claim, so the messages that the rate allows in this much time may start
@@ -93,46 +93,54 @@ impl Gate {
     /// Asks for a permit, and returns `None` if nothing may be claimed yet. A watch for a free permit is set only if
     /// `waits` is true.
     pub(super) async fn ask(&mut self, source: &Source, settings: &Settings, waits: bool) -> Result<Option<Permit>> {
-        let (store, queue, path) = (source.store(), source.queue(), source.queue().gate());
+        let (store, path) = (source.store(), source.queue().gate());
         let node = store.read(&path, Freshness::Monotonic).await?.ok_or_else(|| source.destroyed())?;
         let mut permit = Permit { most: usize::MAX, version: node.version, last_start_us: 0, interval_us: 0, path };
         if let Some(rate) = settings.rate {
-            let (now, now_us, interval_us) =
-                (Instant::now(), source.engine.ctx.env.now_ms() * 1000, rate.interval_us());
-            let since = self.seen.filter(|&(commit, _)| commit == node.commit).map_or(now, |(_, since)| since);
-            self.seen = Some((node.commit, since));
-            let stored = codec::decode::<GateRecord>(&permit.path, &node).unwrap_or_default().last_start_us;
-            // The last start came before this consumer heard of it, even if a clock that runs ahead recorded a later time.
-            let last_us = stored.min(now_us.saturating_sub((now - since).as_micros() as u64));
-            (permit.last_start_us, permit.interval_us) =
-                (last_us.max(now_us.saturating_sub(interval_us.max(BURST_US))), interval_us);
-            permit.most = ((now_us - permit.last_start_us) / interval_us) as usize;
-            if permit.most == 0 {
-                self.shut_until = Some(now + Duration::from_micros(permit.last_start_us + interval_us - now_us));
-                return Ok(None);
-            }
+            self.limit_to_rate(&mut permit, rate, &node, source.engine.ctx.env.now_ms() * 1000);
         }
-        if let Some(limit) = settings.max_running {
-            let queue_counts = QueueCounts::take(&source.engine.ctx, queue).await?.ok_or_else(|| source.destroyed())?;
-            permit.most =
-                permit.most.min(i64::from(limit).saturating_sub(queue_counts.tally.count(Row::Locks)).max(0) as usize);
-            if permit.most == 0 {
-                tracing::trace!("every permit is taken");
-                match self.vacancy {
-                    // A permit may have come free just before the watch was set. So the gate stays open, and the feed
-                    // counts again.
-                    None if waits => self.vacancy = Some(store.watch(Target::Node(queue.vacancy())).await?),
-                    _ => self.shut_until = Some(Instant::now() + LOOK_ANYWAY),
-                }
-                return Ok(None);
-            }
-            // The free permit may come from a message that was released, and is back in its old place ahead of the feed's
-            // candidates.
-            if store.read(&queue.wake(), Freshness::Monotonic).await? != self.woken {
-                source.ask_for_restart();
-                return Ok(None);
-            }
+        if let Some(limit) = settings.max_running.filter(|_| permit.most > 0) {
+            permit.most = permit.most.min(self.how_many_more_may_run(source, limit, waits).await?);
         }
-        Ok(Some(permit))
+        Ok((permit.most > 0).then_some(permit))
+    }
+
+    /// Lowers `permit` to the starts that the rate has allowed since the last start. If that is none, shuts the gate until the next.
+    fn limit_to_rate(&mut self, permit: &mut Permit, rate: Rate, gate: &Node, now_us: u64) {
+        let (now, interval_us) = (Instant::now(), rate.interval_us());
+        let since = self.seen.filter(|&(commit, _)| commit == gate.commit).map_or(now, |(_, since)| since);
+        self.seen = Some((gate.commit, since));
+        let stored = codec::decode::<GateRecord>(&permit.path, gate).unwrap_or_default().last_start_us;
+        // The last start came before this consumer heard of it, even if a clock that runs ahead recorded a later time.
+        let last_us = stored.min(now_us.saturating_sub((now - since).as_micros() as u64));
+        permit.last_start_us = last_us.max(now_us.saturating_sub(interval_us.max(BURST_US)));
+        permit.interval_us = interval_us;
+        permit.most = ((now_us - permit.last_start_us) / interval_us) as usize;
+        if permit.most == 0 {
+            self.shut_until = Some(now + Duration::from_micros(permit.last_start_us + interval_us - now_us));
+        }
+    }
+
+    async fn how_many_more_may_run(&mut self, source: &Source, limit: u32, waits: bool) -> Result<usize> {
+        let (store, queue) = (source.store(), source.queue());
+        let counts = QueueCounts::take(&source.engine.ctx, queue).await?.ok_or_else(|| source.destroyed())?;
+        let free = i64::from(limit).saturating_sub(counts.tally.count(Row::Locks)).max(0) as usize;
+        if free == 0 {
+            tracing::trace!("every permit is taken");
+            match self.vacancy {
+                // A permit may have come free just before the watch was set. So the gate stays open, and the feed
+                // counts again.
+                None if waits => self.vacancy = Some(store.watch(Target::Node(queue.vacancy())).await?),
+                _ => self.shut_until = Some(Instant::now() + LOOK_ANYWAY),
+            }
+            return Ok(0);
+        }
+        // The free permit may come from a message that was released, and is back in its old place ahead of the feed's
+        // candidates.
+        if store.read(&queue.wake(), Freshness::Monotonic).await? != self.woken {
+            source.ask_for_restart();
+            return Ok(0);
+        }
+        Ok(free)
     }
 }

@@ -41,7 +41,7 @@ impl Meters {
         describe_counter!("coordq_failed_total", "Attempts that have failed in this process");
         describe_counter!("coordq_dead_total", "Messages that this process has settled as dead");
         describe_counter!("coordq_recovered_total", "Messages that this process has taken back from dead workers");
-        describe_counter!("coordq_lost_races_total", "Claims that another consumer got in ahead of");
+        describe_counter!("coordq_lost_races_total", "Claims that failed because another consumer was first");
         describe_counter!("coordq_sessions_lost_total", "Sessions that have expired");
         describe_histogram!("coordq_wait_seconds", "From a message's becoming ready to its first start");
         describe_histogram!("coordq_run_seconds", "From handing a message out to its settle");

@@ -6,6 +6,8 @@
 //! other clients' writes, the smaller the share, so that many clients together take no more than one would.
 
 use std::sync::Mutex;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use bytesize::ByteSize;
@@ -25,6 +27,9 @@ const WRITERS_AT_FIRST: u64 = 8;
 const MOST_WRITERS: u64 = 32;
 /// The estimated overhead of a message beyond its data, including what settling it will write.
 const BYTES_PER_MESSAGE: u64 = 512;
+/// What a new client may publish without measuring a store that is far from full. Measuring costs etcd more the more clients
+/// it has, and many clients publish only one message.
+const ADVANCE_BYTES: u64 = 8 << 10;
 
 /// The size above which a value is large. A large value needs adjacent pages in etcd's file, and a settle that stores one
 /// takes more space than its claim allowed for.
@@ -38,6 +43,8 @@ pub(crate) struct SpaceLimit {
     figure: fn(Space) -> u64,
     refusal: fn(Space, u64) -> Error,
     share: Mutex<GrantedSpace>,
+    /// Whether an [advance](ADVANCE_BYTES) can still be had in place of the first share.
+    offers_advance: AtomicBool,
 }
 
 /// One share of the free space, or a refusal.
@@ -45,7 +52,9 @@ pub(crate) struct SpaceLimit {
 struct GrantedSpace {
     bytes: u64,
     spent: u64,
+    /// When the store was last measured.
     taken: Option<Instant>,
+    lapses: Option<Instant>,
     /// The store's usage when the share was taken.
     used: u64,
     /// Among how many writers the free space was divided, assuming that each writes as much as this client.
@@ -55,12 +64,26 @@ struct GrantedSpace {
 
 impl SpaceLimit {
     fn up_to(limit_percent: u64) -> Self {
-        let share = GrantedSpace { bytes: 0, spent: 0, taken: None, used: 0, writers: WRITERS_AT_FIRST, refusal: None };
-        Self { limit_percent, figure: |space| space.used, refusal: nearly_full, share: Mutex::new(share) }
+        let share = GrantedSpace {
+            bytes: 0,
+            spent: 0,
+            taken: None,
+            lapses: None,
+            used: 0,
+            writers: WRITERS_AT_FIRST,
+            refusal: None,
+        };
+        Self {
+            limit_percent,
+            figure: |space| space.used,
+            refusal: nearly_full,
+            share: Mutex::new(share),
+            offers_advance: false.into(),
+        }
     }
 
     pub(crate) fn for_publishing() -> Self {
-        Self::up_to(Space::MOST_USED_PERCENT)
+        Self { offers_advance: true.into(), ..Self::up_to(Space::MOST_USED_PERCENT) }
     }
 
     /// Kept results take new space, and the results of running messages must still fit after publishing has stopped.
@@ -85,8 +108,8 @@ impl SpaceLimit {
     }
 
     pub(crate) fn is_open(&self, now: Instant) -> bool {
-        let GrantedSpace { bytes, spent, taken, .. } = *self.share.locked();
-        spent < bytes && taken.is_some_and(|taken| now < taken + SHARE_LASTS)
+        let GrantedSpace { bytes, spent, lapses, .. } = *self.share.locked();
+        spent < bytes && lapses.is_some_and(|lapses| now < lapses)
     }
 
     pub(crate) fn is_spent(&self) -> bool {
@@ -96,6 +119,13 @@ impl SpaceLimit {
 
     /// Returns once this client has a share to spend, or fails with `StoreFull`. Safe to cancel.
     pub(crate) async fn open(&self, store: &dyn Store) -> Result<()> {
+        if self.offers_advance.swap(false, Relaxed) && store.is_far_from_full().await? {
+            let mut share = self.share.locked();
+            if share.taken.is_none() {
+                (share.bytes, share.lapses) = (ADVANCE_BYTES, Some(Instant::now() + SHARE_LASTS));
+                return Ok(());
+            }
+        }
         self.open_by(|freshness| store.space(freshness)).await
     }
 
@@ -131,7 +161,15 @@ impl SpaceLimit {
 
 impl GrantedSpace {
     fn next(&self, space: Option<Space>, limit: &SpaceLimit) -> Self {
-        let mut next = Self { bytes: u64::MAX, spent: 0, taken: Some(Instant::now()), refusal: None, ..*self };
+        let now = Instant::now();
+        let mut next = Self {
+            bytes: u64::MAX,
+            spent: 0,
+            taken: Some(now),
+            lapses: Some(now + SHARE_LASTS),
+            refusal: None,
+            ..*self
+        };
         let Some(space) = space else { return next };
         let (used, quota, limit_percent) = ((limit.figure)(space), space.quota, limit.limit_percent);
         if self.taken.is_some() {

@@ -22,7 +22,7 @@ pub(crate) struct LaneCounts(BTreeMap<QueueId, Tally>);
 struct LaneRecord {
     /// Identifies the attempt that wrote this record, so that its sender can recognise the write after a lost reply.
     #[prost(uint64, tag = "1")]
-    turn: u64,
+    serial: u64,
     #[prost(message, repeated, tag = "2")]
     tallies: Vec<QueueTallyRecord>,
 }
@@ -38,14 +38,14 @@ struct QueueTallyRecord {
 impl LaneCounts {
     /// Decodes a lane's node into the number of the attempt that wrote it, and the lane counts.
     pub(crate) fn decode(path: &Path, node: &Node) -> Result<(u64, Self)> {
-        let LaneRecord { turn, tallies } = codec::decode(path, node)?;
-        Ok((turn, Self(tallies.into_iter().map(|entry| (QueueId(entry.queue), entry.tally.into())).collect())))
+        let LaneRecord { serial, tallies } = codec::decode(path, node)?;
+        Ok((serial, Self(tallies.into_iter().map(|entry| (QueueId(entry.queue), entry.tally.into())).collect())))
     }
 
-    pub(crate) fn encode(&self, turn: u64) -> Bytes {
+    pub(crate) fn encode(&self, serial: u64) -> Bytes {
         let tallies =
             self.0.iter().map(|(queue, &tally)| QueueTallyRecord { queue: queue.0, tally: tally.into() }).collect();
-        codec::encode(&LaneRecord { turn, tallies })
+        codec::encode(&LaneRecord { serial, tallies })
     }
 
     pub(crate) fn add(&mut self, queue: QueueId, tally: Tally) {

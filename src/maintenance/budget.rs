@@ -231,7 +231,7 @@ pub(crate) async fn evict_some(ctx: &Context, queue: QueueId, queue_counts: &Que
     let kept = queue_counts.tally.of(Log::Completed).0;
     let evicted = if kept > 0 { evict(ctx, queue, (kept / 16).clamp(1, 1000)).await? } else { 0 };
     if evicted > 0 {
-        tracing::info!(evicted, "removed kept completions to make room in a full queue");
+        tracing::info!(evicted, "evicted completed messages to make room");
     }
     Ok(evicted)
 }

@@ -39,7 +39,7 @@ pub(crate) struct FollowUp {
     pub goes_to: Option<Log>,
     pub wakes: bool,
     completes: bool,
-    stirs_waiting: bool,
+    may_end_a_wait: bool,
     leaves_tombstones: bool,
     vacated: SmallVec<Place, 1>,
 }
@@ -59,7 +59,7 @@ impl FollowUp {
             goes_to: change.log(),
             wakes: change.signals().wakes,
             completes: change.tally().completed > 0,
-            stirs_waiting: change.stirs_waiting(),
+            may_end_a_wait: change.may_end_a_wait(),
             leaves_tombstones: !change.signals().tombstones.is_empty(),
             vacated: change.vacated().into(),
         }
@@ -94,7 +94,7 @@ impl Chores {
         let needed = [
             (follow_up.goes_to == Some(Log::Completed)).then_some(Chore::EvictCompleted),
             follow_up.leaves_tombstones.then_some(Chore::TrimTombstones),
-            follow_up.stirs_waiting.then_some(Chore::MoveWaiting),
+            follow_up.may_end_a_wait.then_some(Chore::MoveWaiting),
         ];
         let buckets = follow_up.vacated.iter().copied().map(Chore::RemoveBucket);
         needed.into_iter().flatten().chain(buckets).for_each(|chore| self.add(follow_up.queue, chore));

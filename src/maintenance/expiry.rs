@@ -14,7 +14,7 @@ use crate::commit::Rejection;
 use crate::context::LOOK_ANYWAY;
 use crate::log::Scan;
 use crate::lookup::{locate, read_messages};
-use crate::message::transition::{self, Grip, Occasion, Verdict};
+use crate::message::transition::{self, Authority, SettleContext, Verdict};
 use crate::message::{Address, MessageId, Pointer, Stored};
 use crate::schema::QueueControl;
 use crate::schema::layout::{Log, Place};
@@ -59,10 +59,10 @@ async fn bury(QueueContext { ctx, presence, chores, queue }: QueueContext<'_>, m
     ctx.space_to_claim.open(&*ctx.store).await?;
     let owner = presence.owner().await?;
     let send = async |message: &Stored| {
-        let occasion = Occasion::new(&*ctx.env, &control.settings, &ctx.host);
+        let context = SettleContext::new(&*ctx.env, &control.settings, &ctx.host);
         let change = match message.log() {
             Log::Dead => transition::unblock_expired(message, ctx.env.now_ms()),
-            _ => transition::settle(message, Grip::None, Verdict::Expire, occasion),
+            _ => transition::settle(message, Authority::None, Verdict::Expire, context),
         };
         let change = change.under(&control);
         let follow_up = FollowUp::of(&change);

@@ -152,7 +152,7 @@ impl Change {
 
     /// Adjusts the step on `path` after outside interference: a node that the change owns is missing when it should
     /// exist, or exists when it should be missing.
-    pub(crate) fn allow_for_meddling(&mut self, path: &Path) {
+    pub(crate) fn adjust_to_outside_change(&mut self, path: &Path) {
         match self.ops.iter_mut().find(|op| op.path() == path) {
             Some(Op::WriteOwned { is_new, .. }) => *is_new = !*is_new,
             _ => _ = self.remove_op(path),
@@ -210,7 +210,7 @@ impl Change {
     }
 
     /// Whether the change may let a waiting message go on, and so gives the wait scheduler work.
-    pub(crate) fn stirs_waiting(&self) -> bool {
+    pub(crate) fn may_end_a_wait(&self) -> bool {
         !self.signals.events.is_empty() || self.log() == Some(Log::Waiting)
     }
 

@@ -94,7 +94,7 @@ impl Tally {
 
     /// Records that `count` messages like `record` enter `log`, with their bytes and overhead. A negative `count` means
     /// that they leave.
-    pub(crate) fn note(&mut self, log: Log, count: i64, record: &MessageRecord) {
+    pub(crate) fn count_messages(&mut self, log: Log, count: i64, record: &MessageRecord) {
         if log == Log::Dead && record.turn.is_some() {
             self.add(Row::BlockedKeys, count);
         }
@@ -104,7 +104,7 @@ impl Tally {
     }
 
     /// Records the change in overhead of a message that is rewritten in place, and whose counted bytes stay the same.
-    pub(crate) fn note_rewrite(&mut self, before: &MessageRecord, after: &MessageRecord) {
+    pub(crate) fn count_rewrite(&mut self, before: &MessageRecord, after: &MessageRecord) {
         self.overhead += after.overhead() as i64 - before.overhead() as i64;
     }
 

@@ -97,7 +97,7 @@ pub(crate) struct FinishedEvents {
 impl FinishedEvents {
     /// The step that stores the events, or `None` if there is nothing to store. The node's name begins with the time, so
     /// that the oldest node is listed first.
-    pub(crate) fn leave(&self, queue: QueueId, env: &dyn Env) -> Option<Op> {
+    pub(crate) fn write(&self, queue: QueueId, env: &dyn Env) -> Option<Op> {
         (*self != Self::default()).then(|| {
             let name = format!("{}-{}", Token::<10>::new(env.now_ms()), Token::<12>::random(env));
             Op::WriteOwned { path: queue.finished_events().join(&name), data: codec::encode(self), is_new: true }

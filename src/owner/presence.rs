@@ -262,7 +262,7 @@ impl Presence {
                 match reasserted.await {
                     Ok(Some(revision)) => {
                         if Some(epoch) != held_in {
-                            tracing::info!(owner = %owner.id, "back within the orphan grace; the claims stand");
+                            tracing::info!(owner = %owner.id, "reconnected within the orphan grace; this client keeps its claims");
                         }
                         record = OwnerRecord { revision, ..next };
                         self.stored(owner, &record, epoch);

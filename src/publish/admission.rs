@@ -35,7 +35,7 @@ pub(crate) struct Room {
     /// The control that the limits came from.
     pub control: QueueControl,
     /// Whether the queue may have had messages from an earlier release of coordq.
-    pub is_mixed: bool,
+    pub has_unchecked_ids: bool,
     left: Need,
     has_budget: bool,
     counted: Instant,
@@ -152,7 +152,7 @@ pub(crate) async fn admit(
                 let room = Room {
                     queue,
                     control: *control,
-                    is_mixed: true,
+                    has_unchecked_ids: true,
                     left: need,
                     has_budget: false,
                     counted: Instant::now(),
@@ -248,8 +248,8 @@ impl Room {
             lasting_digests: (free.lasting_digests / shares).max(need.lasting_digests),
             footprint: footprint.unwrap_or(0),
         };
-        let (is_mixed, has_budget) = (queue_counts.tally.has_unchecked_ids(), footprint.is_some());
-        Self { queue, control: queue_counts.control, is_mixed, left, has_budget, counted: Instant::now() }
+        let (has_unchecked_ids, has_budget) = (queue_counts.tally.has_unchecked_ids(), footprint.is_some());
+        Self { queue, control: queue_counts.control, has_unchecked_ids, left, has_budget, counted: Instant::now() }
     }
 
     pub(crate) fn fits(&mut self, need: Need, now: Instant) -> bool {

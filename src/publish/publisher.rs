@@ -124,8 +124,8 @@ impl PublishLoop {
                     self.presence.owner().await.map(|owner| self.owner = Some(owner)).map(ControlFlow::Continue)
                 }
                 PublishStep::CountQueue => self.count_queue(&name, Need::default()).await,
-                PublishStep::Vet { queue, is_mixed } => {
-                    self.vet_unsent(&name, queue, is_mixed).await.map(ControlFlow::Continue)
+                PublishStep::Vet { queue, has_unchecked_ids } => {
+                    self.vet_unsent(&name, queue, has_unchecked_ids).await.map(ControlFlow::Continue)
                 }
                 PublishStep::Send { queue, contested } => self.admit_and_send(&name, queue, contested, now).await,
             };
@@ -145,7 +145,7 @@ impl PublishLoop {
                 Some(_) => SpaceShare::Lapsed,
             },
             has_owner: self.owner.as_ref().is_some_and(|owner| owner.is_taking_changes()),
-            queue: self.rooms.get(name).map(|room| (room.queue, room.is_mixed)),
+            queue: self.rooms.get(name).map(|room| (room.queue, room.has_unchecked_ids)),
         }
     }
 
@@ -255,8 +255,8 @@ impl PublishLoop {
     }
 
     /// Vets all the queue's unsent messages at once, which costs little more than vetting the first.
-    async fn vet_unsent(&mut self, name: &Name, queue: QueueId, is_mixed: bool) -> Result<()> {
-        let (indexes, drafts) = self.window.unvetted(name, queue, is_mixed);
+    async fn vet_unsent(&mut self, name: &Name, queue: QueueId, has_unchecked_ids: bool) -> Result<()> {
+        let (indexes, drafts) = self.window.unvetted(name, queue, has_unchecked_ids);
         let vetted = self.ctx.retry_transient(|| vet(&self.ctx, queue, &drafts)).await?;
         indexes.into_iter().zip(vetted).for_each(|(index, vetted)| self.window.mark_vetted(index, queue, vetted));
         Ok(())

@@ -11,9 +11,9 @@ use crate::message::{Draft, MessageRecord, Options, Pointer};
 use crate::schema::{Digest, QueueId};
 use crate::store::{Freshness, Path};
 
-/// `is_mixed` says whether the queue may hold digests that leave out their messages' keys.
-pub(super) fn needs_vetting(draft: &Draft, is_mixed: bool) -> bool {
-    !draft.options.parents.is_empty() || is_mixed && draft.is_unique_by_payload()
+/// `has_unchecked_ids` says whether the queue may hold digests that leave out their messages' keys.
+pub(super) fn needs_vetting(draft: &Draft, has_unchecked_ids: bool) -> bool {
+    !draft.options.parents.is_empty() || has_unchecked_ids && draft.is_unique_by_payload()
 }
 
 /// Gives each draft as it is to be stored, or the reason to refuse it.

@@ -102,7 +102,7 @@ pub(super) enum PublishStep {
     CountQueue,
     Vet {
         queue: QueueId,
-        is_mixed: bool,
+        has_unchecked_ids: bool,
     },
     /// If `contested` is set, the holder of that digest must be checked first.
     Send {
@@ -233,9 +233,9 @@ impl<T> Window<T> {
             // The messages that the previous owner still holds will be sent again, and must not be overtaken.
             return if has_any_in_flight() { PublishStep::Wait } else { PublishStep::Register };
         }
-        let Some((queue, is_mixed)) = queue else { return PublishStep::CountQueue };
-        if open.vetted_for != Some(queue) && needs_vetting(&open.draft, is_mixed) {
-            return PublishStep::Vet { queue, is_mixed };
+        let Some((queue, has_unchecked_ids)) = queue else { return PublishStep::CountQueue };
+        if open.vetted_for != Some(queue) && needs_vetting(&open.draft, has_unchecked_ids) {
+            return PublishStep::Vet { queue, has_unchecked_ids };
         }
         let contested = open.is_contested.then(|| open.draft.digest()).flatten();
         let has_rival = contested.is_some()
@@ -268,10 +268,10 @@ impl<T> Window<T> {
     }
 
     /// The unsent messages of one queue that need vetting, each with its index.
-    pub(super) fn unvetted(&self, name: &Name, queue: QueueId, is_mixed: bool) -> (Vec<usize>, Vec<&Draft>) {
+    pub(super) fn unvetted(&self, name: &Name, queue: QueueId, has_unchecked_ids: bool) -> (Vec<usize>, Vec<&Draft>) {
         let unvetted = |index| match &self.entries[index] {
             WindowEntry::Open(open) if open.queue() == name && open.vetted_for != Some(queue) => {
-                needs_vetting(&open.draft, is_mixed).then_some((index, &open.draft))
+                needs_vetting(&open.draft, has_unchecked_ids).then_some((index, &open.draft))
             }
             _ => None,
         };

@@ -52,7 +52,7 @@ impl OwnerRecord {
 
     /// Whether everything of the owner's has been removed, and the record remains only because a foreign node is under
     /// it.
-    pub(crate) fn is_husk(&self) -> bool {
+    pub(crate) fn is_kept_by_foreign_node(&self) -> bool {
         self.is_fenced && self.lane_count == 0
     }
 

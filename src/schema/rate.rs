@@ -13,7 +13,7 @@ use crate::base::{Error, format_duration, parse_duration};
 pub struct Rate {
     /// How many messages may start in each period. It must be more than 0.
     pub count: u32,
-    /// The length of the period, from a millisecond to a year.
+    /// The length of the period, from a millisecond to a year. Below a second, it must be whole milliseconds.
     pub per: Duration,
 }
 
@@ -24,7 +24,11 @@ impl Rate {
     }
 
     pub(crate) fn is_valid(self) -> bool {
-        self.count > 0 && (Duration::from_millis(1)..=Duration::from_secs(366 * 86_400)).contains(&self.per)
+        // The period is stored in milliseconds, and rounding a short period would change the rate greatly.
+        let is_stored_well = self.per >= Duration::from_secs(1) || self.per.subsec_nanos().is_multiple_of(1_000_000);
+        self.count > 0
+            && is_stored_well
+            && (Duration::from_millis(1)..=Duration::from_secs(366 * 86_400)).contains(&self.per)
     }
 
     pub(crate) fn interval_us(self) -> u64 {
@@ -54,12 +58,7 @@ impl FromStr for Rate {
         let is_unit_alone = !per.is_empty() && per.chars().all(char::is_alphabetic);
         let per = if is_unit_alone { parse_duration(&format!("1{per}")) } else { parse_duration(per) };
         let rate = Self { count, per: per.map_err(|cause| refuse(&cause))? };
-        // The period is stored in milliseconds, and rounding a short period would change the rate greatly.
-        if rate.is_valid() && rate.per.subsec_nanos().is_multiple_of(1_000_000) {
-            Ok(rate)
-        } else {
-            Err(refuse(&"the time must be whole milliseconds, from 1ms to a year"))
-        }
+        if rate.is_valid() { Ok(rate) } else { Err(refuse(&"the time must be whole milliseconds, from 1ms to a year")) }
     }
 }
 
@@ -72,6 +71,12 @@ mod tests {
         let shown = |text: &str| text.parse::<Rate>().ok().map(|rate| rate.to_string());
         let good = ["10/s", " 10 / Sec", "100/min", "3/90s", "5/1d"].map(|text| shown(text).unwrap());
         assert_eq!(good, ["10/s", "10/s", "100/m", "3/1m30s", "5/day"]);
+    }
+
+    #[test]
+    fn a_short_period_that_would_be_stored_rounded_is_not_valid() {
+        assert!(!Rate { count: 1, per: Duration::from_micros(1500) }.is_valid());
+        assert!(Rate { count: 1, per: Duration::from_millis(2) }.is_valid());
     }
 
     #[test]

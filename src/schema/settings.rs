@@ -184,9 +184,9 @@ impl Settings {
             None if self.min_backoff > self.max_backoff => {
                 Err(Error::invalid("min_backoff must not be longer than max_backoff"))
             }
-            None if self.rate.is_some_and(|rate| !rate.is_valid()) => {
-                Err(Error::invalid("a rate must have a count above 0, and a time from a millisecond to a year"))
-            }
+            None if self.rate.is_some_and(|rate| !rate.is_valid()) => Err(Error::invalid(
+                "a rate must have a count above 0, and a time of whole milliseconds, from 1ms to a year",
+            )),
             None => Ok(()),
         }
     }

@@ -58,8 +58,11 @@ impl Credentials {
     /// Reads the files again before a new connection or login, since they may have been rotated. If that fails, as when a
     /// file is only half written, the old credentials are kept.
     pub(super) fn reload(&mut self) {
-        if let Ok(fresh) = Self::load(&self.security) {
-            *self = fresh;
+        match Self::load(&self.security) {
+            Ok(fresh) => *self = fresh,
+            Err(error) => {
+                tracing::warn!(%error, "cannot read the credentials again; using those that were read before")
+            }
         }
     }
 

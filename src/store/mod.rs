@@ -34,7 +34,7 @@ pub(crate) use self::host::Host;
 pub(crate) use self::load::Load;
 pub(crate) use self::open::{open, open_on};
 pub(crate) use self::path::Path;
-pub(crate) use self::session::{Insistence, Session};
+pub(crate) use self::session::{QuorumProofGuard, Session};
 pub(crate) use self::txn::{Attempt, CommitError, Committed, Op};
 
 /// A connection to one store. All paths are below one root, except for [outside](Path::outside) paths. Every call ends
@@ -85,6 +85,11 @@ pub(crate) trait Store: Send + Sync {
         Ok(None)
     }
 
+    /// Whether the store is sure to be under half full. This is cheaper than [`space`](Self::space), and `false` proves nothing.
+    async fn is_far_from_full(&self) -> Result<bool> {
+        Ok(false)
+    }
+
     /// The root's budget in bytes, unless an operator sets another. Only a store that has no other protection against
     /// filling up has a default budget.
     async fn default_budget(&self) -> Result<Option<u64>> {
@@ -111,8 +116,8 @@ pub(crate) trait Store: Send + Sync {
     fn replace_session(&self);
 
     /// While the returned guard is held, only a request that a quorum has seen counts as proof that the session is alive.
-    fn insist_on_quorum(&self) -> Insistence {
-        Insistence::default()
+    fn require_quorum_proofs(&self) -> QuorumProofGuard {
+        QuorumProofGuard::default()
     }
 
     /// Ends the session, which removes its ephemeral nodes.

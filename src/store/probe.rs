@@ -67,12 +67,12 @@ async fn probe(host: &Host, expected: Server, tls: Option<&Tls>) -> Option<Error
 }
 
 /// One host and its TLS settings, for requests that bypass the client library.
-pub(super) struct Greeter {
+pub(super) struct DirectHost {
     pub host: Host,
     pub tls: Option<Tls>,
 }
 
-impl Greeter {
+impl DirectHost {
     pub(super) async fn dial(&self) -> Option<Either<TcpStream, TlsStream<TcpStream>>> {
         let stream = TcpStream::connect(self.host.target()).await.ok()?;
         let _ = stream.set_nodelay(true);

@@ -27,12 +27,12 @@ pub(crate) struct Session {
     pub trouble: Option<Error>,
 }
 
-/// A guard that asks for [proofs of life that a quorum has seen](super::Store::insist_on_quorum) for as long as it is held.
+/// A guard that asks for [proofs of life that a quorum has seen](super::Store::require_quorum_proofs) for as long as it is held.
 /// The store counts the guard's clones.
 #[derive(Clone, Default)]
-pub(crate) struct Insistence(#[cfg_attr(not(feature = "zookeeper"), expect(dead_code))] Arc<()>);
+pub(crate) struct QuorumProofGuard(#[cfg_attr(not(feature = "zookeeper"), expect(dead_code))] Arc<()>);
 
-impl Insistence {
+impl QuorumProofGuard {
     #[cfg(feature = "zookeeper")]
     pub(super) fn holders(&self) -> usize {
         Arc::strong_count(&self.0)

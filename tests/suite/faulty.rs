@@ -11,8 +11,8 @@ use tokio_util::sync::CancellationToken;
 
 use crate::base::{Error, MutexExt, Result};
 use crate::store::{
-    CommitError, Committed, Freshness, Insistence, Load, Op, Path, Session, Snapshot, Space, Store, Target, Version,
-    Watch,
+    CommitError, Committed, Freshness, Load, Op, Path, QuorumProofGuard, Session, Snapshot, Space, Store, Target,
+    Version, Watch,
 };
 
 /// What happens to the write that springs a trap.
@@ -181,6 +181,11 @@ impl Store for Faulty {
         if space.is_some() { Ok(space) } else { self.alive()?.space(freshness).await }
     }
 
+    async fn is_far_from_full(&self) -> Result<bool> {
+        let is_simulated = self.space.locked().is_some();
+        Ok(!is_simulated && self.alive()?.is_far_from_full().await?)
+    }
+
     async fn default_budget(&self) -> Result<Option<u64>> {
         self.alive()?.default_budget().await
     }
@@ -209,8 +214,8 @@ impl Store for Faulty {
         self.inner.replace_session();
     }
 
-    fn insist_on_quorum(&self) -> Insistence {
-        self.inner.insist_on_quorum()
+    fn require_quorum_proofs(&self) -> QuorumProofGuard {
+        self.inner.require_quorum_proofs()
     }
 
     fn as_memory(&self) -> Option<&crate::store::memory::Memory> {

@@ -9,7 +9,7 @@ use crate::base::{format_duration, parse_duration};
 use crate::config::Config;
 use crate::counts::{LaneCounts, add_to_totals};
 use crate::message::portable::ExportLine;
-use crate::message::transition::{self, Grip, Occasion, Verdict};
+use crate::message::transition::{self, Authority, SettleContext, Verdict};
 use crate::message::{
     Address, Label, LockRecord, MessageRecord, Pointer, RunLock, Schedule, Stored, Tally, TallyRecord, fields,
 };
@@ -110,7 +110,7 @@ fn move_every_way(message: &Stored, node: &Node) {
     let _ = (transition::crash(message, &LockRecord::default()), transition::merge(message, "{}".into()));
     let fail = Verdict::Fail { error: "error".into(), backoff: None };
     for verdict in [Verdict::Complete { result: None }, fail] {
-        let occasion = Occasion {
+        let context = SettleContext {
             env: &System,
             settings: &Default::default(),
             host: "",
@@ -118,7 +118,7 @@ fn move_every_way(message: &Stored, node: &Node) {
             fields: None,
             is_over_budget: true,
         };
-        transition::settle(message, Grip::Lock, verdict, occasion);
+        transition::settle(message, Authority::Lock, verdict, context);
     }
 }
 

@@ -302,13 +302,6 @@ impl Counts {
     }
 }
 
-/// [`Counts::of`] as a tuple of ready, running and completed.
-#[allow(dead_code, reason = "only the tests on real clusters use it")]
-pub async fn counts<T>(queue: &Queue<T>) -> (u64, u64, u64) {
-    let Counts { ready, running, completed } = Counts::of(queue).await;
-    (ready, running, completed)
-}
-
 /// Asserts that `error` is of the given kind, and that its message contains `words`.
 #[track_caller]
 pub fn assert_error(error: &Error, kind: ErrorKind, words: &str) {

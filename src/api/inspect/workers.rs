@@ -67,7 +67,7 @@ async fn read(ctx: &Context) -> Result<Vec<WorkerInfo>> {
     let alive: BTreeMap<OwnerId, u64> =
         codec::parse_names(&layout::alive(), &alive, OwnerId::parse_alive).into_iter().collect();
     let mut records = read_records(store, &codec::parse_names(&layout::owners(), &owners, OwnerId::parse)).await?;
-    records.retain(|(_, record)| !record.is_husk());
+    records.retain(|(_, record)| !record.is_kept_by_foreign_node());
 
     let claimed_from: BTreeSet<u64> = records.iter().flat_map(|(_, record)| record.queues.iter().copied()).collect();
     let (mut names, mut running) = (BTreeMap::new(), BTreeMap::<u64, Vec<_>>::new());

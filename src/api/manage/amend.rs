@@ -202,36 +202,40 @@ impl<T> Queue<T> {
                 match send(&self.client.engine, &owner, &self.name, change).await {
                     Ok(_) if cancel.is_some() => chores.add(queue, Chore::ForgetCancels),
                     Ok(_) => return Ok(Amended::Done),
-                    Err(Rejection::Conflict { path, found: Some(node) })
-                        if Some(&path) == message.digest().as_ref() =>
-                    {
-                        let (equal, digest) = Pointer::decode(&path, &node)?;
-                        if ctx
-                            .retry_transient(|| free_if_expired(self.client.engine.queue_ctx(queue), equal, &digest))
-                            .await?
-                            == DigestStatus::Held
-                        {
-                            let cause = format!("an equal message, {equal}, has been published since");
-                            return Err(Error::new(ErrorKind::Duplicate, cause));
-                        }
-                    }
-                    Err(Rejection::Conflict { path, found: None }) if path != message.address.path => {
-                        // Another node that the change needs is missing. Either the message's bucket was removed along with
-                        // the message, or the tree is damaged.
-                        if ctx
-                            .retry_transient(|| ctx.store.read(&message.address.path, Freshness::Monotonic))
-                            .await?
-                            .is_some()
-                        {
-                            return Err(crate::schema::codec::unreadable(&path, "it is missing"));
-                        }
-                    }
-                    Err(Rejection::Failed(error)) => return Err(error),
-                    Err(_) => {}
+                    Err(rejection) => self.unless_final(&message, rejection).await?,
                 }
             }
             Ok(Amended::NotFound)
         };
         amend.await.map_err(|error| error.during(format_args!("cannot {verb} {id}")))
+    }
+
+    /// Fails if planning the change to `message` again would meet the same rejection.
+    async fn unless_final(&self, message: &Stored, rejection: Rejection) -> Result<()> {
+        let engine = &self.client.engine;
+        let ctx = &engine.ctx;
+        match rejection {
+            Rejection::Conflict { path, found: Some(node) } if Some(&path) == message.digest().as_ref() => {
+                let (equal, digest) = Pointer::decode(&path, &node)?;
+                match ctx.retry_transient(|| free_if_expired(engine.queue_ctx(message.queue()), equal, &digest)).await?
+                {
+                    DigestStatus::Held => Err(Error::new(
+                        ErrorKind::Duplicate,
+                        format!("an equal message, {equal}, has been published since"),
+                    )),
+                    DigestStatus::MayBeFree => Ok(()),
+                }
+            }
+            // Another node that the change needs is missing. Either the message's bucket was removed along with the message,
+            // or the tree is damaged.
+            Rejection::Conflict { path, found: None } if path != message.address.path => {
+                match ctx.retry_transient(|| ctx.store.read(&message.address.path, Freshness::Monotonic)).await? {
+                    Some(_) => Err(codec::unreadable(&path, "it is missing")),
+                    None => Ok(()),
+                }
+            }
+            Rejection::Failed(error) => Err(error),
+            _ => Ok(()),
+        }
     }
 }

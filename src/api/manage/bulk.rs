@@ -21,7 +21,31 @@ use crate::message::{Address, Change, MessageId, Pointer, State, Stored};
 use crate::schema::layout::Log;
 use crate::schema::{QueueControl, Settings};
 
-const DELETED: &str = "deleted";
+#[derive(Clone, Copy, PartialEq)]
+enum BulkAction {
+    Delete,
+    Retry,
+    Hold,
+    Unhold,
+    Cancel,
+    FreeKey,
+}
+
+impl BulkAction {
+    /// The error for a query that asks for a state to which the action does not apply.
+    fn refusal(self, state: State) -> Error {
+        let outcome = match self {
+            Self::Delete => "deleted",
+            Self::Retry => "retried",
+            Self::Hold => "held",
+            Self::Unhold => "taken off hold",
+            Self::Cancel if state == State::Running => "cancelled together with messages in other states",
+            Self::Cancel => "cancelled",
+            Self::FreeKey => "made to unblock their keys",
+        };
+        Error::invalid(format_args!("{state} messages cannot be {outcome}"))
+    }
+}
 
 type PlanChange = Arc<dyn Fn(&Stored, &Context, &Settings) -> Option<Change> + Send + Sync>;
 
@@ -50,7 +74,7 @@ impl<T> Queue<T> {
     /// Unblocks every key that a dead message blocks, whatever the message's kind.
     pub(super) async fn free_keys(&self) -> Result<u64> {
         let all = self.client.raw_queue(self.name())?.list();
-        count(all.change_all("freed", &[State::Dead], |message, _, _| transition::free_key(message))).await
+        count(all.change_all(BulkAction::FreeKey, &[State::Dead], |message, _, _| transition::free_key(message))).await
     }
 }
 
@@ -77,7 +101,7 @@ impl List {
             State::Dead,
             State::Completed,
         ];
-        self.change_all(DELETED, &states, |message, _, _| Some(transition::delete(message)))
+        self.change_all(BulkAction::Delete, &states, |message, _, _| Some(transition::delete(message)))
     }
 
     /// [Retries](Queue::retry) the listed messages that are dead, retrying or scheduled.
@@ -85,7 +109,7 @@ impl List {
     /// # Errors
     /// `InvalidArgument` if the query asks for another state.
     pub fn retry(self) -> BoxStream<'static, Result<MessageId>> {
-        self.change_all("retried", &[State::Dead, State::Retrying, State::Scheduled], |message, ctx, _| {
+        self.change_all(BulkAction::Retry, &[State::Dead, State::Retrying, State::Scheduled], |message, ctx, _| {
             transition::retry(message, ctx.env.now_ms())
         })
     }
@@ -96,7 +120,7 @@ impl List {
     /// `InvalidArgument` if the query asks for another state.
     pub fn hold(self) -> BoxStream<'static, Result<MessageId>> {
         let states = [State::Waiting, State::Scheduled, State::Retrying, State::Ready];
-        self.change_all("held", &states, |message, ctx, _| transition::hold(message, ctx.env.now_ms()))
+        self.change_all(BulkAction::Hold, &states, |message, ctx, _| transition::hold(message, ctx.env.now_ms()))
     }
 
     /// [Ends the hold](Queue::unhold) on the listed messages that are held, or that will be held when their wait ends.
@@ -104,7 +128,7 @@ impl List {
     /// # Errors
     /// `InvalidArgument` if the query asks for another state.
     pub fn unhold(self) -> BoxStream<'static, Result<MessageId>> {
-        self.change_all("let go", &[State::Waiting, State::Held], |message, ctx, _| {
+        self.change_all(BulkAction::Unhold, &[State::Waiting, State::Held], |message, ctx, _| {
             transition::unhold(message, ctx.env.now_ms())
         })
     }
@@ -125,30 +149,30 @@ impl List {
             return self.stream().try_filter_map(cancel).boxed();
         }
         let states = [State::Waiting, State::Scheduled, State::Retrying, State::Held, State::Ready];
-        self.change_all("cancelled along with others", &states, move |message, ctx, settings| {
+        self.change_all(BulkAction::Cancel, &states, move |message, ctx, settings| {
             (!message.has_ended()).then(|| settled(message, ctx, settings, Verdict::Cancel { reason: reason.clone() }))
         })
     }
 
     fn change_all(
         self,
-        verb: &str,
+        action: BulkAction,
         possible: &[State],
         plan: impl Fn(&Stored, &Context, &Settings) -> Option<Change> + Send + Sync + 'static,
     ) -> BoxStream<'static, Result<MessageId>> {
         if let Some(state) = self.states.iter().find(|state| !possible.contains(state)) {
-            return stream::iter([Err(Error::invalid(format_args!("{state} messages cannot be {verb}")))]).boxed();
+            return stream::iter([Err(action.refusal(*state))]).boxed();
         }
         let states: Vec<State> =
             possible.iter().copied().filter(|state| self.states.is_empty() || self.states.contains(state)).collect();
         let (filters, plan): (_, PlanChange) = (self.filters.clone(), Arc::new(plan));
-        let deletes = verb == DELETED;
+
         let sweeps = self.queues().map_ok(move |queue| {
             let sweeps = states.iter().map(|&state| Sweep {
                 walk: Walk::new(queue.clone(), vec![state]),
                 filters: filters.clone(),
                 plan: plan.clone(),
-                deletes,
+                action,
             });
             stream::iter(Vec::from_iter(sweeps)).flat_map(|sweep| stream::try_unfold(sweep, Sweep::step))
         });
@@ -161,7 +185,7 @@ struct Sweep {
     walk: Walk,
     filters: Filters,
     plan: PlanChange,
-    deletes: bool,
+    action: BulkAction,
 }
 
 impl Sweep {
@@ -201,7 +225,7 @@ impl Sweep {
         };
         let (sent, changes): (Vec<&Stored>, Vec<Change>) =
             messages.iter().filter_map(|message| Some((message, self.plan_for(message, ctx, &control)?))).unzip();
-        if self.deletes && is_alarmed(ctx).await? {
+        if self.action == BulkAction::Delete && is_alarmed(ctx).await? {
             changed.ids.extend(clear_under_alarm::delete(engine, &sent, changes).await?);
             return Ok(Vec::new());
         }

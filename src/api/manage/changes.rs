@@ -5,14 +5,14 @@ use crate::commit::WriteOutcome;
 use crate::context::Context;
 use crate::engine::Engine;
 use crate::maintenance::FollowUp;
-use crate::message::transition::{self, Grip, Occasion, Verdict};
+use crate::message::transition::{self, Authority, SettleContext, Verdict};
 use crate::message::{Change, Stored};
 use crate::owner::Owner;
 use crate::schema::{Name, Settings};
 
 /// Plans the change that settles a message which nobody has claimed.
 pub(super) fn settled(message: &Stored, ctx: &Context, settings: &Settings, verdict: Verdict) -> Change {
-    transition::settle(message, Grip::None, verdict, Occasion::new(&*ctx.env, settings, &ctx.host))
+    transition::settle(message, Authority::None, verdict, SettleContext::new(&*ctx.env, settings, &ctx.host))
 }
 
 /// Takes the store's space for what `changes` write. Deletions write nothing, so they go ahead even in a nearly full store.

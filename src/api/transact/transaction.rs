@@ -16,6 +16,7 @@ use crate::api::publish::Publish;
 use crate::base::{Error, ErrorKind, Result};
 use crate::commit::{Rejection, WriteOutcome, WriteRequest};
 use crate::consume::{Claim, TransactionalAck};
+use crate::context::Context;
 use crate::message::Draft;
 use crate::publish::{PendingReceipts, Receipt};
 use crate::schema::Name;
@@ -158,46 +159,50 @@ impl Transaction {
     }
 
     async fn try_until_timeout(self) -> Result<Vec<Receipt>> {
-        let (ctx, bundler, start) = (self.client.context()?, &self.client.bundler, Instant::now());
-        self.first_error.clone().map_or(Ok(()), Err)?;
-        for (what, count, most) in
-            [("keys", self.keys.len(), MAX_KEYS), ("publishes", self.publishes.len(), MAX_PUBLISHES)]
-        {
-            if count > most {
-                return Err(Error::new(
-                    ErrorKind::TooLarge,
-                    format_args!("it has {count} {what}, over the limit of {most}"),
-                ));
-            }
-        }
+        let (ctx, start) = (self.client.context()?, Instant::now());
+        self.check()?;
         if self.keys.writes.values().any(Option::is_some) {
             let bytes = self.keys.writes.values().flatten().map(Bytes::len).sum();
             ctx.retry_transient(|| ctx.take_space_to_move(self.keys.writes.len(), bytes)).await?;
         }
-        let freed = self.ack.as_ref().and_then(|(claim, _)| claim.message.digest());
         let mut is_retry = false;
         while start.elapsed() < ctx.config.request_timeout {
-            let (has_read_keys, deletes_keys) =
-                (self.keys.reads.values().any(Option::is_some), self.keys.writes.values().any(Option::is_none));
-            let _gate = ctx.in_time(self.client.deletions.enter(ctx, has_read_keys, deletes_keys, is_retry)).await?;
-            is_retry = true;
-            let (ops, mut bundle) = (
-                ctx.retry_transient(|| self.keys.ops(ctx)).await?,
-                bundler.plan(&self.client.engine, &self.publishes, freed.as_ref()).await?,
-            );
-            let mut ack =
-                self.ack.as_ref().map(|(claim, result)| claim.ack_in_transaction(result.clone())).transpose()?;
-            let added = ack.as_mut().map(TransactionalAck::plan).transpose()?.map_or(Ok(()), |ack| bundle.add_ack(ack));
-            let (request, pending) = bundle.into_request(ops);
-            let outcome = match added {
-                Ok(()) => self.send(request, ack).await?,
-                Err(rejection) => Err(rejection),
-            };
-            if let Some(receipts) = self.conclude(pending, outcome).await? {
+            if let Some(receipts) = self.try_once(ctx, is_retry).await? {
                 return Ok(receipts);
             }
+            is_retry = true;
         }
         Err(Error::unavailable("the keys or queues that it uses kept changing until the request timeout; try again"))
+    }
+
+    /// Fails if building the transaction failed, or if the transaction is over a limit.
+    fn check(&self) -> Result<()> {
+        self.first_error.clone().map_or(Ok(()), Err)?;
+        let sizes = [("keys", self.keys.len(), MAX_KEYS), ("publishes", self.publishes.len(), MAX_PUBLISHES)];
+        match sizes.into_iter().find(|(_, count, most)| count > most) {
+            Some((what, count, most)) => {
+                Err(Error::new(ErrorKind::TooLarge, format_args!("it has {count} {what}, over the limit of {most}")))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// Returns `None` if the transaction should be attempted again.
+    async fn try_once(&self, ctx: &Context, is_retry: bool) -> Result<Option<Vec<Receipt>>> {
+        let has_read_keys = self.keys.reads.values().any(Option::is_some);
+        let deletes_keys = self.keys.writes.values().any(Option::is_none);
+        let _gate = ctx.in_time(self.client.deletions.enter(ctx, has_read_keys, deletes_keys, is_retry)).await?;
+        let ops = ctx.retry_transient(|| self.keys.ops(ctx)).await?;
+        let freed_digest = self.ack.as_ref().and_then(|(claim, _)| claim.message.digest());
+        let mut bundle = self.client.bundler.plan(&self.client.engine, &self.publishes, freed_digest.as_ref()).await?;
+        let mut ack = self.ack.as_ref().map(|(claim, result)| claim.ack_in_transaction(result.clone())).transpose()?;
+        let added = ack.as_mut().map(TransactionalAck::plan).transpose()?.map_or(Ok(()), |ack| bundle.add_ack(ack));
+        let (request, pending) = bundle.into_request(ops);
+        let outcome = match added {
+            Ok(()) => self.send(request, ack).await?,
+            Err(rejection) => Err(rejection),
+        };
+        self.conclude(pending, outcome).await
     }
 
     /// Sends the request. A request with an ack goes through a lane of the owner that holds the claim. A separate task

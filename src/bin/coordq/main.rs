@@ -204,7 +204,9 @@ async fn run(cli: Cli, shutdown: &Shutdown) -> Result {
         Some(Ok(())) => {}
         Some(Err(error)) => tracing::warn!("{error}"),
         None => {
-            tracing::warn!("closed without cleaning up, which other clients will do: the store did not answer in time")
+            tracing::warn!(
+                "closed without removing this client's data, which other clients will remove: the store did not answer in time"
+            )
         }
     }
     outcome

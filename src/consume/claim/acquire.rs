@@ -89,7 +89,7 @@ impl ClaimAttempt {
 
         // This starts before the claim is sent, so that any proof of life that no quorum has seen is older than the
         // claim's commit.
-        let _insistence = ctx.store.insist_on_quorum();
+        let _quorum_proofs = ctx.store.require_quorum_proofs();
         let Applied { commit: token, read, .. } = match active_owner.owner.claim(request).outcome().await {
             Ok(applied) => applied,
             Err(rejection) => return self.refused(rejection).map(|()| None),
@@ -103,7 +103,7 @@ impl ClaimAttempt {
         });
         let (source, counter, owner, control) =
             (source.clone(), self.counter.clone(), active_owner.owner.clone(), control.clone());
-        Ok(Some((Arc::new(Grant { source, counter, owner, validity, control, token, lock, _insistence }), read)))
+        Ok(Some((Arc::new(Grant { source, counter, owner, validity, control, token, lock, _quorum_proofs }), read)))
     }
 
     /// Handles a rejected claim. Fails if another attempt would not help.

@@ -14,7 +14,7 @@ use crate::maintenance::FollowUp;
 use crate::message::{Address, Change, LockRecord};
 use crate::owner::{Owner, SafePeriod};
 use crate::schema::QueueControl;
-use crate::store::Insistence;
+use crate::store::QuorumProofGuard;
 
 /// The state shared by all the claims whose locks one transaction created.
 pub(super) struct Grant {
@@ -28,7 +28,7 @@ pub(super) struct Grant {
     pub token: u64,
     /// What each of the locks holds.
     pub lock: LockRecord,
-    pub _insistence: Insistence,
+    pub _quorum_proofs: QuorumProofGuard,
 }
 
 /// For how long a claim can be relied on.

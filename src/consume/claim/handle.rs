@@ -15,7 +15,7 @@ use crate::commit::{CommitCallback, Rejection, WriteOutcome, WriteRequest};
 use crate::consume::source::Source;
 use crate::context::Running;
 use crate::maintenance::{Chore, FollowUp};
-use crate::message::transition::{self, Grip, Occasion, Verdict};
+use crate::message::transition::{self, Authority, SettleContext, Verdict};
 use crate::message::{Change, LockRecord, Stored};
 use crate::owner::Owner;
 use crate::schema::layout::Log;
@@ -325,13 +325,13 @@ impl SettleWrite {
         let cancel = control.cancel_of(message.address.name());
         let verdict =
             cancel.map_or_else(|| self.settle.verdict.clone(), |reason| Verdict::Cancel { reason: reason.into() });
-        let occasion = Occasion {
+        let context = SettleContext {
             run: self.since.map(|since| (ctx.name.as_str(), since)),
             fields: self.claim.fields.locked().clone(),
             is_over_budget: ctx.is_over_budget(),
-            ..Occasion::new(&*ctx.env, &control.settings, &ctx.host)
+            ..SettleContext::new(&*ctx.env, &control.settings, &ctx.host)
         };
-        let change = transition::settle(message, Grip::Lock, verdict, occasion).under(control);
+        let change = transition::settle(message, Authority::Lock, verdict, context).under(control);
         let (follow_up, growth) = (FollowUp::of(&change), change.tally().growth());
         self.planned = Some(Planned { follow_up, growth, is_cancelled: cancel.is_some() });
         change

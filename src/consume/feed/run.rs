@@ -188,7 +188,7 @@ impl Feed {
                 self.state.plan_review(|| self.inbox.expiry(self.source.queue()));
             }
             Prefetched::Release => {
-                tracing::debug!(is_in_doubt, "handing back claims that cannot be delivered");
+                tracing::debug!(is_in_doubt, "releasing claims that cannot be delivered");
                 ClaimGuard::release_all(claims).await;
             }
         }
@@ -205,7 +205,7 @@ impl Feed {
     /// Releases the prefetched claims if the oldest has waited too long.
     async fn review(&mut self) -> Result<()> {
         if self.state.review(self.inbox.expiry(self.source.queue()), Instant::now()) == Prefetched::Release {
-            tracing::debug!("handing back what was claimed ahead");
+            tracing::debug!("releasing prefetched messages");
             // The claims in flight are released too, or their messages would overtake the released messages.
             self.receive_all().await?;
             ClaimGuard::release_all(self.inbox.take_back(self.source.queue())).await;

@@ -227,7 +227,7 @@ impl FeedState {
         self.next_restart = now;
         let until = match error.kind() {
             _ if error.is_transient() => return AfterError::Retry,
-            ErrorKind::StoreFull if self.mode == ConsumerMode::Registered => "the store has room",
+            ErrorKind::StoreFull if self.mode == ConsumerMode::Registered => "the store has space",
             ErrorKind::Unreadable if self.has_other_queues => "the queue can be read",
             _ => return AfterError::End,
         };

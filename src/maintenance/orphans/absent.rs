@@ -95,7 +95,7 @@ pub(super) async fn find_absent(ctx: &Context, most: usize) -> Result<Absentees>
 /// was absent, so each record is read again together with the ephemeral node that it names.
 async fn confirm(ctx: &Context, owners: &[OwnerId]) -> Result<Vec<AbsentOwner>> {
     let mut records = read_records(&*ctx.store, owners).await?;
-    records.retain(|(_, record)| !record.is_husk());
+    records.retain(|(_, record)| !record.is_kept_by_foreign_node());
     let paths: Vec<Path> =
         records.iter().flat_map(|(owner, record)| [owner.record(), owner.alive(record.revision)]).collect();
     let nodes = ctx.store.read_all(&paths, Freshness::Monotonic).await?;
@@ -114,7 +114,7 @@ impl AbsentOwner {
     }
 
     /// Leaves a stamp if there is none, and says whether the stamp is older than the owner's grace.
-    pub(super) async fn has_outstayed_grace(&self, ctx: &Context) -> Result<bool> {
+    pub(super) async fn stamp_and_check_grace(&self, ctx: &Context) -> Result<bool> {
         if self.record.is_fenced || self.record.grace().is_zero() {
             return Ok(true);
         }
@@ -122,7 +122,7 @@ impl AbsentOwner {
     }
 
     pub(super) async fn recover_if_stamped(&self, ctx: &Context) -> Result<()> {
-        if !self.has_outstayed_grace(ctx).await? {
+        if !self.stamp_and_check_grace(ctx).await? {
             return Ok(());
         }
         tracing::debug!(owner = %self.owner, "an owner's stamp is older than its grace");
@@ -141,7 +141,7 @@ impl AbsentOwner {
             }
             Some(messages) => {
                 ctx.meters.recovered.increment(messages as u64);
-                tracing::warn!(owner = %self.owner, ?name, ?host, pid, messages, "recovered the messages of a dead owner");
+                tracing::warn!(owner = %self.owner, ?name, ?host, pid, messages, "recovered the messages of a dead consumer");
             }
         }
         Ok(())

@@ -21,7 +21,7 @@ impl<K: Ord + Clone> GraceTimer<K> {
     }
 
     /// Starts the wait for `owner` at `now`, unless it has started already. Returns whether the wait is still running.
-    pub(crate) fn is_waiting(&mut self, owner: K, grace: Duration, now: Instant) -> bool {
+    pub(crate) fn keep_waiting(&mut self, owner: K, grace: Duration, now: Instant) -> bool {
         let deadline = self.deadlines.get(&owner).copied().unwrap_or(now + grace);
         self.deadlines.insert(owner, deadline);
         now < deadline
@@ -59,32 +59,32 @@ mod tests {
     #[test]
     fn a_wait_runs_from_the_first_sighting() {
         let (mut timer, start) = (GraceTimer::new(), Instant::now());
-        assert!(timer.is_waiting("a", 6 * SECOND, start));
-        assert!(timer.is_waiting("a", 6 * SECOND, start + 5 * SECOND));
-        assert!(!timer.is_waiting("a", 6 * SECOND, start + 6 * SECOND));
+        assert!(timer.keep_waiting("a", 6 * SECOND, start));
+        assert!(timer.keep_waiting("a", 6 * SECOND, start + 5 * SECOND));
+        assert!(!timer.keep_waiting("a", 6 * SECOND, start + 6 * SECOND));
     }
 
     #[test]
     fn no_grace_means_no_wait() {
         let (mut timer, start) = (GraceTimer::new(), Instant::now());
-        assert!(!timer.is_waiting("a", Duration::ZERO, start));
+        assert!(!timer.keep_waiting("a", Duration::ZERO, start));
         assert_eq!(timer.take_expired(start), ["a"]);
     }
 
     #[test]
     fn a_forgotten_owner_waits_afresh() {
         let (mut timer, start) = (GraceTimer::new(), Instant::now());
-        timer.is_waiting("a", SECOND, start);
+        timer.keep_waiting("a", SECOND, start);
         timer.forget(&"a");
         assert_eq!((timer.len(), timer.time_to_next(start)), (0, None));
-        assert!(timer.is_waiting("a", SECOND, start + 9 * SECOND));
+        assert!(timer.keep_waiting("a", SECOND, start + 9 * SECOND));
     }
 
     #[test]
     fn each_owner_is_taken_once_when_its_own_wait_ends() {
         let (mut timer, start) = (GraceTimer::new(), Instant::now());
-        timer.is_waiting("slow", 9 * SECOND, start);
-        timer.is_waiting("quick", 2 * SECOND, start + SECOND);
+        timer.keep_waiting("slow", 9 * SECOND, start);
+        timer.keep_waiting("quick", 2 * SECOND, start + SECOND);
         assert_eq!(timer.time_to_next(start + SECOND), Some(2 * SECOND));
         assert!(timer.take_expired(start + 2 * SECOND).is_empty());
         assert_eq!(timer.time_to_next(start + 4 * SECOND), Some(Duration::ZERO));
@@ -97,10 +97,10 @@ mod tests {
     fn overflowing_only_delays() {
         let (mut timer, start) = (GraceTimer::new(), Instant::now());
         let capacity = GraceTimer::<usize>::CAPACITY;
-        (0..capacity).for_each(|owner| assert!(timer.is_waiting(owner, SECOND, start)));
-        assert!(!timer.is_waiting(0, SECOND, start + SECOND));
-        timer.is_waiting(capacity, SECOND, start + SECOND);
+        (0..capacity).for_each(|owner| assert!(timer.keep_waiting(owner, SECOND, start)));
+        assert!(!timer.keep_waiting(0, SECOND, start + SECOND));
+        timer.keep_waiting(capacity, SECOND, start + SECOND);
         assert_eq!(timer.len(), 1);
-        assert!(timer.is_waiting(0, SECOND, start + SECOND));
+        assert!(timer.keep_waiting(0, SECOND, start + SECOND));
     }
 }

@@ -93,16 +93,16 @@ impl MonitorTask {
             self.timer.forget(key);
         }
         for (&key, absent) in &self.absent_owners {
-            if self.timer.is_waiting(key, absent.wait(), Instant::now()) && !earlier.contains_key(&key) {
+            if self.timer.keep_waiting(key, absent.wait(), Instant::now()) && !earlier.contains_key(&key) {
                 tracing::debug!(owner = %absent.owner, grace = ?absent.wait(), "an owner has lost its session");
-                absent.has_outstayed_grace(&self.ctx).await?;
+                absent.stamp_and_check_grace(&self.ctx).await?;
             }
         }
         let expired = self.timer.take_expired(Instant::now());
         for (&key, absent) in expired.iter().filter_map(|key| self.absent_owners.get_key_value(key)) {
             if let Err(error) = absent.recover(&self.ctx).await {
                 tracing::warn!(%error, owner = %absent.owner, "could not clean up after a dead client; trying again");
-                self.timer.is_waiting(key, TAKE_OVER_AFTER, Instant::now());
+                self.timer.keep_waiting(key, TAKE_OVER_AFTER, Instant::now());
             }
         }
         remove_all(&self.ctx, &surplus[..surplus.len().min(SURPLUS_AT_ONCE)]).await?;

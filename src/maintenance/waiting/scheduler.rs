@@ -142,7 +142,7 @@ impl<'a> WaitScheduler<'a> {
         self.is_skipping = request.changes().is_empty() && !work.events.is_empty();
         ops.push(Op::Update { path: queue.finished_events(), data: guard.data, version: Some(guard.version) });
         ops.extend(cursor.map(|data| Op::WriteOwned { path: queue.wait_lists(), data, is_new: false }));
-        ops.extend(self.wait_lists.flush().into_iter().chain(work.leave(queue, &*ctx.env)));
+        ops.extend(self.wait_lists.flush().into_iter().chain(work.write(queue, &*ctx.env)));
         request.merge(Change::of_ops(queue, ops).making_dirs());
         let steps: usize = request.changes().iter().map(|change| change.ops().len()).sum();
         ctx.take_space_to_move(steps / 2, request.changes().iter().map(Change::stored_bytes).sum()).await?;
@@ -152,7 +152,7 @@ impl<'a> WaitScheduler<'a> {
                 buried.iter().for_each(|(id, reason)| tracing::warn!(%id, reason, "a message is dead"));
             }
             Err(Rejection::Failed(error)) => return Err(error),
-            Err(_) => tracing::trace!("lost a race to usher"),
+            Err(_) => tracing::trace!("lost a race to run the wait scheduler"),
         }
         Ok(())
     }

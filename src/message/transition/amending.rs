@@ -1,6 +1,6 @@
 //! Changes to messages that nobody is running.
 
-use super::parts::{Grip, discard, log_by_time, pass_turn, put, remove, start_unlocked_change, take};
+use super::parts::{Authority, discard, log_by_time, pass_turn, put, remove, start_unlocked_change, take};
 use crate::message::change::Change;
 use crate::message::record::{MessageRecord, Pointer};
 use crate::message::stored::Stored;
@@ -10,7 +10,7 @@ use crate::schema::layout::Log;
 use crate::store::{Node, Op};
 
 pub(crate) fn delete(message: &Stored) -> Change {
-    let mut change = take(message, Grip::None);
+    let mut change = take(message, Authority::None);
     discard(&mut change, message);
     let loss =
         if message.log() == Log::Completed { message.result().map(|_| Loss::Result) } else { Some(Loss::Message) };
@@ -19,7 +19,7 @@ pub(crate) fn delete(message: &Stored) -> Change {
 }
 
 fn relocate(message: &Stored, log: Log, record: MessageRecord, now_ms: u64) -> Change {
-    let mut change = take(message, Grip::None);
+    let mut change = take(message, Authority::None);
     put(&mut change, message, log, record, now_ms);
     change
 }
@@ -27,8 +27,8 @@ fn relocate(message: &Stored, log: Log, record: MessageRecord, now_ms: u64) -> C
 fn rewrite(message: &Stored, record: &MessageRecord) -> Change {
     let (mut change, path) = (start_unlocked_change(message), message.address.path.clone());
     change.ops.push(Op::Update { path, data: codec::encode(record), version: Some(message.version) });
-    change.tally.note(message.log(), -1, &message.record);
-    change.tally.note(message.log(), 1, record);
+    change.tally.count_messages(message.log(), -1, &message.record);
+    change.tally.count_messages(message.log(), 1, record);
     change
 }
 

@@ -68,7 +68,7 @@ pub(crate) fn free_digest(message: &mut Stored) -> Option<Change> {
         message.digest().filter(|_| message.record.unique.as_ref().is_some_and(|unique| unique.ends_at_start))?;
     let (mut change, before) = (Change::new(message.queue()), message.record.clone());
     message.record.unique = None;
-    change.tally.note_rewrite(&before, &message.record);
+    change.tally.count_rewrite(&before, &message.record);
     let (path, data) = (message.address.path.clone(), codec::encode(&message.record));
     change.ops.extend([Op::DeleteOwned { path: digest }, Op::WriteOwned { path, data, is_new: false }]);
     Some(change)

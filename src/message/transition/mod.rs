@@ -11,6 +11,6 @@ pub(crate) use self::amending::{
     admit, bury_waiting, delete, free_key, hold, merge, promote, retry, unblock_expired, unhold,
 };
 pub(crate) use self::claiming::{claim, crash, free_digest, release, rewrite_lock};
-pub(crate) use self::parts::{Grip, unlock};
+pub(crate) use self::parts::{Authority, unlock};
 pub(crate) use self::publishing::{Supersedes, publish, restore, restore_digest};
-pub(crate) use self::settling::{EXPIRED, Occasion, Verdict, settle};
+pub(crate) use self::settling::{EXPIRED, SettleContext, Verdict, settle};

@@ -15,7 +15,7 @@ use crate::store::Op;
 
 /// How a change is protected from other clients when it takes a message out of its log.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Grip {
+pub(crate) enum Authority {
     /// The sender holds the message's lock, which the change also deletes. Such a change cannot conflict.
     Lock,
     /// The sender holds no lock, so the change conflicts if the message is locked, or has changed since it was read.
@@ -23,11 +23,11 @@ pub(crate) enum Grip {
 }
 
 /// Starts a change that takes the message out of its log.
-pub(super) fn take(message: &Stored, grip: Grip) -> Change {
+pub(super) fn take(message: &Stored, authority: Authority) -> Change {
     let path = message.address.path.clone();
-    let (mut change, delete) = match grip {
-        Grip::Lock => (unlock(&message.address), Op::DeleteOwned { path }),
-        Grip::None => (start_unlocked_change(message), Op::Delete { path, version: Some(message.version) }),
+    let (mut change, delete) = match authority {
+        Authority::Lock => (unlock(&message.address), Op::DeleteOwned { path }),
+        Authority::None => (start_unlocked_change(message), Op::Delete { path, version: Some(message.version) }),
     };
     remove(&mut change, message, delete);
     change
@@ -36,7 +36,7 @@ pub(super) fn take(message: &Stored, grip: Grip) -> Change {
 /// Adds the removal of a message from its log to `change`. `delete` is the step that deletes the message's own node.
 pub(super) fn remove(change: &mut Change, message: &Stored, delete: Op) {
     change.ops.push(delete);
-    change.tally.note(message.log(), -1, &message.record);
+    change.tally.count_messages(message.log(), -1, &message.record);
     if change.vacated.last() != Some(&message.address.bucket.place) {
         change.vacated.push(message.address.bucket.place);
     }
@@ -97,7 +97,7 @@ pub(super) fn enter(change: &mut Change, log: Log, label: Label, record: &Messag
     let turn_expires_ms = record.expires_at_ms.filter(|_| record.turn.is_some());
     let label = Label { kib: (bytes / 1024) as u16, due_ms, key, turn_expires_ms, ..label };
     change.append(log, (label.to_string().into(), data), pointer);
-    change.tally.note(log, 1, record);
+    change.tally.count_messages(log, 1, record);
 }
 
 /// Deletes the other nodes of a message that was taken out of its log. Those nodes are created and deleted with the

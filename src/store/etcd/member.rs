@@ -18,7 +18,7 @@ use crate::base::{Error, ErrorKind, Result};
 use crate::store::Space;
 use crate::store::credentials::Credentials;
 use crate::store::host::Host;
-use crate::store::probe::Greeter;
+use crate::store::probe::DirectHost;
 use crate::store::txn::CommitError;
 
 /// The limit on a reply's size. Callers keep their replies far smaller, but the client library's default of 4 MiB is not
@@ -86,7 +86,7 @@ impl Member {
         Ok(Self {
             kv: client.kv_client().max_decoding_message_size(MAX_REPLY_BYTES),
             watch: client.watch_client().max_decoding_message_size(MAX_REPLY_BYTES),
-            metrics: MetricsPage::new(Greeter { host: host.clone(), tls: credentials.tls.clone() }),
+            metrics: MetricsPage::new(DirectHost { host: host.clone(), tls: credentials.tls.clone() }),
             client,
             credentials,
             logins: Default::default(),

@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::store::probe::{Greeter, field};
+use crate::store::probe::{DirectHost, field};
 
 /// The page is about 150 KiB.
 const MAX_PAGE_BYTES: u64 = 4 << 20;
@@ -38,13 +38,13 @@ pub(super) enum Quota {
 
 /// One member's page, as it was last read.
 pub(super) struct MetricsPage {
-    greeter: Greeter,
+    direct_host: DirectHost,
     last: Mutex<Option<(Instant, Metrics)>>,
 }
 
 impl MetricsPage {
-    pub(super) fn new(greeter: Greeter) -> Self {
-        Self { greeter, last: Mutex::new(None) }
+    pub(super) fn new(direct_host: DirectHost) -> Self {
+        Self { direct_host, last: Mutex::new(None) }
     }
 
     /// The last reading, without waiting for a reading that is under way.
@@ -58,7 +58,7 @@ impl MetricsPage {
         if let Some((_, metrics)) = last.filter(|(read_at, _)| read_at.elapsed() <= max_age) {
             return metrics;
         }
-        let metrics = Metrics::parse(&self.greeter.get("/metrics", MAX_PAGE_BYTES).await);
+        let metrics = Metrics::parse(&self.direct_host.get("/metrics", MAX_PAGE_BYTES).await);
         *last = Some((Instant::now(), metrics));
         metrics
     }

@@ -116,7 +116,7 @@ impl Store for Etcd {
     }
 
     async fn describe(&self, spare: &Path) -> Result<Description> {
-        let (asked, reply) = (SystemTime::now(), self.greeter.greet(Server::Etcd).await);
+        let (asked, reply) = (SystemTime::now(), self.direct_host.greet(Server::Etcd).await);
         // The header is rounded down to the second, so half a second is added.
         let date = field(&reply, "Date:").and_then(|date| httpdate::parse_http_date(date).ok());
         let clock_ahead_s = date.map(|date| seconds_ahead(date, asked) + 0.5);
@@ -135,6 +135,10 @@ impl Store for Etcd {
 
     async fn space(&self, freshness: Freshness) -> Result<Option<Space>> {
         self.connection.call(|member| async move { self.space_on(&member, freshness).await }).await?
+    }
+
+    async fn is_far_from_full(&self) -> Result<bool> {
+        self.connection.call(|member| async move { self.is_under_half_of_any_quota(&member).await }).await?
     }
 
     /// etcd's quota normally limits a root, so no budget is needed. But if this client cannot see how full etcd is, only a

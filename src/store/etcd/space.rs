@@ -19,7 +19,7 @@ const ASSUMED_QUOTA: u64 = 64 << 20;
 const FILE_COMMIT: Duration = Duration::from_millis(120);
 /// How soon a member that did not tell its quota is asked again.
 const ASK_AGAIN: Duration = Duration::from_secs(10);
-/// Estimates of the room in use are good to this much.
+/// Estimates of the space in use are good to this much.
 const MARK_BYTES: u64 = 1 << 20;
 
 impl Etcd {
@@ -40,6 +40,15 @@ impl Etcd {
         member.revoke(lease).await?;
         sleep(FILE_COMMIT).await;
         self.measure(member, Freshness::Monotonic).await
+    }
+
+    /// Goes by the member's status alone, which does not always tell the quota.
+    pub(super) async fn is_under_half_of_any_quota(&self, member: &Member) -> Result<bool> {
+        let Some(status) = status(member).await? else { return Ok(false) };
+        self.usage.is_use_told.store(true, SeqCst);
+        let told = u64::try_from(status.db_size_quota()).ok().filter(|&quota| quota > 0);
+        let least_quota = told.unwrap_or(ASSUMED_QUOTA).min(self.usage.stated_quota.unwrap_or(u64::MAX));
+        Ok(status.errors().is_empty() && (status.db_size().max(0) as u64) < least_quota / 2)
     }
 
     async fn measure(&self, member: &Member, freshness: Freshness) -> Result<Option<Space>> {
@@ -86,7 +95,7 @@ impl Etcd {
         }))
     }
 
-    /// The room taken by what this client has written since the last compaction.
+    /// The space taken by what this client has written since the last compaction.
     async fn own_history(&self, member: &Member) -> Result<u64> {
         let (marks, written) = (&self.usage.marks, self.usage.written.load(SeqCst));
         if marks.locked().back().is_some_and(|&(_, earlier)| written > earlier + MARK_BYTES) {

@@ -15,7 +15,7 @@ use super::usage::Usage;
 use crate::config::{Cluster, Config};
 use crate::store::credentials::Credentials;
 use crate::store::host::Host;
-use crate::store::probe::Greeter;
+use crate::store::probe::DirectHost;
 use crate::store::shared_connection::SharedConnection;
 
 pub(crate) struct Etcd {
@@ -24,7 +24,7 @@ pub(crate) struct Etcd {
     pub(super) usage: Usage,
     pub(super) padding: Padding,
     pub(super) compaction_lag: CompactionLag,
-    pub(super) greeter: Greeter,
+    pub(super) direct_host: DirectHost,
     _compactor: Option<AbortOnDropHandle<()>>,
     pub(super) keys: Keys,
     pub(super) max_txn_ops: usize,
@@ -37,7 +37,7 @@ impl Etcd {
     pub(crate) fn start(hosts: &[Host], cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (connection, reporter) = SharedConnection::new(config.request_timeout);
         let (connection, keys) = (Arc::new(connection), Keys::new(&cluster.root));
-        let greeter = Greeter { host: hosts[0].clone(), tls: credentials.tls.clone() };
+        let direct_host = DirectHost { host: hosts[0].clone(), tls: credentials.tls.clone() };
         let seen = Arc::<AtomicI64>::default();
         let renewer = session::Renewer::new(keys.node(""), config.session_timeout, seen.clone(), reporter);
         tokio::spawn(renewer.keep(hosts.to_vec(), credentials));
@@ -48,7 +48,7 @@ impl Etcd {
             usage: Usage::new(config.quota),
             padding: Padding::new(keys.node("/padding")),
             compaction_lag: CompactionLag::new(config.request_timeout),
-            greeter,
+            direct_host,
             _compactor: compactor.map(|task| AbortOnDropHandle::new(tokio::spawn(task))),
             keys,
             max_txn_ops: config.max_txn_ops,

@@ -10,7 +10,7 @@ use super::sasl::refuses_digest_md5;
 use crate::base::{Error, ErrorKind, Result};
 use crate::store::credentials::Credentials;
 use crate::store::host::Host;
-use crate::store::probe::Greeter;
+use crate::store::probe::DirectHost;
 
 /// The bytes to allow for the creator's identities in each new node's ACL. The server's transaction log holds those
 /// identities in full, and a certificate's name can be long.
@@ -145,8 +145,9 @@ impl Access {
 
     /// Explains a failed SASL login. All hosts are probed, since the client library does not say which of them refused.
     async fn why_sasl_failed(&self, hosts: &[Host], credentials: &Credentials) -> Error {
-        let ask =
-            async |host: &Host| refuses_digest_md5(&Greeter { host: host.clone(), tls: credentials.tls.clone() }).await;
+        let ask = async |host: &Host| {
+            refuses_digest_md5(&DirectHost { host: host.clone(), tls: credentials.tls.clone() }).await
+        };
         if !join_all(hosts.iter().map(ask)).await.contains(&true) {
             return self.translate(zk::Error::AuthFailed);
         }

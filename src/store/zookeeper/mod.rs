@@ -22,8 +22,8 @@ use super::credentials::Credentials;
 use super::host::Host;
 use super::load::Load;
 use super::path::Path;
-use super::probe::{Greeter, field, seconds_ahead};
-use super::session::{Insistence, Session};
+use super::probe::{DirectHost, field, seconds_ahead};
+use super::session::{QuorumProofGuard, Session};
 use super::shared_connection::SharedConnection;
 use super::txn::{CommitError, Committed, Op};
 use super::{Description, Freshness, Snapshot, Store, Target, Version, Watch};
@@ -50,20 +50,20 @@ pub(super) struct ZooKeeper {
     connection: SharedConnection<zk::Client>,
     access: Arc<Access>,
     root: String,
-    greeter: Greeter,
-    insistence: Insistence,
+    direct_host: DirectHost,
+    quorum_proofs: QuorumProofGuard,
 }
 
 impl ZooKeeper {
     pub(super) fn start(hosts: &[Host], cluster: &Cluster, config: &Config, credentials: Credentials) -> Self {
         let (connection, reporter) = SharedConnection::new(config.request_timeout);
         let access = Arc::new(Access::new(&credentials));
-        let greeter = Greeter { host: hosts[0].clone(), tls: credentials.tls.clone() };
+        let direct_host = DirectHost { host: hosts[0].clone(), tls: credentials.tls.clone() };
         let (hosts, root) = (hosts.to_vec(), cluster.root.clone());
-        let insistence = Insistence::default();
-        let prover = session::Prover { access: access.clone(), insistence: insistence.clone(), reporter };
+        let quorum_proofs = QuorumProofGuard::default();
+        let prover = session::Prover { access: access.clone(), quorum_proofs: quorum_proofs.clone(), reporter };
         tokio::spawn(prover.keep(hosts, root, credentials, config.session_timeout));
-        Self { connection, access, greeter, insistence, root: cluster.root.clone() }
+        Self { connection, access, direct_host, quorum_proofs, root: cluster.root.clone() }
     }
 
     /// Fails if the session may not create ephemeral nodes. The check tries to create one below `near`, under a parent that
@@ -156,7 +156,7 @@ impl Store for ZooKeeper {
 
     async fn describe(&self, spare: &Path) -> Result<Description> {
         self.connection.call(|client| async move { self.check_ephemerals(&client, spare).await }).await??;
-        let (reply, asked) = (self.greeter.greet(Server::ZooKeeper).await, SystemTime::now());
+        let (reply, asked) = (self.direct_host.greet(Server::ZooKeeper).await, SystemTime::now());
         let touched =
             self.connection.call(|client| async move { client.set_data(spare.as_str(), &[], None).await }).await?;
         Ok(Description {
@@ -209,8 +209,8 @@ impl Store for ZooKeeper {
         self.connection.replace_session();
     }
 
-    fn insist_on_quorum(&self) -> Insistence {
-        self.insistence.clone()
+    fn require_quorum_proofs(&self) -> QuorumProofGuard {
+        self.quorum_proofs.clone()
     }
 
     async fn close(&self) {

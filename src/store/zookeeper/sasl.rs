@@ -7,7 +7,7 @@ use std::time::Duration;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, copy, sink};
 use tokio::time::timeout;
 
-use crate::store::probe::Greeter;
+use crate::store::probe::DirectHost;
 
 const PATIENCE: Duration = Duration::from_secs(3);
 const SASL: i32 = 102;
@@ -15,8 +15,8 @@ const CLOSE_SESSION: i32 = -11;
 const AUTH_FAILED: i32 = -115;
 
 /// Whether the server refuses the first step of a login, which names no user and no password.
-pub(super) async fn refuses_digest_md5(greeter: &Greeter) -> bool {
-    let ask = async { first_step(greeter.dial().await?).await.ok() };
+pub(super) async fn refuses_digest_md5(direct_host: &DirectHost) -> bool {
+    let ask = async { first_step(direct_host.dial().await?).await.ok() };
     timeout(PATIENCE, ask).await == Ok(Some(AUTH_FAILED))
 }
 

@@ -14,17 +14,17 @@ use super::route::ServerAddresses;
 use crate::base::Error;
 use crate::store::credentials::Credentials;
 use crate::store::host::Host;
-use crate::store::session::Insistence;
+use crate::store::session::QuorumProofGuard;
 use crate::store::shared_connection::{GOODBYE_TIMEOUT, Reporter, pause_after};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(100);
-/// How many clones of the [`Insistence`] exist when no caller holds one: the store's and the prover's.
+/// How many clones of the [`QuorumProofGuard`] exist when no caller holds one: the store's and the prover's.
 const OWN_HOLDERS: usize = 2;
 
 /// The task that opens sessions, and regularly proves that the current session is alive.
 pub(super) struct Prover {
     pub access: Arc<Access>,
-    pub insistence: Insistence,
+    pub quorum_proofs: QuorumProofGuard,
     pub reporter: Reporter<zk::Client>,
 }
 
@@ -120,7 +120,7 @@ impl Prover {
     /// cut off answers `sync` too, but cannot commit a write. Either request also brings this member up to date before
     /// anything is read from it.
     async fn prove(&self, client: &zk::Client) -> Result<(), zk::Error> {
-        if self.insistence.holders() > OWN_HOLDERS { write_nothing(client).await } else { client.sync("/").await }
+        if self.quorum_proofs.holders() > OWN_HOLDERS { write_nothing(client).await } else { client.sync("/").await }
     }
 }
 

@@ -23,7 +23,7 @@ use tokio_rustls::rustls::{RootCertStore, ServerConfig};
 use crate::config::Secret;
 use crate::store::credentials::Tls;
 use crate::store::host::Host;
-use crate::store::probe::Greeter;
+use crate::store::probe::DirectHost;
 
 const HANDSHAKES_TIMEOUT: Duration = Duration::from_secs(10);
 /// The pause after `accept` has failed, as when the process has run out of file descriptors.
@@ -64,7 +64,7 @@ impl Tunnels {
             listeners.spawn(listen(
                 listener,
                 acceptor.clone(),
-                Greeter { host: member.clone(), tls: Some(tls.clone()) },
+                DirectHost { host: member.clone(), tls: Some(tls.clone()) },
             ));
         }
         let (cert, key) = (own.cert.pem(), Secret(own.signing_key.serialize_pem()));
@@ -83,7 +83,7 @@ fn with_revocations(tls: &Tls) -> Fallible<Tls> {
     Ok(Tls { config: Arc::new(config), ..tls.clone() })
 }
 
-async fn listen(listener: TcpListener, acceptor: TlsAcceptor, member: Greeter) {
+async fn listen(listener: TcpListener, acceptor: TlsAcceptor, member: DirectHost) {
     let (member, mut connections) = (Arc::new(member), JoinSet::new());
     loop {
         match listener.accept().await {
@@ -96,7 +96,7 @@ async fn listen(listener: TcpListener, acceptor: TlsAcceptor, member: Greeter) {
 
 /// Relays one connection to the member. Any failure closes the connection, which makes the client library try another
 /// member.
-async fn carry(stream: TcpStream, acceptor: TlsAcceptor, member: Arc<Greeter>) {
+async fn carry(stream: TcpStream, acceptor: TlsAcceptor, member: Arc<DirectHost>) {
     let _ = stream.set_nodelay(true);
     let handshakes = async { Some((acceptor.accept(stream).await.ok()?, member.dial().await?)) };
     let Ok(Some((client, server))) = timeout(HANDSHAKES_TIMEOUT, handshakes).await else { return };

@@ -59,7 +59,7 @@ async fn an_operator_finds_trouble_and_mends_it(shell: Shell) {
     browser.click(".tabs a[href$=held]").await;
     browser.click("[name=all][value=Unhold]").await;
     browser.click(YES).await;
-    browser.shows("Let go of 50 messages.").await;
+    browser.shows("Removed the hold on 50 messages.").await;
     assert_eq!(count(&shell, "held").await, 0);
 
     for (button, is_paused) in [("Pause", true), ("Resume", false)] {

@@ -5,11 +5,11 @@ use futures::future::join_all;
 use super::cluster::Cluster;
 use super::manual::way_out_of_the_alarm;
 use super::reticent::{Reticent, Tells};
-use super::room::{fill, is_alarmed, says};
+use super::space::{fill, is_alarmed, says};
 use crate::config::Server;
-use crate::suite::common::eventually;
+use crate::suite::common::{Counts, eventually};
 use crate::suite::reporting::Warnings;
-use crate::suite::site::{counts, drain, next, publish_numbers, seconds, text};
+use crate::suite::site::{drain, next, publish_numbers, seconds, text};
 use crate::{Client, ErrorKind, Job, MAX_PAYLOAD_BYTES, Queue, Raw, Result, State};
 
 const QUOTA: usize = 64 << 20;
@@ -66,9 +66,9 @@ async fn large_results_do_not_raise_the_alarm() {
     let worker = queue.client.worker().handle(&queue, handler).concurrency(200);
     let _worker = tokio_util::task::AbortOnDropHandle::new(tokio::spawn(worker.run_until(std::future::pending())));
     eventually("the worker has stalled", async || {
-        let before = counts(&queue).await.2;
+        let before = Counts::of(&queue).await.completed;
         tokio::time::sleep(seconds(3)).await;
-        before > 50 && counts(&queue).await.2 == before
+        before > 50 && Counts::of(&queue).await.completed == before
     })
     .await;
     assert_others_can_write(&cluster).await;
@@ -121,7 +121,7 @@ async fn under_the_alarm_backlogs_can_be_removed_and_the_manuals_way_out_works()
     let parent = cleared.publish("parent").await.unwrap().id();
     cleared.publish("spared").hold().await.unwrap();
     cleared.publish_all(["has the turn", "waits for it"]).key("k").await.all().unwrap();
-    eventually("the first has the turn", async || counts(&cleared).await.0 == 2).await;
+    eventually("the first has the turn", async || Counts::of(&cleared).await.ready == 2).await;
     for queue in [&cleared, &destroyed] {
         queue.publish_all(vec![[0; 1500]; 1200]).await.all().unwrap();
     }

@@ -9,9 +9,8 @@ use super::cluster::Cluster;
 use crate::config::{Config, Server};
 use crate::context::Context;
 use crate::schema::layout;
-use crate::suite::common::eventually;
+use crate::suite::common::{Counts, eventually};
 use crate::suite::faulty::Faulty;
-use crate::suite::site::counts;
 use crate::{Client, store};
 
 on_own_clusters!(long_ten_thousand_clients_alive_or_dead_stop_nothing);
@@ -20,7 +19,7 @@ const CLIENTS: usize = 10_000;
 
 /// Prints the median time that a new client takes to connect, do one thing and close, as a command does.
 async fn time_commands(url: &str, among: &str) {
-    const RUNS: usize = 15;
+    const RUNS: usize = 101;
     let mut times = [Vec::new(), Vec::new()];
     for run in 0..2 * RUNS {
         let (started, client) = (Instant::now(), Client::connect(url).await.unwrap());
@@ -65,13 +64,14 @@ async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {
         time_commands(&url, "10,000 clients, after a compaction").await;
     }
     let queue = Client::connect(&url).await.unwrap().raw_queue("q").unwrap();
-    assert_eq!((counts(&queue).await.0, queue.client.workers().await.unwrap().len()), (CLIENTS as u64, CLIENTS));
+    assert_eq!(Counts::of(&queue).await.ready, CLIENTS as u64);
+    assert_eq!(queue.client.workers().await.unwrap().len(), CLIENTS);
     assert!(queue.client.audit().await.unwrap().is_empty());
 
     crowd.iter().for_each(|(_, connection)| connection.go_dead());
     stream::iter(crowd).for_each_concurrent(16, async |(_, connection)| connection.kill().await).await;
     time_commands(&url, "10,000 dead clients").await;
-    assert_eq!(counts(&queue).await.0, CLIENTS as u64);
+    assert_eq!(Counts::of(&queue).await.ready, CLIENTS as u64);
     let started = Instant::now();
     queue.publish("").await.unwrap();
     for left in (0..10).rev().map(|tenths| 1 + CLIENTS * tenths / 10) {
@@ -79,5 +79,5 @@ async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {
         eventually("a publisher removes the dead", async || owners().await <= left).await;
     }
     println!("one publisher removed them in {:.0?}", started.elapsed());
-    assert_eq!(counts(&queue).await.0, CLIENTS as u64 + 1);
+    assert_eq!(Counts::of(&queue).await.ready, CLIENTS as u64 + 1);
 }

@@ -2,8 +2,7 @@
 
 use super::cluster::Cluster;
 use crate::config::Server;
-use crate::suite::common::PATIENCE;
-use crate::suite::site::counts;
+use crate::suite::common::{Counts, PATIENCE};
 use crate::{Client, Job, Raw};
 
 on_own_clusters!(long_five_million_messages_leave_everything_flat);
@@ -43,7 +42,8 @@ async fn long_five_million_messages_leave_everything_flat(server: Server) {
     for round in 1..=200 {
         queue.publish_all((0..ROUND).map(|_| [0; 256])).await.into_iter().for_each(|outcome| _ = outcome.unwrap());
         let started = std::time::Instant::now();
-        while counts(&queue).await != (0, 0, round * ROUND) {
+        let drained = Counts { ready: 0, running: 0, completed: round * ROUND };
+        while Counts::of(&queue).await != drained {
             assert!(started.elapsed() < PATIENCE, "round {round}: {:?}", queue.stats().await);
             tokio::time::sleep(std::time::Duration::from_millis(20)).await;
         }

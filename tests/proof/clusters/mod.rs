@@ -36,6 +36,7 @@ mod names;
 mod quorum;
 mod refusals;
 mod restores;
-mod room;
+
+mod space;
 mod tls;
 mod tokens;

@@ -2,9 +2,9 @@
 
 use super::cluster::Cluster;
 use crate::config::Server;
-use crate::suite::common::{eventually, soon};
+use crate::suite::common::{Counts, eventually, soon};
 use crate::suite::reporting::Warnings;
-use crate::suite::site::{counts, drain, next, publish_numbers, text};
+use crate::suite::site::{drain, next, publish_numbers, text};
 use crate::{Client, ErrorKind};
 
 /// Backs the cluster up and restores it under running clients, and checks that the clients recover.
@@ -40,7 +40,8 @@ async fn ride_out(server: Server, back_up: impl AsyncFn(&Cluster), restore: impl
     let after = next(&mut of_one_kind).await;
     assert_eq!(text(after.payload()), "after");
     after.ack().await.unwrap();
-    assert_eq!((drain(&publisher).await, counts(&publisher).await), (Vec::new(), (0, 0, 2)));
+    assert!(drain(&publisher).await.is_empty());
+    assert_eq!(Counts::of(&publisher).await, Counts { ready: 0, running: 0, completed: 2 });
     eventually("no old owner is left", async || publisher.client.workers().await.unwrap().len() == 3).await;
     assert!(publisher.client.audit().await.unwrap().is_empty());
 }

@@ -13,8 +13,8 @@ use super::cluster::Cluster;
 use crate::config::Server;
 use crate::schema::layout;
 use crate::store::{Session, Target};
-use crate::suite::common::{eventually, soon};
-use crate::suite::site::{counts, seconds};
+use crate::suite::common::{Counts, eventually, soon};
+use crate::suite::site::seconds;
 use crate::{Client, Job, Queue, Raw, Result, WorkLog};
 
 /// Starts etcd with the users `root` and `app`, both with the password `secret`. Authentication is still off.
@@ -87,7 +87,7 @@ impl Working {
         self.may_end.add_permits(1);
         eventually(what, async || {
             assert!(!self.worker.is_finished(), "{what}: the worker ended");
-            counts(&self.queue).await == (0, 0, earlier as u64 + 1)
+            Counts::of(&self.queue).await == Counts { ready: 0, running: 0, completed: earlier as u64 + 1 }
         })
         .await;
         assert_eq!(self.started.load(SeqCst), earlier + 1, "{what}: the job ran again");

@@ -79,8 +79,8 @@ impl OldQueue {
         children.retain(|child| !locks.iter().any(|locks| locks.path == dir.join(&child.name)));
         let (mut items, others) = self.recipe.items(children);
         // etcd's recipe names its items with bare numbers, and unrelated keys may have such names too.
-        let is_mixed = self.recipe == Recipe::Etcd && !others.is_empty();
-        let doubtful = items.extract_if(.., |item| !self.is_trusted && (is_mixed || item.is_titled()));
+        let has_unchecked_ids = self.recipe == Recipe::Etcd && !others.is_empty();
+        let doubtful = items.extract_if(.., |item| !self.is_trusted && (has_unchecked_ids || item.is_titled()));
         let doubtful = doubtful.map(|item| item.name).collect();
         Ok(Listing { dir, locks, items, doubtful, others })
     }

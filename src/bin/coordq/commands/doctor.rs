@@ -137,6 +137,14 @@ impl Report<'_> {
     }
 
     fn cluster(&mut self, members: &[MemberInfo]) {
+        self.session(members);
+        self.clock(members);
+        self.space(members);
+        self.fragmentation(members);
+        self.compaction(members);
+    }
+
+    fn session(&mut self, members: &[MemberInfo]) {
         // etcd grants no session while its NOSPACE alarm is raised.
         let with_sessions = members.iter().filter(|member| !member.session_timeout.is_zero());
         if let Some(member) =
@@ -150,6 +158,9 @@ impl Report<'_> {
             let verdict = if member.session_timeout == member.session_timeout_asked { Verdict::Fine } else { differs };
             self.add("session", None, &format!("a timeout of {granted} is granted, of {asked} asked for"), verdict);
         }
+    }
+
+    fn clock(&mut self, members: &[MemberInfo]) {
         if let Some(skew) =
             members.iter().filter_map(|member| member.clock_ahead_s).max_by(|a, b| a.abs().total_cmp(&b.abs()))
         {
@@ -158,6 +169,9 @@ impl Report<'_> {
             let finding = format!("the skew between this machine and the servers is {:.1} s at most", skew.abs());
             self.add("clock", None, &finding, if skew.abs() > MAX_SKEW_S { skewed } else { Verdict::Fine });
         }
+    }
+
+    fn space(&mut self, members: &[MemberInfo]) {
         if members.iter().filter_map(|member| member.space).any(|space| space.is_alarmed) {
             let advice = "clear or destroy any backlog that fills it; then compact and defragment etcd, and run `etcdctl alarm disarm`";
             self.add("room", None, "etcd's NOSPACE alarm is raised, and it takes no writes", Verdict::Problem(advice));
@@ -187,6 +201,9 @@ impl Report<'_> {
                 verdict,
             );
         }
+    }
+
+    fn fragmentation(&mut self, members: &[MemberInfo]) {
         let is_fragmented =
             |space: &Space| !space.is_alarmed && space.allocated / Space::MOST_ALLOCATED_PERCENT > space.quota / 100;
         if let Some(Space { allocated, .. }) = members.iter().filter_map(|member| member.space).find(is_fragmented) {
@@ -194,7 +211,6 @@ impl Report<'_> {
                 format!("etcd's file has grown to {}, so values of over 2 KiB are not written", size(allocated));
             self.add("room", None, &finding, Verdict::Problem("compact etcd, and then run `etcdctl defrag --cluster`"));
         }
-        self.compaction(members);
     }
 
     fn compaction(&mut self, members: &[MemberInfo]) {

@@ -51,7 +51,7 @@ pub fn start(manner: Manner) {
         EnvFilter::new(match manner {
             Manner::Brief => "coordq=warn",
             Manner::Lasting => "coordq=info",
-            Manner::Worker { .. } => "coordq=info,coordq::worker=error,coordq::consume::leaving=error",
+            Manner::Worker { .. } => "coordq=info,coordq::worker=error,coordq::consume::claim::handle=error",
         })
     });
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_target(false).with_writer(|| Sink);

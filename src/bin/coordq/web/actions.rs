@@ -87,7 +87,7 @@ impl Action {
         match self {
             Self::Retry => ("Retry", "Retried"),
             Self::Hold => ("Hold", "Held"),
-            Self::Unhold => ("Unhold", "Let go of"),
+            Self::Unhold => ("Unhold", "Removed the hold on"),
             Self::Cancel => ("Cancel", "Cancelled"),
             Self::Delete => ("Delete", "Deleted"),
             Self::Pause => ("Pause", "Paused"),

@@ -17,7 +17,7 @@ pub fn render(sample: Option<&Sample>) -> String {
         set("coordq_store_up", "Whether the store answers", &[], sample.is_some().into());
         if let Some(Space { used, quota, .. }) = sample.and_then(|sample| sample.space) {
             set("coordq_store_used_bytes", "What etcd has in use", &[], used as f64);
-            set("coordq_store_quota_bytes", "Its quota", &[], quota as f64);
+            set("coordq_store_quota_bytes", "The storage quota of etcd", &[], quota as f64);
         }
         if let Some((used, limit)) = sample.and_then(|sample| sample.budget) {
             set("coordq_root_used_bytes", "What all queues take of the root's budget", &[], used as f64);

@@ -9,8 +9,8 @@ use tokio_util::task::AbortOnDropHandle;
 use super::cluster::Cluster;
 use crate::base::MutexExt;
 use crate::config::Server;
-use crate::suite::common::{eventually, soon};
-use crate::suite::site::{counts, seconds};
+use crate::suite::common::{Counts, eventually, soon};
+use crate::suite::site::seconds;
 use crate::{Client, ErrorKind, Job, MessageId, Queue, Raw, Result};
 
 const QUOTA: usize = 16 << 20;
@@ -109,7 +109,7 @@ async fn near_the_quota_nothing_is_claimed_and_what_runs_is_settled() {
     let (handled, _worker) = work(&queue);
     running.ack().await.unwrap();
     tokio::time::sleep(seconds(1)).await;
-    assert_eq!(counts(&queue).await, (1, 0, 1));
+    assert_eq!(Counts::of(&queue).await, Counts { ready: 1, running: 0, completed: 1 });
 
     cluster.compact().await;
     eventually("the worker resumes", async || handled.locked().len() == 1).await;
@@ -153,7 +153,7 @@ async fn an_alarm_that_another_raised_is_named_and_outlasted() {
     for queue in [&queue, &newcomer] {
         says(queue.publish("refused").await, ErrorKind::StoreFull, "alarm disarm");
         says(queue.poll().await, ErrorKind::StoreFull, "NOSPACE");
-        assert_eq!(counts(queue).await, (1, 1, 0));
+        assert_eq!(Counts::of(queue).await, Counts { ready: 1, running: 1, completed: 0 });
     }
     let (handled, _worker) = work(&newcomer);
 
@@ -164,6 +164,6 @@ async fn an_alarm_that_another_raised_is_named_and_outlasted() {
     of_member.with_member(etcd.status().await.unwrap().header().unwrap().member_id());
     etcd.alarm(AlarmAction::Deactivate, AlarmType::Nospace, Some(of_member)).await.unwrap();
     queue.publish("after").wait_for_room(seconds(60)).await.unwrap();
-    eventually("all goes on", async || counts(&queue).await == (0, 0, 3)).await;
+    eventually("all goes on", async || Counts::of(&queue).await == Counts { ready: 0, running: 0, completed: 3 }).await;
     assert_eq!(handled.locked().len(), 2);
 }
