@@ -332,7 +332,7 @@ impl LaneState {
 }
 
 fn too_large() -> Error {
-    let cause = "it does not fit one transaction of the store, which takes about 900 KiB in all and, on etcd, about 110 conditions";
+    let cause = "it has too many bytes or conditions for one transaction of the store; split it, or use fewer queues, keys or titles";
     Error::new(ErrorKind::TooLarge, cause)
 }
 

@@ -105,7 +105,7 @@ async fn repair_if_unsealed(source: &Source) -> Result<()> {
 }
 
 /// A single pass of the duties, for a consumer that only polls or is about to end.
-pub(crate) struct Glance<'a> {
+pub(crate) struct SinglePass<'a> {
     queue_ctx: QueueContext<'a>,
     features: Features,
     is_more_coming: bool,
@@ -113,7 +113,7 @@ pub(crate) struct Glance<'a> {
     unreadable: BTreeSet<Uid>,
 }
 
-impl<'a> Glance<'a> {
+impl<'a> SinglePass<'a> {
     pub(crate) async fn with_sweeping(engine: &'a Engine, queue: QueueId) -> Result<Self> {
         if engine.ctx.env.random().is_multiple_of(POLLS_PER_SWEEP) {
             engine.chores.add_all(queue).await?;
@@ -157,7 +157,7 @@ pub(super) async fn catch_up(source: &Source) -> Result<DutyPass> {
     if source.features.borrow().is_unsealed {
         repair_if_unsealed(source).await?;
     }
-    let mut glance = Glance::make_ready(source.engine.queue_ctx(source.queue())).await?;
-    source.selection.set_aside.locked().append(&mut glance.unreadable);
-    glance.is_worth_repeating().await.map(DutyPass::found_work_if)
+    let mut single_pass = SinglePass::make_ready(source.engine.queue_ctx(source.queue())).await?;
+    source.selection.set_aside.locked().append(&mut single_pass.unreadable);
+    single_pass.is_worth_repeating().await.map(DutyPass::found_work_if)
 }

@@ -265,8 +265,8 @@ impl Inbox {
         self.state.locked().remaining == 0
     }
 
-    pub(super) fn is_brisk(&self) -> bool {
-        self.state.locked().prefetch.is_brisk()
+    pub(super) fn is_fast(&self) -> bool {
+        self.state.locked().prefetch.is_fast()
     }
 
     pub(super) fn round_trip(&self) -> Duration {

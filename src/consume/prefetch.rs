@@ -6,9 +6,9 @@ use tokio::time::Instant;
 
 const MAX_MESSAGES: usize = 2048;
 const GROWTH: usize = 4;
-/// A consumer that settles this many messages quickly within one window is *brisk*.
-const BRISK: usize = 16;
-/// A consumer is also brisk if this many messages in a row each take no longer than this, however slowly the store
+/// A consumer that settles this many messages quickly within one window is *fast*.
+const FAST: usize = 16;
+/// A consumer is also fast if this many messages in a row each take no longer than this, however slowly the store
 /// supplies them.
 const INSTANT: (usize, Duration) = (4, Duration::from_millis(2));
 const SHORTEST_WINDOW: Duration = Duration::from_millis(40);
@@ -25,7 +25,7 @@ pub(super) struct Prefetch {
     this_window: usize,
     last_window: usize,
     instants_in_a_row: usize,
-    is_brisk: bool,
+    is_fast: bool,
 }
 
 impl Prefetch {
@@ -37,7 +37,7 @@ impl Prefetch {
             this_window: 0,
             last_window: 0,
             instants_in_a_row: 0,
-            is_brisk: false,
+            is_fast: false,
         }
     }
 
@@ -64,7 +64,7 @@ impl Prefetch {
         let is_quick = took < self.window() / 2;
         self.this_window += usize::from(is_quick);
         self.instants_in_a_row = if took <= INSTANT.1 { self.instants_in_a_row + 1 } else { 0 };
-        self.is_brisk = self.this_window >= BRISK || self.instants_in_a_row >= INSTANT.0 || self.is_brisk && is_quick;
+        self.is_fast = self.this_window >= FAST || self.instants_in_a_row >= INSTANT.0 || self.is_fast && is_quick;
     }
 
     pub(super) fn allowance(&mut self, now: Instant) -> usize {
@@ -77,12 +77,12 @@ impl Prefetch {
 
     /// Whether the consumer is fast enough to get through a whole bucket soon. Unlike the allowance, this outlasts a stall
     /// of the store.
-    pub(super) fn is_brisk(&self) -> bool {
-        self.is_brisk
+    pub(super) fn is_fast(&self) -> bool {
+        self.is_fast
     }
 
     pub(super) fn reset(&mut self) {
-        (self.this_window, self.last_window, self.instants_in_a_row, self.is_brisk) = (0, 0, 0, false);
+        (self.this_window, self.last_window, self.instants_in_a_row, self.is_fast) = (0, 0, 0, false);
     }
 
     fn advance(&mut self, now: Instant) {

@@ -30,6 +30,8 @@ const BYTES_PER_MESSAGE: u64 = 512;
 /// What a new client may publish without measuring a store that is far from full. Measuring costs etcd more the more clients
 /// it has, and many clients publish only one message.
 const ADVANCE_BYTES: u64 = 8 << 10;
+/// A client that has spent this much of one share publishes heavily, and waits for a store that has fallen behind.
+const HEAVY_BYTES: u64 = 512 << 10;
 
 /// The size above which a value is large. A large value needs adjacent pages in etcd's file, and a settle that stores one
 /// takes more space than its claim allowed for.
@@ -43,6 +45,7 @@ pub(crate) struct SpaceLimit {
     figure: fn(Space) -> u64,
     refusal: fn(Space, u64) -> Error,
     share: Mutex<GrantedSpace>,
+    is_for_publishing: bool,
     /// Whether an [advance](ADVANCE_BYTES) can still be had in place of the first share.
     offers_advance: AtomicBool,
 }
@@ -78,12 +81,13 @@ impl SpaceLimit {
             figure: |space| space.used,
             refusal: nearly_full,
             share: Mutex::new(share),
+            is_for_publishing: false,
             offers_advance: false.into(),
         }
     }
 
     pub(crate) fn for_publishing() -> Self {
-        Self { offers_advance: true.into(), ..Self::up_to(Space::MOST_USED_PERCENT) }
+        Self { is_for_publishing: true, offers_advance: true.into(), ..Self::up_to(Space::MOST_USED_PERCENT) }
     }
 
     /// Kept results take new space, and the results of running messages must still fit after publishing has stopped.
@@ -125,6 +129,10 @@ impl SpaceLimit {
                 (share.bytes, share.lapses) = (ADVANCE_BYTES, Some(Instant::now() + SHARE_LASTS));
                 return Ok(());
             }
+        }
+        let is_heavy = self.is_for_publishing && self.share.locked().spent >= HEAVY_BYTES;
+        if is_heavy && !self.is_open(Instant::now()) {
+            store.let_catch_up().await;
         }
         self.open_by(|freshness| store.space(freshness)).await
     }

@@ -194,11 +194,12 @@ async fn needs<'a>(
 ) -> Result<BTreeMap<&'a Name, Need>> {
     let mut needs = BTreeMap::<&Name, Need>::new();
     for ((name, draft), contest) in publishes.iter().zip(contests) {
-        *needs.entry(name).or_default() += match contest {
+        let need = match contest {
             Contest::Duplicate(_) => continue,
             Contest::Won(old) => Need::of(draft).in_place_of(old),
             Contest::Free => Need::of(draft),
         };
+        *needs.entry(name).or_default() += need;
         ctx.retry_transient(|| ctx.take_space_to_publish(draft.bytes())).await?;
     }
     Ok(needs)

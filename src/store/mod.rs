@@ -85,6 +85,10 @@ pub(crate) trait Store: Send + Sync {
         Ok(None)
     }
 
+    /// Waits for a moment if the store has fallen behind in freeing the memory of deleted nodes. A client calls this between
+    /// bursts of heavy publishing.
+    async fn let_catch_up(&self) {}
+
     /// Whether the store is sure to be under half full. This is cheaper than [`space`](Self::space), and `false` proves nothing.
     async fn is_far_from_full(&self) -> Result<bool> {
         Ok(false)

@@ -181,6 +181,10 @@ impl Store for Faulty {
         if space.is_some() { Ok(space) } else { self.alive()?.space(freshness).await }
     }
 
+    async fn let_catch_up(&self) {
+        self.inner.let_catch_up().await;
+    }
+
     async fn is_far_from_full(&self) -> Result<bool> {
         let is_simulated = self.space.locked().is_some();
         Ok(!is_simulated && self.alive()?.is_far_from_full().await?)

@@ -53,7 +53,8 @@ impl<T: FromPayload> Queue<T> {
                 tracing::warn!(%error, "could not check for messages held by dead clients");
             }
             loop {
-                let duties = ctx.retry_transient(|| duties::Glance::with_sweeping(&self.client.engine, queue)).await?;
+                let duties =
+                    ctx.retry_transient(|| duties::SinglePass::with_sweeping(&self.client.engine, queue)).await?;
                 match self.take_one(self.selection(queue), ConsumerMode::Poll).await {
                     Err(error) if error.kind() == ErrorKind::QueueDestroyed => return Ok(None),
                     // The due messages that were made ready so far were of other kinds, and more work remains.

@@ -31,9 +31,10 @@ pub enum Amended {
     NotFound,
 }
 
-/// Each of these methods changes one message in one transaction. If a consumer has claimed the message, `cancel` stops it,
-/// `retry` and `unhold` change nothing, and the other methods fail with `Running`. All fail with `OutcomeUnknown` if the
-/// store did not answer in time. If the future is dropped, the change may or may not be made.
+/// Each of these methods changes one message in one transaction. If a consumer has claimed the message, `cancel` stops it.
+/// The other methods then fail with `Running`, or return `Unchanged` if they would have changed nothing anyway, as `retry`
+/// and `unhold` do. All fail with `OutcomeUnknown` if the store did not answer in time. If the future is dropped, the change
+/// may or may not be made.
 impl<T> Queue<T> {
     /// Deletes a message in any state. Unless it had completed, its [children](crate::Publish::after) become dead.
     pub async fn delete(&self, id: MessageId) -> Result<Amended> {

@@ -124,6 +124,8 @@ fn message_line(queue: &Name, mut whole: Whole, lineage: Lineage) -> String {
         queue: None,
         progress: None,
         error: None,
+        // An export gives a worker that had no name as the empty string.
+        worker: listed.host.as_ref().map(|_| listed.worker.clone().unwrap_or_default()),
         result: listed.result.filter(Option::is_some),
         state: Some(state.to_string()),
         blocks_key,

@@ -114,12 +114,12 @@ impl Cursor {
 
     /// Reads one page, once the candidates have run out. If `waits` is false, the cursor stops at the end of the log and
     /// sets no watch.
-    pub(super) async fn advance(&mut self, source: &Source, peers: &Peers, waits: bool, is_brisk: bool) -> Result<()> {
+    pub(super) async fn advance(&mut self, source: &Source, peers: &Peers, waits: bool, is_fast: bool) -> Result<()> {
         if self.is_at_tail() && waits {
             self.arm(source).await?;
         }
         let next = self.page.as_ref().map_or(0, |(bucket, _)| bucket.place.bucket + 1);
-        self.whole_from = is_brisk.then(|| self.whole_from.unwrap_or(next));
+        self.whole_from = is_fast.then(|| self.whole_from.unwrap_or(next));
         let (share, whole_from) = (&mut self.share, self.whole_from);
         let is_anothers =
             |bucket| whole_distance(whole_from, peers, bucket).is_some_and(|d| !share.admits((bucket, 0), d));

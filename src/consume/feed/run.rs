@@ -60,6 +60,10 @@ struct ClaimReply {
 
 impl Feed {
     pub(crate) fn new(source: Arc<Source>, inbox: Arc<Inbox>, mode: ConsumerMode, has_other_queues: bool) -> Self {
+        if mode != ConsumerMode::Registered {
+            // A consumer that does not know of the others cannot leave the duties to them.
+            source.rank.set(0);
+        }
         let mut size = TxnSize::new(source.store());
         size.add(Load::of_steps(MAX_CLAIM, 0));
         Self {
@@ -232,7 +236,7 @@ impl Feed {
                 if cursor.is_at_tail() && !self.in_flight.is_empty() {
                     return Ok(None);
                 }
-                cursor.advance(&self.source, self.state.peers(), is_waiting, self.inbox.is_brisk()).await?;
+                cursor.advance(&self.source, self.state.peers(), is_waiting, self.inbox.is_fast()).await?;
             }
             if cursor.has_candidates() {
                 return Ok(Some(index));
@@ -362,7 +366,7 @@ impl Feed {
     }
 
     fn waits(&self) -> Waits {
-        self.state.waits(self.inbox.round_trip(), self.inbox.is_brisk())
+        self.state.waits(self.inbox.round_trip(), self.inbox.is_fast())
     }
 
     fn has_candidates(&self) -> bool {

@@ -147,11 +147,11 @@ impl FeedState {
         self.next_review.into_iter().fold(self.next_restart, Instant::min)
     }
 
-    pub(super) fn waits(&self, round_trip: Duration, is_brisk: bool) -> Waits {
+    pub(super) fn waits(&self, round_trip: Duration, is_fast: bool) -> Waits {
         let idle = SHORTEST_IDLE_WAIT.max(round_trip * 3);
         // When jobs are quick, the store is the bottleneck, so a large fleet goes back less often for what it has left to
         // others.
-        let fleets = if is_brisk { self.peers.count().div_ceil(SMALL_FLEET).min(3) as u32 } else { 1 };
+        let fleets = if is_fast { self.peers.count().div_ceil(SMALL_FLEET).min(3) as u32 } else { 1 };
         // A store that is slow to answer must not be asked for more listings.
         Waits { idle, busy: BUSY_WAIT * fleets, listing_life: LISTING_LIFE.max(2 * idle) }
     }

@@ -6,7 +6,7 @@
 use std::sync::Mutex;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::member::Member;
 use super::metrics::{Compactions, Metrics};
@@ -14,8 +14,9 @@ use crate::base::MutexExt;
 
 /// A member with a smaller heap has memory to spare for a burst.
 const LEAST_HEAP: u64 = 448 << 20;
-const LONGEST_DELAY: Duration = Duration::from_secs(1);
+const LONGEST_DELAY: Duration = Duration::from_secs(2);
 const LOOK_EVERY: Duration = Duration::from_millis(250);
+const READING_LASTS: Duration = Duration::from_millis(500);
 /// A compaction is counted as started only after its first phase, so a shorter gap may hide a running compaction.
 const IDLE_AFTER: Duration = Duration::from_millis(1500);
 /// Keeps a member whose counters are out of step from slowing this client down for good.
@@ -46,19 +47,24 @@ impl CompactionLag {
 
     /// Returns at once unless the member is behind.
     pub(super) async fn wait(&self, member: &Member) {
-        let (start, mut metrics) = (Instant::now(), member.metrics.last());
-        while self.progress.locked().is_behind(metrics, Instant::now()) && start.elapsed() < self.longest_delay {
-            sleep(LOOK_EVERY.min(self.longest_delay)).await;
-            metrics = Some(member.metrics.read(LOOK_EVERY).await);
-        }
+        let catch_up = async {
+            loop {
+                let metrics = member.metrics.read(READING_LASTS).await;
+                if !self.progress.locked().is_behind(metrics, Instant::now()) {
+                    return;
+                }
+                sleep(LOOK_EVERY).await;
+            }
+        };
+        let _ = timeout(self.longest_delay, catch_up).await;
     }
 }
 
 impl CompactionProgress {
     /// A member falls behind when a compaction is asked for while an earlier compaction still runs. It has caught up once
     /// none runs.
-    fn is_behind(&mut self, metrics: Option<Metrics>, now: Instant) -> bool {
-        if let Some(Metrics { compactions: Some(seen), heap_goal: Some(heap), .. }) = metrics {
+    fn is_behind(&mut self, metrics: Metrics, now: Instant) -> bool {
+        if let Metrics { compactions: Some(seen), heap_goal: Some(heap), .. } = metrics {
             let is_queued = self.running.is_some_and(|before| {
                 before.finished == seen.finished && before.requested_revision < seen.requested_revision
             });
@@ -87,7 +93,7 @@ mod tests {
         readings.map(|(seconds, requested_revision, started, finished)| {
             let compactions = Some(Compactions { requested_revision, started, finished });
             let metrics = Metrics { compactions, heap_goal: Some(heap_mib << 20), ..Metrics::default() };
-            progress.is_behind(Some(metrics), start + Duration::from_secs(seconds))
+            progress.is_behind(metrics, start + Duration::from_secs(seconds))
         })
     }
 

@@ -47,11 +47,6 @@ impl MetricsPage {
         Self { direct_host, last: Mutex::new(None) }
     }
 
-    /// The last reading, without waiting for a reading that is under way.
-    pub(super) fn last(&self) -> Option<Metrics> {
-        self.last.try_lock().ok()?.map(|(_, metrics)| metrics)
-    }
-
     /// Reads the page again if the last reading is older than `max_age`. Each reading costs the member a few milliseconds.
     pub(super) async fn read(&self, max_age: Duration) -> Metrics {
         let mut last = self.last.lock().await;

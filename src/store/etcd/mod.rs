@@ -45,13 +45,7 @@ impl Store for Etcd {
         self.usage.record_written(size.bytes);
         let transact = |member: Arc<Member>| async move {
             let write = member.authorised(|| self.write(&member, ops, then_read));
-            let spare_memory = async {
-                self.padding.follow(&member, size).await;
-                if ops.iter().any(|op| matches!(op, Op::Append { .. })) {
-                    self.compaction_lag.wait(&member).await;
-                }
-            };
-            tokio::join!(biased; write, spare_memory).0
+            tokio::join!(biased; write, self.padding.follow(&member, size)).0
         };
         self.connection.call(transact).await?
     }
@@ -135,6 +129,10 @@ impl Store for Etcd {
 
     async fn space(&self, freshness: Freshness) -> Result<Option<Space>> {
         self.connection.call(|member| async move { self.space_on(&member, freshness).await }).await?
+    }
+
+    async fn let_catch_up(&self) {
+        let _ = self.connection.call(|member| async move { self.compaction_lag.wait(&member).await }).await;
     }
 
     async fn is_far_from_full(&self) -> Result<bool> {

@@ -20,19 +20,24 @@ const CLIENTS: usize = 10_000;
 /// Prints the median time that a new client takes to connect, do one thing and close, as a command does.
 async fn time_commands(url: &str, among: &str) {
     const RUNS: usize = 101;
-    let mut times = [Vec::new(), Vec::new()];
-    for run in 0..2 * RUNS {
-        let (started, client) = (Instant::now(), Client::connect(url).await.unwrap());
-        let queue = client.raw_queue("timed").unwrap();
-        match run % 2 {
-            0 => drop(queue.publish("").await.unwrap()),
-            _ => drop(queue.stats().await.unwrap()),
+    let mut medians = Vec::new();
+    // A large publish always asks how full the store is, which a client's first small publish may skip.
+    for payload_bytes in [Some(0), Some(4096), None] {
+        let mut times = Vec::new();
+        for _ in 0..RUNS {
+            let (started, client) = (Instant::now(), Client::connect(url).await.unwrap());
+            let queue = client.raw_queue("timed").unwrap();
+            match payload_bytes {
+                Some(bytes) => drop(queue.publish(vec![0; bytes]).await.unwrap()),
+                None => drop(queue.stats().await.unwrap()),
+            }
+            client.close().await.unwrap();
+            times.push(started.elapsed());
         }
-        client.close().await.unwrap();
-        times[run % 2].push(started.elapsed());
+        medians.push(*times.select_nth_unstable(RUNS / 2).1);
     }
-    let [publish, stats]: [Duration; 2] = times.map(|mut times| *times.select_nth_unstable(RUNS / 2).1);
-    println!("among {among}: a publish takes {publish:.1?}, and stats {stats:.1?}");
+    let [small, large, stats]: [Duration; 3] = medians.try_into().unwrap();
+    println!("among {among}: a small publish takes {small:.1?}, a publish of 4 KiB {large:.1?}, and stats {stats:.1?}");
 }
 
 async fn long_ten_thousand_clients_alive_or_dead_stop_nothing(server: Server) {

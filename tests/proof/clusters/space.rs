@@ -167,3 +167,26 @@ async fn an_alarm_that_another_raised_is_named_and_outlasted() {
     eventually("all goes on", async || Counts::of(&queue).await == Counts { ready: 0, running: 0, completed: 3 }).await;
     assert_eq!(handled.locked().len(), 2);
 }
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
+#[ignore = "starts etcd: run scripts/test"]
+async fn a_client_that_publishes_once_measures_the_store_only_when_it_may_be_full() {
+    const LEAST_SAFE_QUOTA: usize = 64 << 20;
+    let flags = [format!("--quota-backend-bytes={LEAST_SAFE_QUOTA}"), "--auto-compaction-retention=0".into()];
+    let cluster = Cluster::new(Server::Etcd, 1).start(&flags).await;
+    let publish_once = async || {
+        let client = Client::connect(cluster.url("session_timeout=30s")).await.unwrap();
+        client.raw_queue("q").unwrap().publish("small").await
+    };
+    let reads_of_metrics = async || {
+        let figure = cluster.figure(0, ["", r#"promhttp_metric_handler_requests_total{code="200"}"#]).await;
+        figure.unwrap().parse::<u64>().unwrap()
+    };
+
+    let before = reads_of_metrics().await;
+    publish_once().await.unwrap();
+    assert_eq!(reads_of_metrics().await, before + 1, "only this test has read the page");
+
+    fill(&cluster, LEAST_SAFE_QUOTA * 3 / 4).await;
+    says(publish_once().await, ErrorKind::StoreFull, "over 70%");
+}
