@@ -3,5 +3,7 @@
 mod security;
 mod url;
 
-pub(crate) use self::security::{Secret, Security};
+pub(crate) use self::security::Secret;
+#[cfg(any(feature = "zookeeper", feature = "etcd"))]
+pub(crate) use self::security::Security;
 pub(crate) use self::url::{Cluster, Config, Location, MAX_ROOT_BYTES, Server};
