@@ -68,17 +68,18 @@ async fn keep_repairing(source: &Source) {
 }
 
 /// Removes stale digests, and has the janitor do any chores that a dead client may have left undone. Only the consumer of
-/// the first rank does this. The first pass comes at once, for the sake of workers that live for less than a minute.
+/// the first rank does this. Its first pass comes as soon as it has that rank, for the sake of workers that live for less
+/// than a minute.
 async fn keep_tidying(source: &Source) {
     let (Engine { ctx, chores, .. }, queue) = (&*source.engine, source.queue());
     let (mut reaper, mut pause) = (Reaper::new(ctx, queue), Duration::ZERO);
     let mut retrier = Retrier::new(ctx, "tidy the queue", Some(&source.selection.name));
-    source.rank.known().await;
+
     loop {
         let (is_first_pass, is_unfinished) = (pause.is_zero(), pause == SWEEP_AGAIN);
         sleep(std::mem::replace(&mut pause, SWEEP_EVERY)).await;
-        if !is_unfinished && !source.rank.is_first() {
-            continue;
+        if !is_unfinished {
+            source.rank.until_first().await;
         }
         let (chores_added, reaped) = (chores.add_all(queue).await, reaper.run_once(ctx, &ReapLimits::default()).await);
         match retrier.note(chores_added.and(reaped)).await {

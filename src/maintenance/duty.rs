@@ -1,11 +1,9 @@
 //! What the background duties of a queue have in common. Every consumer runs each duty, and any number may do so at once.
 //! The consumers that are ranked earlier get a head start, so that usually only one of them does the work.
 
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use tokio_util::sync::CancellationToken;
+use tokio::sync::watch;
 
 use super::chores::Chores;
 use super::retry::Retrier;
@@ -42,8 +40,7 @@ pub(crate) enum DutyPass {
 
 /// A consumer's rank: how many of the queue's consumers come before it.
 pub(crate) struct Rank {
-    ahead: AtomicUsize,
-    is_known: CancellationToken,
+    ahead: watch::Sender<usize>,
 }
 
 impl DutyPass {
@@ -55,28 +52,27 @@ impl DutyPass {
 impl Default for Rank {
     /// A consumer that is not registered comes second.
     fn default() -> Self {
-        Self { ahead: AtomicUsize::new(1), is_known: CancellationToken::new() }
+        Self { ahead: watch::Sender::new(1) }
     }
 }
 
 impl Rank {
     pub(crate) fn set(&self, ahead: usize) {
-        self.ahead.store(ahead, Relaxed);
-        self.is_known.cancel();
+        self.ahead.send_replace(ahead);
     }
 
-    /// Completes once the consumer has registered and seen the others.
-    pub(crate) async fn known(&self) {
-        self.is_known.cancelled().await;
+    /// Completes once no other consumer comes before this consumer.
+    pub(crate) async fn until_first(&self) {
+        let _ = self.ahead.subscribe().wait_for(|&ahead| ahead == 0).await;
     }
 
     pub(crate) fn is_first(&self) -> bool {
-        self.ahead.load(Relaxed) == 0
+        *self.ahead.borrow() == 0
     }
 
     /// How long to leave work to the consumers that are ranked earlier: `each` per consumer, for at most three consumers.
     pub(crate) fn lag(&self, each: Duration) -> Duration {
-        each * self.ahead.load(Relaxed).min(3) as u32
+        each * (*self.ahead.borrow()).min(3) as u32
     }
 
     /// Performs `duty` for ever, retrying after any error.

@@ -46,7 +46,7 @@ impl<'a> Checker<'a> {
         promises.extend([
             ("P9", self.listings_are_bounded()),
             ("P10", self.nothing_is_left_or_written_needlessly()),
-            ("errors", self.reported(|what| matches!(what, What::Surprised { .. }))),
+            ("errors", self.unexplained_errors()),
         ]);
         promises.into_iter().flat_map(|(name, all)| all.into_iter().map(move |one| format!("{name}: {one}"))).collect()
     }
@@ -75,6 +75,20 @@ impl<'a> Checker<'a> {
     /// Describes each event for which `is_breach` holds.
     pub fn reported(&self, is_breach: impl Fn(&What) -> bool) -> Breaches {
         self.events.iter().filter(|event| is_breach(&event.what)).map(|event| format!("{event:?}")).collect()
+    }
+
+    /// A restore undoes a queue that was made since the backup. The queue of that name then rightly refuses the old queue's
+    /// ids as parents.
+    fn unexplained_errors(&self) -> Breaches {
+        let restored_at =
+            self.events.iter().find(|event| matches!(event.what, What::Restored { .. })).map(|event| event.at);
+        let is_unexplained = |event: &&Event| match &event.what {
+            What::Surprised { error } => {
+                !(restored_at.is_some_and(|at| at <= event.at) && error.contains("which is not an id of this queue"))
+            }
+            _ => false,
+        };
+        self.events.iter().filter(is_unexplained).map(|event| format!("{event:?}")).collect()
     }
 
     /// Describes each message in which `breach` finds a violation.

@@ -60,10 +60,6 @@ struct ClaimReply {
 
 impl Feed {
     pub(crate) fn new(source: Arc<Source>, inbox: Arc<Inbox>, mode: ConsumerMode, has_other_queues: bool) -> Self {
-        if mode != ConsumerMode::Registered {
-            // A consumer that does not know of the others cannot leave the duties to them.
-            source.rank.set(0);
-        }
         let mut size = TxnSize::new(source.store());
         size.add(Load::of_steps(MAX_CLAIM, 0));
         Self {

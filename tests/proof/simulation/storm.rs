@@ -89,18 +89,23 @@ impl World {
     }
 
     fn idle(&mut self) {
-        // This worker cleans up all that the other processes left. Its clock is two days ahead, so that every digest has
-        // lapsed.
-        let machine = self.start(Role::Worker { slots: 1 });
-        self.machines[machine]
-            .occupant
-            .iter()
-            .for_each(|(process, _)| process.clock.error_ms.store(2 * DAY_MS, Relaxed));
+        self.start_worker_two_days_ahead();
         self.run(if self.plan.script.pauses { 2 * LOOK_MS } else { 4000 }, |_| false);
         if self.plan.script.pauses && self.last_write.1 + LOOK_MS > self.now_ms {
             self.record(EVERYONE, What::WroteWhileIdle { path: self.last_write.0.clone() });
         }
         self.stop(|_| true);
+        // Only a queue's first consumer removes lapsed digests, so a worker to which they have lapsed must also run alone.
+        self.start_worker_two_days_ahead();
+        self.run(4000, |_| false);
+        self.stop(|_| true);
+    }
+
+    /// Starts a worker that cleans up all that the other processes left. By its clock, every digest has lapsed.
+    fn start_worker_two_days_ahead(&mut self) {
+        let machine = self.start(Role::Worker { slots: 1 });
+        let occupant = self.machines[machine].occupant.iter();
+        occupant.for_each(|(process, _)| process.clock.error_ms.store(2 * DAY_MS, Relaxed));
     }
 
     fn run_to_its_end(&mut self, role: Role) {
